@@ -1,0 +1,99 @@
+"""Turns what users pass into plain fields: arrays, names of stored tensors, and scalars."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire.results import Array, StoredTensor
+
+WIRE_TYPES = (
+    "bool",
+    *("int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64"),
+)
+MAX_RANK = 32
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+
+TensorLike: TypeAlias = ArrayLike | SupportsDLPack | str | StoredTensor
+Fields: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """Marks a field as a tensor argument, as the user gave it."""
+
+    value: TensorLike | None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor argument that the server already holds."""
+
+    name: str
+
+
+def resolve(op: str, fields: Fields) -> dict[str, Any]:
+    """Replaces each `Input`, at any depth, by an array or a `Stored`, and drops what is None."""
+    resolved = {}
+    for name, value in fields.items():
+        if isinstance(value, Input):
+            value = _tensor(op, name, value.value)
+        elif isinstance(value, dict):
+            value = resolve(op, value)
+        if value is not None:
+            resolved[name] = value
+    return resolved
+
+
+def _tensor(op: str, name: str, value: TensorLike | None) -> Array | Stored | None:
+    if isinstance(value, StoredTensor):
+        return Stored(value.name)
+    if isinstance(value, str):
+        return Stored(value)
+    return None if value is None else as_array(op, name, value)
+
+
+def as_array(op: str, name: str, value: Any) -> Array:
+    """Views ``value`` as an array of a wire type. Strides and byte order stay as they are."""
+    if np.ma.is_masked(value):
+        raise InvalidArgumentError(f"{op}: {name} has masked entries; fill or drop them first")
+    try:
+        array = _read(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InvalidArgumentError(f"{op}: {name} cannot be read as a tensor: {error}") from error
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    if kind not in "biuf" or size > 8:
+        raise InvalidArgumentError(
+            f"{op}: {name} must hold booleans, integers or floats of up to 64 bits, "
+            f"got {array.dtype}"
+        )
+    return array
+
+
+def _read(value: Any) -> Array:
+    if hasattr(value, "detach"):  # PyTorch exports neither bfloat16 nor a tensor in a graph.
+        value = value.detach()
+        if str(value.dtype) == "torch.bfloat16":
+            value = value.float()
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.type.__name__ == "bfloat16" else array
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """``value`` as an int, for an argument that the client itself computes with."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{op}: {name} must be an integer, got {value!r}") from None

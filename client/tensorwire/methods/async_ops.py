@@ -1,0 +1,432 @@
+"""One method per op. `make generate` derives the sync twin from this file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorwire import options
+from tensorwire.arguments import Input, TensorLike
+from tensorwire.codes import Code, Paths, code_fields, paths_fields
+from tensorwire.options import CodeType, Metric, Wrt
+from tensorwire.results import (
+    Array,
+    Classes,
+    CosSim,
+    Floats,
+    Grads,
+    HSigmoidGrads,
+    Indices,
+    Matches,
+    Neighbors,
+    Quantized,
+    SparseRows,
+)
+
+
+class AsyncOps(ABC):
+    """The ops. A tensor argument is anything array-like, or a stored tensor or its name."""
+
+    @abstractmethod
+    async def _compute(self, op: str, timeout: float | None, /, **fields: Any) -> dict[str, Array]:
+        """Runs ``op`` on its request's fields, and gives its response's tensors by name."""
+
+    async def _result(self, op: str, timeout: float | None, /, **fields: Any) -> Array:
+        return (await self._compute(op, timeout, **fields))["result"]
+
+    async def _bit_code(
+        self, op: str, timeout: float | None, code: Code, **tensors: TensorLike
+    ) -> Floats:
+        inputs = {name: Input(tensor) for name, tensor in tensors.items()}
+        return await self._result(op, timeout, code=code_fields(op, code), **inputs)
+
+    async def cos_sim(
+        self,
+        x: TensorLike,
+        y: TensorLike,
+        *,
+        min_squared_norm: float = 1e-8,
+        timeout: float | None = None,
+    ) -> CosSim:
+        """The cosine of each row of ``x`` with the same row of ``y``, or with its only row.
+
+        Squared norms are raised to ``min_squared_norm``; 0 gives the true cosine at any scale.
+        """
+        reply = await self._compute(
+            "cos_sim", timeout, x=Input(x), y=Input(y), min_squared_norm=min_squared_norm
+        )
+        return CosSim(**reply)
+
+    async def cos_sim_grad(
+        self,
+        x: TensorLike,
+        y: TensorLike,
+        grad: TensorLike,
+        *,
+        min_squared_norm: float = 1e-8,
+        wrt: Wrt | None = None,
+        timeout: float | None = None,
+    ) -> Grads:
+        """The gradients of `cos_sim`. For a shared ``y``, ``dy`` is summed over the rows."""
+        reply = await self._compute(
+            "cos_sim_grad",
+            timeout,
+            x=Input(x),
+            y=Input(y),
+            grad=Input(grad),
+            min_squared_norm=min_squared_norm,
+            wrt=wrt,
+        )
+        return Grads(**reply)
+
+    async def cdist(
+        self,
+        x: TensorLike,
+        y: TensorLike,
+        *,
+        p: float | None = None,
+        metric: Metric = "minkowski",
+        compute_mode: int | None = None,
+        timeout: float | None = None,
+    ) -> Floats:
+        """All distances: ``(..., P, M)`` and ``(..., R, M)`` give ``(..., P, R)``.
+
+        ``p`` runs from 0 to infinity and is 2 by default. Batch axes broadcast.
+        """
+        options.check_compute_mode(compute_mode)
+        measure = options.metric_fields("cdist", metric, p)
+        return await self._result("cdist", timeout, x=Input(x), y=Input(y), **measure)
+
+    async def cdist_grad(
+        self,
+        x: TensorLike,
+        y: TensorLike,
+        grad: TensorLike,
+        *,
+        p: float | None = None,
+        metric: Metric = "minkowski",
+        wrt: Wrt | None = None,
+        timeout: float | None = None,
+    ) -> Grads:
+        """The gradients of `cdist`, summed over broadcast batch axes."""
+        measure = options.metric_fields("cdist_grad", metric, p)
+        reply = await self._compute(
+            "cdist_grad", timeout, x=Input(x), y=Input(y), grad=Input(grad), wrt=wrt, **measure
+        )
+        return Grads(**reply)
+
+    async def knn(
+        self,
+        queries: TensorLike | None,
+        corpus: TensorLike,
+        k: int,
+        *,
+        p: float | None = None,
+        metric: Metric = "minkowski",
+        mask: TensorLike | None = None,
+        exclude: TensorLike | None = None,
+        timeout: float | None = None,
+    ) -> Neighbors:
+        """The exact ``k`` nearest rows of ``corpus``, or all eligible rows if there are fewer.
+
+        With ``queries=None`` each row searches the others. ``mask`` keeps the rows marked true,
+        and ``exclude`` lists rows to leave out.
+        """
+        reply = await self._compute(
+            "knn",
+            timeout,
+            queries=Input(queries),
+            corpus=Input(corpus),
+            k=k,
+            mask=Input(mask),
+            exclude=Input(exclude),
+            **options.metric_fields("knn", metric, p),
+        )
+        return Neighbors(**reply)
+
+    async def radius_search(
+        self,
+        queries: TensorLike | None,
+        corpus: TensorLike,
+        radius: float,
+        *,
+        p: float | None = None,
+        metric: Metric = "minkowski",
+        mask: TensorLike | None = None,
+        exclude: TensorLike | None = None,
+        timeout: float | None = None,
+    ) -> Matches:
+        """Every row of ``corpus`` at a distance of at most ``radius``, in the order of `knn`."""
+        reply = await self._compute(
+            "radius_search",
+            timeout,
+            queries=Input(queries),
+            corpus=Input(corpus),
+            radius=radius,
+            mask=Input(mask),
+            exclude=Input(exclude),
+            **options.metric_fields("radius_search", metric, p),
+        )
+        return Matches(**reply)
+
+    async def cross(
+        self, x: TensorLike, y: TensorLike, *, axis: int | None = None, timeout: float | None = None
+    ) -> Array:
+        """The cross product along ``axis``: by default the first axis of length 3."""
+        options.warn_if_axis_is_ambiguous("cross", axis, x, y)
+        return await self._result("cross", timeout, x=Input(x), y=Input(y), axis=axis)
+
+    async def cross_grad(
+        self,
+        x: TensorLike,
+        y: TensorLike,
+        grad: TensorLike,
+        *,
+        axis: int | None = None,
+        wrt: Wrt | None = None,
+        timeout: float | None = None,
+    ) -> Grads:
+        """The gradients of `cross`: ``dx = y × grad`` and ``dy = grad × x``."""
+        options.warn_if_axis_is_ambiguous("cross_grad", axis, x, y, grad)
+        reply = await self._compute(
+            "cross_grad", timeout, x=Input(x), y=Input(y), grad=Input(grad), axis=axis, wrt=wrt
+        )
+        return Grads(**reply)
+
+    async def max_abs(
+        self, x: TensorLike, *, channel_axis: int | None = None, timeout: float | None = None
+    ) -> NDArray[np.float32]:
+        """The largest magnitude, skipping NaN: one value, or one per index of ``channel_axis``."""
+        return await self._result("max_abs", timeout, x=Input(x), channel_axis=channel_axis)
+
+    async def quantize(
+        self,
+        x: TensorLike,
+        *,
+        dtype: CodeType = "int16",
+        max_abs: TensorLike | None = None,
+        channel_axis: int | None = None,
+        timeout: float | None = None,
+    ) -> Quantized:
+        """Symmetric integer codes, in which ``max_abs`` becomes 32767 or 127."""
+        reply = await self._compute(
+            "quantize",
+            timeout,
+            x=Input(x),
+            dtype=options.type_name(dtype),
+            max_abs=Input(max_abs),
+            channel_axis=channel_axis,
+        )
+        return Quantized(**reply)
+
+    async def dequantize(
+        self,
+        codes: TensorLike,
+        max_abs: TensorLike,
+        *,
+        channel_axis: int | None = None,
+        timeout: float | None = None,
+    ) -> NDArray[np.float32]:
+        """The float32 values that int8 or int16 ``codes`` stand for."""
+        return await self._result(
+            "dequantize",
+            timeout,
+            codes=Input(codes),
+            max_abs=Input(max_abs),
+            channel_axis=channel_axis,
+        )
+
+    async def transpose(
+        self, x: TensorLike, *, axes: Sequence[int] | None = None, timeout: float | None = None
+    ) -> Array:
+        """``x`` with its axes permuted, row-major. By default the last two are swapped."""
+        return await self._result("transpose", timeout, x=Input(x), axes=axes)
+
+    async def matmul(
+        self,
+        x: TensorLike,
+        y: TensorLike,
+        *,
+        transpose_x: bool = False,
+        transpose_y: bool = False,
+        alpha: float = 1.0,
+        flatten_x: int = 0,
+        flatten_y: int = 0,
+        quantize: CodeType | None = None,
+        timeout: float | None = None,
+    ) -> Floats:
+        """``alpha`` times the matrix product. With ``quantize``, that of the operands' codes.
+
+        ``flatten_x=c`` first merges the leading ``c`` axes into rows and the rest into columns.
+        """
+        return await self._result(
+            "matmul",
+            timeout,
+            x=Input(x),
+            y=Input(y),
+            transpose_x=transpose_x,
+            transpose_y=transpose_y,
+            alpha=alpha,
+            flatten_x=flatten_x,
+            flatten_y=flatten_y,
+            quantize=options.type_name(quantize),
+        )
+
+    async def bit_code_paths(
+        self, labels: TensorLike, num_classes: int, *, timeout: float | None = None
+    ) -> Paths[Indices]:
+        """The paths of a `SimpleCode` as tables, leaf to root, padded with -1 and 0."""
+        reply = await self._compute(
+            "bit_code_paths", timeout, labels=Input(labels), num_classes=num_classes
+        )
+        return Paths(**reply)
+
+    async def bit_code_add(
+        self, code: Code, tmat: TensorLike, vec: TensorLike, *, timeout: float | None = None
+    ) -> Floats:
+        """``tmat`` after ``tmat[i, j] += vec[node]``."""
+        return await self._bit_code("bit_code_add", timeout, code, tmat=tmat, vec=vec)
+
+    async def bit_code_add_grad(
+        self, code: Code, tmat: TensorLike, vec: TensorLike, *, timeout: float | None = None
+    ) -> Floats:
+        """``vec`` after ``vec[node] += tmat[i, j]``."""
+        return await self._bit_code("bit_code_add_grad", timeout, code, tmat=tmat, vec=vec)
+
+    async def bit_code_sum(
+        self, code: Code, tmat: TensorLike, *, scale: float = 1.0, timeout: float | None = None
+    ) -> Floats:
+        """For each sample, ``scale`` times the sum of ``tmat[i, j]`` where its bit is 1."""
+        op = "bit_code_sum"
+        return await self._result(
+            op, timeout, code=code_fields(op, code), tmat=Input(tmat), scale=scale
+        )
+
+    async def bit_code_sub(
+        self, code: Code, tmat: TensorLike, *, timeout: float | None = None
+    ) -> Floats:
+        """``tmat`` after ``tmat[i, j] -= bit``."""
+        return await self._bit_code("bit_code_sub", timeout, code, tmat=tmat)
+
+    async def bit_code_mul(
+        self,
+        code: Code,
+        tmat: TensorLike,
+        weight: TensorLike,
+        x: TensorLike,
+        *,
+        timeout: float | None = None,
+    ) -> Floats:
+        """``tmat`` after ``tmat[i, j] += <weight[node], x[i]>``."""
+        return await self._bit_code("bit_code_mul", timeout, code, tmat=tmat, weight=weight, x=x)
+
+    async def bit_code_mul_grad_weight(
+        self,
+        code: Code,
+        tmat: TensorLike,
+        weight: TensorLike,
+        x: TensorLike,
+        *,
+        timeout: float | None = None,
+    ) -> Floats:
+        """``weight`` after ``weight[node] += tmat[i, j] * x[i]``."""
+        return await self._bit_code(
+            "bit_code_mul_grad_weight", timeout, code, tmat=tmat, weight=weight, x=x
+        )
+
+    async def bit_code_mul_grad_weight_sparse(
+        self, code: Code, tmat: TensorLike, x: TensorLike, *, timeout: float | None = None
+    ) -> SparseRows:
+        """The sums of `bit_code_mul_grad_weight`, for the touched nodes alone."""
+        op = "bit_code_mul_grad_weight_sparse"
+        reply = await self._compute(
+            op, timeout, code=code_fields(op, code), tmat=Input(tmat), x=Input(x)
+        )
+        return SparseRows(**reply)
+
+    async def bit_code_mul_grad_error(
+        self,
+        code: Code,
+        tmat: TensorLike,
+        weight: TensorLike,
+        x: TensorLike,
+        *,
+        timeout: float | None = None,
+    ) -> Floats:
+        """``x`` after ``x[i] += tmat[i, j] * weight[node]`` for every step ``j``."""
+        return await self._bit_code(
+            "bit_code_mul_grad_error", timeout, code, tmat=tmat, weight=weight, x=x
+        )
+
+    async def hsigmoid_loss(
+        self,
+        x: TensorLike,
+        code: Code,
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        *,
+        paddle_compat: bool = False,
+        timeout: float | None = None,
+    ) -> Floats:
+        """Each sample's negative log-likelihood under a hierarchical sigmoid.
+
+        ``paddle_compat`` clips logits to ±40 and adds ln 2 for each padded step, as Paddle does.
+        """
+        return await self._result(
+            "hsigmoid_loss",
+            timeout,
+            x=Input(x),
+            code=code_fields("hsigmoid_loss", code),
+            weight=Input(weight),
+            bias=Input(bias),
+            paddle_compat=paddle_compat,
+        )
+
+    async def hsigmoid_loss_grad(
+        self,
+        x: TensorLike,
+        code: Code,
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        *,
+        grad: TensorLike | None = None,
+        sparse: bool = False,
+        timeout: float | None = None,
+    ) -> HSigmoidGrads:
+        """`hsigmoid_loss` and its gradients. ``grad`` weights the gradients, not the loss."""
+        reply = await self._compute(
+            "hsigmoid_loss_grad",
+            timeout,
+            x=Input(x),
+            code=code_fields("hsigmoid_loss_grad", code),
+            weight=Input(weight),
+            bias=Input(bias),
+            grad=Input(grad),
+            sparse=sparse,
+        )
+        return HSigmoidGrads(**reply)
+
+    async def hsigmoid_topk(
+        self,
+        x: TensorLike,
+        tree: int | Paths[TensorLike],
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        k: int = 1,
+        *,
+        timeout: float | None = None,
+    ) -> Classes:
+        """The exact ``k`` likeliest classes.
+
+        ``tree`` is the number of classes of a simple code, or a leaf-to-root path per class.
+        """
+        op = "hsigmoid_topk"
+        shape = (
+            {"paths": paths_fields(op, tree)} if isinstance(tree, tuple) else {"num_classes": tree}
+        )
+        reply = await self._compute(
+            op, timeout, x=Input(x), weight=Input(weight), bias=Input(bias), k=k, **shape
+        )
+        return Classes(**reply)

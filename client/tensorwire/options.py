@@ -1,0 +1,73 @@
+"""The ops' options, and the few rules about them that only the client can apply."""
+
+import math
+import warnings
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tensorwire.arguments import Fields, TensorLike
+from tensorwire.errors import InvalidArgumentError
+from tensorwire.results import StoredTensor
+
+Metric: TypeAlias = Literal[
+    "minkowski",
+    "euclidean",
+    "cityblock",
+    "manhattan",
+    "chebyshev",
+    "sqeuclidean",
+    "cosine",
+    "neg_dot",
+]
+Wrt: TypeAlias = Literal["x", "y"]
+CodeType: TypeAlias = Literal["int16", "int8"]
+
+_NAMED_NORMS = {"euclidean": 2.0, "cityblock": 1.0, "manhattan": 1.0, "chebyshev": math.inf}
+_WIRE_METRICS = ("minkowski", "sqeuclidean", "cosine", "neg_dot")
+
+
+def metric_fields(op: str, metric: str, p: float | None) -> Fields:
+    """The wire's ``metric`` and ``p``, which know the named norms only as values of p."""
+    names = (*_WIRE_METRICS, *_NAMED_NORMS)
+    if metric not in names:
+        raise InvalidArgumentError(
+            f"{op}: metric must be one of {', '.join(names)}, got {metric!r}"
+        )
+    if metric in _WIRE_METRICS:
+        return {"metric": metric, "p": p}
+    if p is not None:
+        raise InvalidArgumentError(
+            f"{op}: p goes only with metric 'minkowski', got p={p} with {metric!r}"
+        )
+    return {"metric": "minkowski", "p": _NAMED_NORMS[metric]}
+
+
+def check_compute_mode(compute_mode: int | None) -> None:
+    """Every path is accurate, so PyTorch's choice among them is checked and not sent."""
+    if compute_mode not in (None, 0, 1, 2):
+        raise InvalidArgumentError(
+            f"cdist: compute_mode must be None, 0, 1 or 2, got {compute_mode!r}"
+        )
+
+
+def type_name(dtype: Any) -> Any:
+    """Lets ``np.int8`` stand for ``"int8"``."""
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+
+
+def warn_if_axis_is_ambiguous(op: str, axis: int | None, *tensors: TensorLike) -> None:
+    """The default axis is the first of length 3, where NumPy users expect the last."""
+    known = next((tensor for tensor in tensors if not isinstance(tensor, str)), None)
+    if axis is not None or known is None:
+        return
+    try:
+        shape = known.shape if isinstance(known, StoredTensor) else np.shape(known)  # type: ignore[arg-type]
+    except ValueError:  # Ragged input, which the call goes on to refuse by name.
+        return
+    if shape.count(3) > 1:
+        warnings.warn(
+            f"{op}: several axes of shape {tuple(shape)} have length 3; using the first, "
+            f"axis {shape.index(3)}, where NumPy uses the last. Pass axis= to choose.",
+            stacklevel=3,
+        )

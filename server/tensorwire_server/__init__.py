@@ -1,0 +1,1 @@
+"""The Tensorwire server. Imports run one way: rpc → engine → {ops, store} → backends."""

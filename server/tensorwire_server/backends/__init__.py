@@ -1,0 +1,1 @@
+"""What the kernels of one back end share: threads, compiling, memory and a call's context."""

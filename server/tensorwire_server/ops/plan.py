@@ -1,0 +1,59 @@
+"""A plan: what an op will need and give, known from shapes alone, and how to run it."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Array, Spec
+
+Outputs: TypeAlias = Mapping[str, Array]
+Member = TypeVar("Member")
+
+# On a machine with many cores, an op uses fewer of them rather than more scratch than this.
+MAX_THREAD_SCRATCH = 160 << 20
+
+
+@dataclass(frozen=True)
+class Sharing(Generic[Member]):
+    """Lets concurrent calls of one op, on the same stored tensors, run as a single pass."""
+
+    # Only calls with equal keys share a pass.
+    key: Hashable
+    # What this call brings to the pass.
+    member: Member
+    # Gives each member's outputs, within the sum of their plans' scratch.
+    run: Callable[[Context, Sequence[Member]], Sequence[Outputs]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One call of an op, for any back end. Sizes are upper bounds, in bytes."""
+
+    # By the name of the response's field. Where values decide a length, its largest.
+    outputs: Mapping[str, Spec]
+    # Checks the operands' values, then computes.
+    run: Callable[[Context], Outputs]
+    # Memory beyond the operands and outputs on any back end, such as converted operands.
+    scratch: int = 0
+    # More of it, for each thread on the CPU, or once on a GPU.
+    thread_scratch: int = 0
+    gpu_scratch: int = 0
+    # Roughly the number of arithmetic steps, where that is far above the number of elements.
+    # Calls with little work have a lane of their own.
+    work: int = 0
+    sharing: Sharing[Any] | None = None
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.outputs.values())
+
+    def threads_on(self, backend: Backend) -> int:
+        affordable = MAX_THREAD_SCRATCH // max(self.thread_scratch, 1)
+        return max(1, min(backend.threads.count, affordable))
+
+    def scratch_on(self, backend: Backend) -> int:
+        if backend.device_memory is not None:
+            return self.scratch + self.gpu_scratch
+        return self.scratch + self.thread_scratch * self.threads_on(backend)

@@ -1,0 +1,60 @@
+"""Finds the ops: the functions marked `op` in the ``plans`` module of each family's folder."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from tensorwire.arguments import Fields
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server import ops
+from tensorwire_server.ops.plan import Plan
+
+Planner = TypeVar("Planner", bound=Callable[..., Plan])
+
+_planners: dict[str, Callable[..., Plan]] = {}
+
+
+def op(planner: Planner) -> Planner:
+    """Registers an op under its function's name.
+
+    The parameters are the request's fields: an `Operand` for a tensor, a lower-case word for an
+    enum, a dict for a nested message. A field that is unset takes the parameter's default.
+    """
+    _planners[planner.__name__] = planner
+    return planner
+
+
+def _families() -> list[str]:
+    found = pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
+    return [module.name for module in found if module.ispkg]
+
+
+@functools.cache
+def planners() -> Mapping[str, Callable[..., Plan]]:
+    """Every op's planner, by name."""
+    for family in _families():
+        importlib.import_module(f"{family}.plans")
+    return _planners
+
+
+def examples() -> Iterator[tuple[str, Fields]]:
+    """Small calls that between them reach every compiled kernel."""
+    for family in _families():
+        yield from importlib.import_module(f"{family}.examples").examples()
+
+
+@functools.cache
+def _required(name: str) -> list[str]:
+    parameters = inspect.signature(planners()[name]).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+
+
+def plan(name: str, fields: Mapping[str, Any]) -> Plan:
+    """Plans one call, or refuses it."""
+    for parameter in _required(name):
+        if parameter not in fields:
+            raise InvalidArgumentError(f"{parameter} is required")
+    return planners()[name](**fields)
