@@ -1,0 +1,1 @@
+"""The cosine of paired rows, and its gradients."""

@@ -1,0 +1,80 @@
+"""Cosines and their gradients as array code, on one tile of rows.
+
+``y`` has the rows of ``x``, or a single one. ``floor`` is the least norm.
+"""
+
+import numpy as np
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.dispatch import kernel
+from tensorwire_server.backends.operand import Array
+
+# Converted operands, their float64 copies, the terms of a gradient, and a dozen values for each
+# row, which may be a single element.
+BYTES_PER_ELEMENT = 160
+# Rows are scaled by at most this power of two, so that the factor is a normal number itself.
+MAX_SHIFT = 1000
+
+
+class _Rows:
+    """Rows in float64, each times a power of two that keeps its squares in range."""
+
+    def __init__(self, rows: Array, floor: float) -> None:
+        if rows.dtype == np.float32:  # Any product of a few float32 values fits.
+            self.values, self.scale = rows.astype(np.float64), np.ones(len(rows))
+        else:
+            _, exponent = np.frexp(np.abs(rows).max(axis=1, initial=floor))
+            self.scale = np.ldexp(1.0, -exponent.clip(-MAX_SHIFT, MAX_SHIFT))
+            self.values = rows * self.scale[:, None]
+        self.norm = np.maximum(np.sqrt(self.dot(self)), floor * self.scale)
+        self.inverse_norm = np.where(self.norm == 0, 0, 1 / self.norm)
+
+    def dot(self, other: "_Rows") -> Array:
+        products: Array = np.einsum("...j,...j->...", self.values, other.values)
+        return products
+
+    def cosine(self, other: "_Rows") -> Array:
+        cosine: Array = self.dot(other) * self.inverse_norm * other.inverse_norm
+        return cosine.clip(-1, 1)
+
+    def gradient(self, other: "_Rows", cosine: Array, grad: Array) -> Array:
+        weight = grad * self.inverse_norm
+        terms: Array = (weight * other.inverse_norm)[:, None] * other.values
+        terms -= (weight * cosine * self.inverse_norm)[:, None] * self.values
+        terms *= self.scale[:, None]
+        return terms
+
+
+@kernel
+def cosines(
+    ctx: Context, x: Array, y: Array, floor: float, similarity: Array, x_norm: Array, y_norm: Array
+) -> None:
+    """Fills the last three arguments."""
+    xs, ys = _Rows(x, floor), _Rows(y, floor)
+    similarity[:] = xs.cosine(ys)
+    x_norm[:] = xs.norm / xs.scale
+    y_norm[:] = ys.norm / ys.scale
+
+
+@kernel
+def gradients(
+    ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None, dy: Array | None
+) -> None:
+    """Fills those of ``dx`` and ``dy`` that are given, with a row for each row of ``x``."""
+    xs, ys = _Rows(x, floor), _Rows(y, floor)
+    cosine = xs.cosine(ys)
+    if dx is not None:
+        dx[:] = xs.gradient(ys, cosine, grad)
+    if dy is not None:
+        dy[:] = ys.gradient(xs, cosine, grad)
+
+
+@kernel
+def summed_gradient(
+    ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None
+) -> Array:
+    """The gradient of a shared ``y``, in float64. Also fills ``dx``, if it is given."""
+    dy = np.empty(x.shape)
+    gradients(ctx, x, y, grad, floor, dx, dy)
+    total: Array = dy.sum(axis=0)
+    return total

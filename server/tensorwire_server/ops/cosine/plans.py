@@ -1,0 +1,123 @@
+"""`cos_sim` and `cos_sim_grad`."""
+
+import math
+
+import numpy as np
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.ops import rules
+from tensorwire_server.ops.cosine import on_numpy
+from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.registry import op
+from tensorwire_server.ops.streaming import RUNS, Tile, stream, stream_sum, tile_scratch
+
+DEFAULT_MIN_SQUARED_NORM = 1e-8
+
+
+@op
+def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM) -> Plan:
+    shared, floor = _is_shared(x, y), _norm_floor(min_squared_norm)
+    dtype, width = rules.float_type(x, y), x.shape[-1]
+    per_row = Spec(x.shape[:-1], dtype)
+    outputs = {"similarity": per_row, "x_norm": per_row, "y_norm": Spec(y.shape[:-1], dtype)}
+
+    def run(ctx: Context) -> Outputs:
+        results = {name: ctx.empty(spec) for name, spec in outputs.items()}
+        similarity, x_norm, y_norm = (result.reshape(-1) for result in results.values())
+        xs, ys = _rows(ctx, x), _rows(ctx, y, dtype if shared else None)
+        if shared and not len(xs):  # With no row to pair it with, y still has a norm.
+            xs, similarity, x_norm = ys, ctx.xp.empty(1, dtype), ctx.xp.empty(1, dtype)
+
+        def work(tile: Tile) -> None:
+            y_tile = () if shared else tile
+            pair = xs[tile].astype(dtype, copy=False), ys[y_tile].astype(dtype, copy=False)
+            on_numpy.cosines(ctx, *pair, floor, similarity[tile], x_norm[tile], y_norm[y_tile])
+
+        stream(ctx, (len(xs),), width, work, converts=not xs.dtype == ys.dtype == dtype)
+        return results
+
+    return Plan(
+        outputs,
+        run,
+        scratch=rules.converted_bytes(dtype, y) if shared else 0,
+        **tile_scratch(max(x.size, y.size, per_row.size), width, on_numpy.BYTES_PER_ELEMENT),
+    )
+
+
+@op
+def cos_sim_grad(
+    x: Operand,
+    y: Operand,
+    grad: Operand,
+    min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM,
+    wrt: str | None = None,
+) -> Plan:
+    shared, floor = _is_shared(x, y), _norm_floor(min_squared_norm)
+    rules.check_shape("grad", grad, x.shape[:-1])
+    dtype, width = rules.float_type(x, y), x.shape[-1]
+    outputs = rules.wanted_gradients(wrt, x, y, dtype)
+    sums_dy = shared and "dy" in outputs
+
+    def run(ctx: Context) -> Outputs:
+        if x.size == 0:
+            return {name: ctx.xp.zeros(spec.shape, dtype) for name, spec in outputs.items()}
+        results = {name: ctx.empty(spec) for name, spec in outputs.items()}
+        xs, ys = _rows(ctx, x), _rows(ctx, y, dtype if shared else None)
+        grads = ctx.load(grad).reshape(-1)
+
+        def part(name: str, tile: Tile) -> Array | None:
+            return results[name].reshape(-1, width)[tile] if name in results else None
+
+        def inputs(tile: Tile) -> tuple[Array, Array, Array]:
+            return (
+                xs[tile].astype(dtype, copy=False),
+                ys if shared else ys[tile].astype(dtype, copy=False),
+                grads[tile].astype(dtype, copy=False),
+            )
+
+        def by_row(tile: Tile) -> None:
+            on_numpy.gradients(ctx, *inputs(tile), floor, part("dx", tile), part("dy", tile))
+
+        def summed(tile: Tile) -> Array:
+            return on_numpy.summed_gradient(ctx, *inputs(tile), floor, part("dx", tile))
+
+        converts = not xs.dtype == ys.dtype == grads.dtype == dtype
+        if sums_dy:
+            results["dy"][...] = stream_sum(ctx, (len(xs),), width, summed, converts=converts)
+        else:
+            stream(ctx, (len(xs),), width, by_row, converts=converts)
+        return results
+
+    partial_sums = min(RUNS, grad.size) + 2 if sums_dy else 0
+    return Plan(
+        outputs,
+        run,
+        scratch=(partial_sums + shared) * width * rules.FLOAT64.itemsize,
+        **tile_scratch(x.size, width, on_numpy.BYTES_PER_ELEMENT),
+    )
+
+
+def _is_shared(x: Spec, y: Spec) -> bool:
+    """Whether ``y`` is one row for all of ``x``, and not a row for each."""
+    if x.ndim == 0:
+        raise InvalidArgumentError("x must have at least 1 axis, got shape ()")
+    width = x.shape[-1]
+    if y.shape not in (x.shape, (width,), (1, width)):
+        raise InvalidArgumentError(
+            f"y must have the shape of x, {x.shape}, or be one row of {width}, got {y.shape}"
+        )
+    return y.shape != x.shape
+
+
+def _norm_floor(min_squared_norm: float) -> float:
+    if not 0 <= min_squared_norm < math.inf:
+        raise InvalidArgumentError(
+            f"min_squared_norm must be finite and at least 0, got {min_squared_norm}"
+        )
+    return math.sqrt(abs(min_squared_norm))  # The root of -0 is -0.
+
+
+def _rows(ctx: Context, operand: Operand, dtype: np.dtype[np.generic] | None = None) -> Array:
+    return ctx.load(operand, dtype).reshape(math.prod(operand.shape[:-1]), operand.shape[-1])
