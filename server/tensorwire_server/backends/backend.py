@@ -31,6 +31,9 @@ class Backend:
         """An array of this back end as a host array."""
         return array
 
+    def synchronize(self) -> None:
+        """Waits for the work that this thread's call has queued, so that other calls can see it."""
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Surrounds one call, on the thread that runs it."""

@@ -1,0 +1,1 @@
+"""The ``cuda`` back end: kernels in ``.cu`` files, and the device that runs them."""

@@ -1,0 +1,36 @@
+"""All that launch code may ask of a device. CuPy provides it, and so does the tests' emulator."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.operand import Array
+
+if TYPE_CHECKING:
+    from tensorwire_server.backends.cuda.kernel import Dim3, Variant
+
+
+class CudaBackend(Backend, ABC):
+    """A back end whose arrays are in device memory, and whose work is queued in order."""
+
+    def __init__(self, threads: int, xp: Any, device: str, memory: int, processors: int) -> None:
+        super().__init__("cuda", threads)
+        self.xp = xp
+        self.device = device
+        self.device_memory = memory
+        # The number of streaming multiprocessors. It must not decide the order of a sum.
+        self.processors = processors
+
+    @abstractmethod
+    def launch(self, variant: Variant, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
+        """Queues a kernel. Each argument is a device array or a NumPy scalar of the exact type."""
+
+    @abstractmethod
+    def upload(self, host: Array, device: Array, tiles: Iterable[slice]) -> Iterator[slice]:
+        """Copies tiles of rows between like arrays, and yields each once it may be used.
+
+        Work that is queued for one tile runs while the next one travels.
+        """

@@ -1,0 +1,141 @@
+// What every kernel starts from. There is no #include, so NVRTC needs no toolkit headers.
+// Shared memory is static, and so at most 48 KiB a block, which every architecture has.
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+#ifdef __CUDACC_RTC__
+DEVICE float half_bits_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+#endif
+
+// float16, for reading only: T(value) widens it exactly, as it does any other wire type.
+struct f16 {
+    u16 bits;
+    DEVICE operator float() const { return half_bits_to_float(bits); }
+};
+
+template <typename A, typename B> constexpr bool is_same = false;
+template <typename A> constexpr bool is_same<A, A> = true;
+
+template <typename T> DEVICE T infinity() { return T(__int_as_float(0x7f800000)); }
+template <typename T> DEVICE T not_a_number() { return T(__int_as_float(0x7fc00000)); }
+
+// A product that the compiler may not fuse into an addition.
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+// ---- Where a thread is, in a one-dimensional block and along the grid's x axis ----
+
+DEVICE int lane_index() { return threadIdx.x % WARP; }
+DEVICE int warp_index() { return threadIdx.x / WARP; }
+DEVICE i64 grid_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+DEVICE i64 grid_threads() { return i64(gridDim.x) * blockDim.x; }
+
+// ---- Wide loads and stores ----
+
+// The elements in 16 bytes, the most that one instruction moves.
+template <typename T> constexpr int PACK = 16 / sizeof(T);
+
+// N neighbouring elements, N a power of two. Their address must be a multiple of ALIGNMENT.
+template <typename T, int N = PACK<T>>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+    static constexpr int ALIGNMENT = N * sizeof(T) < 16 ? N * sizeof(T) : 16;
+    T values[N];
+    DEVICE T& operator[](int i) { return values[i]; }
+    DEVICE const T& operator[](int i) const { return values[i]; }
+};
+
+template <int N, typename T> DEVICE bool is_aligned(const T* address) {
+    return reinterpret_cast<u64>(address) % Pack<T, N>::ALIGNMENT == 0;
+}
+
+template <int N, typename T> DEVICE Pack<T, N> load(const T* address) {
+    using P = Pack<T, N>;
+    return *static_cast<const P*>(__builtin_assume_aligned(address, P::ALIGNMENT));
+}
+
+template <int N, typename T> DEVICE void store(T* address, const Pack<T, N>& pack) {
+    using P = Pack<T, N>;
+    *static_cast<P*>(__builtin_assume_aligned(address, P::ALIGNMENT)) = pack;
+}
+
+// Up to N elements from any address, as type To, with zeros from the `count`th on. It is one wide
+// load where the address allows.
+template <typename To, int N, typename T>
+DEVICE Pack<To, N> load_up_to(const T* address, i64 count) {
+    Pack<To, N> result;
+    if (count >= N && is_aligned<N>(address)) {
+        const Pack<T, N> pack = load<N>(address);
+#pragma unroll
+        for (int i = 0; i < N; ++i) result[i] = To(pack[i]);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i) result[i] = i < count ? To(address[i]) : To(0);
+    }
+    return result;
+}
+
+template <int N, typename T> DEVICE void store_up_to(T* address, i64 count, const Pack<T, N>& pack) {
+    if (count >= N && is_aligned<N>(address)) return store(address, pack);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+        if (i < count) address[i] = pack[i];
+}
+
+// ---- Reductions, in a fixed order ----
+
+struct Sum {
+    template <typename T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+// Unlike fmax and fmin, these keep a NaN.
+struct Max {
+    template <typename T> DEVICE T operator()(T a, T b) const { return a > b || a != a ? a : b; }
+};
+
+struct Min {
+    template <typename T> DEVICE T operator()(T a, T b) const { return a < b || a != a ? a : b; }
+};
+
+// Combines each aligned group of LANES lanes, and gives all of them the result. The whole warp
+// must call it.
+template <int LANES = WARP, typename T, typename Combine>
+DEVICE T warp_reduce(T value, Combine combine) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+template <int LANES = WARP, typename T> DEVICE T warp_sum(T value) {
+    return warp_reduce<LANES>(value, Sum{});
+}
+
+// The same over a one-dimensional block of whole warps. Every thread must call it.
+template <typename T, typename Combine> DEVICE T block_reduce(T value, Combine combine) {
+    __shared__ T of_warp[WARP];
+    value = warp_reduce(value, combine);
+    __syncthreads();  // An earlier call may still be reading.
+    if (lane_index() == 0) of_warp[warp_index()] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < blockDim.x / WARP; ++warp) value = combine(value, of_warp[warp]);
+    return value;
+}
+
+template <typename T> DEVICE T block_sum(T value) { return block_reduce(value, Sum{}); }
