@@ -1,0 +1,55 @@
+"""Figures as text, for the terminal and for the page."""
+
+NONE = "-"
+
+
+def duration(seconds):
+    value, unit = (seconds, "s") if seconds >= 0.9995 else (1000 * seconds, "ms")
+    return f"{value:.3g} {unit}"
+
+
+def times(ratio):
+    if ratio is None:
+        return NONE
+    return f"{ratio:.0f}×" if ratio >= 100 else f"{ratio:#.3g}×"
+
+
+def error(value):
+    return "0" if value == 0 else f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def memory(nbytes):
+    return NONE if nbytes is None else f"{max(nbytes, 0) / 2**20:,.0f} MiB"
+
+
+def target(workload, row):
+    goals = [
+        workload.target and f"{workload.target:g}×",
+        workload.target_share and f"{workload.target_share:.0%} of floor",
+        workload.target_seconds and duration(workload.target_seconds),
+    ]
+    verdict = {True: "met", False: "**missed**", None: "not judged"}[row.met(workload)]
+    return f"{' and '.join(filter(None, goals))}, {verdict}" if any(goals) else NONE
+
+
+def of(workload, row):
+    """The cells of a row that ran, by their headings."""
+    rival = row.rival(workload)
+    peer = row.peers.get(rival)
+    others = [
+        f"{name} {duration(figures.seconds)} ({error(figures.error)})"
+        for name, figures in sorted(row.peers.items(), key=lambda item: item[1].seconds)
+        if name != rival
+    ]
+    others += [f"{name} {why}" for name, why in row.absent.items()]
+    return {
+        "ours": duration(row.ours.seconds),
+        "peer": f"{rival} {duration(peer.seconds)}" if peer else NONE,
+        "ratio": times(row.ratio(workload)),
+        "target": target(workload, row),
+        "of floor": NONE if row.share() is None else f"{row.share():.0%}",
+        "our error": error(row.ours.error),
+        "peer's error": error(peer.error) if peer else NONE,
+        "peak memory": memory(row.ours.peak) + " (server)" * (workload.on == "server"),
+        "other peers (error)": "; ".join(others) or NONE,
+    }

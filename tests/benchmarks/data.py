@@ -1,0 +1,46 @@
+"""Seeded float32 inputs. Rows drawn with different seeds come from the same distribution."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+from tests.benchmarks import embeddings
+
+# Far enough from the origin that |x|² + |y|² - 2<x, y> loses most of its digits in float32.
+SHIFT = 100.0
+
+
+def gaussian(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def shifted(*shape, seed=0):
+    """Gaussian data around a point far from the origin."""
+    data = gaussian(*shape, seed=seed)
+    data += SHIFT
+    return data
+
+
+def clustered(rows, features, *, seed=0, clusters=10, spread=0.01):
+    """Rows in tight clusters, whose Gaussian centres are the same for every seed."""
+    centres = np.random.default_rng([clusters, features]).standard_normal((clusters, features))
+    members = np.random.default_rng([seed, rows]).integers(clusters, size=rows)
+    data = gaussian(rows, features, seed=seed)
+    data *= spread
+    for cluster, centre in enumerate(centres.astype(np.float32)):
+        data[members == cluster] += centre
+    return data
+
+
+def sentence_embeddings():
+    """Unit vectors of 20,000 distinct real sentences, ``(20000, 384)``, in random order.
+
+    Hold some rows out as queries. The first use downloads the model and takes a minute or two.
+    """
+    path = embeddings.cache_file()
+    if not path.exists():
+        embeddings.require_packages()
+        # Apart, so that the runtime's threads are not in the process that contenders fork from.
+        subprocess.run([sys.executable, "-m", embeddings.__name__], check=True)
+    return np.load(path)

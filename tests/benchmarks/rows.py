@@ -1,0 +1,82 @@
+"""What the benchmark finds, and the file that keeps it between runs."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass
+class Figures:
+    """One contender's median seconds, error against the reference, and peak bytes."""
+
+    seconds: float
+    error: float
+    peak: int | None = None
+
+
+@dataclass
+class Row:
+    ours: Figures | None = None
+    peers: dict[str, Figures] = field(default_factory=dict)
+    # Why a peer has no figures, by its name.
+    absent: dict[str, str] = field(default_factory=dict)
+    remote: Figures | None = None
+    grown: Figures | None = None
+    # The seconds that the machine's measured rates allow for the work.
+    floor: float | None = None
+    # Why our call did not run, or was wrong. It fails the whole run.
+    failure: str | None = None
+
+    def rival(self, workload):
+        """The name of the peer that the target is set against, if that ran."""
+        if workload.against is not None:
+            return workload.against if workload.against in self.peers else None
+        return min(self.peers, key=lambda name: self.peers[name].seconds, default=None)
+
+    def ratio(self, workload):
+        rival = self.rival(workload)
+        return self.peers[rival].seconds / self.ours.seconds if rival and self.ours else None
+
+    def share(self):
+        return self.floor / self.ours.seconds if self.floor and self.ours else None
+
+    def met(self, workload):
+        """Whether every target is met. None if there is none, or nothing to judge it by."""
+        if self.ours is None:
+            return None
+        goals = [
+            (workload.target, self.ratio(workload)),
+            (workload.target_share, self.share()),
+            (workload.target_seconds and self.ours.seconds, workload.target_seconds),
+        ]
+        goals = [(low, high) for low, high in goals if low is not None]
+        if not goals or any(high is None for _, high in goals):
+            return None
+        return all(low <= high for low, high in goals)
+
+    @classmethod
+    def from_json(cls, fields):
+        row = cls(**fields)
+        row.peers = {name: Figures(**figures) for name, figures in row.peers.items()}
+        for name in ("ours", "remote", "grown"):
+            setattr(row, name, fields[name] and Figures(**fields[name]))
+        return row
+
+
+@dataclass
+class Results:
+    # The floors, by "cpu" and "gpu", as `floors.Rates` fields.
+    rates: dict[str, dict] = field(default_factory=dict)
+    rows: dict[str, Row] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path):
+        if not path.exists():
+            return cls()
+        saved = json.loads(path.read_text())
+        return cls(saved["rates"], {key: Row.from_json(row) for key, row in saved["rows"].items()})
+
+    def save(self, path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".partial")
+        unfinished.write_text(json.dumps(asdict(self), indent=1))
+        unfinished.replace(path)

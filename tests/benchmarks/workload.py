@@ -1,0 +1,134 @@
+"""How a benchmark row is declared. A module under ``workloads/`` lists its rows in ``WORKLOADS``::
+
+    def torch_cdist(d):
+        import torch  # Imported here, so that a missing peer is only named as missing.
+
+        x, y = torch.from_numpy(d.x), torch.from_numpy(d.y)
+        return lambda: torch.cdist(x, y, p=1)
+
+    WORKLOADS = [
+        Workload(
+            name="cdist p = 1, 2048² × 128",
+            section="Distances",
+            data=lambda scale: {
+                "x": gaussian(2048 * scale, 128), "y": gaussian(2048, 128, seed=1)
+            },
+            ours=lambda ops, d: ops.cdist(d.x, d.y, p=1),
+            peers={"PyTorch": torch_cdist},
+            target=2,
+            reference=lambda d: abs(d.x[:8, None].astype(float) - d.y).sum(-1),
+            sample=lambda result, d: result[:8],
+            tolerance=1e-5,
+            flops=2 * 2048 * 2048 * 128,
+        )
+    ]
+
+Each contender runs in a process of its own, forked once the data is built. So ``data`` and
+``reference`` use NumPy alone, and the module imports no peer at its top.
+"""
+
+import importlib
+import os
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+
+# What every contender gets. OpenMP and BLAS are set to it; pass it to a peer that has to be told.
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+Data = SimpleNamespace
+
+
+def absolute(got, expected):
+    """The largest difference. With a tolerance of 0 this asks for equal values."""
+    return np.max(np.abs(got - expected))
+
+
+def relative(got, expected):
+    """The largest difference as a share of its own expected value. A 0 has to be exact."""
+    wrong = got != expected
+    return np.max(np.abs(got - expected)[wrong] / np.abs(expected[wrong]), initial=0.0)
+
+
+def normwise(got, expected):
+    """The largest difference as a share of the largest expected value, for sums that cancel."""
+    return absolute(got, expected) / np.max(np.abs(expected))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One row. ``d`` is what ``data`` gave, with its keys as attributes."""
+
+    # Unique among the CPU rows, and among the GPU rows.
+    name: str
+    # The heading of the row's table.
+    section: str
+    # The inputs, as host arrays. ``scale`` is 1, or 10 for ten times the work if ``grows``.
+    data: Callable[[int], Mapping[str, Any]]
+
+    # The timed call, ``ours(ops, d)``, on the client's typed methods.
+    ours: Callable[[Any, Data], Any]
+    # "process": the Numba back end with no transport.
+    # "server": ``ops`` is the client of a real `tensorwire.local` server.
+    # "gpu": the CUDA back end, with ``d``'s arrays already on the device and results left there.
+    on: Literal["process", "server", "gpu"] = "process"
+    # Keys of ``data`` to store first. Through a server, ``ours`` then finds their names in ``d``.
+    stored: tuple[str, ...] = ()
+    # Any other untimed set-up, ``prepare(ops, d)``. It may add attributes to ``d``.
+    prepare: Callable[[Any, Data], None] = lambda ops, d: None
+
+    # By library name. ``peer(d)`` imports, sets up, and returns the call to time. A peer that has
+    # to clean up yields the call instead. Where its result needs untimed work to look like ours,
+    # it gives the pair ``(call, convert)``.
+    peers: Mapping[str, Callable[[Data], Any]] = field(default_factory=dict)
+    # How many times as fast as the fastest peer, or as the one named ``against``, we mean to be.
+    target: float | None = None
+    against: str | None = None
+    # Targets of other kinds: at most so many seconds, and at least this share of the floor.
+    target_seconds: float | None = None
+    target_share: float | None = None
+
+    # Float64 or exact values for a sample of the result: an array, or a tuple of arrays.
+    reference: Callable[[Data], Any]
+    # ``sample(result, d)`` picks the same entries from anyone's result. By then every tensor is a
+    # NumPy array, and a peer's tuple is a plain one, so index it by position.
+    sample: Callable[[Any, Data], Any] = lambda result, d: result
+    # Applied to each array, in float64. If ours is off by more than ``tolerance`` the run fails.
+    error: Callable[[np.ndarray, np.ndarray], float] = relative
+    tolerance: float
+
+    # The least that a plain implementation must do, in bytes and operations. This sets the floor.
+    reads: int = 0
+    writes: int = 0
+    flops: int = 0
+
+    # Also time ``ours`` through a real server, to show what the wire adds.
+    remote: bool = False
+    # Also time ``ours`` on ``data(10)``.
+    grows: bool = False
+    # Show the row in the README's chart, which has room for about 16.
+    chart: bool = False
+
+    def __post_init__(self):
+        if self.against is not None and self.against not in self.peers:
+            raise ValueError(f"{self.name}: against={self.against!r} is not one of the peers")
+
+    @property
+    def key(self):
+        return f"GPU: {self.name}" if self.on == "gpu" else self.name
+
+
+def discover():
+    """Every workload by its key, with the name of the module that declares it."""
+    package = importlib.import_module("tests.benchmarks.workloads")
+    found = {}
+    for module in pkgutil.iter_modules(package.__path__):
+        for workload in importlib.import_module(f"{package.__name__}.{module.name}").WORKLOADS:
+            if workload.key in found:
+                raise ValueError(f"two workloads are named {workload.key!r}")
+            found[workload.key] = module.name, workload
+    return found
