@@ -27,6 +27,34 @@ MIN_RUN = 1 << 18
 RUNS = 8
 
 
+class Tiling:
+    """A shape that is not empty, cut into tiles of up to ``size`` indices, and at least one.
+
+    A tile has a slice per axis, and is contiguous in a row-major array of that shape.
+    """
+
+    def __init__(self, shape: Shape, size: int) -> None:
+        # Tiles cut one axis. They hold one index of those before it, and all of those after it.
+        axis, inner = len(shape) - 1, 1
+        while axis > 0 and inner * shape[axis] <= size:
+            axis, inner = axis - 1, inner * shape[axis]
+        self._step = max(size // inner, 1)
+        self._cuts = -(-shape[axis] // self._step)
+        self._before = shape[:axis]
+        self._after = (slice(None),) * (len(shape) - axis - 1)
+
+    def __len__(self) -> int:
+        return math.prod(self._before) * self._cuts
+
+    def __getitem__(self, number: int) -> Tile:
+        rest, cut = divmod(number, self._cuts)
+        tile = (slice(cut * self._step, (cut + 1) * self._step), *self._after)
+        for extent in reversed(self._before):
+            rest, index = divmod(rest, extent)
+            tile = (slice(index, index + 1), *tile)
+        return tile
+
+
 class TileScratch(TypedDict):
     thread_scratch: int
     gpu_scratch: int
@@ -40,13 +68,15 @@ def tile_scratch(size: int, width: int, bytes_per_element: int) -> TileScratch:
     }
 
 
+def around(shape: Shape, axis: int) -> tuple[int, int, int]:
+    """``shape`` with the axes before ``axis`` merged, and those after it."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
 def stream(
     ctx: Context, shape: Shape, width: int, work: Callable[[Tile], object], *, converts: bool
 ) -> None:
-    """Calls ``work`` on tiles that cover ``shape``, each index standing for ``width`` elements.
-
-    A tile has a slice per axis, and is contiguous in a row-major array of that shape.
-    """
+    """Calls ``work`` on tiles that cover ``shape``, each index standing for ``width`` elements."""
 
     def run(tiles: Iterator[Tile]) -> None:
         for tile in tiles:
@@ -82,23 +112,12 @@ def _runs(
         run = max(-(-total // runs), MIN_RUN)
         size = COPIED_TILE if converts or ctx.backend.name == "numpy" else min(run, DIRECT_TILE)
 
-    # Tiles cut this axis, hold one index of those before it, and the whole of those after it.
-    axis = next(
-        (axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) * width <= size),
-        len(shape) - 1,
-    )
-    step = max(size // (math.prod(shape[axis + 1 :]) * width), 1)
-    cuts = -(-shape[axis] // step)
-    count = math.prod(shape[:axis]) * cuts
+    tiling = Tiling(shape, size // width)
 
     def tiles(numbers: slice) -> Iterator[Tile]:
         for number in range(numbers.start, numbers.stop):
             ctx.check()
-            rest, cut = divmod(number, cuts)
-            tile = [slice(cut * step, (cut + 1) * step)]
-            for extent in reversed(shape[:axis]):
-                rest, index = divmod(rest, extent)
-                tile.insert(0, slice(index, index + 1))
-            yield (*tile, *[slice(None)] * (len(shape) - axis - 1))
+            yield tiling[number]
 
-    return ctx.parallel(count, -(-count // -(-total // run)), lambda numbers: work(tiles(numbers)))
+    per_run = -(-len(tiling) // -(-total // run))
+    return ctx.parallel(len(tiling), per_run, lambda numbers: work(tiles(numbers)))

@@ -1,0 +1,1 @@
+"""The cross product and its gradients."""

@@ -1,0 +1,82 @@
+"""The quantiser's passes over whole tensors, which `matmul` also uses.
+
+A ``layout`` is a tensor's shape as ``(outer, channels, inner)``. ``limits`` is the ``max_abs`` of
+each channel, as a float32 vector.
+"""
+
+import threading
+
+import numpy as np
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Array, DType, Operand, Shape, Spec
+from tensorwire_server.ops.quantization import on_numpy
+from tensorwire_server.ops.rules import FLOAT32
+from tensorwire_server.ops.streaming import (
+    DIRECT_TILE,
+    Tile,
+    TileScratch,
+    stream,
+    tile_scratch,
+)
+
+CODE_TYPES = ("int16", "int8")
+# A tile in float32, and the array code's steps from there, also for as many limits.
+BYTES_PER_ELEMENT = 32
+
+
+def code_type(name: str, word: str) -> DType:
+    if word not in CODE_TYPES:
+        raise InvalidArgumentError(f"{name} must be int16 or int8, got {word!r}")
+    return np.dtype(word)
+
+
+def scratch(size: int, channels: int) -> TileScratch:
+    """What any of the passes needs: a tile's temporaries, and a value for each of its channels."""
+    needs = tile_scratch(size, 1, BYTES_PER_ELEMENT)
+    needs["thread_scratch"] += min(channels, DIRECT_TILE) * FLOAT32.itemsize
+    return needs
+
+
+def given_limits(ctx: Context, max_abs: Operand) -> Array:
+    """A copy of the caller's ``max_abs``."""
+    limits = ctx.load(max_abs).reshape(-1)
+    return limits.copy() if limits.dtype == FLOAT32 else on_numpy.as_float32(ctx, limits)
+
+
+def largest(ctx: Context, x: Array, layout: Shape, *, skip_nan: bool = True) -> Array:
+    """The largest magnitude in each channel."""
+    # Magnitudes are compared as integers, whose order is the same, with NaN last.
+    found: Array = ctx.xp.zeros(layout[1], np.int32)
+    ceiling = on_numpy.INFINITY if skip_nan else on_numpy.MAGNITUDE
+    merging = threading.Lock()
+
+    def work(tile: Tile) -> None:
+        values = on_numpy.as_float32(ctx, x.reshape(layout)[tile])
+        on_numpy.raise_maxima(ctx, values, ceiling, found[tile[1]], merging)
+
+    stream(ctx, layout, 1, work, converts=x.dtype != FLOAT32)
+    return found.view(FLOAT32)
+
+
+def encode(ctx: Context, x: Array, layout: Shape, limits: Array, dtype: DType) -> Array:
+    codes = ctx.empty(Spec(x.shape, dtype))
+
+    def work(tile: Tile) -> None:
+        values = on_numpy.as_float32(ctx, x.reshape(layout)[tile])
+        on_numpy.encode(ctx, values, limits[tile[1]], codes.reshape(layout)[tile])
+
+    stream(ctx, layout, 1, work, converts=x.dtype != FLOAT32)
+    return codes
+
+
+def decode(ctx: Context, codes: Array, layout: Shape, limits: Array) -> Array:
+    values = ctx.empty(Spec(codes.shape, FLOAT32))
+
+    def work(tile: Tile) -> None:
+        part = codes.reshape(layout)[tile]
+        on_numpy.decode(ctx, part, limits[tile[1]], values.reshape(layout)[tile])
+
+    stream(ctx, layout, 1, work, converts=False)
+    return values

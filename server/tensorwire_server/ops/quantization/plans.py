@@ -1,0 +1,75 @@
+"""`max_abs`, `quantize` and `dequantize`."""
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Operand, Shape, Spec
+from tensorwire_server.ops import rules
+from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.quantization import passes
+from tensorwire_server.ops.registry import op
+from tensorwire_server.ops.streaming import around
+
+
+@op
+def max_abs(x: Operand, channel_axis: int | None = None) -> Plan:
+    layout, per_channel = _channels(x, channel_axis)
+
+    def run(ctx: Context) -> Outputs:
+        return {"result": passes.largest(ctx, ctx.load(x), layout).reshape(per_channel.shape)}
+
+    return Plan({"result": per_channel}, run, **passes.scratch(x.size, per_channel.size))
+
+
+@op
+def quantize(
+    x: Operand,
+    dtype: str = "int16",
+    max_abs: Operand | None = None,
+    channel_axis: int | None = None,
+) -> Plan:
+    codes = Spec(x.shape, passes.code_type("dtype", dtype))
+    layout, per_channel = _channels(x, channel_axis)
+    if max_abs is not None:
+        rules.check_shape("max_abs", max_abs, per_channel.shape)
+
+    def run(ctx: Context) -> Outputs:
+        values = ctx.load(x)
+        if max_abs is None:
+            limits = passes.largest(ctx, values, layout)
+        else:
+            limits = passes.given_limits(ctx, max_abs)
+        return {
+            "codes": passes.encode(ctx, values, layout, limits, codes.dtype),
+            "max_abs": limits.reshape(per_channel.shape),
+        }
+
+    outputs = {"codes": codes, "max_abs": per_channel}
+    return Plan(outputs, run, **passes.scratch(x.size, per_channel.size))
+
+
+@op
+def dequantize(codes: Operand, max_abs: Operand, channel_axis: int | None = None) -> Plan:
+    if codes.dtype.name not in passes.CODE_TYPES:
+        raise InvalidArgumentError(f"codes must be int16 or int8, got {codes.dtype}")
+    layout, per_channel = _channels(codes, channel_axis)
+    rules.check_shape("max_abs", max_abs, per_channel.shape)
+
+    def run(ctx: Context) -> Outputs:
+        limits = passes.given_limits(ctx, max_abs)
+        return {"result": passes.decode(ctx, ctx.load(codes), layout, limits)}
+
+    return Plan(
+        {"result": Spec(codes.shape, rules.FLOAT32)},
+        run,
+        scratch=per_channel.nbytes,
+        **passes.scratch(codes.size, per_channel.size),
+    )
+
+
+def _channels(x: Spec, channel_axis: int | None) -> tuple[Shape, Spec]:
+    """The shape of ``x`` as ``(outer, channels, inner)``, and what its ``max_abs`` looks like."""
+    if channel_axis is None:
+        return (1, 1, x.size), Spec((), rules.FLOAT32)
+    outer, channels, inner = around(x.shape, rules.checked_axis("channel_axis", channel_axis, x))
+    layout = (1, 1, x.size) if channels == 1 else (outer, channels, inner)
+    return layout, Spec((channels,), rules.FLOAT32)
