@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.backends.operand import Array, DType, Operand, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.cosine import on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
@@ -119,5 +117,5 @@ def _norm_floor(min_squared_norm: float) -> float:
     return math.sqrt(abs(min_squared_norm))  # The root of -0 is -0.
 
 
-def _rows(ctx: Context, operand: Operand, dtype: np.dtype[np.generic] | None = None) -> Array:
+def _rows(ctx: Context, operand: Operand, dtype: DType | None = None) -> Array:
     return ctx.load(operand, dtype).reshape(math.prod(operand.shape[:-1]), operand.shape[-1])
