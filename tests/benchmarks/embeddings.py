@@ -53,10 +53,9 @@ def embed(texts):
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-    tokens = [tokenizer.encode(text).ids for text in texts]
+    tokens = [tokenizer.encode(text, padding=None).ids for text in texts]
     lengths = np.array([len(ids) for ids in tokens])
     vectors = np.empty((len(texts), 384), np.float32)
     for length in np.unique(lengths):  # Batches of one length need no padding.

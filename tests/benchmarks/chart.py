@@ -1,0 +1,44 @@
+"""Draws the README's chart: our speed as a multiple of the peer's, one bar per workload."""
+
+from tests.benchmarks import cells
+
+AHEAD, BEHIND, INK = "#1f6fb2", "#c8553d", "#333333"
+TICKS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
+
+
+def draw(rows, device, path):
+    """Shows the rows that ask for it, or else all that have a target."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    raced = [(workload, row) for workload, row in rows if row.ratio(workload)]
+    shown = [pair for pair in raced if pair[0].chart] or [pair for pair in raced if pair[0].target]
+    ratios = [row.ratio(workload) for workload, row in shown]
+
+    figure = Figure(figsize=(9, 1.2 + 0.3 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    # On a log scale from 1, twice as fast and twice as slow are bars of the same length.
+    axes.barh(
+        [workload.name for workload, _ in shown],
+        [ratio - 1 for ratio in ratios],
+        left=1,
+        height=0.65,
+        color=[AHEAD if ratio >= 1 else BEHIND for ratio in ratios],
+    )
+    for position, ((workload, row), ratio) in enumerate(zip(shown, ratios, strict=True)):
+        label = f"{cells.times(ratio)} {row.rival(workload)}"
+        axes.text(max(ratio, 1) * 1.05, position, label, va="center", fontsize=9, color=INK)
+    axes.axvline(1, color=INK, linewidth=1)
+    axes.set_xscale("log")
+    axes.set_xticks(TICKS, [f"{tick:g}×" for tick in TICKS])
+    axes.set_xlim(0.8 * min([1, *ratios]), 3 * max([1, *ratios]))
+    axes.set_ylim(len(shown) - 0.4, -0.6)
+    axes.minorticks_off()
+    axes.tick_params(length=0, labelsize=9, labelcolor=INK)
+    axes.grid(axis="x", color="#e4e4e4")
+    axes.set_axisbelow(True)
+    axes.spines[:].set_visible(False)
+    figure.suptitle(f"Speed as a multiple of the fastest other library's ({device})", color=INK)
+    # Text stays text, and the same results give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensorwire"}):
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,178 @@
+"""The benchmark's own logic. Nothing here asserts on a measured time."""
+
+import dataclasses
+import json
+import math
+import multiprocessing
+import os
+
+import numpy as np
+import pytest
+
+from tests.benchmarks import __main__ as command
+from tests.benchmarks import chart, data, floors, page, runner
+from tests.benchmarks.rows import Figures, Results, Row
+from tests.benchmarks.workload import Workload, absolute, discover, normwise, relative
+
+# The harness forks a process that has no threads, where this one has the other tests' pools.
+pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+
+RATES = floors.Rates("a processor", read=20e9, copy=10e9, flops=100e9)
+DOUBLING = Workload(
+    name="doubling",
+    section="Toys",
+    data=lambda scale: {"x": data.gaussian(100 * scale)},
+    ours=lambda ops, d: d.x * 2,
+    reference=lambda d: d.x.astype(np.float64) * 2,
+    tolerance=1e-6,
+)
+
+
+def doubling(**changes):
+    return dataclasses.replace(DOUBLING, **changes)
+
+
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    monkeypatch.setattr(runner, "TURN_SECONDS", 0)
+    monkeypatch.setattr(runner, "ROUNDS", 1)
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the command on the given workloads, on a machine without a GPU."""
+
+    def run(workloads, *arguments):
+        monkeypatch.setattr(command, "discover", lambda: {w.key: ("toys", w) for w in workloads})
+        return command.main(["--results", str(tmp_path / "results.json"), *arguments])
+
+    monkeypatch.setattr(floors, "measure", {"cpu": RATES, "gpu": None}.get)
+    monkeypatch.setattr(command, "ROOT", tmp_path)
+    monkeypatch.setattr(chart, "draw", lambda *arguments: None)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ours", "why"),
+    [
+        (lambda ops, d: d.x * 2.001, "wrong result: the error is 0.0005"),
+        (lambda ops, d: d.x * np.nan, "wrong result: the error is inf"),
+        (lambda ops, d: d.x[None] * 2, "wrong result: the error is inf"),
+        (lambda ops, d: 1 / 0, "ZeroDivisionError"),
+        (lambda ops, d: os._exit(3), "ended with code 3"),
+    ],
+)
+def test_a_wrong_result_fails_the_run_and_writes_no_page(bench, capsys, tmp_path, ours, why):
+    assert bench([doubling(ours=ours)], "--write-docs") == 1
+    assert why in capsys.readouterr().out
+    assert not (tmp_path / "docs").exists()
+    assert not multiprocessing.active_children()
+
+
+def test_a_result_that_is_wrong_only_at_ten_times_the_size_fails():
+    row = runner.run(doubling(ours=lambda ops, d: d.x * (2 if len(d.x) == 100 else 3), grows=True))
+    assert "wrong result" in row.failure
+
+
+def test_peers_may_be_inexact_missing_or_broken_and_are_cleaned_up(tmp_path):
+    def tidy(d):
+        yield lambda: d.x, lambda result: result * 2
+        (tmp_path / "cleaned").touch()
+
+    peers = {
+        "tidy": tidy,
+        "inexact": lambda d: lambda: d.x * 2.5,
+        "missing": lambda d: __import__("a_package_that_does_not_exist"),
+        "broken": lambda d: lambda: [][0],
+    }
+    row = runner.run(doubling(peers=peers), rounds=1)
+    assert row.failure is None
+    assert {name: round(peer.error, 4) for name, peer in row.peers.items()} == {
+        "tidy": 0,
+        "inexact": 0.25,
+    }
+    assert row.absent == {
+        "missing": "not installed",
+        "broken": "failed: IndexError: list index out of range",
+    }
+    assert (tmp_path / "cleaned").exists()
+
+
+def test_a_pattern_replaces_only_its_rows_and_no_gpu_gives_no_figure(bench, tmp_path):
+    workloads = [doubling(name="first"), doubling(name="second"), doubling(name="card", on="gpu")]
+    saved = tmp_path / "results.json"
+    old = Row(ours=Figures(123.0, 0.0))
+    Results(rows={"first": old, "second": old}).save(saved)
+    assert bench(workloads, "-k", "second|card", "--write-docs") == 0
+    rows = json.loads(saved.read_text())["rows"]
+    assert {name: row["ours"]["seconds"] == 123 for name, row in rows.items()} == {
+        "first": True,
+        "second": False,
+    }
+    text = (tmp_path / "docs" / "performance.md").read_text(encoding="utf-8")
+    assert "| first | 123 s |" in text
+    assert "no GPU figure" in text
+    assert "card" not in text
+
+
+def test_the_page_keeps_lost_rows_and_judges_remote_calls(monkeypatch, tmp_path):
+    monkeypatch.setattr(chart, "draw", lambda *arguments: None)
+    peers = {"Slow": Figures(0.5, 0.0), "Fast": Figures(0.01, 2e-3)}
+    rows = {
+        "won": Row(Figures(0.002, 1e-7), peers, remote=Figures(0.003, 0.0)),
+        "lost": Row(Figures(0.02, 1e-7), peers, remote=Figures(0.05, 0.0)),
+    }
+    workloads = [doubling(name=name, target=2) for name in rows]
+    page.write(workloads, Results({"cpu": dataclasses.asdict(RATES)}, rows), tmp_path)
+    text = (tmp_path / "performance.md").read_text(encoding="utf-8")
+    assert "faster than the peer in 1 of 2 rows, and meets 1 of 2 targets" in text
+    assert "| won | 2 ms | Fast 10 ms | 5.00× | 2×, met | 1e-7 | 2e-3 | Slow 500 ms (0) |" in text
+    assert "| lost | 20 ms | Fast 10 ms | 0.500× | 2×, **missed** |" in text
+    assert "| won | 2 ms | 3 ms | the work | Fast 10 ms | 3.33× | yes |" in text
+    assert "| lost | 20 ms | 50 ms | the wire | Fast 10 ms | 0.200× | no |" in text
+
+
+@pytest.mark.parametrize(
+    ("goals", "met"),
+    [
+        ({}, None),
+        ({"target": 2}, True),
+        ({"target": 2.1}, False),
+        ({"target": 8, "against": "slow"}, True),
+        ({"target": 1, "against": "missing"}, None),
+        ({"target": 2, "target_share": 0.8}, False),
+        ({"target_share": 0.5}, True),
+        ({"target_seconds": 1}, True),
+        ({"target_seconds": 0.9}, False),
+    ],
+)
+def test_targets(goals, met):
+    row = Row(Figures(1.0, 0.0), {"fast": Figures(2.0, 0.0), "slow": Figures(8.0, 0.0)}, floor=0.5)
+    workload = doubling(peers=dict.fromkeys(["fast", "slow", "missing"]), **goals)
+    assert row.met(workload) is met
+
+
+def test_the_floor_is_the_slower_of_memory_and_arithmetic():
+    assert RATES.floor(doubling()) is None
+    assert RATES.floor(doubling(reads=50e9, writes=10e9, flops=100e9)) == 3
+    assert RATES.floor(doubling(reads=50e9, writes=10e9, flops=400e9)) == 4
+
+
+def test_error_measures():
+    got, expected = [np.array([0.0, 1.5, 100.0])], [np.array([0.0, 1.0, 100.0])]
+    measures = (absolute, relative, normwise)
+    assert [runner.worst_error(measure, got, expected) for measure in measures] == [0.5, 0.5, 0.005]
+    assert runner.worst_error(relative, [np.array([1e-30])], [np.array([0.0])]) == math.inf
+    assert runner.worst_error(relative, [np.empty(0)], [np.empty(0)]) == math.inf
+
+
+def test_clusters_are_shared_between_seeds():
+    rows, queries = data.clustered(200, 8), data.clustered(5, 8, seed=1)
+    nearest = np.linalg.norm(queries[:, None] - rows, axis=-1).min(axis=1)
+    assert ((nearest > 0) & (nearest < 0.1)).all()
+
+
+def test_every_declared_row_can_be_judged():
+    for key, (_, workload) in discover().items():
+        assert workload.peers or workload.target is None, key
+        assert workload.reads or workload.flops or workload.target_share is None, key
