@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 class CudaBackend(Backend, ABC):
     """A back end whose arrays are in device memory, and whose work is queued in order."""
 
-    def __init__(self, threads: int, xp: Any, device: str, memory: int, processors: int) -> None:
-        super().__init__("cuda", threads)
+    def __init__(self, xp: Any, device: str, memory: int, processors: int) -> None:
+        # A call's stream belongs to its thread, so `Context.parallel` must not leave that thread.
+        super().__init__("cuda", threads=1)
         self.xp = xp
         self.device = device
         self.device_memory = memory

@@ -1,0 +1,212 @@
+"""The ``cuda`` back end on a real GPU. No other module imports CuPy."""
+
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from tensorwire.errors import ResourceExhaustedError
+from tensorwire_server.backends.backend import BackendBrokenError
+from tensorwire_server.backends.cuda.backend import CudaBackend
+from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, Dim3, Variant
+from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.threads import Threads
+
+log = logging.getLogger(__name__)
+
+# One pinned buffer: large enough to hide a transfer's fixed cost, small enough to start it soon.
+STAGE_BYTES = 8 << 20
+# One core cannot copy as fast as the bus, so threads fill a buffer in pieces of this size.
+COPY_PIECE_BYTES = 2 << 20
+# Up to here, the driver's own staging takes fewer calls than ours.
+UNSTAGED_BYTES = 64 << 10
+# The host runs at most twice this many launches ahead, so a cancelled call leaves little queued.
+LAUNCHES_AHEAD = 8
+
+
+class _Stage:
+    """A pinned buffer, and the end of the last transfer that used it."""
+
+    def __init__(self) -> None:
+        memory = cupy.cuda.alloc_pinned_memory(STAGE_BYTES)
+        self.bytes = np.frombuffer(memory, np.uint8, STAGE_BYTES)
+        self.done = cupy.cuda.Event(disable_timing=True)
+
+
+class _Lane:
+    """What one running call has to itself. Lanes are reused, since pinning memory is slow."""
+
+    def __init__(self) -> None:
+        self.compute = cupy.cuda.Stream()
+        # The compute stream waits for each upload, so waiting for it is waiting for both.
+        self.uploads = cupy.cuda.Stream()
+        self.stages = itertools.cycle([_Stage(), _Stage()])
+        self.allocated = cupy.cuda.Event(disable_timing=True)
+        self.checkpoint = cupy.cuda.Event(disable_timing=True)
+        self.launches = 0
+
+
+class CupyBackend(CudaBackend):
+    """The first visible GPU. The constructor raises if it cannot be used."""
+
+    def __init__(self, threads: int) -> None:
+        # TF32 keeps 10 bits of each factor. CuPy and cuBLAS read these before their first product.
+        os.environ.update(CUPY_TF32="0", NVIDIA_TF32_OVERRIDE="0")
+        card = runtime.getDeviceProperties(0)
+        free, _ = runtime.memGetInfo()
+        super().__init__(cupy, card["name"].decode(), free, card["multiProcessorCount"])
+        _share_one_pool_among_streams()
+        self._copiers = Threads(threads)
+        self._idle: list[_Lane] = []
+        self._local = threading.local()
+        self._functions: dict[Variant, Any] = {}
+        # NVRTC and cuBLAS load on first use, so only using them shows that they are there.
+        with self.running():
+            ones = cupy.ones((2, 2), np.float32)
+            self.to_host(ones @ ones)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Gives the call a stream, and leaves none of its work in flight, however it ends."""
+        if getattr(self._local, "lane", None) is not None:
+            yield
+            return
+        with _reporting_exhaustion(), self._borrowed_lane() as lane, lane.compute:
+            yield
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def launch(self, variant: Variant, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
+        if (function := self._functions.get(variant)) is None:
+            function = self._functions[variant] = _compile(variant)
+        function(grid, block, tuple(arguments))
+        lane = self._local.lane
+        lane.launches += 1
+        if lane.launches % LAUNCHES_AHEAD == 0:
+            lane.checkpoint.synchronize()
+            lane.checkpoint.record(lane.compute)
+
+    def to_device(self, array: Array) -> Any:
+        host = np.asarray(array, order="C")
+        with self.running():
+            device = cupy.empty(host.shape, host.dtype)
+            if host.nbytes > UNSTAGED_BYTES:
+                list(self.upload(host, device, [slice(None)]))
+            elif host.size:
+                device.set(host)
+        return device
+
+    def upload(self, host: Array, device: Any, tiles: Iterable[slice]) -> Iterator[slice]:
+        lane = self._local.lane
+        # Work that is still queued may be using the memory that `device` was given.
+        lane.allocated.record(lane.compute)
+        lane.uploads.wait_event(lane.allocated)
+        for tile in tiles:
+            source, target = _bytes_of(host[tile]), device[tile].data
+            for start in range(0, len(source), STAGE_BYTES):
+                piece, stage = source[start : start + STAGE_BYTES], next(lane.stages)
+                stage.done.synchronize()
+                self._copy(piece, stage.bytes[: len(piece)])
+                (target + start).copy_from_host_async(
+                    stage.bytes.ctypes.data, len(piece), lane.uploads
+                )
+                stage.done.record(lane.uploads)
+                lane.compute.wait_event(stage.done)
+            yield tile
+
+    def to_host(self, array: Any) -> Array:
+        host = np.empty(array.shape, array.dtype)
+        with self.running():
+            if host.nbytes > UNSTAGED_BYTES:
+                self._download(cupy.ascontiguousarray(array), _bytes_of(host))
+            elif host.size:
+                array.get(out=host)
+        return host
+
+    def _download(self, device: Any, target: Array) -> None:
+        """Each piece travels while the one before it is copied out of its pinned buffer."""
+        lane = self._local.lane
+
+        def request(start: int) -> _Stage:
+            stage: _Stage = next(lane.stages)
+            size = min(STAGE_BYTES, len(target) - start)
+            source = device.data + start
+            source.copy_to_host_async(stage.bytes.ctypes.data, size, lane.compute)
+            stage.done.record(lane.compute)
+            return stage
+
+        following = request(0)
+        for start in range(0, len(target), STAGE_BYTES):
+            stage, piece = following, target[start : start + STAGE_BYTES]
+            if start + STAGE_BYTES < len(target):
+                following = request(start + STAGE_BYTES)
+            stage.done.synchronize()
+            self._copy(stage.bytes[: len(piece)], piece)
+
+    def _copy(self, source: Array, target: Array) -> None:
+        def copy_piece(number: int) -> None:
+            piece = slice(number * COPY_PIECE_BYTES, (number + 1) * COPY_PIECE_BYTES)
+            target[piece] = source[piece]
+
+        self._copiers.map(copy_piece, -(-len(source) // COPY_PIECE_BYTES), self._copiers.count)
+
+    @contextmanager
+    def _borrowed_lane(self) -> Iterator[_Lane]:
+        lane = None
+        try:
+            try:
+                lane = self._idle.pop()
+            except IndexError:
+                lane = _Lane()
+            self._local.lane = lane
+            yield lane
+        finally:
+            self._local.lane = None
+            # An error that outlives the call that met it has poisoned the whole context.
+            try:
+                (lane.compute if lane else cupy.cuda.Stream.null).synchronize()
+            except runtime.CUDARuntimeError as error:
+                raise BackendBrokenError(f"the GPU can run nothing more: {error}") from error
+            if lane:
+                self._idle.append(lane)
+
+
+def _share_one_pool_among_streams() -> None:
+    """CuPy's own pool has a free list per stream, so memory that one call frees is lost to the
+    next. The driver's pool has not; it only needs telling to keep what is freed."""
+    if runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, 0):
+        pool = runtime.deviceGetMemPool(0)
+        runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, 2**64 - 1)
+        cupy.cuda.set_allocator(cupy.cuda.malloc_async)
+
+
+@contextmanager
+def _reporting_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except (cupy.cuda.memory.OutOfMemoryError, RuntimeError) as error:
+        # The runtime, the driver and cuBLAS each have an error class, and a name for this.
+        names = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC")
+        if isinstance(error, RuntimeError) and not str(error).startswith(names):
+            raise
+        raise ResourceExhaustedError(f"the GPU is out of memory: {error}") from error
+
+
+def _compile(variant: Variant) -> Any:
+    source = variant.kernel.source
+    log.info("compiling the kernel %s of %s, unless it is cached", variant.expression, source.name)
+    names = [variant.expression]
+    module = cupy.RawModule(code=source.text, options=COMPILE_OPTIONS, name_expressions=names)
+    return module.get_function(variant.expression)
+
+
+def _bytes_of(host: Array) -> Array:
+    return host.reshape(-1).view(np.uint8)

@@ -1,0 +1,1 @@
+"""Runs the real launch code and kernel source on the CPU, and rejects what a GPU would misread."""
