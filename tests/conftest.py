@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 from tensorwire_server.backends.backend import Backend
+from tests.cuda import sanitizers
 from tests.support.in_process import InProcess
 
 CPU = ["numpy", "numba"]
 CUDA = ["emulated", "emulated-reversed", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def pytest_configure(config):
+    sanitizers.restart(config)
 
 
 @functools.cache
