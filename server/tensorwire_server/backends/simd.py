@@ -1,0 +1,471 @@
+"""Portable SIMD vectors for Numba kernels.
+
+    n = simd.lanes(x)  # What a register holds: a constant at compile time.
+    total = simd.zeros(x)
+    for i in range(0, x.size, n):
+        v = simd.load_first(x, i, x.size - i)
+        total = simd.fma(v, v, total)
+    return simd.sum_lanes(total)
+
+Vectors have ``+ - * / & | ^ ~ << >>``, ``abs``, and comparisons, which give masks. A scalar beside
+a vector takes its type and fills its lanes. Integers wrap. Vectors pass to and from `inline`
+functions, also in tuples, but not to Python.
+
+``like`` names a lane type: an array, a vector, a scalar or a type such as ``np.float32``.
+``width`` is any lane count known at compile time: a literal, a global or closure constant, or what
+`lanes` gave (arithmetic on these is no longer constant). Left out, it is ``lanes(like)``. LLVM
+spreads a wide vector over several registers. Offsets count elements of a C-contiguous array of
+any rank, and are range-checked when Numba's bounds checking is on.
+"""
+
+import functools
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.core.errors import TypingError
+
+from tensorwire_server.backends.vector import (
+    INT32,
+    Definition,
+    Vector,
+    call,
+    common,
+    compare,
+    constant,
+    pick,
+    primitive,
+)
+
+_TARGET = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+# LLVM's names for what the CPU that Numba compiles for can do, such as "avx2".
+FEATURES = frozenset(name[1:] for name in _TARGET.split(",") if name.startswith("+"))
+REGISTER_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16
+
+
+def _lane_type(like: Any) -> Any:
+    return types.unliteral(getattr(like, "dtype", like))
+
+
+def _constant(literal: Any) -> int:
+    if not isinstance(literal, types.IntegerLiteral):
+        raise TypingError(f"expected an integer known at compile time, got {literal}")
+    return int(literal.literal_value)
+
+
+def _vector(like: Any, width: Any) -> Vector:
+    dtype = _lane_type(like)
+    if width != types.none:
+        return Vector(dtype, _constant(width))
+    if isinstance(like, Vector):
+        return like
+    return Vector(dtype, REGISTER_BYTES * 8 // getattr(dtype, "bitwidth", 8))
+
+
+# Making vectors
+
+
+@primitive
+def lanes(like: Any, times: Any = None) -> Definition:
+    """The lanes of a vector, or else of a register of ``like``; ``times`` as many, if given."""
+    count = _vector(like, types.none).count * (1 if times == types.none else _constant(times))
+    signature = types.IntegerLiteral(count)(like, times)
+    return signature, lambda context, *_: context.get_constant(types.intp, count)
+
+
+@primitive
+def zeros(like: Any, width: Any = None) -> Definition:
+    vector = _vector(like, width)
+    return vector(like, width), lambda *_: constant(vector, 0)
+
+
+@primitive
+def iota(like: Any, width: Any = None) -> Definition:
+    """0, 1, 2 and so on."""
+    vector = _vector(like, width)
+    return vector(like, width), lambda *_: constant(vector, list(range(vector.count)))
+
+
+@primitive
+def splat(value: Any, width: Any = None) -> Definition:
+    """A scalar in every lane. ``simd.splat(1, like_this_vector)`` also converts it."""
+    vector = width if isinstance(width, Vector) else _vector(value, width)
+    return vector(vector, width), lambda context, builder, filled, _: filled
+
+
+# Memory
+
+
+def _address(context: Any, builder: Any, array: Any, value: Any, offset: Any, count: Any) -> Any:
+    """Where ``count`` elements start. With bounds checking on, all must be in the array."""
+    if not isinstance(array, types.Array) or array.layout != "C":
+        raise TypingError(f"expected a C-contiguous array, got {array}")
+    fields = context.make_array(array)(context, builder, value)
+    if context.enable_boundscheck and count is not None:
+        with builder.if_then(builder.icmp_signed(">", count, count.type(0))):
+            for index in (offset, builder.add(offset, builder.sub(count, count.type(1)))):
+                cgutils.do_boundscheck(context, builder, index, fields.nitems)
+    return builder.gep(fields.data, [offset])
+
+
+def _access(
+    context: Any,
+    builder: Any,
+    array: Any,
+    vector: Vector,
+    value: Any,
+    offset: Any,
+    count: Any = None,
+) -> tuple[Any, Any, Any]:
+    """The pointer and alignment for a vector in memory, and the mask of its first ``count``."""
+    mask, touched = None, offset.type(vector.count)
+    if count is not None:
+        count = call(builder, "llvm.smin.i64", count.type, count, touched)
+        touched = call(builder, "llvm.smax.i64", count.type, count, count.type(0))
+        index = vector.of(types.int32)
+        limit = context.cast(builder, touched, types.intp, index)
+        mask = builder.icmp_signed("<", constant(index, list(range(vector.count))), limit)
+    address = _address(context, builder, array, value, offset, touched)
+    return builder.bitcast(address, vector.llvm.as_pointer()), vector.bits // 8, mask
+
+
+def _numbers(vector: Vector) -> Vector:
+    if vector.kind == "b":
+        raise TypingError("masks have no layout in memory: view the array as uint8")
+    return vector
+
+
+@primitive
+def load(array: Any, offset: Any, width: Any = None) -> Definition:
+    vector = _numbers(_vector(array, width))
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any, _: Any) -> Any:
+        pointer, align, _ = _access(context, builder, array, vector, value, offset)
+        return builder.load(pointer, align=align)
+
+    return vector(array, types.intp, width), emit
+
+
+@primitive
+def load_first(array: Any, offset: Any, count: Any, width: Any = None) -> Definition:
+    """Reads only the first ``count`` lanes, which may be none or more than all. The rest are 0."""
+    vector = _numbers(_vector(array, width))
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any, count: Any, _: Any) -> Any:
+        pointer, align, mask = _access(context, builder, array, vector, value, offset, count)
+        name = f"llvm.masked.load.{vector.suffix}.p0"
+        return call(builder, name, vector.llvm, pointer, INT32(align), mask, constant(vector, 0))
+
+    return vector(array, types.intp, types.intp, width), emit
+
+
+@primitive
+def broadcast(array: Any, offset: Any, width: Any = None) -> Definition:
+    """One element in every lane. Unlike indexing, it spends nothing on negative offsets."""
+    vector = _numbers(_vector(array, width))
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any, _: Any) -> Any:
+        address = _address(context, builder, array, value, offset, offset.type(1))
+        return context.cast(builder, builder.load(address), vector.dtype, vector)
+
+    return vector(array, types.intp, width), emit
+
+
+def _stored(array: Any, vector: Any) -> Vector:
+    if common(vector).dtype != array.dtype:
+        raise TypingError(f"cannot store {vector} in {array}: convert it first")
+    return _numbers(vector)
+
+
+@primitive
+def store(array: Any, offset: Any, vector: Any) -> Definition:
+    def emit(context: Any, builder: Any, value: Any, offset: Any, values: Any) -> None:
+        pointer, align, _ = _access(context, builder, array, vector, value, offset)
+        builder.store(values, pointer, align=align)
+
+    return types.none(array, types.intp, _stored(array, vector)), emit
+
+
+@primitive
+def store_first(array: Any, offset: Any, count: Any, vector: Any) -> Definition:
+    """Writes only the first ``count`` lanes. Slow on some CPUs, so keep it for tails."""
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any, count: Any, values: Any) -> None:
+        pointer, align, mask = _access(context, builder, array, vector, value, offset, count)
+        name = f"llvm.masked.store.{vector.suffix}.p0"
+        call(builder, name, ir.VoidType(), values, pointer, INT32(align), mask)
+
+    return types.none(array, types.intp, types.intp, _stored(array, vector)), emit
+
+
+@primitive
+def stream(array: Any, offset: Any, vector: Any) -> Definition:
+    """A store that passes the caches by. Call `fence` after the last one.
+
+    The address must be a multiple of `REGISTER_BYTES`: see `until_aligned`.
+    """
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any, values: Any) -> None:
+        pointer, _, _ = _access(context, builder, array, vector, value, offset)
+        instruction = builder.store(values, pointer, align=REGISTER_BYTES)
+        instruction.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
+    return types.none(array, types.intp, _stored(array, vector)), emit
+
+
+@primitive
+def fence() -> Definition:
+    """Makes what `stream` wrote visible to other threads."""
+    return types.none(), lambda context, builder: builder.fence("seq_cst")
+
+
+@primitive
+def until_aligned(array: Any, offset: Any) -> Definition:
+    """The number of elements from ``offset`` to the next address that `stream` takes."""
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any) -> Any:
+        word = offset.type
+        address = builder.ptrtoint(_address(context, builder, array, value, offset, None), word)
+        gap = builder.and_(builder.neg(address), word(REGISTER_BYTES - 1))
+        return builder.udiv(gap, word(array.dtype.bitwidth // 8))
+
+    return types.intp(array, types.intp), emit
+
+
+@primitive
+def prefetch(array: Any, offset: Any) -> Definition:
+    """Asks for the cache line at ``offset``, which may lie outside the array."""
+
+    def emit(context: Any, builder: Any, value: Any, offset: Any) -> None:
+        address = _address(context, builder, array, value, offset, None)
+        read, all_levels, data = INT32(0), INT32(3), INT32(1)
+        address = builder.bitcast(address, cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, all_levels, data)
+
+    return types.none(array, types.intp), emit
+
+
+# Lane by lane
+
+
+def _float_intrinsic(name: str, *operands: Any) -> Definition:
+    vector = common(*operands, kinds="f")
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        return call(builder, f"llvm.{name}.{vector.suffix}", vector.llvm, *values)
+
+    return vector(*[vector] * len(operands)), emit
+
+
+@primitive
+def fma(a: Any, b: Any, c: Any) -> Definition:
+    """``a * b + c``, rounded once where the CPU has the instruction, and twice elsewhere."""
+    return _float_intrinsic("fmuladd", a, b, c)
+
+
+@primitive
+def sqrt(vector: Any) -> Definition:
+    return _float_intrinsic("sqrt", vector)
+
+
+@primitive
+def rint(vector: Any) -> Definition:
+    """Rounds half to even."""
+    return _float_intrinsic("rint", vector)
+
+
+@primitive
+def copysign(magnitude: Any, sign: Any) -> Definition:
+    return _float_intrinsic("copysign", magnitude, sign)
+
+
+def _extreme(relation: str, vector: Vector, context: Any, builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(compare(builder, vector, relation, a, b), a, b)
+
+
+@primitive
+def minimum(a: Any, b: Any) -> Definition:
+    """``a if a < b else b``, so ``b`` where either is NaN."""
+    vector = common(a, b)
+    return vector(vector, vector), functools.partial(_extreme, "<", vector)
+
+
+@primitive
+def maximum(a: Any, b: Any) -> Definition:
+    """``a if a > b else b``, so ``b`` where either is NaN."""
+    vector = common(a, b)
+    return vector(vector, vector), functools.partial(_extreme, ">", vector)
+
+
+@primitive
+def select(mask: Any, a: Any, b: Any) -> Definition:
+    """``a if mask else b``. At least one of the two must be a vector."""
+    vector = common(a, b)
+    signature = vector(common(mask, vector.of(types.boolean)), vector, vector)
+    return signature, lambda context, builder, *values: builder.select(*values)
+
+
+@primitive
+def convert(vector: Any, like: Any) -> Definition:
+    """The same values in another lane type. A mask gives 0 and 1.
+
+    Integers narrow by wrapping. Floats become integers by truncation, and must be in range.
+    """
+    source = common(vector)
+    target = _numbers(source.of(_lane_type(like)))
+    wider = target.bits > source.bits
+    if source.kind == "f" and target.kind == "f":
+        name = "fpext" if wider else "fptrunc"
+    elif source.kind == "f":
+        name = "fptosi" if target.kind == "i" else "fptoui"
+    elif target.kind == "f":
+        name = "sitofp" if source.kind == "i" else "uitofp"
+    else:
+        name = "trunc" if not wider else "sext" if source.kind == "i" else "zext"
+
+    def emit(context: Any, builder: Any, value: Any, _: Any) -> Any:
+        return value if value.type == target.llvm else getattr(builder, name)(value, target.llvm)
+
+    return target(source, like), emit
+
+
+@primitive
+def from_half(bits: Any) -> Definition:
+    """The float32 values of float16 numbers, given as 16-bit integers."""
+    if common(bits, kinds="iu").bits != 16:
+        raise TypingError(f"expected 16-bit lanes, got {bits}")
+    words, floats = bits.of(types.uint32), bits.of(types.float32)
+
+    def in_hardware(context: Any, builder: Any, value: Any) -> Any:
+        halves = builder.bitcast(value, ir.VectorType(ir.HalfType(), bits.count))
+        return builder.fpext(halves, floats.llvm)
+
+    def by_hand(context: Any, builder: Any, value: Any) -> Any:
+        # LLVM's own fallback calls a library that Numba does not link.
+        word = functools.partial(constant, words)
+        value = builder.zext(value, words.llvm)
+        sign = builder.shl(builder.and_(value, word(0x8000)), word(16))
+        rest = builder.shl(builder.and_(value, word(0x7FFF)), word(13))
+        # The product moves the exponent's bias from 15 to 127, and normalises subnormals.
+        finite = builder.fmul(builder.bitcast(rest, floats.llvm), constant(floats, 2.0**112))
+        special = builder.icmp_unsigned(">=", rest, word(0x7C00 << 13))
+        top = builder.or_(sign, builder.select(special, word(0x7F800000), word(0)))
+        return builder.bitcast(builder.or_(builder.bitcast(finite, words.llvm), top), floats.llvm)
+
+    return floats(bits), in_hardware if _ARM or "f16c" in FEATURES else by_hand
+
+
+@primitive
+def bitcast(vector: Any, like: Any) -> Definition:
+    """The same bits in another lane type. Lanes of another size change the lane count."""
+    dtype = _lane_type(like)
+    target = Vector(dtype, _numbers(common(vector)).count * vector.bits // dtype.bitwidth)
+    return target(vector, like), lambda _, builder, value, like: builder.bitcast(value, target.llvm)
+
+
+# Across lanes
+
+
+def _shuffle(a: Any, b: Any, indices: list[int], *constants: Any) -> Definition:
+    vector = common(a, b)
+    if not all(0 <= index < 2 * vector.count for index in indices):
+        raise TypingError(f"two of {vector} have no lanes {indices}")
+    signature = Vector(vector.dtype, len(indices))(vector, vector, *constants)
+    return signature, lambda context, builder, a, b, *_: pick(builder, a, b, indices)
+
+
+@primitive
+def shuffle(a: Any, b: Any, indices: Any) -> Definition:
+    """The lanes at ``indices``, a constant tuple, of ``a`` and ``b`` laid end to end."""
+    return _shuffle(a, b, [_constant(index) for index in indices], indices)
+
+
+def shuffler(indices: Callable[[int], Any]) -> Callable[..., Any]:
+    """Makes, outside a kernel, a `shuffle` of ``(a, b)`` that takes ``indices(lanes(a))``."""
+    return primitive(lambda a, b: _shuffle(a, b, list(indices(common(a, b).count))))
+
+
+# The lanes of a, and then those of b.
+join = shuffler(lambda count: range(2 * count))
+
+
+@primitive
+def part(vector: Any, index: Any, width: Any) -> Definition:
+    """Piece number ``index``, a constant, of a vector cut into pieces of ``width`` lanes."""
+    count = _constant(width)
+    taken = range(_constant(index) * count, (_constant(index) + 1) * count)
+    if taken.start < 0 or taken.stop > common(vector).count:
+        raise TypingError(f"{vector} has no lanes {taken}")
+    signature = Vector(vector.dtype, count)(vector, index, width)
+    return signature, lambda context, builder, value, *_: pick(builder, value, value, taken)
+
+
+@primitive
+def lane(vector: Any, index: Any) -> Definition:
+    """One lane, as a scalar."""
+
+    def emit(context: Any, builder: Any, value: Any, index: Any) -> Any:
+        if context.enable_boundscheck:
+            cgutils.do_boundscheck(context, builder, index, index.type(vector.count))
+        return builder.extract_element(value, index)
+
+    return common(vector).dtype(vector, types.intp), emit
+
+
+def _fold(vector: Vector, combine: Callable[..., Any]) -> Definition:
+    """Combines the lower half with the upper until one lane is left. An odd last lane waits."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        count, waiting = vector.count, []
+        while count > 1:
+            if count % 2:
+                waiting.append(builder.extract_element(value, INT32(count - 1)))
+            count //= 2
+            halves = (pick(builder, value, value, range(at, at + count)) for at in (0, count))
+            value = combine(context, builder, *halves)
+        first = builder.extract_element(value, INT32(0))
+        return functools.reduce(functools.partial(combine, context, builder), waiting, first)
+
+    return vector.dtype(vector), emit
+
+
+@primitive
+def sum_lanes(vector: Any) -> Definition:
+    """The sum, as a tree whose shape depends on the lane count alone."""
+    name = "fadd" if common(vector, kinds="fiu").kind == "f" else "add"
+    return _fold(vector, lambda context, builder, a, b: getattr(builder, name)(a, b))
+
+
+@primitive
+def min_lanes(vector: Any) -> Definition:
+    """The least lane. A NaN may hide other lanes, or be lost."""
+    return _fold(vector, functools.partial(_extreme, "<", common(vector)))
+
+
+@primitive
+def max_lanes(vector: Any) -> Definition:
+    """The greatest lane. A NaN may hide other lanes, or be lost."""
+    return _fold(vector, functools.partial(_extreme, ">", common(vector)))
+
+
+@primitive
+def mask_bits(mask: Any) -> Definition:
+    """A uint64 whose bit ``i`` is lane ``i``."""
+    if common(mask, kinds="b").count > 64:
+        raise TypingError(f"{mask} has more than 64 lanes")
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        return builder.zext(builder.bitcast(value, ir.IntType(mask.count)), ir.IntType(64))
+
+    return types.uint64(mask), emit
+
+
+@primitive
+def any_lane(mask: Any) -> Definition:
+    name = f"llvm.vector.reduce.or.{common(mask, kinds='b').suffix}"
+    return types.boolean(mask), lambda _, builder, value: call(builder, name, ir.IntType(1), value)
