@@ -1,0 +1,22 @@
+"""Small calls that between them reach every compiled distance kernel."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorwire.arguments import Fields
+
+_METRICS: list[Fields] = [
+    *({"p": p} for p in (0.0, 1.0, 1.5, 2.0, 3.0, math.inf)),
+    *({"metric": name} for name in ("sqeuclidean", "cosine", "neg_dot")),
+]
+
+
+def examples() -> Iterator[tuple[str, Fields]]:
+    for dtype in (np.float32, np.float64):
+        rows = np.random.default_rng(0).standard_normal((32, 24)).astype(dtype)
+        for metric in _METRICS:
+            yield "cdist", {"x": rows, "y": rows, **metric}
+            yield "cdist", {"x": rows[:1], "y": rows[:2], **metric}
+            yield "cdist_grad", {"x": rows, "y": rows, "grad": rows @ rows.T, **metric}

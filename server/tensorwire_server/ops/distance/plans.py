@@ -1,0 +1,107 @@
+"""Shape rules and memory bounds of cdist and cdist_grad."""
+
+import math
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
+from tensorwire_server.ops import rules
+from tensorwire_server.ops.distance import on_numpy
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.registry import op
+
+# What a GPU may take for tiles, beside converted operands and a few numbers for each row.
+GPU_TILE_BYTES = 128 << 20
+
+
+@op
+def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = None) -> Plan:
+    measure = Metric.parse(metric, p)
+    result = Spec(_pairs_shape(x, y), rules.float_type(x, y))
+    if not (result.size and x.shape[-1]):
+        value = int(measure.name == "cosine")
+        return Plan({"result": result}, lambda ctx: {"result": _full(ctx, result, value)})
+    x_shape, y_shape, shape = _fewest_batch_axes(x.shape, y.shape, result.shape)
+
+    def run(ctx: Context) -> Outputs:
+        out = ctx.empty(result)
+        rows = ctx.load(x).reshape(x_shape), ctx.load(y).reshape(y_shape)
+        on_numpy.distances(ctx, measure, *rows, out.reshape(shape))
+        return {"result": out}
+
+    return Plan(
+        {"result": result},
+        run,
+        thread_scratch=on_numpy.distance_scratch(measure, shape, x.shape[-1], result.dtype),
+        gpu_scratch=_gpu_scratch(result, x, y),
+        work=result.size * x.shape[-1] * measure.cost,
+    )
+
+
+@op
+def cdist_grad(
+    x: Operand,
+    y: Operand,
+    grad: Operand,
+    metric: str = "minkowski",
+    p: float | None = None,
+    wrt: str | None = None,
+) -> Plan:
+    measure = Metric.parse(metric, p)
+    pairs = Spec(_pairs_shape(x, y), rules.float_type(x, y))
+    rules.check_shape("grad", grad, pairs.shape)
+    outputs = rules.wanted_gradients(wrt, x, y, pairs.dtype)
+    if not (pairs.size and x.shape[-1] and measure.p):
+        return Plan(outputs, lambda ctx: {name: _full(ctx, outputs[name], 0) for name in outputs})
+    x_shape, y_shape, shape = _fewest_batch_axes(x.shape, y.shape, pairs.shape)
+
+    def run(ctx: Context) -> Outputs:
+        out = {name: ctx.empty(spec) for name, spec in outputs.items()}
+        dx = out["dx"].reshape(x_shape) if "dx" in out else None
+        dy = out["dy"].reshape(y_shape) if "dy" in out else None
+        rows = ctx.load(x).reshape(x_shape), ctx.load(y).reshape(y_shape)
+        on_numpy.gradients(ctx, measure, *rows, ctx.load(grad).reshape(shape), dx, dy)
+        return out
+
+    return Plan(
+        outputs,
+        run,
+        scratch=on_numpy.totals_scratch(x.size, y.size),
+        thread_scratch=on_numpy.gradient_scratch(measure, shape, x.shape[-1], pairs.dtype),
+        gpu_scratch=_gpu_scratch(pairs, x, y) + rules.converted_bytes(pairs.dtype, grad),
+        work=3 * pairs.size * x.shape[-1] * measure.cost,
+    )
+
+
+def _pairs_shape(x: Spec, y: Spec) -> Shape:
+    for name, operand in (("x", x), ("y", y)):
+        if operand.ndim < 2:
+            raise InvalidArgumentError(
+                f"{name} must have at least 2 axes (rows, features), got shape {operand.shape}"
+            )
+    if x.shape[-1] != y.shape[-1]:
+        raise InvalidArgumentError(
+            f"x and y must have the same number of features, got shapes {x.shape} and {y.shape}"
+        )
+    return (*rules.broadcast_batch(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2])
+
+
+def _fewest_batch_axes(x: Shape, y: Shape, pairs: Shape) -> tuple[Shape, Shape, Shape]:
+    """The three shapes at one rank, with the matrices of x that share a matrix of y as one."""
+    x, y = ((1,) * (len(pairs) - len(shape)) + shape for shape in (x, y))
+    while len(y) > 2 and y[-3] == 1:
+        x, y, pairs = ((*s[:-3], s[-3] * s[-2], s[-1]) for s in (x, y, pairs))
+    return x, y, pairs
+
+
+def _full(ctx: Context, spec: Spec, value: int) -> Array:
+    out = ctx.empty(spec)
+    out.fill(value)
+    return out
+
+
+def _gpu_scratch(pairs: Spec, x: Spec, y: Spec) -> int:
+    rows = (x.size + y.size) // x.shape[-1] + math.prod(pairs.shape[:-2])
+    tiles = min(4 * (pairs.size + x.size + y.size) * pairs.dtype.itemsize, GPU_TILE_BYTES)
+    return rules.converted_bytes(pairs.dtype, x, y) + 32 * rows + tiles
