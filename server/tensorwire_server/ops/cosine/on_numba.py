@@ -15,20 +15,22 @@ from tensorwire_server.backends.jit import inline, jit
 from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.cosine.on_numpy import MAX_SHIFT
 
+LANES = simd.REGISTER_BYTES // 8
 # Two registers for each of three sums hide the latency of a multiply-add.
-STEP = 2 * simd.REGISTER_BYTES // 8
-# Summing across lanes costs more than this many elements do one at a time.
-SHORT_ROW = 8
+STEP = 2 * LANES
+# In elements. Widening takes so many instructions that the CPU would not look far enough ahead.
+PREFETCH_DISTANCE = 512
 # Rows are measured in blocks, so that roots and divisions run on whole vectors. A block's elements
 # are still in the nearest cache when the gradient reads them again.
-BLOCK_ROWS = 256
+BLOCK_ROWS = 128
 BLOCK_ELEMENTS = 2048
 # In a sum above 2^-500, the products that underflowed, each below 2^-1022, are far under the last
-# bit. Products of two norms, and of a norm's inverse with a gradient, stay in range as well.
+# bit. Between these bounds a product of two norms is in range as well.
 SMALL, LARGE = 2.0**-500, 2.0**500
 
-# What a block knows of each pair of rows. The first three are those of the scaled rows.
-COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE = range(5)
+# A block is a flat array with these fields, each a value per row. Norms are those of scaled rows.
+FIELDS = COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE, TOWARD, AWAY = range(0, 7 * BLOCK_ROWS, BLOCK_ROWS)
+BLOCK_SIZE = FIELDS.stop
 
 
 def cosines(
@@ -46,9 +48,9 @@ def gradients(
 def summed_gradient(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None
 ) -> Array:
-    total = np.zeros(x.shape[1] + STEP)  # Padded, so that every store is a whole one.
+    total = np.zeros(x.shape[1] + LANES)  # Padded, so that every store is a whole one.
     _gradients(x, y, grad, floor, _or_empty(dx, x), x[:0], total)
-    return total[:-STEP]
+    return total[:-LANES]
 
 
 def _or_empty(array: Array | None, like: Array) -> Array:
@@ -59,9 +61,15 @@ def _or_empty(array: Array | None, like: Array) -> Array:
 @inline
 def _load(array: Array, offset: int, count: int) -> Any:
     """A vector of float64, with zeros after the first ``count`` lanes."""
-    if count >= STEP:
-        return simd.convert(simd.load(array, offset, STEP), np.float64)
-    return simd.convert(simd.load_first(array, offset, count, STEP), np.float64)
+    if count >= LANES:
+        return simd.convert(simd.load(array, offset, LANES), np.float64)
+    return simd.convert(simd.load_first(array, offset, count, LANES), np.float64)
+
+
+@inline
+def _prefetch(x: Array, x_at: int, y: Array, y_at: int) -> None:
+    simd.prefetch(x, x_at + PREFETCH_DISTANCE)
+    simd.prefetch(y, y_at + PREFETCH_DISTANCE)
 
 
 @inline
@@ -70,128 +78,157 @@ def _sums(
 ) -> tuple[float, float, float]:
     """``<x, y>``, ``<x, x>`` and ``<y, y>`` of the scaled rows that start at the given offsets."""
     width = x.shape[1]
-    xy = xx = yy = simd.zeros(np.float64, STEP)
-    for j in range(0, width, STEP):
+    whole = width - width % STEP
+    xy = xx = yy = simd.zeros(np.float64)
+    xy2 = xx2 = yy2 = xy
+    for j in range(0, whole, STEP):
+        _prefetch(x, x_at + j, y, y_at + j)
+        a, b = _load(x, x_at + j, LANES) * x_scale, _load(y, y_at + j, LANES) * y_scale
+        xy, xx, yy = simd.fma(a, b, xy), simd.fma(a, a, xx), simd.fma(b, b, yy)
+        k = j + LANES
+        a, b = _load(x, x_at + k, LANES) * x_scale, _load(y, y_at + k, LANES) * y_scale
+        xy2, xx2, yy2 = simd.fma(a, b, xy2), simd.fma(a, a, xx2), simd.fma(b, b, yy2)
+    for j in range(whole, width, LANES):
         a, b = _load(x, x_at + j, width - j) * x_scale, _load(y, y_at + j, width - j) * y_scale
         xy, xx, yy = simd.fma(a, b, xy), simd.fma(a, a, xx), simd.fma(b, b, yy)
-    return simd.sum_lanes(xy), simd.sum_lanes(xx), simd.sum_lanes(yy)
+    return simd.sum_lanes(xy + xy2), simd.sum_lanes(xx + xx2), simd.sum_lanes(yy + yy2)
 
 
 @inline
-def _short_sums(x: Array, x_row: int, y: Array, y_row: int) -> tuple[float, float, float]:
-    xy = xx = yy = 0.0
-    for j in range(x.shape[1]):
-        a, b = np.float64(x[np.uint64(x_row), j]), np.float64(y[np.uint64(y_row), j])
-        xy, xx, yy = xy + a * b, xx + a * a, yy + b * b  # type: ignore[assignment]
-    return xy, xx, yy
-
-
-@inline
-def _scale(rows: Array, row: int, floor: float) -> float:
+def _scale(rows: Array, at: int, floor: float) -> float:
     """The power of two that brings the row's largest magnitude, or else the floor, near 1."""
-    largest = simd.splat(floor, STEP)
+    largest = simd.splat(floor)
     width = rows.shape[1]
-    for j in range(0, width, STEP):
-        largest = simd.maximum(abs(_load(rows, row * width + j, width - j)), largest)
+    for j in range(0, width, LANES):
+        largest = simd.maximum(abs(_load(rows, at + j, width - j)), largest)
     exponent = math.frexp(simd.max_lanes(largest))[1]
     return math.ldexp(1.0, -min(max(exponent, -MAX_SHIFT), MAX_SHIFT))
 
 
 @inline
-def _inverse(norm: float) -> float:
-    return 0.0 if norm == 0 else 1 / norm
+def _scales(rows: Array, block: Array, at: int) -> Any:
+    """A vector of scales, which for float32 rows the compiler can drop."""
+    return simd.load(block, at) if rows.itemsize == 8 else simd.splat(1.0)
 
 
 @jit
 def _measure(x: Array, y: Array, floor: float, first: int, count: int, block: Array) -> None:
-    """Fills ``block`` for ``count`` rows from ``first`` on."""
-    width, y_step = x.shape[1], int(len(y) > 1)
+    """Fills in the cosines, norms and scales of ``count`` rows from ``first`` on."""
+    width = x.shape[1]
+    y_step = width * (len(y) > 1)
     for i in range(count):
-        x_row, y_row = first + i, (first + i) * y_step
-        if width < SHORT_ROW:
-            xy, xx, yy = _short_sums(x, x_row, y, y_row)
+        x_at, y_at = (first + i) * width, (first + i) * y_step
+        _prefetch(x, x_at + width, y, y_at + width)
+        if width <= LANES:  # Without the loops, which would cost more than the row.
+            a, b = _load(x, x_at, width), _load(y, y_at, width)
+            xy, xx, yy = simd.sum_lanes(a * b), simd.sum_lanes(a * a), simd.sum_lanes(b * b)
         else:
-            xy, xx, yy = _sums(x, x_row * width, 1.0, y, y_row * width, 1.0)
-        x_scale = y_scale = 1.0
-        if x.itemsize == 8 and not (
-            SMALL < xx < LARGE and SMALL < yy < LARGE and abs(xy) > SMALL and floor < LARGE
-        ):
-            x_scale, y_scale = _scale(x, x_row, floor), _scale(y, y_row, floor)
-            xy, xx, yy = _sums(x, x_row * width, x_scale, y, y_row * width, y_scale)
-        block[COSINE, i], block[X_NORM, i], block[Y_NORM, i] = xy, xx, yy
-        block[X_SCALE, i], block[Y_SCALE, i] = x_scale, y_scale
+            xy, xx, yy = _sums(x, x_at, 1.0, y, y_at, 1.0)
+        if x.itemsize == 8:
+            x_scale = y_scale = 1.0
+            if not (min(xx, yy, abs(xy)) > SMALL and max(xx, yy, floor) < LARGE):
+                x_scale, y_scale = _scale(x, x_at, floor), _scale(y, y_at, floor)
+                xy, xx, yy = _sums(x, x_at, x_scale, y, y_at, y_scale)
+            block[X_SCALE + i], block[Y_SCALE + i] = x_scale, y_scale
+        block[COSINE + i], block[X_NORM + i], block[Y_NORM + i] = xy, xx, yy
 
-    for i in range(0, count, STEP):
-        x_floor = floor * simd.load(block, X_SCALE * BLOCK_ROWS + i, STEP)
-        y_floor = floor * simd.load(block, Y_SCALE * BLOCK_ROWS + i, STEP)
-        x_norm = simd.maximum(x_floor, simd.sqrt(simd.load(block, X_NORM * BLOCK_ROWS + i, STEP)))
-        y_norm = simd.maximum(y_floor, simd.sqrt(simd.load(block, Y_NORM * BLOCK_ROWS + i, STEP)))
-        dot, norms = simd.load(block, COSINE * BLOCK_ROWS + i, STEP), x_norm * y_norm
+    # In `maximum` and `minimum` a NaN survives in second place.
+    for i in range(0, count, LANES):
+        x_sums, y_sums = simd.load(block, X_NORM + i), simd.load(block, Y_NORM + i)
+        x_norm = simd.maximum(floor * _scales(x, block, X_SCALE + i), simd.sqrt(x_sums))
+        y_norm = simd.maximum(floor * _scales(x, block, Y_SCALE + i), simd.sqrt(y_sums))
+        dot, norms = simd.load(block, COSINE + i), x_norm * y_norm
         cosine = simd.select(norms == 0, dot, dot / norms)
-        simd.store(block, COSINE * BLOCK_ROWS + i, simd.minimum(1, simd.maximum(-1, cosine)))
-        simd.store(block, X_NORM * BLOCK_ROWS + i, x_norm)
-        simd.store(block, Y_NORM * BLOCK_ROWS + i, y_norm)
+        simd.store(block, COSINE + i, simd.minimum(1, simd.maximum(-1, cosine)))
+        simd.store(block, X_NORM + i, x_norm)
+        simd.store(block, Y_NORM + i, y_norm)
+
+
+@inline
+def _store(out: Array, at: int, count: int, values: Any) -> None:
+    """Writes ``count`` lanes. A partial store is slow, so it may also write what comes next."""
+    if count >= LANES or at + LANES <= out.size:
+        simd.store(out, at, simd.convert(values, out))
+    else:
+        simd.store_first(out, at, count, simd.convert(values, out))
 
 
 @jit
 def _cosines(
     x: Array, y: Array, floor: float, similarity: Array, x_norm: Array, y_norm: Array
 ) -> None:
-    block = np.ones((5, BLOCK_ROWS))
+    block = np.ones(BLOCK_SIZE)
     for first in range(0, len(x), BLOCK_ROWS):
         count = min(BLOCK_ROWS, len(x) - first)
         _measure(x, y, floor, first, count, block)
-        for i in range(count):
-            row = np.uint64(first + i)
-            similarity[row] = block[COSINE, i]
-            x_norm[row] = block[X_NORM, i] / block[X_SCALE, i]
-        for i in range(min(count, len(y) - first)):
-            y_norm[np.uint64(first + i)] = block[Y_NORM, i] / block[Y_SCALE, i]
+        for i in range(0, count, LANES):
+            _store(similarity, first + i, count - i, simd.load(block, COSINE + i))
+            norms = simd.load(block, X_NORM + i) / _scales(x, block, X_SCALE + i)
+            _store(x_norm, first + i, count - i, norms)
+            if first + i < len(y):
+                norms = simd.load(block, Y_NORM + i) / _scales(x, block, Y_SCALE + i)
+                _store(y_norm, first + i, len(y) - first - i, norms)
 
 
 @inline
-def _row_gradient(
-    own: tuple[Array, int, float, float],
-    other: tuple[Array, int, float, float],
-    grad: float,
-    cosine: float,
-    out: Array,
-    out_at: int,
-    adds: bool,
+def _inverse(norms: Any) -> Any:
+    return simd.select(norms == 0, 0, 1 / norms)
+
+
+@inline
+def _terms(
+    u: Array, u_at: int, v: Array, v_at: int, out: Array, at: int, count: int, factors: Any
 ) -> None:
-    """One row's gradient. Each side is its array, its offset, its inverse norm and its scale."""
-    (u, u_at, u_inverse, u_scale), (v, v_at, v_inverse, v_scale) = own, other
-    toward, away = grad * u_inverse * v_inverse, -grad * u_inverse * cosine * u_inverse
+    toward, away, u_scale, v_scale = factors
+    a, b = _load(u, u_at, count) * u_scale, _load(v, v_at, count) * v_scale
+    terms = simd.fma(toward, b, away * a) * u_scale
+    _store(out, at, count, terms + _load(out, at, LANES) if out.ndim == 1 else terms)
+
+
+@jit
+def _block_gradient(
+    u: Array, v: Array, side: int, grad: Array, first: int, count: int, block: Array, out: Array
+) -> None:
+    """The gradient of ``u``, paired with ``v``, for a block. A 1-D ``out`` takes the rows' sum."""
+    swap = BLOCK_ROWS * side  # Each of y's fields follows x's.
+    for i in range(0, count, LANES):
+        u_inverse = _inverse(simd.load(block, X_NORM + swap + i))
+        v_inverse = _inverse(simd.load(block, Y_NORM - swap + i))
+        weight = _load(grad, first + i, count - i) * u_inverse
+        simd.store(block, TOWARD + i, weight * v_inverse)
+        simd.store(block, AWAY + i, -weight * simd.load(block, COSINE + i) * u_inverse)
+
     width = u.shape[1]
-    for j in range(0, width, STEP):
-        a, b = _load(u, u_at + j, width - j) * u_scale, _load(v, v_at + j, width - j) * v_scale
-        terms = simd.fma(toward, b, away * a) * u_scale
-        if adds:
-            terms += _load(out, out_at + j, STEP)
-        # A partial store is slow, so a row spills into the next, which is written after it.
-        if out_at + j + STEP <= out.size:
-            simd.store(out, out_at + j, simd.convert(terms, out))
-        else:
-            simd.store_first(out, out_at + j, width - j, simd.convert(terms, out))
+    whole = width - width % STEP
+    u_step, v_step, out_step = width * (len(u) > 1), width * (len(v) > 1), width * (out.ndim > 1)
+    for i in range(count):
+        u_at, v_at, out_at = (first + i) * u_step, (first + i) * v_step, (first + i) * out_step
+        toward, away = simd.broadcast(block, TOWARD + i), simd.broadcast(block, AWAY + i)
+        u_scale = block[X_SCALE + swap + i] if u.itemsize == 8 else 1.0
+        v_scale = block[Y_SCALE - swap + i] if u.itemsize == 8 else 1.0
+        factors = toward, away, u_scale, v_scale
+        for j in range(0, whole, STEP):
+            simd.prefetch(u, u_at + j + BLOCK_ELEMENTS)  # Keeps memory busy with the next block.
+            simd.prefetch(v, v_at + j + BLOCK_ELEMENTS)
+            for k in range(j, j + STEP, LANES):
+                _terms(u, u_at + k, v, v_at + k, out, out_at + k, LANES, factors)
+        for k in range(whole, width, LANES):
+            _terms(u, u_at + k, v, v_at + k, out, out_at + k, width - k, factors)
 
 
 @jit
 def _gradients(
     x: Array, y: Array, grad: Array, floor: float, dx: Array, dy: Array, total: Array
 ) -> None:
-    width, y_step = x.shape[1], int(len(y) > 1)
-    block = np.ones((5, BLOCK_ROWS))
-    rows = min(max(BLOCK_ELEMENTS // width, 1), BLOCK_ROWS)
+    block = np.ones(BLOCK_SIZE)
+    x_side, y_side = np.intp(0), np.intp(1)  # Literals would each be compiled apart.
+    rows = min(max(BLOCK_ELEMENTS // x.shape[1], 1), BLOCK_ROWS)
     for first in range(0, len(x), rows):
         count = min(rows, len(x) - first)
         _measure(x, y, floor, first, count, block)
-        for i in range(count):
-            at, g, cosine = (first + i) * width, np.float64(grad[first + i]), block[COSINE, i]
-            of_x = (x, at, _inverse(block[X_NORM, i]), block[X_SCALE, i])
-            of_y = (y, at * y_step, _inverse(block[Y_NORM, i]), block[Y_SCALE, i])
-            if dx.size:
-                _row_gradient(of_x, of_y, g, cosine, dx, at, False)
-            if dy.size:
-                _row_gradient(of_y, of_x, g, cosine, dy, at, False)
-            if total.size:
-                _row_gradient(of_y, of_x, g, cosine, total, 0, True)
+        if dx.size:
+            _block_gradient(x, y, x_side, grad, first, count, block, dx)
+        if dy.size:
+            _block_gradient(y, x, y_side, grad, first, count, block, dy)
+        if total.size:
+            _block_gradient(y, x, y_side, grad, first, count, block, total)
