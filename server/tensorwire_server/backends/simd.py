@@ -269,6 +269,19 @@ def fma(a: Any, b: Any, c: Any) -> Definition:
 
 
 @primitive
+def polynomial(vector: Any, coefficients: Any) -> Definition:
+    """Horner's rule with `fma`. ``coefficients`` is a tuple, from the highest power down."""
+    signature, fused = _float_intrinsic("fmuladd", vector, vector, vector)
+
+    def emit(context: Any, builder: Any, value: Any, numbers: Any) -> Any:
+        pairs = zip(cgutils.unpack_tuple(builder, numbers), coefficients, strict=True)
+        terms = (context.cast(builder, number, scalar, vector) for number, scalar in pairs)
+        return functools.reduce(lambda total, term: fused(context, builder, total, value, term), terms)
+
+    return signature.return_type(vector, coefficients), emit
+
+
+@primitive
 def sqrt(vector: Any) -> Definition:
     return _float_intrinsic("sqrt", vector)
 
@@ -366,6 +379,13 @@ def bitcast(vector: Any, like: Any) -> Definition:
     dtype = _lane_type(like)
     target = Vector(dtype, _numbers(common(vector)).count * vector.bits // dtype.bitwidth)
     return target(vector, like), lambda _, builder, value, like: builder.bitcast(value, target.llvm)
+
+
+@primitive
+def to_bits(vector: Any) -> Definition:
+    """`bitcast` to unsigned lanes of the same size."""
+    target = vector.of(types.Integer.from_bitwidth(_numbers(common(vector)).bits, signed=False))
+    return target(vector), lambda context, builder, value: builder.bitcast(value, target.llvm)
 
 
 # Across lanes
