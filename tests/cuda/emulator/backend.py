@@ -43,6 +43,21 @@ class EmulatedBackend(CudaBackend):
     def to_host(self, array):
         return array.memory.copy(order="C")
 
+    def inner_products(self, x, y, out, add):
+        for array in (x, y, out):
+            assert (array.ndim, array.dtype, array.flags.c_contiguous) == (2, out.dtype, True)
+        assert out.shape == (len(x), len(y))
+        if not add:
+            out.fill(0)
+        if self.reverse:
+            out += x @ y.T
+            return
+        # One running sum, as in cuBLAS. A CPU's BLAS keeps several, which hides rounding errors.
+        sums = np.zeros(out.shape, out.dtype)
+        for feature in range(x.shape[1]):
+            sums += x.memory[:, feature, None] * y.memory[:, feature]
+        out.memory += sums
+
     def upload(self, host, device, tiles):
         for tile in tiles:
             device[tile] = self.to_device(host[tile])

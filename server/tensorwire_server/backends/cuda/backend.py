@@ -30,6 +30,10 @@ class CudaBackend(Backend, ABC):
         """Queues a kernel. Each argument is a device array or a NumPy scalar of the exact type."""
 
     @abstractmethod
+    def inner_products(self, x: Array, y: Array, out: Array, add: bool) -> None:
+        """Stores ``x @ y.T`` in ``out``, or adds it. All are contiguous, and of one float type."""
+
+    @abstractmethod
     def upload(self, host: Array, device: Array, tiles: Iterable[slice]) -> Iterator[slice]:
         """Copies tiles of rows between like arrays, and yields each once it may be used.
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cupy import cublas
 from cupy.cuda import runtime
 
 from tensorwire.errors import ResourceExhaustedError
@@ -93,6 +94,9 @@ class CupyBackend(CudaBackend):
         if lane.launches % LAUNCHES_AHEAD == 0:
             lane.checkpoint.synchronize()
             lane.checkpoint.record(lane.compute)
+
+    def inner_products(self, x: Array, y: Array, out: Array, add: bool) -> None:
+        cublas.gemm("N", "T", x, y, out, beta=float(add))
 
     def to_device(self, array: Array) -> Any:
         host = np.asarray(array, order="C")

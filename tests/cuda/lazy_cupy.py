@@ -1,0 +1,101 @@
+"""The part of CuPy that `CupyBackend` calls, with streams that run as late as CUDA allows.
+
+Queued work happens only when something waits for it. So a missing wait, or a pinned buffer that is
+reused too soon, gives wrong bytes here every time, and on a GPU now and then.
+"""
+
+import collections
+import ctypes
+import threading
+import types
+from unittest import mock
+
+import numpy as np
+
+_current = threading.local()
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+class Stream:
+    def __init__(self):
+        self.queue = collections.deque()
+        self.finished = 0
+
+    def __enter__(self):
+        _current.stream = self
+
+    def __exit__(self, *error):
+        _current.stream = None
+
+    def run_until(self, count):
+        while self.finished < count:
+            self.queue[0]()  # An error stays at the head, as a sticky one does.
+            self.queue.popleft()
+            self.finished += 1
+
+    def synchronize(self):
+        self.run_until(self.finished + len(self.queue))
+
+    def wait_event(self, event):
+        self.queue.append(event.synchronize)
+
+
+class Event:
+    def __init__(self, disable_timing):
+        self.synchronize = lambda: None
+
+    def record(self, stream):
+        count = stream.finished + len(stream.queue)
+        self.synchronize = lambda: stream.run_until(count)
+
+
+class Pointer:
+    def __init__(self, address):
+        self.address = address
+
+    def __add__(self, offset):
+        return Pointer(self.address + offset)
+
+    def copy_from_host_async(self, host, size, stream):
+        stream.queue.append(lambda: ctypes.memmove(self.address, host, size))
+
+    def copy_to_host_async(self, host, size, stream):
+        stream.queue.append(lambda: ctypes.memmove(host, self.address, size))
+
+
+class DeviceArray(np.ndarray):
+    @property
+    def data(self):
+        return Pointer(self.ctypes.data)
+
+    def set(self, host):
+        copy = host.copy()
+        _current.stream.queue.append(lambda: np.copyto(self, copy))
+
+    def get(self, out):
+        _current.stream.synchronize()
+        out[...] = self
+
+
+def modules():
+    """Entries for ``sys.modules``. A "kernel" calls its first argument with the others."""
+
+    def kernel(grid, block, arguments):
+        _current.stream.queue.append(lambda: arguments[0](*arguments[1:]))
+
+    cupy = mock.Mock()
+    cupy.empty = lambda shape, dtype: np.full(shape, 77, dtype).view(DeviceArray)
+    cupy.ones = cupy.empty
+    cupy.ascontiguousarray = lambda array: array
+    cupy.RawModule.return_value.get_function.return_value = kernel
+    cuda = cupy.cuda
+    cuda.Stream, cuda.Event, cuda.alloc_pinned_memory = Stream, Event, bytearray
+    cuda.get_current_stream = lambda: _current.stream
+    cuda.memory = types.SimpleNamespace(OutOfMemoryError=MemoryError)
+    cuda.runtime.CUDARuntimeError = CUDARuntimeError
+    cuda.runtime.getDeviceProperties.return_value = {"name": b"Lazy", "multiProcessorCount": 1}
+    cuda.runtime.memGetInfo.return_value = (1 << 30, 1 << 30)
+    return {"cupy": cupy, "cupy.cuda": cuda}
