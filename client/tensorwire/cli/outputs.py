@@ -1,0 +1,134 @@
+"""Writes a result to the terminal, a pipe, or a file that appears only once it is whole."""
+
+import itertools
+import math
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+import numpy as np
+import safetensors.numpy
+
+from tensorwire.cli import text
+from tensorwire.cli.flags import Flag, flag_set
+from tensorwire.cli.problem import CommandError
+from tensorwire.results import Array
+
+ARCHIVES = (".npz", ".safetensors")
+TABLES = {".csv": ",", ".tsv": "\t", ".txt": " "}
+KINDS = (".npy", *ARCHIVES, *TABLES)
+
+
+class Output:
+    """Made before any work, so that a path that cannot be written is refused at once."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._kind = path.suffix.lower() if path else None
+        self.on_screen = path is None and sys.stdout.isatty()
+        self.holds_several = self._kind in ARCHIVES
+        if path is None:
+            return
+        if self._kind not in KINDS:
+            raise CommandError(f"{path}: an output's name must end in one of {', '.join(KINDS)}")
+        self._target = path.resolve()
+        if self._target.exists() and not self._target.is_file():
+            raise CommandError(f"{path}: it exists, and is not a plain file")
+        self._partial = self._target.with_name(f".tensorwire-{secrets.token_hex(6)}.partial")
+        with self._naming_errors():
+            self._partial.touch(exist_ok=False)
+        click.get_current_context().call_on_close(lambda: self._partial.unlink(missing_ok=True))
+
+    def require_several(self, what: str) -> None:
+        if self._kind == ".npy":
+            raise CommandError(
+                f"{self._path}: a .npy file holds one tensor, but the result is {what}; "
+                "write a .npz, .safetensors or .csv file"
+            )
+
+    def tensors(self, arrays: dict[str, Array], columns: text.Columns | None = None) -> None:
+        """An archive gets all ``arrays``. Text gets ``columns``, or like .npy the first array."""
+        name, first = next(iter(arrays.items()))
+        if self.holds_several:
+            self._archive(arrays)
+        elif columns is None and self.on_screen:
+            text.show_matrix(first, first.shape)
+        elif columns is None or self._kind == ".npy":
+            self.blocks(name, first.shape, [first])
+        elif self.on_screen:
+            text.show_columns(columns)
+        else:
+            self._table(text.column_lines(columns))
+
+    def blocks(self, name: str, shape: tuple[int, ...], blocks: Iterable[Array]) -> None:
+        """One tensor from its consecutive pieces. Only an archive needs it whole in memory."""
+        blocks = iter(blocks)
+        first = next(blocks)
+        blocks = itertools.chain([first], blocks)
+        if self.holds_several:
+            whole, filled = np.empty(math.prod(shape), first.dtype), 0
+            for block in blocks:
+                whole[filled : (filled := filled + block.size)] = block.ravel()
+            self._archive({name: whole.reshape(shape)})
+        elif self._kind == ".npy":
+            self._npy(shape, first.dtype, blocks)
+        else:
+            self._table(itertools.chain.from_iterable(map(text.matrix_lines, blocks)))
+
+    def _npy(
+        self, shape: tuple[int, ...], dtype: "np.dtype[np.generic]", blocks: Iterable[Array]
+    ) -> None:
+        needed, free = math.prod(shape) * dtype.itemsize, shutil.disk_usage(self._partial).free
+        if needed > free:
+            raise CommandError(f"{self._path}: it needs {needed:,} bytes, and {free:,} are free")
+        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        with self._replacing() as path, path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call,unused-ignore]
+            for block in blocks:
+                file.write(block.ravel().data)
+
+    def _archive(self, arrays: dict[str, Array]) -> None:
+        with self._replacing() as path, path.open("wb") as file:
+            if self._kind == ".npz":
+                np.savez(file, **arrays)  # type: ignore[arg-type,unused-ignore]
+            else:
+                file.write(safetensors.numpy.save(arrays))
+
+    def _table(self, lines: Iterable[Sequence[str]]) -> None:
+        if self._kind is None:
+            text.write(sys.stdout, lines)
+            sys.stdout.flush()
+            return
+        with self._replacing() as path, path.open("w", encoding="utf-8", newline="") as file:
+            text.write(file, lines, TABLES[self._kind])
+
+    @contextmanager
+    def _replacing(self) -> Iterator[Path]:
+        with self._naming_errors():
+            if self._target.exists():
+                shutil.copymode(self._target, self._partial)
+            yield self._partial
+            self._partial.replace(self._target)
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CommandError(f"{self._path}: it cannot be written: {error.strerror}") from None
+
+
+output_flags = flag_set(
+    Flag.heading,
+    "output",
+    Output,
+    Flag(
+        ["-o", "--output", "path"],
+        type=click.Path(path_type=Path),
+        help=f"The file to write: {', '.join(KINDS)}. By default a table, or CSV into a pipe.",
+    ),
+)

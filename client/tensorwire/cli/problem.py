@@ -1,0 +1,12 @@
+"""The error that the command line shows as one line."""
+
+import reprlib
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message says why, and what to do."""
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: cut short, with control characters escaped."""
+    return reprlib.repr(text)

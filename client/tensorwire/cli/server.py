@@ -1,0 +1,152 @@
+"""Reaches the server that the options name, or starts a private one."""
+
+import functools
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tensorwire
+from tensorwire.cli import progress
+from tensorwire.cli.flags import Flag, flag_set
+from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.results import Array, StoredTensor
+
+Tensor = Array | StoredTensor
+
+
+@dataclass
+class Server:
+    """Connects on first use, so that a bad input is refused before any server starts."""
+
+    address: str | None
+    tls: bool
+    tls_ca: Path | None
+    tls_client_cert: Path | None
+    tls_client_key: Path | None
+    timeout: float | None
+    token_file: Path | None = None
+    backend: str | None = None
+    data_dir: Path | None = None
+
+    @property
+    def private(self) -> bool:
+        return self.address is None
+
+    @functools.cached_property
+    def client(self) -> "tensorwire.Client":
+        context = click.get_current_context()
+        if self.address is None:
+            return context.with_resource(
+                tensorwire.local(backend=self.backend, data_dir=self.data_dir)
+            )
+        for name in ("backend", "data_dir"):
+            if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+                flag = name.replace("_", "-")
+                raise CommandError(
+                    f"--{flag} is for a private server, not the one at {self.address}"
+                )
+        token = os.environ.get("TENSORWIRE_TOKEN")
+        if self.token_file:
+            token = self.token_file.read_text("utf-8-sig", errors="replace")
+        client = tensorwire.Client(self.address, token=token, tls=self.credentials())
+        return context.with_resource(client)
+
+    def credentials(self) -> "tensorwire.TLS | bool":
+        files = self.tls_ca, self.tls_client_cert, self.tls_client_key
+        return tensorwire.TLS(*files) if any(files) else self.tls
+
+    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Calls a method of the client, within ``--timeout``."""
+        return getattr(self.client, method)(*arguments, timeout=self.timeout, **options)
+
+    def compute(self, op: str, *arguments: Any, **options: Any) -> Any:
+        """`call`, with a clock on the terminal."""
+        with progress.bar(op):
+            return self.call(op, *arguments, **options)
+
+    def transfer(self, method: str, name: str, *arguments: Any, **options: Any) -> Any:
+        """`call` for ``put``, ``append`` and ``get``, with a bar on the terminal."""
+        with progress.bar(method, "B") as report:
+            return self.call(method, name, *arguments, progress=report, **options)
+
+    def require_store(self) -> None:
+        if self.private and self.data_dir is None:
+            raise CommandError(
+                "stored tensors need a place that outlasts this command; "
+                "pass --server ADDRESS or --data-dir FOLDER"
+            )
+
+    def stored(self, name: str) -> StoredTensor:
+        self.require_store()
+        listed: list[StoredTensor] = self.call("list_tensors")
+        for tensor in listed:
+            if tensor.name == name:
+                return tensor
+        raise CommandError(f"no stored tensor is named {quoted(name)}; see 'tensorwire list'")
+
+    def values(self, tensor: Tensor) -> Array:
+        """``tensor`` as an array here, which can be cut into blocks."""
+        if isinstance(tensor, StoredTensor):
+            fetched: Array = self.transfer("get", tensor.name)
+            return fetched
+        return tensor
+
+    @contextmanager
+    def reused(self, tensor: Tensor) -> Iterator[Tensor]:
+        """An operand for many calls that together make one result.
+
+        A private server stores it. A shared one is left alone: a killed command would leave the
+        copy behind, and behind a load balancer only one replica would have it.
+        """
+        if isinstance(tensor, StoredTensor):
+            yield tensor
+            if self.stored(tensor.name).version != tensor.version:
+                raise CommandError(
+                    f"@{tensor.name} changed while it was in use; run the command again"
+                )
+        elif self.private:
+            yield self.transfer("put", f"operand-{secrets.token_hex(8)}", tensor, persistent=False)
+        else:
+            yield tensor
+
+
+def _flag(name: str, text: str, **settings: Any) -> Flag:
+    variable = f"TENSORWIRE_{name.upper().replace('-', '_')}"
+    names = [f"--{name}", "address"] if name == "server" else [f"--{name}"]
+    return Flag(names, envvar=variable, help=text, **settings)
+
+
+_FILE = click.Path(path_type=Path)
+
+_HEADING = "Server (each is also a variable, as in TENSORWIRE_SERVER)"
+_CHANNEL = (
+    _flag("tls", "Use TLS, and trust the system's authorities.", is_flag=True),
+    _flag("tls-ca", "Use TLS, and trust this authority.", type=_FILE),
+    _flag("tls-client-cert", "This client's certificate.", type=_FILE),
+    _flag("tls-client-key", "This client's key.", type=_FILE),
+    _flag("timeout", "The deadline of each call.", type=float, metavar="SECONDS"),
+)
+
+server_flags = flag_set(
+    _HEADING,
+    "server",
+    Server,
+    _flag("server", "HOST:PORT or unix:PATH. By default a private one.", metavar="ADDRESS"),
+    _flag("token-file", "Holds the token. Or set TENSORWIRE_TOKEN.", type=_FILE),
+    *_CHANNEL,
+    _flag("backend", "For a private server: auto, cuda, numba or numpy.", metavar="NAME"),
+    _flag("data-dir", "For a private server: its folder of stored tensors.", type=_FILE),
+)
+probe_flags = flag_set(
+    _HEADING,
+    "server",
+    Server,
+    _flag("server", "HOST:PORT or unix:PATH.", metavar="ADDRESS"),
+    *_CHANNEL,
+)

@@ -1,0 +1,138 @@
+"""The commands for stored tensors, and ``info``."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+
+import click
+import numpy as np
+from tqdm import tqdm
+
+from tensorwire.arguments import WIRE_TYPES
+from tensorwire.casting import cast
+from tensorwire.cli import text
+from tensorwire.cli.command import Job, op_command
+from tensorwire.cli.flags import Command
+from tensorwire.cli.inputs import Inputs, input_flags
+from tensorwire.cli.problem import CommandError
+from tensorwire.cli.server import Server, server_flags
+from tensorwire.results import StoredTensor
+
+name_argument = click.argument("name", callback=lambda _, __, name: name.removeprefix("@"))
+version_option = click.option(
+    "--if-version", metavar="VERSION", help="Write only while the tensor has this version."
+)
+
+
+@click.command(cls=Command)
+@name_argument
+@click.argument("source", metavar="INPUT")
+@click.option(
+    "--dtype",
+    type=click.Choice(WIRE_TYPES),
+    metavar="TYPE",
+    help="Store it as this type, such as float32. A text table is otherwise float64.",
+)
+@click.option(
+    "--persistent/--no-persistent",
+    default=None,
+    help="Whether it survives a restart. By default as before, and no for a new name.",
+)
+@version_option
+@input_flags
+@server_flags
+def put(
+    server: Server,
+    inputs: Inputs,
+    name: str,
+    source: str,
+    dtype: str | None,
+    persistent: bool | None,
+    if_version: str | None,
+) -> None:
+    """Store INPUT under NAME, replacing what was there."""
+    server.require_store()
+    if server.private and persistent is False:
+        raise CommandError("--no-persistent would lose the tensor when this command ends")
+    tensor = inputs.load(server, source)
+    if dtype is not None:
+        tensor = cast(f"the values of {source}", server.values(tensor), np.dtype(dtype))
+    persistent = server.private or persistent
+    _describe([server.transfer("put", name, tensor, persistent=persistent, if_version=if_version)])
+
+
+@click.command(cls=Command)
+@name_argument
+@click.argument("source", metavar="INPUT")
+@version_option
+@input_flags
+@server_flags
+def append(server: Server, inputs: Inputs, name: str, source: str, if_version: str | None) -> None:
+    """Add INPUT's rows to the stored NAME, or create it."""
+    server.require_store()
+    rows = inputs.load(server, source)
+    if server.private and all(tensor.name != name for tensor in server.call("list_tensors")):
+        # A tensor that `append` creates is in memory, and would end with the private server.
+        stored = server.transfer("put", name, rows, persistent=True, if_version=if_version)
+    else:
+        stored = server.transfer("append", name, rows, if_version=if_version)
+    _describe([stored])
+
+
+@op_command
+@name_argument
+@click.option("--rows", metavar="ROWS", help="Only these: a list like 3,10-19, or an input.")
+def get(job: Job, name: str, rows: str | None) -> None:
+    """Fetch the stored tensor NAME."""
+    server, tensor = job.server, job.server.stored(name)
+    count = math.prod(tensor.shape[:1])
+    if rows is None and job.output.on_screen and count > text.SCREEN_ROWS:
+        first = server.transfer("get", name, indices=np.arange(text.SCREEN_ROWS))
+        text.show_matrix(first, tensor.shape)
+        return
+    indices = None if rows is None else job.inputs.rows(server, rows, count)
+    job.output.tensors({"tensor": server.transfer("get", name, indices=indices)})
+
+
+@click.command("list", cls=Command)
+@server_flags
+def list_tensors(server: Server) -> None:
+    """List the stored tensors."""
+    server.require_store()
+    _describe(server.call("list_tensors"))
+
+
+@click.command(cls=Command)
+@name_argument
+@version_option
+@server_flags
+def delete(server: Server, name: str, if_version: str | None) -> None:
+    """Remove the stored tensor NAME, if there is one."""
+    server.require_store()
+    server.call("delete", name, if_version=if_version)
+
+
+@click.command(cls=Command)
+@server_flags
+def info(server: Server) -> None:
+    """Show the server's version, back end and memory."""
+    for name, value in dataclasses.asdict(server.call("info")).items():
+        click.echo(f"{name}: {_size(value) if isinstance(value, int) else value}")
+
+
+def _describe(tensors: Sequence[StoredTensor]) -> None:
+    lines = [["name", "shape", "dtype", "size", "persistent", "version"]]
+    for tensor in tensors:
+        size = _size(math.prod(tensor.shape) * tensor.dtype.itemsize)
+        shape, persistent = text.shape_text(tensor.shape), "yes" if tensor.persistent else "no"
+        lines.append([tensor.name, shape, tensor.dtype.name, size, persistent, tensor.version])
+    if sys.stdout.isatty():
+        text.show(lines)
+    else:
+        text.write(sys.stdout, lines)
+
+
+def _size(nbytes: int) -> str:
+    """Rounded for people, and in bytes for programs."""
+    return tqdm.format_sizeof(nbytes, "B") if sys.stdout.isatty() else str(nbytes)

@@ -1,0 +1,133 @@
+"""Finds where a table's rows start, how wide they are, and which columns to read."""
+
+import re
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.tables.options import TableOptions
+from tensorwire.cli.tables.records import Record, is_value
+
+_YEARS = range(1900, 2100)
+
+
+@dataclass(frozen=True)
+class Layout:
+    # The position of the first row among the records.
+    start: int
+    # The header or first row, whose width every row must have.
+    model: Record
+    width: int
+    # One for each column, or none.
+    names: list[str]
+    columns: list[int]
+
+    def column(self, index: int) -> str:
+        name = self.names[index] if self.names else ""
+        return f"column {index + 1}" + (f" ({quoted(name)})" if name else "")
+
+
+def find(sample: list[Record], delimiter: str, options: TableOptions, source: str) -> Layout:
+    start = _first_row(sample, options.header)
+    above, rows = sample[:start], sample[start:]
+    if not rows:
+        raise CommandError("it holds no row of numbers")
+    model = rows[0]
+    width = max(row.filled for row in rows if len(row.cells) == len(model.cells))
+    # One cell above wider rows is a title. Between spaces, words and columns need not match.
+    if above and above[-1].filled > 1 and delimiter != " ":
+        model, width = above[-1], above[-1].filled
+    headers = [record.cells[:width] for record in reversed(above) if record.filled == width]
+
+    if options.header is None:
+        _refuse_numbered_header(above, rows)
+    if above and not headers and delimiter == "," and options.delimiter is None:
+        _refuse_split_decimals(rows)
+    if len(above) > 1:
+        warnings.warn(
+            f"{source}: the rows start at line {rows[0].line}; "
+            "what is above was read as a title and a header",
+            stacklevel=1,
+        )
+    if options.columns is not None:
+        names, columns = _pick(options.columns, headers, width)
+        return Layout(start, model, width, names, columns)
+    names = headers[0] if headers else []
+    if names and not names[0] and rows[0].cells[0] and width > 1:
+        raise CommandError(
+            f"line {above[-1].line}, column 1 has no name, like a saved row index; "
+            f"pass --columns 2-{width} to leave it out, or --columns 1-{width} to keep it"
+        )
+    return Layout(start, model, width, names, list(range(width)))
+
+
+def _first_row(sample: list[Record], header: bool | None) -> int:
+    if header is not None:
+        return int(header)
+    widths = Counter(record.filled for record in sample[len(sample) // 2 :] if record.has_value)
+    usual = max(widths, key=widths.__getitem__, default=None)
+    for start, record in enumerate(sample):
+        if record.has_value and (record.filled == usual or is_value(record.cells[0])):
+            # A title may hold a number only if a header follows. Otherwise it is a ragged row.
+            while start and sample[start - 1].has_value:
+                start -= 1
+            return start
+    return next((start for start, record in enumerate(sample) if record.has_value), len(sample))
+
+
+def _refuse_numbered_header(above: list[Record], rows: list[Record]) -> None:
+    """pandas names columns 0, 1, 2, ..., and people name them by years."""
+    first = rows[0]
+    cells = [cell for cell in first.cells if is_value(cell)]
+    if (above and above[-1].filled >= first.filled) or len(cells) < 2:
+        return
+    if not all(re.fullmatch("[0-9]{1,4}", cell) for cell in cells):
+        return
+    numbers = [int(cell) for cell in cells]
+    counts_up = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    fractions = any(re.search(r"\d[.,]\d", cell) for row in rows for cell in row.cells)
+    if counts_up and (numbers[0] in _YEARS or (numbers[0] == 0 and fractions)):
+        raise CommandError(
+            f"line {first.line} ({cells[0]}, {cells[1]}, ...) may be a header or a row; "
+            "pass --header or --no-header"
+        )
+
+
+def _refuse_split_decimals(rows: list[Record]) -> None:
+    if all(re.fullmatch(r"[-+]?\d+(,\d+)?", ",".join(row.cells)) for row in rows):
+        row = next(row for row in rows if len(row.cells) > 1)
+        raise CommandError(
+            f"line {row.line}: {quoted(','.join(row.cells))} may be two columns or a decimal "
+            "comma; pass --delimiter comma for two columns, or --delimiter semicolon for one"
+        )
+
+
+def _pick(wanted: str, headers: list[list[str]], width: int) -> tuple[list[str], list[int]]:
+    """The header that names the columns, which may have a row of units below it, and theirs."""
+    items = [item.strip() for item in wanted.split(",")]
+    folded = {item.casefold() for item in items}
+    names = max(
+        headers, key=lambda header: sum(name.casefold() in folded for name in header), default=[]
+    )
+    return names, [index for item in items for index in _columns(item, names, width)]
+
+
+def _columns(item: str, names: list[str], width: int) -> list[int]:
+    named = [index for index, name in enumerate(names) if name == item]
+    named = named or [i for i, name in enumerate(names) if name.casefold() == item.casefold()]
+    if span := re.fullmatch(r"([0-9]{1,9})(-([0-9]{0,9}))?", item):
+        first = int(span[1])
+        last = int(span[3] or width) if span[2] else first
+        if 1 <= first <= last <= width:
+            return list(range(first - 1, last))
+        if not named:
+            raise CommandError(f"--columns {item} is not within its columns, 1 to {width}")
+    if len(named) > 1:
+        raise CommandError(f"{len(named)} columns are named {quoted(item)}; pick one by its number")
+    if not named:
+        known = (
+            f"its header has {', '.join(map(quoted, names[:12]))}" if names else "it has no header"
+        )
+        raise CommandError(f"no column is named {quoted(item)}; {known}")
+    return named

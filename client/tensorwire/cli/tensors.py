@@ -1,0 +1,88 @@
+"""The ``cross``, ``quantize``, ``dequantize``, ``transpose`` and ``matmul`` commands."""
+
+from typing import Any, get_args
+
+import click
+
+from tensorwire.cli.command import Job, op_command
+from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.progress import say
+from tensorwire.options import CodeType
+
+CODE_TYPES = click.Choice(get_args(CodeType))
+
+channel_axis_option = click.option(
+    "--channel-axis", type=int, metavar="AXIS", help="Each index of this axis has its own scale."
+)
+
+
+@op_command
+@click.argument("x")
+@click.argument("y")
+@click.option("--axis", type=int, help="The axis of length 3, if there are several.")
+def cross(job: Job, x: str, y: str, axis: int | None) -> None:
+    """Compute the cross products of the 3-vectors in X and Y."""
+    left, right = job.load(x), job.load(y)
+    if axis is None and left.shape.count(3) > 1:
+        raise CommandError(
+            f"{x}: several axes of shape {left.shape} have length 3; "
+            "pass --axis -1 if each row is a vector"
+        )
+    job.output.tensors({"result": job.server.compute("cross", left, right, axis=axis)})
+
+
+@op_command
+@click.argument("x")
+@click.option("--dtype", type=CODE_TYPES, default="int16", show_default=True, help="Of the codes.")
+@click.option("--max-abs", type=float, help="What the largest code stands for, if not X's largest.")
+@channel_axis_option
+def quantize(job: Job, x: str, **options: Any) -> None:
+    """Turn X into symmetric integer codes.
+
+    An archive gets the codes and max_abs. Otherwise max_abs goes to standard error.
+    """
+    result = job.server.compute("quantize", job.load(x), **options)
+    job.output.tensors(result._asdict())
+    if not job.output.holds_several:
+        say(f"max_abs: {','.join(result.max_abs.ravel().astype(str))}")
+
+
+@op_command
+@click.argument("archive")
+@channel_axis_option
+def dequantize(job: Job, archive: str, channel_axis: int | None) -> None:
+    """Turn an archive that quantize wrote back into float32."""
+    if not archive.lower().endswith((".npz", ".safetensors")):
+        raise CommandError(
+            f"{archive}: it must be a .npz or .safetensors file of codes and max_abs"
+        )
+    codes, max_abs = job.load(f"{archive}:codes"), job.load(f"{archive}:max_abs")
+    values = job.server.compute("dequantize", codes, max_abs, channel_axis=channel_axis)
+    job.output.tensors({"result": values})
+
+
+@op_command
+@click.argument("x")
+@click.option("--axes", metavar="LIST", help="Their new order, as in 2,0,1.")
+def transpose(job: Job, x: str, axes: str | None) -> None:
+    """Swap the last two axes of X, or permute them all."""
+    try:
+        order = None if axes is None else [int(axis) for axis in axes.split(",")]
+    except ValueError:
+        raise CommandError(f"--axes must be a list like 2,0,1, got {quoted(axes or '')}") from None
+    job.output.tensors({"result": job.server.compute("transpose", job.load(x), axes=order)})
+
+
+@op_command
+@click.argument("x")
+@click.argument("y")
+@click.option("--transpose-x", is_flag=True, help="Swap the last two axes of X first.")
+@click.option("--transpose-y", is_flag=True, help="Swap the last two axes of Y first.")
+@click.option("--flatten-x", default=0, metavar="N", help="Merge X's first N axes into its rows.")
+@click.option("--flatten-y", default=0, metavar="N", help="Merge Y's first N axes into its rows.")
+@click.option("--alpha", default=1.0, help="Multiply the product by this.")
+@click.option("--quantize", type=CODE_TYPES, help="Multiply the operands' codes, exactly.")
+def matmul(job: Job, x: str, y: str, **options: Any) -> None:
+    """Multiply the matrices X and Y."""
+    product = job.server.compute("matmul", job.load(x), job.load(y), **options)
+    job.output.tensors({"result": product})
