@@ -14,6 +14,7 @@ def derive(source: Path) -> str:
     text = re.sub(r'\A""".*?"""', header, source.read_text(), flags=re.DOTALL)
     text = re.sub(r"\(await (self\.\w+\([^()]*\))\)", r"\1", text)
     text = re.sub(r"\b(async|await) ", "", text)
+    text = text.replace(".async_", ".sync_")
     text = re.sub(r"\bAsync(?=[A-Z])", "Sync", text)
     formatter = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(source)]
     return subprocess.run(formatter, input=text, text=True, capture_output=True, check=True).stdout

@@ -1,6 +1,5 @@
 """Turns what users pass into plain fields: arrays, names of stored tensors, and scalars."""
 
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -89,11 +88,3 @@ def _read(value: Any) -> Array:
         return np.from_dlpack(value)
     array = np.asarray(value)
     return array.astype(np.float32) if array.dtype.type.__name__ == "bfloat16" else array
-
-
-def integer(op: str, name: str, value: Any) -> int:
-    """``value`` as an int, for an argument that the client itself computes with."""
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InvalidArgumentError(f"{op}: {name} must be an integer, got {value!r}") from None

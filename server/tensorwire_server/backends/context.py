@@ -74,6 +74,8 @@ class Context:
         array = operand.host
         if self.backend.device_memory is not None:
             resident = self.attachment(operand, _KeepOnDevice()) if operand.ndim else None
+            if resident is None and operand.stored is not None:
+                self.reserve(operand.nbytes)  # Admission counted on its being resident.
             array = resident.array[: len(array)] if resident else self.backend.to_device(array)
         return array if dtype is None else array.astype(dtype, copy=False)
 

@@ -29,7 +29,7 @@ def jit(function: F) -> F:
     """A serial kernel that releases the GIL and keeps to IEEE arithmetic, in the written order."""
     folder = _cache_folder()
     if folder is not None:
-        # Numba notices edits to a kernel's own file only, so each state of the source gets a folder.
+        # Numba misses edits to a kernel's helpers, so each state of the source has a folder.
         source = Path(sys.modules[function.__module__].__file__ or "")
         numba.config.CACHE_DIR = str(folder / _fingerprint(source))
     return cast(F, numba.njit(function, cache=folder is not None, **_OPTIONS))

@@ -1,0 +1,34 @@
+"""What an array can hold: the values of another type, and a shape."""
+
+import math
+import sys
+from collections.abc import Iterable
+
+import numpy as np
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire.results import Array, DType
+
+
+def cast(name: str, values: Array, dtype: DType) -> Array:
+    """``values`` as ``dtype``. Floats may round but not overflow, and integers must be exact."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if dtype.kind == "f":
+            lost = np.isinf(result) & np.isfinite(values)
+        else:
+            # A round trip alone would miss a wrapped sign, and a saturated 2**63.
+            lost = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
+            if values.dtype.kind == "f" and dtype.kind != "b":
+                lost |= values >= np.float64(np.iinfo(dtype).max + 1)
+    if lost.any():
+        raise InvalidArgumentError(f"{name} must fit {dtype}, got {values.flat[lost.argmax()]}")
+    return result
+
+
+def check_addressable(name: str, shape: Iterable[int]) -> None:
+    """NumPy refuses even an empty array whose other extents overflow, in the widest type."""
+    if math.prod(filter(None, shape)) > sys.maxsize // 8:
+        raise InvalidArgumentError(f"{name} is too large to address, with shape {shape}")

@@ -1,0 +1,138 @@
+"""How calls are made: one message or a stream, which replica, and when to try again."""
+
+import itertools
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from tensorwire.arguments import resolve
+from tensorwire.channels import authorization
+from tensorwire.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Reason,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from tensorwire.methods.async_ops import AsyncOps
+from tensorwire.results import Array, ServerInfo
+from tensorwire.retries import Attempts, typed_error
+from tensorwire.wire.replies import Reply
+from tensorwire.wire.requests import Progress, Request, tensor_bytes
+from tensorwire.wire.schema import METHODS, Method
+from tensorwire.wire.tensors import INLINE_BYTES
+
+# The size of their results is known only once they have run, and that should not happen twice.
+_ALWAYS_STREAMED = {"radius_search"}
+
+
+class AsyncCalls(AsyncOps):
+    """Everything about a call but its I/O."""
+
+    def __init__(
+        self, address: str | Sequence[str], token: str | None, timeout: float | None
+    ) -> None:
+        self._addresses = [address] if isinstance(address, str) else list(address)
+        if not self._addresses or not all(self._addresses):
+            raise InvalidArgumentError(f"address must name a server, got {address!r}")
+        self._metadata = authorization(token)
+        self._timeout = timeout
+        self._turns = itertools.count()
+        self._lost: set[int] = set()
+        self._closed = False
+        self._pid = os.getpid()
+
+    @abstractmethod
+    async def _exchange(
+        self, replica: int, method: Method, request: Request, reply: Reply, timeout: float | None
+    ) -> None:
+        """Sends ``request`` and feeds ``reply``, or raises ``grpc.RpcError``."""
+
+    @abstractmethod
+    async def _sleep(self, seconds: float) -> None: ...
+
+    async def info(self, *, timeout: float | None = None) -> ServerInfo:
+        """The server's release, back end and memory budget."""
+        method = METHODS["get_server_info"]
+        request = Request("info", method.request, {})
+        reply = await self._read(method, request, self._attempts("info", timeout))
+        (info,) = reply.messages
+        return ServerInfo(
+            info.version, info.backend, info.device, info.memory_limit, info.memory_used
+        )
+
+    async def _compute(self, op: str, timeout: float | None, /, **fields: Any) -> dict[str, Array]:
+        fields = resolve(op, fields)
+        attempts = self._attempts(op, timeout)
+        if tensor_bytes(fields) <= INLINE_BYTES and op not in _ALWAYS_STREAMED:
+            request = Request(op, METHODS[op].request, fields)
+            try:
+                reply = await self._read(METHODS[op], request, attempts)
+                return reply.tensors
+            except ResourceExhaustedError as error:
+                if error.reason not in (Reason.RESULT_TOO_LARGE, Reason.REQUEST_TOO_LARGE):
+                    raise
+        request = Request(op, METHODS["run"].request, {op: fields}, stream_large=True)
+        reply = await self._read(METHODS["run"], request, attempts)
+        return reply.tensors
+
+    def _attempts(self, op: str, timeout: float | None) -> Attempts:
+        return Attempts(op, self._timeout if timeout is None else timeout, len(self._addresses))
+
+    async def _read(
+        self,
+        method: Method,
+        request: Request,
+        attempts: Attempts,
+        progress: Progress | None = None,
+        only: int | None = None,
+    ) -> Reply:
+        """Makes a call that changes nothing: on each replica in turn, until one answers."""
+        turn = next(self._turns)
+        while True:
+            replica = turn % len(self._addresses) if only is None else only
+            try:
+                return await self._attempt(replica, method, request, attempts, progress)
+            except UnavailableError as error:
+                if (pause := attempts.pause_after(error)) is None:
+                    raise
+            await self._sleep(pause)
+            turn += 1
+
+    async def _write(self, method: Method, request: Request, timeout: float | None) -> Reply:
+        """Makes a call that changes the store: once, and on the first address."""
+        attempts = self._attempts(request.op, timeout)
+        if 0 in self._lost:
+            # The channel may still be backing off from a server that has since returned.
+            probe = METHODS["get_server_info"]
+            await self._read(probe, Request(request.op, probe.request, {}), attempts, only=0)
+        return await self._attempt(0, method, request, attempts)
+
+    async def _attempt(
+        self,
+        replica: int,
+        method: Method,
+        request: Request,
+        attempts: Attempts,
+        progress: Progress | None = None,
+    ) -> Reply:
+        if self._closed:
+            raise FailedPreconditionError(f"{request.op}: the client is closed")
+        if os.getpid() != self._pid:
+            raise FailedPreconditionError(
+                f"{request.op}: a client does not survive fork; make one in each process"
+            )
+        reply = Reply(method.response, progress)
+        try:
+            await self._exchange(replica, method, request, reply, attempts.time_left())
+        except grpc.RpcError as failure:
+            error = typed_error(failure, request.op, self._addresses[replica])
+            if error.reason == Reason.UNAVAILABLE:
+                self._lost.add(replica)
+            raise error from None
+        self._lost.discard(replica)
+        reply.finish()
+        return reply

@@ -1,0 +1,154 @@
+"""The methods of the store. `make generate` derives the sync twin from this file."""
+
+from typing import Any
+
+from tensorwire.arguments import Input, TensorLike, resolve
+from tensorwire.methods.async_calls import AsyncCalls
+from tensorwire.results import Array, StoredTensor
+from tensorwire.wire.replies import stored_tensor
+from tensorwire.wire.requests import Progress, Request
+from tensorwire.wire.schema import METHODS
+
+
+class AsyncStore(AsyncCalls):
+    """Tensors kept on the server.
+
+    A write is atomic and is never retried. With ``if_version`` it happens only while that is the
+    tensor's version, where ``""`` stands for no tensor, and so is safe to repeat.
+    """
+
+    async def put(
+        self,
+        name: str | StoredTensor,
+        tensor: TensorLike,
+        *,
+        persistent: bool | None = None,
+        if_version: str | None = None,
+        progress: Progress | None = None,
+        timeout: float | None = None,
+    ) -> StoredTensor:
+        """Stores ``tensor`` under ``name``, replacing what was there. A stored one is copied.
+
+        ``persistent=None`` keeps what the name was, and is false for a new one. ``progress`` is
+        called with the bytes sent and the bytes in all, perhaps from another thread.
+        """
+        return await self._upload(
+            "put",
+            name,
+            timeout,
+            progress,
+            tensor=Input(tensor),
+            persistent=persistent,
+            if_version=if_version,
+        )
+
+    async def append(
+        self,
+        name: str | StoredTensor,
+        values: TensorLike,
+        *,
+        if_version: str | None = None,
+        progress: Progress | None = None,
+        timeout: float | None = None,
+    ) -> StoredTensor:
+        """Adds rows at the end, cast to the stored type, or creates a missing tensor."""
+        return await self._upload(
+            "append", name, timeout, progress, values=Input(values), if_version=if_version
+        )
+
+    async def set_rows(
+        self,
+        name: str | StoredTensor,
+        indices: TensorLike,
+        values: TensorLike,
+        *,
+        if_version: str | None = None,
+        timeout: float | None = None,
+    ) -> StoredTensor:
+        """Overwrites rows in place. Of repeated indices, the last wins."""
+        return await self._upload(
+            "set_rows",
+            name,
+            timeout,
+            indices=Input(indices),
+            values=Input(values),
+            if_version=if_version,
+        )
+
+    async def add_to_rows(
+        self,
+        name: str | StoredTensor,
+        indices: TensorLike,
+        values: TensorLike,
+        *,
+        scale: float = 1.0,
+        if_version: str | None = None,
+        timeout: float | None = None,
+    ) -> StoredTensor:
+        """Adds ``scale * values`` to rows in place. Repeated indices add up."""
+        return await self._upload(
+            "add_to_rows",
+            name,
+            timeout,
+            indices=Input(indices),
+            values=Input(values),
+            scale=scale,
+            if_version=if_version,
+        )
+
+    async def get(
+        self,
+        name: str | StoredTensor,
+        *,
+        indices: TensorLike | None = None,
+        progress: Progress | None = None,
+        timeout: float | None = None,
+    ) -> Array:
+        """A stored tensor, or its rows ``indices``, all from one version.
+
+        ``progress`` is called with the bytes received and the bytes in all.
+        """
+        fields = resolve("get", {"name": _name(name), "indices": Input(indices)})
+        request = Request("get", METHODS["get"].request, {"header": fields}, stream_large=True)
+        reply = await self._read(METHODS["get"], request, self._attempts("get", timeout), progress)
+        return reply.tensors["tensor"]
+
+    async def list_tensors(self, *, timeout: float | None = None) -> list[StoredTensor]:
+        """Every stored tensor, sorted by name."""
+        method = METHODS["list_tensors"]
+        request = Request(method.name, method.request, {})
+        reply = await self._read(method, request, self._attempts(method.name, timeout))
+        return [stored_tensor(tensor) for page in reply.messages for tensor in page.tensors]
+
+    async def delete(
+        self,
+        name: str | StoredTensor,
+        *,
+        if_version: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Removes a tensor. A missing name is fine."""
+        fields = resolve("delete", {"name": _name(name), "if_version": if_version})
+        await self._write(
+            METHODS["delete"], Request("delete", METHODS["delete"].request, fields), timeout
+        )
+
+    async def _upload(
+        self,
+        op: str,
+        name: str | StoredTensor,
+        timeout: float | None,
+        progress: Progress | None = None,
+        /,
+        **fields: Any,
+    ) -> StoredTensor:
+        header = resolve(op, {"name": _name(name), **fields})
+        request = Request(
+            op, METHODS[op].request, {"header": header}, stream_large=True, progress=progress
+        )
+        reply = await self._write(METHODS[op], request, timeout)
+        return stored_tensor(reply.messages[0].stored)
+
+
+def _name(name: str | StoredTensor) -> str:
+    return name.name if isinstance(name, StoredTensor) else name

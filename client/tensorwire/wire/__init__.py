@@ -1,0 +1,1 @@
+"""The wire format, free of I/O. The server uses it too."""

@@ -1,0 +1,110 @@
+"""Builds a request from a method's fields, as one message or as a stream."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from tensorwire.arguments import Fields, Stored
+from tensorwire.errors import InvalidArgumentError
+from tensorwire.results import Array
+from tensorwire.v1.tensor_pb2 import Operand
+from tensorwire.wire import chunks, tensors
+from tensorwire.wire.schema import enum_words
+
+# Called with the bytes moved so far, and the bytes in all.
+Progress: TypeAlias = Callable[[int, int], object]
+
+_INT64_MAX = 2**63 - 1
+_STORED = Operand.DESCRIPTOR.fields_by_name["stored"]
+_KINDS = {
+    FieldDescriptor.TYPE_BOOL: "True or False",
+    FieldDescriptor.TYPE_DOUBLE: "a number",
+    FieldDescriptor.TYPE_INT64: "a 64-bit integer",
+    FieldDescriptor.TYPE_STRING: "text",
+}
+
+
+def tensor_bytes(fields: Fields) -> int:
+    """The bytes of all arrays in ``fields``."""
+    nested = sum(tensor_bytes(value) for value in fields.values() if isinstance(value, dict))
+    return nested + sum(v.nbytes for v in fields.values() if isinstance(v, np.ndarray))
+
+
+class Request:
+    """A serialised request. With ``stream_large``, its arrays follow as chunks if they are large.
+
+    It is built whole before anything is sent, since gRPC hides errors raised while streaming.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        kind: type[Message],
+        fields: Fields,
+        *,
+        stream_large: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self.op = op
+        self._progress = progress
+        self._total = tensor_bytes(fields)
+        self._streamed = stream_large and self._total > tensors.INLINE_BYTES
+        self.arrays: list[Array] = []
+        message = kind()
+        self._fill(message, fields)
+        self.header = message.SerializeToString()
+
+    def chunks(self) -> Iterator[bytes]:
+        """The messages after the header."""
+        unsent = sum(array.nbytes for array in self.arrays)
+        self.report(unsent)
+        for stream_id, array in enumerate(self.arrays, 1):
+            for message, size in chunks.encode(stream_id, array):
+                yield message
+                unsent -= size
+                self.report(unsent)
+
+    def report(self, unsent: int) -> None:
+        if self._progress is not None:
+            self._progress(self._total - unsent, self._total)
+
+    def _fill(self, message: Message, fields: Fields) -> None:
+        for name, value in fields.items():
+            field = message.DESCRIPTOR.fields_by_name[name]
+            if field.message_type is None:
+                self._set_scalar(message, field, value)
+            elif isinstance(value, Stored):
+                self._set_scalar(getattr(message, name), _STORED, value.name)
+            elif isinstance(value, dict):
+                getattr(message, name).SetInParent()
+                self._fill(getattr(message, name), value)
+            elif self._streamed:
+                self.arrays.append(value)
+                tensors.describe(getattr(message, name).tensor, value)
+                getattr(message, name).tensor.stream_id = len(self.arrays)
+            else:
+                tensors.write_data(getattr(message, name).tensor, value)
+
+    def _set_scalar(self, message: Message, field: Any, value: Any) -> None:
+        name = field.name
+        if field.enum_type is not None:
+            numbers = {word: number for number, word in enum_words(field.enum_type).items()}
+            if not isinstance(value, str) or value not in numbers:
+                raise self._refusal(name, f"one of {', '.join(numbers)}", value)
+            value = numbers[value]
+        elif isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if name == "k" and isinstance(value, int):  # Any k works, and no corpus has more rows.
+            value = min(value, _INT64_MAX)
+        repeated = getattr(getattr(message, name), "extend", None)
+        try:
+            repeated(value) if repeated else setattr(message, name, value)
+        except (TypeError, ValueError, OverflowError):
+            kind = "a list of integers" if repeated else _KINDS[field.type]
+            raise self._refusal(name, kind, value) from None
+
+    def _refusal(self, name: str, rule: str, value: Any) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.op}: {name} must be {rule}, got {value!r:.200}")

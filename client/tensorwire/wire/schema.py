@@ -1,0 +1,65 @@
+"""What the protos say of each op, read from their descriptors so that no op needs code here."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from tensorwire.v1 import compute_pb2, store_pb2
+
+COMPUTE_SERVICE: str = compute_pb2.DESCRIPTOR.services_by_name["ComputeService"].full_name
+STORE_SERVICE: str = store_pb2.DESCRIPTOR.services_by_name["StoreService"].full_name
+REASON_TRAILER = "tensorwire-reason"
+# In the headers of a streamed call, once the server has reserved memory for it.
+ADMITTED_HEADER = "tensorwire-admitted"
+
+
+@dataclass(frozen=True)
+class Method:
+    """One RPC. ``name`` is its name in Python, in errors and in metrics."""
+
+    service: str
+    rpc: str
+    request: type[Message]
+    response: type[Message]
+    streams_reply: bool
+
+    @functools.cached_property
+    def name(self) -> str:
+        return _snake_case(self.rpc)
+
+    @functools.cached_property
+    def path(self) -> str:
+        return f"/{self.service}/{self.rpc}"
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+
+
+def _methods(module: Any) -> list[Method]:
+    (service,) = module.DESCRIPTOR.services_by_name.values()
+    return [
+        Method(
+            service.full_name,
+            method.name,
+            getattr(module, method.input_type.name),
+            getattr(module, method.output_type.name),
+            method.server_streaming,
+        )
+        for method in service.methods
+    ]
+
+
+METHODS = {method.name: method for method in _methods(compute_pb2) + _methods(store_pb2)}
+OPS = [field.name for field in compute_pb2.RunRequest.DESCRIPTOR.fields if field.name != "chunk"]
+
+
+@functools.cache
+def enum_words(enum: Any) -> Mapping[int, str]:
+    """An enum's values as lower-case words, less the prefix and the unspecified one."""
+    prefix = _snake_case(enum.name) + "_"
+    return {v.number: v.name.lower().removeprefix(prefix) for v in enum.values if v.number}

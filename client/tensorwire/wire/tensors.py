@@ -1,0 +1,83 @@
+"""Arrays to and from ``Tensor`` messages."""
+
+import math
+import sys
+
+import numpy as np
+
+from tensorwire.arguments import MAX_RANK, WIRE_TYPES
+from tensorwire.casting import cast, check_addressable
+from tensorwire.errors import InvalidArgumentError, Reason
+from tensorwire.results import Array, DType
+from tensorwire.v1.tensor_pb2 import DataType, Tensor
+
+DTYPES = {DataType.Value(f"DATA_TYPE_{name.upper()}"): np.dtype(name) for name in WIRE_TYPES}
+DATA_TYPES = {
+    dtype.newbyteorder(order): code for code, dtype in DTYPES.items() for order in ("<", ">")
+}
+
+# Below this many bytes, one message beats a stream of chunks.
+INLINE_BYTES = 1 << 20
+
+
+def malformed(message: str) -> InvalidArgumentError:
+    return InvalidArgumentError(message, Reason.MALFORMED_REQUEST)
+
+
+def describe(tensor: Tensor, array: Array) -> None:
+    """Gives ``tensor`` the type and shape of ``array``."""
+    tensor.dtype = DATA_TYPES[array.dtype]
+    tensor.shape.extend(array.shape)
+
+
+def write_data(tensor: Tensor, array: Array) -> None:
+    describe(tensor, array)
+    tensor.data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def write_values(tensor: Tensor, array: Array) -> None:
+    describe(tensor, array)
+    tensor.values.extend(array.astype(np.float64).ravel().tolist())
+
+
+def read_spec(name: str, tensor: Tensor) -> tuple[tuple[int, ...], DType]:
+    """The shape and type of ``tensor``, once they are known to make an array."""
+    if len(tensor.shape) > MAX_RANK:
+        raise malformed(f"{name} may have at most {MAX_RANK} axes, got {len(tensor.shape)}")
+    shape = tuple(tensor.shape)
+    if min(shape, default=0) < 0:
+        raise malformed(f"{name} may have no negative extent, got shape {shape}")
+    if tensor.dtype == DataType.DATA_TYPE_UNSPECIFIED and (tensor.values or 0 in shape):
+        dtype: DType = np.dtype(np.float64)
+    elif tensor.dtype in DTYPES:
+        dtype = DTYPES[tensor.dtype]
+    else:
+        raise malformed(f"{name} must have a known dtype, got {tensor.dtype}")
+    check_addressable(name, shape)
+    return shape, dtype
+
+
+def read_inline(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: DType) -> Array:
+    """The elements that ``tensor`` itself carries, as a fresh array."""
+    data, size = tensor.data, math.prod(shape)
+    if tensor.values:
+        if data:
+            raise malformed(f"{name} must have data or values, got both")
+        if len(tensor.values) != size:
+            raise malformed(
+                f"{name} must have {size} values for shape {shape}, got {len(tensor.values)}"
+            )
+        return cast(name, np.array(tensor.values, np.float64), dtype).reshape(shape)
+    if len(data) != size * dtype.itemsize:
+        raise malformed(
+            f"{name} must have {size * dtype.itemsize} bytes for {dtype} of shape {shape}, "
+            f"got {len(data)}"
+        )
+    return to_native(np.frombuffer(data, dtype).reshape(shape).copy())
+
+
+def to_native(array: Array) -> Array:
+    """Makes the wire's bytes valid elements on this machine, in place."""
+    if array.dtype == np.bool_:
+        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    return array if sys.byteorder == "little" else array.byteswap(inplace=True)

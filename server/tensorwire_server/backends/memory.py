@@ -1,0 +1,102 @@
+"""A memory budget, and the claims that calls, stored tensors and attachments hold on it."""
+
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from tensorwire.errors import Reason, ResourceExhaustedError, UnavailableError
+
+
+class Budget:
+    """Counts the bytes of one kind of memory. Any thread may use it."""
+
+    def __init__(self, limit: int, kind: str = "memory") -> None:
+        self.limit = limit
+        self.used = 0
+        # The part of `used` that no wait will free.
+        self.stored = 0
+        self.lock = threading.RLock()
+        # Claims that may be taken back while nobody uses them, least recently used first, each
+        # with the function that drops it.
+        self.evictable: dict[Claim, Callable[[], None]] = {}
+        self.on_release: Callable[[], None] = lambda: None
+        self._kind = kind
+
+    def check_possible(self, nbytes: int) -> None:
+        """Refuses what would not fit even if no other call were running."""
+        if nbytes > self.limit - self.stored:
+            stored = f", of which stored tensors take {self.stored:,}" if self.stored else ""
+            raise ResourceExhaustedError(
+                f"needs {nbytes:,} bytes of {self._kind}, "
+                f"and the limit is {self.limit:,} bytes{stored}"
+            )
+
+    def make_room(self, nbytes: int) -> bool:
+        """Whether ``nbytes`` are free, after evicting if that is enough. Hold the lock."""
+        if self.used + nbytes <= self.limit:
+            return True
+        idle = [claim for claim in self.evictable if claim.holders == 1]
+        if self.used - sum(claim.nbytes for claim in idle) + nbytes > self.limit:
+            return False
+        for claim in idle:
+            if self.used + nbytes > self.limit:
+                self.evictable[claim]()
+        return True
+
+
+class Claim:
+    """Bytes of a budget, which go back to it when the last holder lets go."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.nbytes = 0
+        self.holders = 1
+
+    def try_resize(self, nbytes: int) -> bool:
+        with self.budget.lock:
+            growth = nbytes - self.nbytes
+            if growth > 0 and not self.budget.make_room(growth):
+                return False
+            self.budget.used += growth
+            self.nbytes = nbytes
+        if growth < 0:
+            self.budget.on_release()
+        return True
+
+    def resize(self, nbytes: int) -> None:
+        """Never waits: two calls that each waited for more while holding some would deadlock."""
+        if not self.try_resize(nbytes):
+            self.budget.check_possible(nbytes)
+            raise UnavailableError("other calls hold the memory; try again", Reason.SERVER_BUSY)
+
+    def grow(self, nbytes: int) -> None:
+        with self.budget.lock:
+            self.resize(self.nbytes + nbytes)
+
+    def split(self, nbytes: int) -> "Claim":
+        """Moves ``nbytes`` into a claim of their own, to outlive this one."""
+        part = Claim(self.budget)
+        with self.budget.lock:
+            self.resize(max(self.nbytes, nbytes))
+            self.nbytes -= nbytes
+            part.nbytes = nbytes
+        return part
+
+    def retain(self) -> Self:
+        with self.budget.lock:
+            self.holders += 1
+        return self
+
+    def release(self) -> None:
+        with self.budget.lock:
+            self.holders -= 1
+            if self.holders == 0:
+                self.try_resize(0)
+            elif self.holders == 1 and self in self.budget.evictable:
+                self.budget.on_release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

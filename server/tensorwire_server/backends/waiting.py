@@ -1,0 +1,25 @@
+"""Waits for work that cancelling a call cannot interrupt."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def outlast(work: "asyncio.Future[T]", on_cancel: Callable[[], object] = lambda: None) -> T:
+    """Awaits ``work``. If cancelled, calls ``on_cancel`` and still waits for it to end.
+
+    The caller's memory and locks are then released after its thread has let go of them.
+    """
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        on_cancel()
+        while not work.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        if not work.cancelled() and (error := work.exception()):
+            error.__traceback__ = None  # Its frames hold the call's arrays, in a cycle.
+        raise

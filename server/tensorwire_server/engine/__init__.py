@@ -1,0 +1,1 @@
+"""Admits calls, runs them, and lets concurrent queries share a pass."""

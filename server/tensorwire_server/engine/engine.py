@@ -1,0 +1,77 @@
+"""The path of an op's call: plan, reserve memory, receive, check and run, send."""
+
+from collections.abc import Sequence
+
+from tensorwire import __version__
+from tensorwire.casting import check_addressable
+from tensorwire.results import ServerInfo
+from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.memory import Claim
+from tensorwire_server.engine.admission import Admission
+from tensorwire_server.engine.binding import bind, bind_specs, unbind
+from tensorwire_server.engine.exchange import Exchange, wire_bytes
+from tensorwire_server.engine.sharing import SharedPasses
+from tensorwire_server.engine.workers import HostOutputs, Job, Workers
+from tensorwire_server.ops import registry
+from tensorwire_server.ops.plan import Plan
+from tensorwire_server.store.store import Store
+
+
+class Engine:
+    def __init__(self, backend: Backend, admission: Admission, store: Store) -> None:
+        self._backend = backend
+        self._admission = admission
+        self._store = store
+        self._workers = Workers(backend)
+        self._passes = SharedPasses(self._workers)
+
+    def info(self) -> ServerInfo:
+        budgets = self._admission.budgets
+        limit, used = sum(b.limit for b in budgets), sum(b.used for b in budgets)
+        return ServerInfo(__version__, self._backend.name, self._backend.device, limit, used)
+
+    async def call(self, op: str, exchange: Exchange) -> None:
+        bind_specs(self._store, exchange.stored)
+        plan = self._plan(op, exchange)
+        async with self._admission.admit(self._needs(plan, exchange), exchange.timing) as claims:
+            try:
+                await exchange.receive()
+                outputs = await self._run(op, plan, exchange, claims)
+            finally:
+                unbind([*exchange.sent, *exchange.stored])
+            # A slow download keeps nothing but what it has yet to fetch.
+            result = sum(array.nbytes for array in outputs.values())
+            for claim, nbytes in zip(claims, (result + wire_bytes(result), 0), strict=False):
+                claim.try_resize(nbytes)
+            await exchange.send(outputs)
+
+    def _plan(self, op: str, exchange: Exchange) -> Plan:
+        plan = registry.plan(op, exchange.fields)
+        # First, so that a call that can never fit is not sent off to try again as a stream.
+        for budget, need in zip(self._admission.budgets, self._needs(plan, exchange), strict=True):
+            budget.check_possible(need)
+        for name, spec in plan.outputs.items():
+            check_addressable(name, spec.shape)
+        exchange.expect(plan.outputs)
+        return plan
+
+    def _needs(self, plan: Plan, exchange: Exchange) -> list[int]:
+        """The bytes of host memory and, with a GPU, those of device memory."""
+        moved = sum(operand.nbytes for operand in exchange.sent) + plan.output_bytes
+        host, scratch = moved + wire_bytes(moved), plan.scratch_on(self._backend)
+        return [host + scratch] if self._backend.device_memory is None else [host, moved + scratch]
+
+    async def _run(
+        self, op: str, plan: Plan, exchange: Exchange, claims: Sequence[Claim]
+    ) -> HostOutputs:
+        # Stored tensors are pinned only now, so that a slow upload never holds up a write.
+        async with bind(self._store, exchange.stored) as bound:
+            if bound.reshaped:
+                plan = self._plan(op, exchange)
+                for claim, need in zip(claims, self._needs(plan, exchange), strict=True):
+                    claim.resize(need)
+            specs = (*exchange.sent, *exchange.stored, *plan.outputs.values())
+            job = Job(plan, claims, plan.work or sum(spec.size for spec in specs), exchange.timing)
+            if plan.sharing is None:
+                return await self._workers.run(job)
+            return await self._passes.run((op, plan.sharing.key, bound.versions), job)

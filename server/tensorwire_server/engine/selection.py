@@ -1,0 +1,76 @@
+"""Chooses the back end: the fastest that agrees with NumPy on a few small calls."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorwire.arguments import Fields
+from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.operand import Array
+from tensorwire_server.ops import direct, registry
+from tensorwire_server.settings import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def _cuda(threads: int) -> Backend:
+    from tensorwire_server.backends.cuda.cupy_backend import CupyBackend
+
+    return CupyBackend(threads)
+
+
+# Fastest first, each with what it takes.
+CANDIDATES: dict[str, tuple[Callable[[int], Backend], str]] = {
+    "cuda": (_cuda, "an NVIDIA GPU and the extra [cuda12] or [cuda13]"),
+    "numba": (lambda threads: Backend("numba", threads), "the extra [cpu]"),
+    "numpy": (lambda threads: Backend("numpy", threads), "a working NumPy"),
+}
+
+
+def select(name: str, threads: int) -> Backend:
+    """The back end ``name``, or for "auto" the first that works."""
+    *faster, last = CANDIDATES if name == "auto" else [name]
+    for candidate in faster:
+        try:
+            return _start(candidate, threads)
+        except StartupError as problem:
+            log.info("%s", problem)
+    return _start(last, threads)
+
+
+def _start(name: str, threads: int) -> Backend:
+    make, needs = CANDIDATES[name]
+    try:
+        backend = make(threads)
+        _self_check(backend)
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise StartupError(
+            f"the {name} back end does not work ({cause}); it needs {needs}"
+        ) from None
+    return backend
+
+
+def _self_check(backend: Backend) -> None:
+    """One compiled kernel and one matrix product, since cuBLAS loads only when it is first used."""
+    x, y = np.sin(np.arange(2 * 33 * 70, dtype=np.float32)).reshape(2, 33, 70)
+    checks: dict[str, tuple[Fields, str, Array]] = {
+        "cos_sim": (
+            {"x": x, "y": y},
+            "similarity",
+            (x * y).sum(1) / np.sqrt((x * x).sum(1) * (y * y).sum(1)),
+        ),
+        "matmul": ({"x": x, "y": y, "transpose_y": True}, "result", x @ y.T),
+    }
+    for op, (fields, output, expected) in checks.items():
+        if not np.allclose(direct.call(backend, op, fields)[output], expected, 1e-5, 1e-4):
+            raise ArithmeticError(f"{op} disagrees with NumPy")
+
+
+def warm(backend: Backend, stopping: Callable[[], bool]) -> None:
+    """Compiles every kernel, or loads it from the cache."""
+    for op, fields in registry.examples():
+        if stopping():
+            return
+        direct.call(backend, op, fields)

@@ -1,0 +1,75 @@
+"""Lets concurrent queries on one corpus share a pass over it.
+
+There is no timer. A query that finds no pass running starts one at once, and those that arrive
+during a pass go together in the next.
+"""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from tensorwire.errors import TensorwireError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.waiting import outlast
+from tensorwire_server.engine.workers import HostOutputs, Job, Workers
+from tensorwire_server.ops.plan import Outputs
+
+# By this many, the pass is bound by arithmetic and not by memory, and more would only add delay.
+MAX_RIDERS = 64
+
+
+@dataclass(eq=False)
+class _Rider:
+    job: Job
+    # None sends the job to run by itself.
+    outputs: "asyncio.Future[HostOutputs | None]" = field(default_factory=asyncio.Future)
+
+
+class SharedPasses:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        # A key is here while a pass runs for it, with the riders of the next.
+        self._waiting: dict[Hashable, list[_Rider]] = {}
+
+    async def run(self, key: Hashable, job: Job) -> HostOutputs:
+        rider = _Rider(job)
+        if key in self._waiting:
+            self._waiting[key].append(rider)
+        else:
+            self._waiting[key] = [rider]
+            self._depart(key)
+
+        def cancel() -> None:
+            job.cancelled = True
+            if rider in self._waiting.get(key, ()):
+                self._waiting[key].remove(rider)
+                rider.outputs.cancel()
+
+        outputs = await outlast(rider.outputs, cancel)
+        return await self._workers.run(job) if outputs is None else outputs
+
+    def _depart(self, key: Hashable) -> None:
+        waiting = self._waiting[key]
+        if not waiting:
+            del self._waiting[key]
+            return
+        riders, waiting[:MAX_RIDERS] = waiting[:MAX_RIDERS], []
+        jobs = [rider.job for rider in riders]
+
+        def run(ctx: Context) -> Sequence[Outputs]:
+            shares = [job.plan.sharing for job in jobs if job.plan.sharing]
+            return shares[0].run(ctx, [share.member for share in shares])
+
+        def arrive(done: "asyncio.Future[list[HostOutputs]]") -> None:
+            self._depart(key)
+            error = done.exception()
+            for seat, rider in enumerate(riders):
+                if error is None:
+                    rider.outputs.set_result(done.result()[seat])
+                elif isinstance(error, TensorwireError) and len(riders) > 1:
+                    rider.outputs.set_result(None)  # One rider's refusal is not the others'.
+                else:
+                    rider.outputs.set_exception(error)
+
+        started = self._workers.start(jobs, run)
+        asyncio.wrap_future(started).add_done_callback(arrive)

@@ -1,0 +1,78 @@
+"""Runs admitted calls off the event loop, and stops them when nobody is waiting."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.memory import Claim
+from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.waiting import outlast
+from tensorwire_server.engine.exchange import Timing
+from tensorwire_server.ops import direct
+from tensorwire_server.ops.plan import Outputs, Plan
+
+# Calls of up to this many steps, a millisecond or so, have threads of their own, and are
+# answered while large ones hold all the others.
+SMALL_WORK = 1 << 21
+SMALL_LANE_THREADS = 2
+
+HostOutputs: TypeAlias = dict[str, Array]
+
+
+@dataclass(eq=False)
+class Job:
+    """An admitted call whose operands have their values."""
+
+    plan: Plan
+    claims: Sequence[Claim]
+    work: int
+    timing: Timing
+    cancelled: bool = False
+    since: float = field(default_factory=time.perf_counter)
+
+    def reserve(self, nbytes: int) -> None:
+        for claim in self.claims:
+            claim.grow(nbytes)
+
+
+class Workers:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        # At least two, so that one long call does not hold up every other.
+        self._large = ThreadPoolExecutor(max(backend.threads.count, 2), "tensorwire-call")
+        self._small = ThreadPoolExecutor(SMALL_LANE_THREADS, "tensorwire-small-call")
+
+    async def run(self, job: Job) -> HostOutputs:
+        started = self.start([job], lambda ctx: [job.plan.run(ctx)])
+
+        def cancel() -> None:
+            job.cancelled = True
+            started.cancel()
+
+        return (await outlast(asyncio.wrap_future(started), cancel))[0]
+
+    def start(
+        self, jobs: Sequence[Job], run: Callable[[Context], Sequence[Outputs]]
+    ) -> Future[list[HostOutputs]]:
+        """Submits one pass for all ``jobs``. It stops early only if all are cancelled."""
+        backend = self._backend
+        threads = min(job.plan.threads_on(backend) for job in jobs)
+        ctx = Context(backend, threads, lambda: all(job.cancelled for job in jobs), jobs[0].reserve)
+
+        def work() -> list[HostOutputs]:
+            start = time.perf_counter()
+            try:
+                with direct.running(ctx):
+                    return [direct.to_host(backend, outputs) for outputs in run(ctx)]
+            finally:
+                for job in jobs:
+                    job.timing.queued += start - job.since
+                    job.timing.computing += time.perf_counter() - start
+
+        lane = self._small if sum(job.work for job in jobs) <= SMALL_WORK else self._large
+        return lane.submit(work)

@@ -1,0 +1,121 @@
+"""What surrounds every call: the cap on open calls, status codes, metrics and the log."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import grpc
+
+from tensorwire.errors import (
+    InternalError,
+    Reason,
+    ResourceExhaustedError,
+    TensorwireError,
+    UnavailableError,
+)
+from tensorwire.wire.schema import METHODS, REASON_TRAILER, Method
+from tensorwire_server.backends.backend import BackendBrokenError
+from tensorwire_server.rpc.metrics import Metrics
+from tensorwire_server.rpc.services import Route
+from tensorwire_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Error text is metadata, where a character may take 12 bytes and 8 KiB change the status.
+MAX_ERROR_CHARS = 600
+
+
+async def abort(context: Any, error: TensorwireError) -> NoReturn:
+    trailers = ((REASON_TRAILER, str(error.reason)),)
+    await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_ERROR_CHARS], trailers)
+    raise AssertionError("abort() always raises")
+
+
+class Handlers(grpc.GenericRpcHandler):
+    """Serves both services.
+
+    Every RPC is registered as taking a stream of raw bytes. Clients see no difference, but no
+    body is read before its call is let in, and one that does not parse gets a proper status.
+    """
+
+    def __init__(
+        self,
+        routes: Mapping[str, Route],
+        settings: Settings,
+        metrics: Metrics,
+        on_broken: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._on_broken = on_broken
+        # gRPC's own cap would also turn health checks away.
+        self._open_calls = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        metrics.open_calls.set_function(lambda: self._open_calls)
+        self._by_path: dict[str, Any] = {}
+        for method in METHODS.values():
+            serve: Any = functools.partial(self._serve, method, routes[method.name])
+            self._by_path[method.path] = (
+                grpc.stream_stream_rpc_method_handler(serve)
+                if method.streams_reply
+                else grpc.stream_unary_rpc_method_handler(serve)
+            )
+
+    def service(self, handler_call_details: Any) -> Any:
+        return self._by_path.get(handler_call_details.method)
+
+    async def idle(self, timeout: float) -> None:
+        """Waits until no call is open, for at most ``timeout`` seconds."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._idle.wait()
+
+    async def _serve(self, method: Method, route: Route, _: Any, context: Any) -> bytes | None:
+        form, respond = route
+        call = form(method, context, self._settings)
+        status = "CANCELLED"
+        self._open_calls += 1
+        self._idle.clear()
+        try:
+            if self._open_calls > self._settings.max_calls:
+                raise UnavailableError(
+                    f"{self._settings.max_calls} calls are open; try again", Reason.SERVER_BUSY
+                )
+            await call.open()
+            response = await respond(call)
+            data = None if response is None else response.SerializeToString()
+            call.bytes_out += len(data or b"")
+            status = "OK"
+            return data
+        except (Exception, asyncio.CancelledError) as cause:
+            gone = isinstance(cause, asyncio.CancelledError | grpc.aio.BaseError)
+            error = None if gone else self._error_for(call.name, cause)
+            # Its frames hold the call's arrays, and may be in a cycle that is collected late.
+            traceback.clear_frames(cause.__traceback__)
+            if error is None:
+                status = "DEADLINE_EXCEEDED" if context.time_remaining() == 0 else status
+                raise asyncio.CancelledError from None
+            status = error.code
+        finally:
+            self._open_calls -= 1
+            if not self._open_calls:
+                self._idle.set()
+            self._metrics.record(call, status)
+            log.debug("%s: %s in %.1f ms", call.name, status, 1e3 * call.timing.computing)
+        return await abort(context, error)
+
+    def _error_for(self, op: str, cause: BaseException) -> TensorwireError:
+        if isinstance(cause, TensorwireError):
+            return type(cause)(f"{op}: {cause}", cause.reason)
+        log.error("%s failed", op, exc_info=cause)
+        if isinstance(cause, MemoryError):
+            return ResourceExhaustedError(f"{op}: the machine is out of memory")
+        if isinstance(cause, BackendBrokenError):
+            self._on_broken()
+            return UnavailableError(f"{op}: the device has failed, and the server is stopping")
+        return InternalError(f"{op}: internal error; the server's log has the details")

@@ -1,0 +1,48 @@
+"""Prometheus metrics. Labels come from the protos, never from a client's text."""
+
+import functools
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from tensorwire_server.engine.admission import Admission
+from tensorwire_server.rpc.exchanges import Call
+
+_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+
+
+class Metrics:
+    def __init__(self, admission: Admission) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        counter = functools.partial(Counter, namespace="tensorwire", registry=registry)
+        gauge = functools.partial(Gauge, namespace="tensorwire", registry=registry)
+        seconds = functools.partial(
+            Histogram, namespace="tensorwire", registry=registry, buckets=_SECONDS
+        )
+        self._calls = counter("calls", "Finished calls.", ["op", "status"])
+        self._received = counter("received_bytes", "Bytes of request messages.")
+        self._sent = counter("sent_bytes", "Bytes of response messages.")
+        self._queued = seconds("queue_seconds", "Waits for memory and a worker.", ["op"])
+        self._computing = seconds("compute_seconds", "Time in kernels.", ["op"])
+        self.open_calls = gauge("open_calls", "Calls in flight.")
+        waiting = gauge("queued_calls", "Calls waiting for memory.")
+        waiting.set_function(lambda: len(admission.queue))
+        for figure, text in (
+            ("limit", "The memory budget."),
+            ("used", "The part of the budget in use."),
+            ("stored", "The part of the budget that stored tensors take."),
+        ):
+            family = gauge(f"memory_{figure}_bytes", text, ["memory"])
+            for memory, budget in zip(("host", "device"), admission.budgets, strict=False):
+                family.labels(memory).set_function(functools.partial(getattr, budget, figure))
+
+    def record(self, call: Call, status: str) -> None:
+        self.count(call.name, status)
+        self._received.inc(call.bytes_in)
+        self._sent.inc(call.bytes_out)
+        self._queued.labels(call.name).observe(call.timing.queued)
+        if call.timing.computing:
+            self._computing.labels(call.name).observe(call.timing.computing)
+
+    def count(self, op: str, status: str) -> None:
+        self._calls.labels(op, status).inc()

@@ -1,0 +1,80 @@
+"""Who may call: the bearer token, TLS, and the rule for addresses beyond loopback."""
+
+import hashlib
+import hmac
+import ssl
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health
+
+from tensorwire.errors import UnauthenticatedError
+from tensorwire.wire.schema import METHODS
+from tensorwire_server.rpc.addresses import Address
+from tensorwire_server.rpc.handlers import abort
+from tensorwire_server.rpc.metrics import Metrics
+from tensorwire_server.settings import Settings, StartupError
+
+_NAMES = {method.path: method.name for method in METHODS.values()}
+
+
+def check_exposure(address: Address, settings: Settings) -> None:
+    if not (
+        address.is_local or settings.token or settings.tls_client_ca or settings.allow_anonymous
+    ):
+        raise StartupError(
+            f"{address} is open to other machines. Require a token (TENSORWIRE_TOKEN or "
+            "--token-file) or client certificates (--tls-client-ca), or serve anyone with "
+            "--allow-anonymous (TENSORWIRE_ALLOW_ANONYMOUS=1)"
+        )
+
+
+def credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise StartupError("TLS needs both --tls-cert and --tls-key")
+    # gRPC reports a bad file only as a failure to bind.
+    check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        files = f"{cert} and {key} must be a PEM certificate and its unencrypted key"
+        check.load_cert_chain(cert, key, password="")
+        if client_ca:
+            files = f"{client_ca} must hold PEM certificates"
+            check.load_verify_locations(client_ca)
+    except OSError as error:
+        raise StartupError(f"{files}: {error}") from None
+    return grpc.ssl_server_credentials(
+        [(key.read_bytes(), cert.read_bytes())],
+        root_certificates=client_ca.read_bytes() if client_ca else None,
+        require_client_auth=client_ca is not None,
+    )
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    """Turns a call away on its headers, before any of its body is read. Only health is exempt."""
+
+    def __init__(self, token: str, metrics: Metrics) -> None:
+        self._digest = _digest(token)
+        self._metrics = metrics
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        path = handler_call_details.method
+        header = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        scheme, _, token = header.partition(" ")
+        valid = hmac.compare_digest(_digest(token), self._digest) and scheme.lower() == "bearer"
+        if valid or path.startswith(f"/{health.SERVICE_NAME}/"):
+            return await continuation(handler_call_details)
+        problem = "the token is wrong" if header else "this server needs a bearer token"
+        self._metrics.count(_NAMES.get(path, "other"), UnauthenticatedError.code)
+
+        async def refuse(_: Any, context: Any) -> None:
+            await abort(context, UnauthenticatedError(problem))
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _digest(token: str) -> bytes:
+    """Digests have one length, so comparing them does not even reveal the token's."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()

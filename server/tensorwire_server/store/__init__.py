@@ -1,0 +1,1 @@
+"""Named tensors, in memory and on disk."""

@@ -1,0 +1,103 @@
+"""What ops derive from a stored tensor. The store counts it, and does not understand it."""
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.memory import Budget, Claim
+from tensorwire_server.backends.operand import A, Array, Recipe, Spec
+
+# An attachment that is outgrown is made anew with this much room, so that appends cost their own
+# rows, amortised, and whatever it sampled keeps up with the data.
+GROWTH = 1.5
+
+
+@dataclass
+class _Entry:
+    attachment: Any
+    claim: Claim
+    capacity: int
+    filled: int = 0
+    # Which of the filled rows were since changed in place, if any.
+    stale: NDArray[np.bool_] | None = None
+
+
+class Attachments:
+    """The attachments of one tensor, through its appends and row updates.
+
+    Each is brought up to date by the next call that asks for it, so writes never wait for one.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        # Guarded by the budget's lock, since eviction may come from any thread.
+        self._entries: dict[Recipe[Any], _Entry] = {}
+        self._building: defaultdict[Recipe[Any], threading.Lock] = defaultdict(threading.Lock)
+        self._closed = False
+
+    def get(self, ctx: Context, recipe: Recipe[A], tensor: Array) -> A | None:
+        with self._building[recipe]:
+            entry = self._borrow(ctx, recipe, tensor)
+            if entry is None:
+                return None
+            if entry.attachment is None:
+                entry.attachment = recipe.allocate(ctx, tensor, entry.capacity)
+            if entry.stale is not None or entry.filled < len(tensor):
+                self._update(ctx, entry, tensor)
+            attachment: A = entry.attachment
+            return attachment
+
+    def mark_stale(self, rows: NDArray[np.int64]) -> None:
+        """Notes that ``rows`` were changed in place, while nobody reads the tensor."""
+        with self._budget.lock:
+            for entry in self._entries.values():
+                if entry.stale is None:
+                    entry.stale = np.zeros(entry.filled, np.bool_)
+                entry.stale[rows[rows < entry.filled]] = True
+
+    def close(self) -> None:
+        """Drops them all. Calls that are using one keep it until they end."""
+        with self._budget.lock:
+            self._closed = True
+            for recipe in list(self._entries):
+                self._drop(recipe)
+
+    def _borrow(self, ctx: Context, recipe: Recipe[Any], tensor: Array) -> _Entry | None:
+        budget = self._budget
+        with budget.lock:
+            entry = self._entries.get(recipe)
+            capacity = len(tensor)
+            if entry is not None and entry.capacity < capacity:
+                capacity = max(capacity, int(entry.capacity * GROWTH) + 1)
+                self._drop(recipe)
+                entry = None
+            if entry is None:
+                nbytes = recipe.nbytes(Spec(tensor.shape, tensor.dtype), capacity)
+                # Only from free memory: two that evicted each other would be made for every call.
+                if self._closed or budget.used + nbytes > budget.limit:
+                    return None
+                entry = self._entries[recipe] = _Entry(None, Claim(budget), capacity)
+                entry.claim.resize(nbytes)
+            budget.evictable.pop(entry.claim, None)
+            budget.evictable[entry.claim] = lambda: self._drop(recipe)
+            ctx.cleanup.enter_context(entry.claim.retain())
+            return entry
+
+    def _update(self, ctx: Context, entry: _Entry, tensor: Array) -> None:
+        """A cancelled update leaves its rows marked as they were, for the next call to redo."""
+        if entry.stale is not None and entry.stale.any():
+            entry.attachment.fill(ctx, tensor, np.flatnonzero(entry.stale))
+        if entry.filled < len(tensor):
+            entry.attachment.fill(ctx, tensor, slice(entry.filled, len(tensor)))
+        ctx.backend.synchronize()
+        entry.stale, entry.filled = None, max(entry.filled, len(tensor))
+
+    def _drop(self, recipe: Recipe[Any]) -> None:
+        claim = self._entries.pop(recipe).claim
+        del self._budget.evictable[claim]
+        claim.release()
