@@ -250,6 +250,19 @@ def prefetch(array: Any, offset: Any) -> Definition:
     return types.none(array, types.intp), emit
 
 
+@primitive
+def barrier() -> Definition:
+    """Emits nothing, but LLVM moves no load across it, and does not unroll the loop around it.
+
+    Either would make a loop that already fills the registers spill them.
+    """
+
+    def emit(context: Any, builder: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.none(), emit
+
+
 # Lane by lane
 
 
