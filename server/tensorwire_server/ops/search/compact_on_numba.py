@@ -1,0 +1,219 @@
+"""The compact screen: a stored corpus's points as int8, a quarter of the bytes of float32.
+
+A row's stand-in is its own step times integers up to 127, and a query's the same with 16 bits.
+Integer products are exact, so γ is 0 in the test of `bounds`, and the residuals are measured.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from tensorwire_server.backends import simd
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.jit import inline, jit
+from tensorwire_server.backends.operand import Array, Spec
+from tensorwire_server.backends.vector import Definition, Vector, call, pick, primitive
+from tensorwire_server.ops.search.bounds import FLOOR, Frame, Probes
+from tensorwire_server.ops.search.product_on_numba import (
+    STEP,
+    TERMS,
+    hit_pairs,
+    lines,
+    points_of,
+    set_terms,
+    surviving,
+    term,
+)
+from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.rows_on_numba import WIDTH
+from tensorwire_server.ops.search.screens_on_numpy import reaches
+from tensorwire_server.ops.search.sizes import PANEL, STRIP_VALUES, TILE_ROWS
+from tensorwire_server.ops.search.tiles import Pairs, Tile
+
+ROW_LEVELS = 127
+QUERY_LEVELS = 32767
+# With a query's integers summing to this in size, plus a half each from rounding, a product with
+# a row's stays under 2³¹.
+QUERY_TOTAL = 1 << 24
+# Queries that share each widened load of a panel. Their 8 sums leave AVX2 registers to spare.
+GROUP = 4
+
+
+@dataclass
+class CompactCorpus:
+    """``codes[panel, pair, lane]`` is two neighbouring features of one row, as the bytes of an
+    int16. So one multiply-add takes a pair of features for 8 rows, and no sum crosses lanes."""
+
+    frame: Frame
+    codes: Array
+    terms: Array
+
+    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
+        listed = range(len(tensor))[rows] if isinstance(rows, slice) else rows
+
+        def encode(part: slice) -> None:
+            some = listed[part]
+            strip = np.arange(some.start, some.stop) if isinstance(some, range) else some
+            _encode(*points_of(tensor, strip, self.frame), strip, self.codes, self.terms)
+
+        ctx.parallel(len(listed), min(STRIP_VALUES // tensor.shape[1], TILE_ROWS), encode)
+
+
+@dataclass(frozen=True)
+class Compact:
+    """The recipe of a `CompactCorpus`. Cosine has its own, and the other metrics share one."""
+
+    normalise: bool
+
+    def nbytes(self, spec: Spec, capacity: int) -> int:
+        features = spec.shape[1]
+        return sum(part.nbytes for part in self._parts(features, capacity)) + 8 * features
+
+    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> CompactCorpus:
+        codes, terms = map(_aligned_zeros, self._parts(tensor.shape[1], capacity))
+        return CompactCorpus(Frame.sampled(tensor, self.normalise), codes, terms)
+
+    def _parts(self, features: int, capacity: int) -> tuple[Spec, Spec]:
+        panels = -(-capacity // PANEL)
+        codes = Spec((panels, (features + 1) // 2, PANEL), np.dtype(np.int16))
+        return codes, Spec((panels, TERMS, PANEL), np.dtype(np.float32))
+
+
+def _aligned_zeros(spec: Spec) -> Array:
+    """No load then straddles two cache lines."""
+    raw = np.zeros(spec.nbytes + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+
+@jit
+def _encode(points: Array, squares: Array, rows: Array, codes: Array, terms: Array) -> None:
+    features = points.shape[1]
+    for i in range(rows.size):
+        peak = simd.zeros(points, WIDTH)
+        for j in range(0, features, WIDTH):
+            values = simd.load_first(points, i * features + j, features - j, WIDTH)
+            peak = simd.maximum(abs(values), peak)
+        step = np.float32(max(simd.max_lanes(peak) / ROW_LEVELS, FLOOR))
+        panel, lane = rows[i] // PANEL, rows[i] % PANEL
+        length = residual = simd.zeros(squares, WIDTH)
+        for j in range(0, features, WIDTH):
+            values = simd.load_first(points, i * features + j, features - j, WIDTH)
+            levels = simd.rint(values / step)
+            stand_in = simd.convert(levels, squares) * step
+            miss = simd.convert(values, squares) - stand_in
+            length, residual = simd.fma(stand_in, stand_in, length), simd.fma(miss, miss, residual)
+            pairs = simd.bitcast(simd.convert(simd.convert(levels, np.int32), np.int8), codes)
+            for pair in range(min(WIDTH, features - j + 1) // 2):
+                codes[panel, j // 2 + pair, lane] = simd.lane(pairs, pair)
+        terms[panel, STEP, lane] = step
+        set_terms(
+            terms, rows[i], squares[i], simd.sum_lanes(length), np.sqrt(simd.sum_lanes(residual))
+        )
+
+
+class CompactScreen:
+    def __init__(self, search: Search, shape: int, corpus: CompactCorpus, queries: Array) -> None:
+        self.search, self.shape, self.corpus = search, shape, corpus
+        probes = Probes.of(queries, corpus.frame, search.metric)
+        sizes = np.abs(probes.points)
+        steps = np.maximum(sizes.max(axis=1) / QUERY_LEVELS, sizes.sum(axis=1) / QUERY_TOTAL)
+        self.steps = np.maximum(steps, FLOOR).astype(np.float32)
+        levels = np.rint(probes.points / self.steps[:, None])
+        self.table = probes.table(levels * self.steps[:, None], 0.0)
+        codes = np.zeros((len(queries), 2 * corpus.codes.shape[1]), np.int16)
+        codes[:, : search.features] = levels
+        self.pairs = codes.view(np.int32)
+
+    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
+        tests = lines(self.shape, reaches(limits, self.search), self.table)
+        hits = _scan(self.corpus.codes, self.corpus.terms, *tile, self.pairs, self.steps, tests)
+        return hit_pairs(hits, tile.panels)
+
+
+@primitive
+def _pair_products(a: Any, b: Any) -> Definition:
+    """``a[2 i] * b[2 i] + a[2 i + 1] * b[2 i + 1]`` of int16 lanes, as int32."""
+    sums = Vector(types.int32, a.count // 2)
+
+    def with_avx2(context: Any, builder: Any, a: Any, b: Any) -> Any:
+        def half(at: int) -> Any:
+            operands = (pick(builder, value, value, range(at, at + 16)) for value in (a, b))
+            return call(builder, "llvm.x86.avx2.pmadd.wd", Vector(types.int32, 8).llvm, *operands)
+
+        return pick(builder, half(0), half(16), range(16))
+
+    def portably(context: Any, builder: Any, a: Any, b: Any) -> Any:
+        def every_other(at: int) -> Any:
+            operands = (pick(builder, value, value, range(at, 32, 2)) for value in (a, b))
+            return builder.mul(*(builder.sext(operand, sums.llvm) for operand in operands))
+
+        return builder.add(every_other(0), every_other(1))
+
+    return sums(a, b), with_avx2 if "avx2" in simd.FEATURES else portably
+
+
+@inline
+def _widened(codes: Array, at: int) -> Any:
+    return simd.convert(simd.bitcast(simd.load(codes, at, PANEL), np.int8), np.int16)
+
+
+@inline
+def _times(rows: Any, pairs: Array, at: int) -> Any:
+    return _pair_products(rows, simd.bitcast(simd.broadcast(pairs, at, PANEL), np.int16))
+
+
+@inline
+def _verdict(sums: Any, terms: Array, panel: int, steps: Array, tests: Array, query: int) -> Any:
+    products = simd.convert(sums, steps) * term(terms, panel, STEP)
+    return surviving(products * simd.broadcast(steps, query, PANEL), terms, panel, tests, query)
+
+
+@jit
+def _scan(
+    codes: Array,
+    terms: Array,
+    panels: Array,
+    eligible: Array,
+    pairs: Array,
+    steps: Array,
+    tests: Array,
+) -> Array:
+    """The hits of a tile. Each panel meets all the queries while it is in the first cache."""
+    count, depth = pairs.shape
+    grouped = count - count % GROUP
+    hits = np.empty((panels.size, count), np.uint16)
+    # The next panel is fetched at an even pace over the passes, so memory and arithmetic overlap.
+    passes = grouped // GROUP + count % GROUP
+    pace = (PANEL + passes - 1) // passes
+    zero = simd.zeros(pairs, PANEL)
+    for line in range(panels.size):
+        panel, kept = panels[line], eligible[line]
+        start = panel * depth * PANEL
+        ahead = panels[min(line + 1, panels.size - 1)] * depth * PANEL
+        for query in range(0, grouped, GROUP):
+            a = b = c = d = zero
+            for j in range(depth):
+                simd.prefetch(codes, ahead + j * pace)
+                rows, at = _widened(codes, start + j * PANEL), query * depth + j
+                a += _times(rows, pairs, at)
+                b += _times(rows, pairs, at + depth)
+                c += _times(rows, pairs, at + 2 * depth)
+                d += _times(rows, pairs, at + 3 * depth)
+            ahead += depth * pace if query < GROUP * PANEL else 0
+            hits[line, query] = _verdict(a, terms, panel, steps, tests, query) & kept
+            hits[line, query + 1] = _verdict(b, terms, panel, steps, tests, query + 1) & kept
+            hits[line, query + 2] = _verdict(c, terms, panel, steps, tests, query + 2) & kept
+            hits[line, query + 3] = _verdict(d, terms, panel, steps, tests, query + 3) & kept
+        for query in range(grouped, count):
+            a = zero
+            for j in range(depth):
+                simd.prefetch(codes, ahead + j * pace)
+                a += _times(_widened(codes, start + j * PANEL), pairs, query * depth + j)
+            ahead += depth * pace
+            hits[line, query] = _verdict(a, terms, panel, steps, tests, query) & kept
+    return hits

@@ -1,0 +1,31 @@
+"""Small calls that between them reach every compiled search kernel."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorwire.arguments import Fields
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import A, Array, Operand, Recipe
+
+
+class _Unkept:
+    """Derives attachments for one call, so that an example takes the path of a stored corpus."""
+
+    def get(self, ctx: Context, recipe: Recipe[A], tensor: Array) -> A:
+        attachment = recipe.allocate(ctx, tensor, len(tensor))
+        attachment.fill(ctx, tensor, slice(0, len(tensor)))
+        return attachment
+
+
+def examples() -> Iterator[tuple[str, Fields]]:
+    rng = np.random.default_rng(0)
+    for dtype in (np.float32, np.float64):
+        corpus = rng.standard_normal((600, 24)).astype(dtype)
+        stored = Operand.of(corpus)
+        stored.attachments = _Unkept()
+        queries = rng.standard_normal((8, 24)).astype(dtype)
+        for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
+            yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}
+        yield "knn", {"queries": queries, "corpus": stored, "k": 3}
+        yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
