@@ -1,0 +1,18 @@
+"""Calls that reach every compiled kernel of this family."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorwire.arguments import Fields
+
+
+def examples() -> Iterator[tuple[str, Fields]]:
+    for dtype in (np.uint8, np.float16, np.float32, np.float64):
+        yield "transpose", {"x": (np.arange(130 * 140) % 251).astype(dtype).reshape(130, 140)}
+    for dtype in (np.float32, np.float64):
+        x = np.arange(5 * 4 * 4, dtype=dtype).reshape(5, 4, 4)
+        yield "matmul", {"x": x, "y": x + 1}
+    for codes in ("int16", "int8"):
+        x = np.linspace(-1, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
+        yield "matmul", {"x": x, "y": x, "quantize": codes}

@@ -1,0 +1,125 @@
+"""`transpose` and `matmul`."""
+
+import math
+from collections.abc import Sequence
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
+from tensorwire_server.ops import rules
+from tensorwire_server.ops.matrix import product, quantized, transpose_on_numpy
+from tensorwire_server.ops.matrix.permutation import simplified
+from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.quantization import passes
+from tensorwire_server.ops.registry import op
+
+
+@op
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Plan:
+    order = _permutation(x, axes)
+    result = Spec(tuple(x.shape[axis] for axis in order), x.dtype)
+
+    def run(ctx: Context) -> Outputs:
+        out = ctx.empty(result)
+        if result.size:
+            shape, moves = simplified(x.shape, order)
+            # Only bits are moved, so one kernel serves all the types of a size.
+            source, target = (a.reshape(-1).view(f"u{a.itemsize}") for a in (ctx.load(x), out))
+            target = target.reshape([shape[axis] for axis in moves])
+            transpose_on_numpy.permute(ctx, source.reshape(shape), moves, target)
+        return {"result": out}
+
+    needs = min(x.size, transpose_on_numpy.BOX) * transpose_on_numpy.BYTES_PER_ELEMENT
+    return Plan({"result": result}, run, scratch=needs, thread_scratch=needs)
+
+
+@op
+def matmul(
+    x: Operand,
+    y: Operand,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    flatten_x: int = 0,
+    flatten_y: int = 0,
+    quantize: str | None = None,
+) -> Plan:
+    x_shape, y_shape = _matrices("x", x, flatten_x), _matrices("y", y, flatten_y)
+    rows, depth = x_shape[:-3:-1] if transpose_x else x_shape[-2:]
+    y_depth, columns = y_shape[:-3:-1] if transpose_y else y_shape[-2:]
+    if depth != y_depth:
+        raise InvalidArgumentError(
+            f"x must have as many columns as y has rows, got {rows} × {depth} and "
+            f"{y_depth} × {columns} matrices from shapes {x.shape} and {y.shape}"
+        )
+    batch = rules.broadcast_batch(x_shape[:-2], y_shape[:-2])
+    kept_rows = () if x.ndim == 1 and not transpose_x else (rows,)
+    kept_columns = () if y.ndim == 1 and not transpose_y else (columns,)
+    codes = None if quantize is None else passes.code_type("quantize", quantize)
+    dtype = rules.float_type(x, y) if codes is None else rules.FLOAT32
+    result = Spec((*batch, *kept_rows, *kept_columns), dtype)
+
+    def run(ctx: Context) -> Outputs:
+        if result.size == 0 or depth == 0:
+            return {"result": ctx.xp.full(result.shape, alpha * 0, dtype)}
+        left, right = ctx.load(x), ctx.load(y)
+        if codes is None:
+            arithmetic = product.in_floats(dtype, alpha)
+        else:
+            left, right, arithmetic = quantized.encoded(ctx, left, right, codes, alpha)
+        out = ctx.empty(result)
+        product.multiply(
+            ctx,
+            _swapped(left.reshape(x_shape), transpose_x),
+            _swapped(right.reshape(y_shape), transpose_y),
+            out.reshape(*batch, rows, columns),
+            arithmetic,
+        )
+        return {"result": out}
+
+    needs = product.scratch(result.size // max(rows * columns, 1), rows, columns, depth)
+    whole = 0
+    if codes is not None:
+        whole = (x.size + y.size) * codes.itemsize
+        encoding = passes.scratch(max(x.size, y.size), 1)
+        needs["thread_scratch"] = max(needs["thread_scratch"], encoding["thread_scratch"])
+        needs["gpu_scratch"] = max(needs["gpu_scratch"], encoding["gpu_scratch"])
+    return Plan({"result": result}, run, scratch=whole, work=result.size * depth, **needs)
+
+
+def _permutation(x: Spec, axes: Sequence[int] | None) -> Shape:
+    if axes is None:
+        if x.ndim < 2:
+            raise InvalidArgumentError(
+                f"x must have at least 2 axes unless axes is given, got shape {x.shape}"
+            )
+        return (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    if len(axes) != x.ndim:
+        raise InvalidArgumentError(
+            f"axes must have an entry for each axis of shape {x.shape}, got {len(axes)}"
+        )
+    order = tuple(rules.checked_axis("each of axes", axis, x) for axis in axes)
+    if len(set(order)) != x.ndim:
+        raise InvalidArgumentError(f"axes must name each axis once, got {tuple(axes)}")
+    return order
+
+
+def _matrices(name: str, operand: Spec, flatten: int) -> Shape:
+    """The operand's shape as a batch of matrices, before any transpose."""
+    shape = operand.shape
+    if not shape:
+        raise InvalidArgumentError(f"{name} must have at least 1 axis, got shape ()")
+    if flatten not in (0, 1):
+        if not 1 < flatten < len(shape):
+            raise InvalidArgumentError(
+                f"flatten_{name} must be 0, 1, or less than the rank of shape {shape}, "
+                f"got {flatten}"
+            )
+        return math.prod(shape[:flatten]), math.prod(shape[flatten:])
+    if len(shape) == 1:
+        return (1, *shape) if name == "x" else (*shape, 1)
+    return shape
+
+
+def _swapped(matrices: Array, swap: bool) -> Array:
+    return matrices.swapaxes(-1, -2) if swap else matrices

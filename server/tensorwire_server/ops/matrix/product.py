@@ -1,0 +1,162 @@
+"""Batched matrix products in tiles, which bound the scratch and give every thread a share."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.ops.matrix import product_on_numpy
+from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling
+
+# A tile's cost is its multiply-adds, and this many for each element that it reads or writes.
+COST_PER_ELEMENT = 32
+# Between less than it takes to wake a thread, and some tens of milliseconds on one core.
+MIN_COST, MAX_COST = 1 << 23, 5 << 29
+# The most that a tile's temporaries take. A GPU needs larger tiles to be busy.
+TILE_BYTES, GPU_TILE_BYTES = 20 << 20, 192 << 20
+# Cutting the depth adds a pass over the sums, so it waits until it is this many times the rest.
+DEPTH_BIAS = 2
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How products are summed."""
+
+    # The type that tiles are multiplied in, and the greatest depth that it may sum.
+    dtype: DType
+    max_depth: float
+    # The type that the sums of several depths are added in.
+    total: DType
+    # ``finish(ctx, sums, out)`` writes a tile of the result. The two may be one array.
+    finish: Callable[[Context, Array, Array], None]
+
+
+def in_floats(dtype: DType, alpha: float) -> Arithmetic:
+    def finish(ctx: Context, sums: Array, out: Array) -> None:
+        if alpha != 1 or sums is not out:
+            ctx.xp.multiply(sums, dtype.type(alpha), out=out)
+
+    return Arithmetic(dtype, math.inf, dtype, finish)
+
+
+def scratch(batch: int, rows: int, columns: int, depth: int) -> TileScratch:
+    untiled = batch * _bytes(rows, columns, depth, 8)
+    return {"thread_scratch": min(untiled, TILE_BYTES), "gpu_scratch": min(untiled, GPU_TILE_BYTES)}
+
+
+def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmetic) -> None:
+    """``out = x @ y``, where nothing is empty. The operands may be transposed, and of any type."""
+    x, y, out = _merged(x, y, out)
+    (*batch, rows, columns), depth = out.shape, x.shape[-1]
+    in_place = x.dtype == y.dtype == out.dtype == arithmetic.total
+    count, height, width, step = _tile_shape(ctx, out, depth, arithmetic, in_place)
+    batches, down, across = Tiling(tuple(batch), count), -(-rows // height), -(-columns // width)
+
+    def tile_of(number: int) -> Tile:
+        rest, j = divmod(number, across)
+        b, i = divmod(rest, down)
+        return *batches[b], slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width)
+
+    def sums(tile: Tile, depths: slice, into: Array | None = None) -> Array:
+        def part(start: int, into: Array | None) -> Array:
+            ctx.check()
+            k = slice(start, min(start + step, depths.stop))
+            left, right = _cut(x, (*tile[:-1], k)), _cut(y, (*tile[:-2], k, tile[-1]))
+            return product_on_numpy.product(ctx, left, right, arithmetic.dtype, into)
+
+        total = part(depths.start, into)
+        for start in range(depths.start + step, depths.stop, step):
+            total = total.astype(arithmetic.total, copy=False)
+            total += part(start, None).astype(arithmetic.total, copy=False)
+        return total
+
+    def whole_depth(numbers: slice) -> None:
+        target = out[tile := tile_of(numbers.start)]
+        into = target if out.dtype == arithmetic.total else None
+        arithmetic.finish(ctx, sums(tile, slice(0, depth), into), target)
+
+    tiles = len(batches) * down * across
+    if ctx.backend.device_memory is not None:
+        for numbers in ctx.tiles(tiles, 1):
+            whole_depth(numbers)
+    elif tiles >= ctx.threads or step >= depth:
+        ctx.parallel(tiles, 1, whole_depth)
+    else:  # A small result of a long sum: threads share the depth.
+        share = step * -(-depth // (step * ctx.threads))
+        for tile in map(tile_of, range(tiles)):
+            parts = ctx.parallel(depth, share, functools.partial(sums, tile))
+            total = np.zeros(parts[0].shape, arithmetic.total)
+            while parts:
+                total += parts.pop().astype(arithmetic.total, copy=False)
+            arithmetic.finish(ctx, total, out[tile])
+
+
+def _merged(x: Array, y: Array, out: Array) -> tuple[Array, Array, Array]:
+    """Views of one rank with as few batch axes as possible, and at least one."""
+    if y.size == math.prod(y.shape[-2:]) and x.flags.c_contiguous:  # The batch is only more rows.
+        x, y, out = (array.reshape(1, -1, array.shape[-1]) for array in (x, y, out))
+        return x, y, out
+    x_batch, y_batch = ((1,) * (out.ndim - array.ndim) + array.shape[:-2] for array in (x, y))
+    merged = [(1, 1)]
+    for a, b in zip(x_batch, y_batch, strict=True):
+        last_a, last_b = merged[-1]
+        if a * b == 1 or last_a * last_b == 1 or (a == 1, b == 1) == (last_a == 1, last_b == 1):
+            merged[-1] = a * last_a, b * last_b
+        else:
+            merged.append((a, b))
+    return (
+        x.reshape(*(a for a, _ in merged), *x.shape[-2:]),
+        y.reshape(*(b for _, b in merged), *y.shape[-2:]),
+        out.reshape(*map(max, merged), *out.shape[-2:]),
+    )
+
+
+def _cut(array: Array, tile: Tile) -> Array:
+    """An operand's part of a tile, with broadcast axes left at length 1."""
+    return array[
+        tuple(cut if n > 1 else slice(None) for cut, n in zip(tile, array.shape, strict=True))
+    ]
+
+
+def _bytes(rows: int, columns: int, depth: int, itemsize: int) -> int:
+    """Both operands converted, and a product, its widened copy, and their running total."""
+    return (rows + columns) * depth * itemsize + rows * columns * 3 * 8
+
+
+def _cost(rows: int, columns: int, depth: int) -> int:
+    return rows * columns * depth + COST_PER_ELEMENT * ((rows + columns) * depth + rows * columns)
+
+
+def _tile_shape(
+    ctx: Context, out: Array, depth: int, arithmetic: Arithmetic, in_place: bool
+) -> tuple[int, int, int, int]:
+    """The matrices, rows, columns and depth of a tile."""
+    *batch, rows, columns = out.shape
+    on_gpu = ctx.backend.device_memory is not None
+    share = math.prod(batch) * _cost(rows, columns, depth) / ctx.threads
+    max_cost = math.inf if on_gpu else min(max(share, MIN_COST), MAX_COST)
+    max_bytes = GPU_TILE_BYTES if on_gpu else TILE_BYTES
+
+    def room(rows: int, columns: int, step: int) -> float:
+        """How many matrices of this size fit in a tile."""
+        if not in_place:
+            nbytes = _bytes(rows, columns, step, arithmetic.dtype.itemsize)
+        elif on_gpu:  # CuPy copies what is strided, and has a product and a sum of its own.
+            nbytes = ((rows + columns) * step + 2 * rows * columns) * out.itemsize
+        else:  # A product to add, if the depth is cut, and a total where threads share that.
+            nbytes = 2 * rows * columns * out.itemsize if step < depth else 1
+        return min(max_cost / _cost(rows, columns, step), max_bytes / nbytes)
+
+    step = -(-depth // max(math.ceil(depth / arithmetic.max_depth), 1))
+    while room(rows, columns, step) < 1:
+        if step > DEPTH_BIAS * max(rows, columns):
+            step = -(-step // 2)
+        elif rows >= columns:
+            rows = -(-rows // 2)
+        else:
+            columns = -(-columns // 2)
+    return int(room(rows, columns, step)), rows, columns, step

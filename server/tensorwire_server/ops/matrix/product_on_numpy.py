@@ -1,0 +1,14 @@
+"""One tile of a matrix product, through BLAS or cuBLAS."""
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.dispatch import kernel
+from tensorwire_server.backends.operand import Array, DType
+
+
+@kernel
+def product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+    """``x @ y`` in ``dtype``, written to ``out`` if that is given."""
+    x, y = x.astype(dtype, copy=False), y.astype(dtype, copy=False)
+    # NumPy's own loop for outer products is several times slower than this one.
+    result: Array = (ctx.xp.multiply if x.shape[-1] == 1 else ctx.xp.matmul)(x, y, out=out)
+    return result if out is None else out
