@@ -1,0 +1,107 @@
+"""Sums over the steps that share a node, in an order that the code alone decides.
+
+The steps are sorted by node, and cut into tiles of `SUM_TILE` whatever the runs of equal nodes.
+A tile adds each of its runs to that node's row, except the first, which may have begun in the
+tile before and is carried. The carries are sorted too, so they are summed the same way. Thus no
+two tiles write to one row, the root's long run is shared out like any other work, and rounding
+grows with the logarithm of a run's length.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.dispatch import kernel
+from tensorwire_server.backends.operand import Array, DType, Spec
+from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread
+
+# A float32 sum of this many terms is good to 128 * 2**-24 < 1e-5 of their magnitudes.
+SUM_TILE = 128
+
+
+class Terms(NamedTuple):
+    """``out[targets[t]] += factors[t] * x[sources[t]]`` for each ``t``. Targets never decrease."""
+
+    targets: Array
+    sources: Array
+    factors: Array
+
+
+def by_node_scratch(steps: int, features: int, dtype: DType) -> int:
+    """Four indices and two factors for each step, and the carries of every level."""
+    return (32 + 2 * dtype.itemsize) * steps + steps // (SUM_TILE - 1) * features * dtype.itemsize
+
+
+def sort_by_node(ctx: Context, steps: Steps, tmat: Array, dtype: DType) -> Terms:
+    """The terms ``tmat[i, j] * x[i]`` of each node, in the order of the samples."""
+    xp, nodes = ctx.xp, steps.nodes.ravel()
+    padding = int(xp.count_nonzero(nodes < 0))
+    shift = nodes.size.bit_length()
+    if steps.bound.bit_length() + shift < 64:
+        # With its place in the low bits each key is distinct, and the fastest sort will do.
+        keys = nodes << shift
+        keys |= xp.arange(nodes.size)
+        keys.sort()
+        targets, places = keys[padding:], keys[padding:] & ((1 << shift) - 1)
+        targets >>= shift
+    else:
+        places = xp.argsort(nodes, kind="stable")[padding:]
+        targets = nodes[places]
+    factors = tmat.take(places).astype(dtype, copy=False)
+    places //= max(steps.nodes.shape[1], 1)
+    return Terms(targets, places, factors)
+
+
+def compact(ctx: Context, terms: Terms) -> tuple[Array, Terms]:
+    """The distinct targets, and the same terms aimed at their places among those."""
+    first = ctx.xp.ones(len(terms.targets), np.bool_)
+    first[1:] = terms.targets[1:] != terms.targets[:-1]
+    ranks = ctx.xp.cumsum(first, dtype=np.int64)
+    ranks -= 1
+    return terms.targets[first], terms._replace(targets=ranks)
+
+
+def add_terms(ctx: Context, terms: Terms, x: Array, out: Array, *, keep: bool = True) -> None:
+    """Adds ``terms`` to ``out``. Without ``keep`` it is all zeros, which saves reading it."""
+    xp, features = ctx.xp, out.shape[1]
+    while len(terms.targets) and features:
+        carried = terms.targets[SUM_TILE::SUM_TILE].copy()
+        carries = ctx.empty(Spec((len(carried), features), out.dtype))
+        work = functools.partial(add_runs, ctx, terms, x, out, carries, keep)
+        spread(ctx, len(carried) + 1, SUM_TILE * (features + STEP_COST), work)
+        terms = Terms(carried, xp.arange(len(carried)), xp.ones(len(carried), out.dtype))
+        x, keep = carries, True
+
+
+def sum_terms(ctx: Context, terms: Terms, x: Array, rows: int) -> Array:
+    """The sums of ``terms`` as a new matrix."""
+    out: Array = ctx.xp.zeros((rows, x.shape[1]), x.dtype)
+    add_terms(ctx, terms, x, out, keep=False)
+    return out
+
+
+@kernel
+def add_runs(
+    ctx: Context, terms: Terms, x: Array, out: Array, carries: Array, keep: bool, tiles: slice
+) -> None:
+    """Sums the runs of ``tiles``. The first run of tile ``t > 0`` goes to ``carries[t - 1]``."""
+    offset = tiles.start * SUM_TILE
+    targets, sources, factors = (array[offset : tiles.stop * SUM_TILE] for array in terms)
+    changes = np.diff(targets, prepend=-1) != 0
+    changes[::SUM_TILE] = True
+    starts = np.flatnonzero(changes)
+    products = x.take(sources, axis=0)
+    products *= factors[:, None]
+    sums = np.add.reduceat(products, starts)
+    carried = (starts % SUM_TILE == 0) & (offset + starts > 0)
+    carries[(offset + starts[carried]) // SUM_TILE - 1] = sums[carried]
+    out[targets[starts[~carried]]] += sums[~carried]
+
+
+@kernel
+def add_factors(ctx: Context, steps: Steps, tmat: Array, vec: Array) -> None:
+    """``vec[node] += tmat[i, j]``"""
+    ones = ctx.xp.ones((len(steps.nodes), 1), vec.dtype)
+    add_terms(ctx, sort_by_node(ctx, steps, tmat, vec.dtype), ones, vec.reshape(-1, 1))

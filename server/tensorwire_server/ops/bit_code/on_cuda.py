@@ -1,0 +1,54 @@
+"""Launches the work on one tile of samples."""
+
+from typing import Any
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, Source, Variant, blocks
+from tensorwire_server.backends.operand import Array
+from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
+from tensorwire_server.ops.bit_code.steps import Steps
+
+# No kernel shares anything within a block, and small blocks even out paths of unlike length.
+THREADS = 128
+# The features that a thread reads at once: 16 bytes of float32.
+SPAN = 4
+
+SOURCE = Source(__file__, "rows.cuh", "bit_code.cu", THREADS=THREADS, SPAN=SPAN, SUM_TILE=SUM_TILE)
+SIMPLE_STEPS = Kernel(SOURCE, "simple_steps")
+END_PATHS = Kernel(SOURCE, "end_paths")
+ADD_ENTRIES = Kernel(SOURCE, "add_entries", FLOATS)
+SUM_SET_STEPS = Kernel(SOURCE, "sum_set_steps", FLOATS)
+ADD_DOTS = Kernel(SOURCE, "add_dots", FLOATS)
+ADD_ROWS = Kernel(SOURCE, "add_rows", FLOATS)
+
+
+def launch(ctx: Context, kernel: Kernel | Variant, threads: int, *arguments: Any) -> None:
+    kernel(ctx, blocks(threads, THREADS), THREADS, *arguments)
+
+
+def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:
+    nodes, bits, _ = steps
+    launch(ctx, SIMPLE_STEPS, nodes.size, labels, classes, nodes.size, nodes.shape[1], nodes, bits)
+
+
+def end_paths(ctx: Context, steps: Steps) -> None:
+    launch(ctx, END_PATHS, len(steps.nodes) * WARP, *steps.nodes.shape, steps.nodes, steps.bits)
+
+
+def add_entries(ctx: Context, steps: Steps, vec: Array, tmat: Array) -> None:
+    launch(ctx, ADD_ENTRIES[tmat.dtype], tmat.size, steps.nodes, tmat.size, vec, tmat)
+
+
+def sum_set_steps(ctx: Context, steps: Steps, tmat: Array, sums: Array, *, scale: float) -> None:
+    kernel = SUM_SET_STEPS[tmat.dtype]
+    launch(ctx, kernel, len(tmat) * WARP, steps.bits, *tmat.shape, tmat, scale, sums)
+
+
+def add_dots(ctx: Context, steps: Steps, weight: Array, x: Array, tmat: Array) -> None:
+    kernel = ADD_DOTS[x.dtype]
+    launch(ctx, kernel, len(x) * WARP, steps.nodes, *tmat.shape, weight, x.shape[1], x, tmat)
+
+
+def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -> None:
+    kernel = ADD_ROWS[x.dtype]
+    launch(ctx, kernel, len(x) * WARP, steps.nodes, *tmat.shape, weight, x.shape[1], tmat, x)

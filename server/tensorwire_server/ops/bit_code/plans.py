@@ -1,0 +1,159 @@
+"""The paths of a simple code, and the eight operations along any code."""
+
+import functools
+from collections.abc import Callable
+
+from tensorwire.arguments import Fields
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import Operand, Spec
+from tensorwire_server.ops.bit_code import by_node_on_numpy as by_node
+from tensorwire_server.ops.bit_code import on_numpy
+from tensorwire_server.ops.bit_code.codes import ANY_NODE, Code, Simple, parse_code, vector_length
+from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
+from tensorwire_server.ops.bit_code.steps import by_samples, copy_as
+from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.registry import op
+from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, converted_bytes, float_type
+
+
+@op
+def bit_code_paths(labels: Operand, num_classes: int = 0) -> Plan:
+    code = Simple(labels, num_classes)
+    table = Spec((code.samples, code.width), INT64)
+
+    def run(ctx: Context) -> Outputs:
+        nodes, bits, _ = code.steps(ctx)
+        return {
+            "path_table": nodes.reshape(table.shape),
+            "path_code": copy_as(ctx, bits, INT64).reshape(table.shape),
+        }
+
+    return plan_along(code, INT64, {"path_table": table, "path_code": table}, run)
+
+
+@op
+def bit_code_add(code: Fields, tmat: Operand, vec: Operand) -> Plan:
+    paths, dtype = _parse(code, tmat), float_type(tmat, vec)
+    nodes = _nodes_of(vec, paths)
+
+    def run(ctx: Context) -> Outputs:
+        steps, result = paths.steps(ctx, nodes), copy_as(ctx, ctx.load(tmat), dtype)
+        by_samples(ctx, on_numpy.add_entries, steps, dtype, [ctx.load(vec).ravel()], [result])
+        return {"result": result}
+
+    return plan_along(paths, dtype, {"result": Spec(tmat.shape, dtype)}, run)
+
+
+@op
+def bit_code_add_grad(code: Fields, tmat: Operand, vec: Operand) -> Plan:
+    paths, dtype = _parse(code, tmat), float_type(tmat, vec)
+    nodes = _nodes_of(vec, paths)
+
+    def run(ctx: Context) -> Outputs:
+        steps, result = paths.steps(ctx, nodes), copy_as(ctx, ctx.load(vec), dtype)
+        by_node.add_factors(ctx, steps, ctx.load(tmat), result.ravel())
+        return {"result": result}
+
+    scratch = by_node.by_node_scratch(paths.size, 1, dtype) + nodes * FLOAT64.itemsize
+    return plan_along(paths, dtype, {"result": Spec(vec.shape, dtype)}, run, 1, scratch)
+
+
+@op
+def bit_code_sum(code: Fields, tmat: Operand, scale: float = 1.0) -> Plan:
+    paths, dtype = _parse(code, tmat), float_type(tmat)
+
+    def run(ctx: Context) -> Outputs:
+        steps, result = paths.steps(ctx), ctx.xp.zeros(paths.samples, dtype)
+        kernel = functools.partial(on_numpy.sum_set_steps, scale=scale)
+        by_samples(ctx, kernel, steps, dtype, [], [ctx.load(tmat), result])
+        return {"result": result}
+
+    return plan_along(paths, dtype, {"result": Spec((paths.samples,), dtype)}, run)
+
+
+@op
+def bit_code_sub(code: Fields, tmat: Operand) -> Plan:
+    paths, dtype = _parse(code, tmat), float_type(tmat)
+
+    def run(ctx: Context) -> Outputs:
+        steps, result = paths.steps(ctx), copy_as(ctx, ctx.load(tmat), dtype)
+        by_samples(ctx, on_numpy.subtract_bits, steps, dtype, [], [result])
+        return {"result": result}
+
+    return plan_along(paths, dtype, {"result": Spec(tmat.shape, dtype)}, run)
+
+
+@op
+def bit_code_mul(code: Fields, tmat: Operand, weight: Operand, x: Operand) -> Plan:
+    return _update_samples(code, tmat, weight, x, on_numpy.add_dots, read=x, updated=tmat)
+
+
+@op
+def bit_code_mul_grad_error(code: Fields, tmat: Operand, weight: Operand, x: Operand) -> Plan:
+    return _update_samples(code, tmat, weight, x, on_numpy.add_rows, read=tmat, updated=x)
+
+
+@op
+def bit_code_mul_grad_weight(code: Fields, tmat: Operand, weight: Operand, x: Operand) -> Plan:
+    paths, dtype = _parse(code, tmat), float_type(tmat, weight, x)
+    features = feature_count(x, weight, paths)
+
+    def run(ctx: Context) -> Outputs:
+        terms = by_node.sort_by_node(ctx, paths.steps(ctx, weight.shape[0]), ctx.load(tmat), dtype)
+        result = copy_as(ctx, ctx.load(weight), dtype)
+        by_node.add_terms(ctx, terms, ctx.load(x, dtype), result)
+        return {"result": result}
+
+    scratch = by_node.by_node_scratch(paths.size, features, dtype) + converted_bytes(dtype, x)
+    return plan_along(paths, dtype, {"result": Spec(weight.shape, dtype)}, run, features, scratch)
+
+
+@op
+def bit_code_mul_grad_weight_sparse(code: Fields, tmat: Operand, x: Operand) -> Plan:
+    paths, dtype = _parse(code, tmat), float_type(tmat, x)
+    features, touched = feature_count(x, None, paths), paths.most_touched(ANY_NODE)
+
+    def run(ctx: Context) -> Outputs:
+        terms = by_node.sort_by_node(ctx, paths.steps(ctx), ctx.load(tmat), dtype)
+        rows, terms = by_node.compact(ctx, terms)
+        return {
+            "rows": rows,
+            "values": by_node.sum_terms(ctx, terms, ctx.load(x, dtype), len(rows)),
+        }
+
+    outputs = {"rows": Spec((touched,), INT64), "values": Spec((touched, features), dtype)}
+    scratch = by_node.by_node_scratch(paths.size, features, dtype) + converted_bytes(dtype, x)
+    return plan_along(paths, dtype, outputs, run, features, scratch)
+
+
+def _update_samples(
+    code: Fields,
+    tmat: Operand,
+    weight: Operand,
+    x: Operand,
+    kernel: Callable[..., None],
+    read: Operand,
+    updated: Operand,
+) -> Plan:
+    """An op that updates one of ``tmat`` and ``x`` from the other and the rows of ``weight``."""
+    paths, dtype = _parse(code, tmat), float_type(tmat, weight, x)
+    features = feature_count(x, weight, paths)
+
+    def run(ctx: Context) -> Outputs:
+        steps, result = paths.steps(ctx, weight.shape[0]), copy_as(ctx, ctx.load(updated), dtype)
+        by_samples(ctx, kernel, steps, dtype, [ctx.load(weight)], [ctx.load(read), result])
+        return {"result": result}
+
+    return plan_along(paths, dtype, {"result": Spec(updated.shape, dtype)}, run, features)
+
+
+def _parse(code: Fields, tmat: Operand) -> Code:
+    paths = parse_code(code)
+    check_shape("tmat", tmat, (paths.samples, paths.width))
+    return paths
+
+
+def _nodes_of(vec: Operand, code: Code) -> int:
+    nodes = vector_length("vec", vec)
+    code.check_nodes("vec", nodes)
+    return nodes

@@ -1,0 +1,55 @@
+"""The shape rules and the scratch of every op that takes a code."""
+
+from collections.abc import Callable, Mapping
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.operand import DType, Spec
+from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
+from tensorwire_server.ops.bit_code.codes import Code
+from tensorwire_server.ops.bit_code.steps import CPU_TILE, GPU_COPIED_TILE, STEP_COST, TILE_COPIES
+from tensorwire_server.ops.plan import Outputs, Plan
+
+
+def feature_count(x: Spec, weight: Spec | None = None, code: Code | None = None) -> int:
+    """D, where ``x`` is (N, D) for the N samples of ``code``, and ``weight`` is (nodes, D)."""
+    if x.ndim != 2:
+        raise InvalidArgumentError(f"x must have shape (samples, features), got {x.shape}")
+    samples, features = x.shape
+    if code is not None and samples != code.samples:
+        raise InvalidArgumentError(
+            f"x must have a row for each of the code's {code.samples} samples, got {samples}"
+        )
+    if weight is not None and weight.shape[1:] != (features,):
+        raise InvalidArgumentError(
+            f"weight must have shape (nodes, {features}) to match x, got {weight.shape}"
+        )
+    if code is not None and weight is not None:
+        code.check_nodes("weight", weight.shape[0])
+    return features
+
+
+def plan_along(
+    code: Code,
+    dtype: DType,
+    outputs: Mapping[str, Spec],
+    run: Callable[[Context], Outputs],
+    features: int = 0,
+    scratch: int = 0,
+) -> Plan:
+    """The plan of an op that expands ``code``, and works on ``features`` elements at each step."""
+    cost = features + STEP_COST
+    # No tile splits a path, or a tile of a sum.
+    least = max(code.width, SUM_TILE) * cost
+
+    def tile_bytes(tile: int) -> int:
+        return min(code.size * cost, max(tile, least)) * TILE_COPIES * dtype.itemsize
+
+    return Plan(
+        outputs,
+        run,
+        scratch=code.scratch + scratch,
+        thread_scratch=tile_bytes(CPU_TILE),
+        gpu_scratch=tile_bytes(GPU_COPIED_TILE),
+        work=code.size * cost,
+    )

@@ -1,0 +1,1 @@
+"""The hierarchical sigmoid: its loss, its gradients, and the likeliest classes."""
