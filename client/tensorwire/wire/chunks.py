@@ -5,6 +5,7 @@ message keeps its chunk in field 1, so one small codec serves them all.
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 

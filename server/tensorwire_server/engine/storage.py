@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import StoredTensor
 from tensorwire_server.backends.memory import Claim
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.operand import Array, Operand
 from tensorwire_server.backends.waiting import outlast
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.binding import bind, bind_specs, unbind

@@ -36,7 +36,7 @@ def refuse_unknown_fields(message: Message) -> None:
 
 @functools.cache
 def _zero_defaults(descriptor: Any) -> dict[str, Any]:
-    """Protobuf does not send a plain number that is 0, yet ``radius=0`` is a value like any other."""
+    """Protobuf leaves out a plain number that is 0, yet ``radius=0`` is as good as any other."""
     plain = [field for field in descriptor.fields if not (field.has_presence or field.enum_type)]
     return {f.name: f.default_value for f in plain if isinstance(f.default_value, int | float)}
 
