@@ -60,7 +60,12 @@ def tile_scratch(pairs: int, elements: int, features: int) -> int:
     """The bytes that `fill_tile` takes for so many pairs, from blocks of ``elements`` together."""
     piece = min(pairs * features, max(_PIECE, features))
     blocks = min(elements, 2 * max(BLOCK_ELEMENTS, features))
-    return 8 * (2 * blocks + 12 * piece) + 512 * min(features, BLOCK_ELEMENTS >> 2) + 4 * elements
+    return (
+        8 * (2 * blocks + 12 * piece)
+        + 512 * min(features, BLOCK_ELEMENTS >> 2)
+        + 4 * elements
+        + pairs
+    )
 
 
 @kernel
@@ -85,6 +90,11 @@ def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> N
 @kernel
 def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:
     """The rows at length 1, and their lengths in float64, on a last axis. A zero row stays zero."""
+    return rescaled_unit_rows(rows)
+
+
+def rescaled_unit_rows(rows: Array) -> tuple[Array, Array]:
+    """`unit_rows`, in units of each row's largest element, so that no square leaves the range."""
     largest = np.abs(rows).max(-1, keepdims=True)
     units = rows / np.where(largest == 0, 1, largest)
     lengths = np.sqrt(np.square(units).sum(-1, np.float64, keepdims=True))

@@ -1,0 +1,193 @@
+"""The two Numba kernels that measure distances. Both take their metric as a `Step`.
+
+x is (B, P, M) and y is (B, R, M). ``out`` is flat, and its row ``b P + i`` starts at that multiple
+of ``stride``. A total below ``least``, or an infinite one if ``least`` is positive, may have left
+the float range on the way. Its entry is set to DOUBTFUL, and the kernel returns True.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.backends import simd
+from tensorwire_server.backends.jit import inline, jit
+from tensorwire_server.backends.operand import Array
+from tensorwire_server.ops.distance.steps import Largest, Power
+from tensorwire_server.ops.distance.tile_on_numpy import SUM_BLOCK
+
+DOUBTFUL = -1
+# The register tile is 4 rows of x by 2 registers of rows of y. Eight totals keep two multiply-add
+# units of latency 4 busy, and leave room for the operands in 16 registers.
+TILE_ROWS, TILE_REGISTERS = 4, 2
+# The packed rows of y are read once for every TILE_ROWS rows of x, so they should stay in L2.
+_PANEL_BYTES = 192 << 10
+
+_transpose_4x4 = simd.shuffler(lambda _: np.arange(16).reshape(4, 4).T.ravel().tolist())
+
+
+@inline
+def get(array: Array, at: int, count: int) -> Any:
+    """`simd.load_first`, which is slow on CPUs without masked loads, for a tail only."""
+    return simd.load(array, at) if count >= simd.lanes(array) else simd.load_first(array, at, count)
+
+
+@inline
+def put(array: Array, at: int, count: int, values: Any) -> None:
+    """`simd.store_first`, for a tail only."""
+    if count >= simd.lanes(values):
+        simd.store(array, at, values)
+    else:
+        simd.store_first(array, at, count, values)
+
+
+@inline
+def _finish(step: Any, total: Any, p: float, least: float) -> tuple[Any, bool]:
+    result = step.finish(total, p)
+    if least > 0:
+        doubtful = (total < least) | (total == np.inf)
+        if simd.any_lane(doubtful):
+            return simd.select(doubtful, DOUBTFUL, result), True
+    return result, False
+
+
+@jit
+def _pack(y: Array, first: int, count: int, panels: Array, origin: int) -> None:
+    """Lays rows of y out feature-major, a register tile's width at a time. The last row pads."""
+    n, features = simd.lanes(y, TILE_REGISTERS), y.shape[2]
+    last = (first + count - 1) * features
+    for row in range(0, -(-count // n) * n, 4):
+        a = min((first + row) * features, last)
+        b, c, d = min(a + features, last), min(a + 2 * features, last), min(a + 3 * features, last)
+        at = origin + (row - row % n) * features + row % n
+        for k in range(0, features - 3, 4):
+            upper = simd.join(simd.load(y, a + k, 4), simd.load(y, b + k, 4))
+            lower = simd.join(simd.load(y, c + k, 4), simd.load(y, d + k, 4))
+            block = _transpose_4x4(upper, lower)
+            simd.store(panels, at + k * n, simd.part(block, 0, 4))
+            simd.store(panels, at + (k + 1) * n, simd.part(block, 1, 4))
+            simd.store(panels, at + (k + 2) * n, simd.part(block, 2, 4))
+            simd.store(panels, at + (k + 3) * n, simd.part(block, 3, 4))
+        for k in range(features - features % 4, features):
+            upper1 = simd.join(simd.load(y, a + k, 1), simd.load(y, b + k, 1))
+            lower1 = simd.join(simd.load(y, c + k, 1), simd.load(y, d + k, 1))
+            simd.store(panels, at + k * n, simd.join(upper1, lower1))
+
+
+@jit
+def across_rows(
+    step: Any, p: float, least: float, x: Array, y: Array, out: Array, stride: int
+) -> bool:
+    """Each lane is one pair, so short rows fill the registers as well as long ones."""
+    matrices, height, features = x.shape
+    width, n = y.shape[1], simd.lanes(x, TILE_REGISTERS)
+    span = n * max(min(_PANEL_BYTES // (n * features * x.itemsize), -(-width // n)), 1)
+    panels = np.empty(span * features + n, x.dtype)
+    origin = simd.until_aligned(panels, 0)
+    doubt = False
+    for matrix in range(matrices):
+        last = (matrix + 1) * height - 1
+        for left in range(0, width, span):
+            columns = min(span, width - left)
+            _pack(y, matrix * width + left, columns, panels, origin)
+            for i in range(matrix * height, last + 1, TILE_ROWS):
+                # Past the end, the last row is measured and written again.
+                rows = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
+                for column in range(0, columns, n):
+                    at, count = left + column, columns - column
+                    for row in rows:
+                        simd.prefetch(out, row * stride + at + n)
+                    panel = origin + column * features
+                    t0, t1, t2, t3 = _register_tile(step, p, x, rows, panels, panel)
+                    doubt |= _write(step, t0, p, least, out, rows[0] * stride + at, count)
+                    doubt |= _write(step, t1, p, least, out, rows[1] * stride + at, count)
+                    doubt |= _write(step, t2, p, least, out, rows[2] * stride + at, count)
+                    doubt |= _write(step, t3, p, least, out, rows[3] * stride + at, count)
+    return doubt
+
+
+@inline
+def _register_tile(step: Any, p: float, x: Array, rows: Any, panels: Array, panel: int) -> Any:
+    """The totals of four rows of x, each against the packed rows that start at ``panel``."""
+    features, n = x.shape[2], simd.lanes(x, TILE_REGISTERS)
+    t0 = t1 = t2 = t3 = zero = simd.zeros(x, n)
+    k = 0
+    while k < features:
+        s0 = s1 = s2 = s3 = zero
+        stop = min(k + SUM_BLOCK, features)
+        while k < stop:
+            b = simd.load(panels, panel + k * n, n)
+            s0 = step.add(s0, simd.broadcast(x, rows[0] * features + k, n), b, p)
+            s1 = step.add(s1, simd.broadcast(x, rows[1] * features + k, n), b, p)
+            s2 = step.add(s2, simd.broadcast(x, rows[2] * features + k, n), b, p)
+            s3 = step.add(s3, simd.broadcast(x, rows[3] * features + k, n), b, p)
+            simd.barrier()
+            k += 1
+        t0, t1 = step.merge(t0, s0), step.merge(t1, s1)
+        t2, t3 = step.merge(t2, s2), step.merge(t3, s3)
+    return t0, t1, t2, t3
+
+
+@inline
+def _write(step: Any, total: Any, p: float, least: float, out: Array, at: int, count: int) -> bool:
+    result, doubtful = _finish(step, total, p, least)
+    put(out, at, count, result)
+    return doubtful
+
+
+@inline
+def pair_total(step: Any, p: float, x: Array, i: int, y: Array, j: int, scale: Any) -> Any:
+    """The total of rows i and j, in every lane. A ``scale`` divides the differences."""
+    features, n = x.shape[2], simd.lanes(x, TILE_REGISTERS)
+    total, k = simd.zeros(x, n), 0
+    while k < features:
+        block, stop = simd.zeros(total), min(k + SUM_BLOCK * n, features)
+        while k < stop:
+            if k + n <= stop:
+                a, b = simd.load(x, i * features + k, n), simd.load(y, j * features + k, n)
+            else:
+                a = simd.load_first(x, i * features + k, stop - k, n)
+                b = simd.load_first(y, j * features + k, stop - k, n)
+            if scale is not None:
+                a, b = (a - b) / scale, simd.zeros(b)
+            block = step.add(block, a, b, p)
+            k += n
+        total = step.merge(total, block)
+    return step.fold(total)
+
+
+@jit
+def along_rows(
+    step: Any, p: float, least: float, x: Array, y: Array, out: Array, stride: int
+) -> bool:
+    """Each lane is one feature. Nothing is packed, so one row meets many at memory speed."""
+    height, width = x.shape[1], y.shape[1]
+    doubt = False
+    for matrix in range(x.shape[0]):
+        for outer in range(max(height, width)):  # The longer side is read only once.
+            for inner in range(min(height, width)):
+                i = matrix * height + (outer if height > width else inner)
+                j = inner if height > width else outer
+                total = pair_total(step, p, x, i, y, matrix * width + j, None)
+                result, doubtful = _finish(step, total, p, least)
+                out[i * stride + j] = simd.lane(result, 0)
+                doubt |= doubtful
+    return doubt
+
+
+@jit
+def rescale_doubtful(
+    largest: Largest, power: Power, p: float, x: Array, y: Array, out: Array, stride: int
+) -> None:
+    """Measures the DOUBTFUL entries again, in units of each pair's largest difference."""
+    height, width, n = x.shape[1], y.shape[1], simd.lanes(x, 4)
+    for i in range(x.shape[0] * height):
+        for left in range(0, width, n):
+            if left + n <= width and not simd.any_lane(simd.load(out, i * stride + left, n) < 0):
+                continue
+            for column in range(left, min(left + n, width)):
+                if out[i * stride + column] < 0:
+                    j = i // height * width + column
+                    norm = pair_total(largest, p, x, i, y, j, None)
+                    if 0 < simd.lane(norm, 0) < np.inf:
+                        norm *= power.finish(pair_total(power, p, x, i, y, j, norm), p)
+                    out[i * stride + column] = simd.lane(norm, 0)

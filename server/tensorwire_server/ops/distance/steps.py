@@ -1,0 +1,193 @@
+"""What differs between metrics, as steps that the Numba kernels take as an argument.
+
+Each class of step is a Numba type of its own. So a kernel is compiled, and cached, once for each
+step that it is given, with the step's functions inlined. They all work on `simd` vectors.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import (
+    NativeValue,
+    lower_getattr_generic,
+    models,
+    register_model,
+    typeof_impl,
+    unbox,
+)
+
+from tensorwire_server.backends import simd
+from tensorwire_server.backends.jit import inline
+from tensorwire_server.ops.distance.power import power
+
+
+class Step:
+    """A distance is ``finish`` of a total, to which each pair of coordinates is added."""
+
+    @staticmethod
+    @inline
+    def merge(total: Any, other: Any) -> Any:
+        """Joins the totals of two runs of coordinates."""
+        return total + other
+
+    @staticmethod
+    @inline
+    def fold(total: Any) -> Any:
+        """Joins the lanes' totals, into every lane."""
+        return simd.splat(simd.sum_lanes(total), total)
+
+    @staticmethod
+    @inline
+    def finish(total: Any, p: float) -> Any:
+        return total
+
+
+class Product(Step):
+    """The result is p less the inner product: 0 for neg_dot, and 1 for the cosine of unit rows."""
+
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        return simd.fma(a, b, total)
+
+    @staticmethod
+    @inline
+    def finish(total: Any, p: float) -> Any:
+        return p - total if p == 0 else simd.minimum(2, simd.maximum(0, p - total))
+
+
+class Count(Step):
+    """It does not see NaN, which would nearly double its time. The caller looks for that."""
+
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        return total + simd.convert(a != b, total)
+
+
+class Absolute(Step):
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        return total + abs(a - b)
+
+    @staticmethod
+    @inline
+    def slope(difference: Any, weight: Any, distance: Any, p: float) -> tuple[Any, Any]:
+        """Two factors whose product is the weighted derivative, so that the caller can fuse it."""
+        signed = weight * simd.copysign(1, difference)
+        # A difference of zero or NaN is its own term.
+        return simd.select(abs(difference) > 0, signed, difference), simd.splat(1, weight)
+
+
+class Square(Step):
+    """The result is the p-th root of the sum of squares: 1 for sqeuclidean, or 2."""
+
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        difference = a - b
+        return simd.fma(difference, difference, total)
+
+    @staticmethod
+    @inline
+    def finish(total: Any, p: float) -> Any:
+        return simd.sqrt(total) if p == 2 else total
+
+    @staticmethod
+    @inline
+    def slope(difference: Any, weight: Any, distance: Any, p: float) -> tuple[Any, Any]:
+        """The weights already hold what is the same for all of a pair's coordinates."""
+        return difference, weight
+
+
+class Power(Step):
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        return total + power(abs(a - b), p)
+
+    @staticmethod
+    @inline
+    def finish(total: Any, p: float) -> Any:
+        return power(total, 1 / p)
+
+    @staticmethod
+    @inline
+    def slope(difference: Any, weight: Any, distance: Any, p: float) -> tuple[Any, Any]:
+        size = abs(difference)
+        if p < 1:
+            ratio = simd.select(size == 0, 0, distance / size)
+            weight = simd.select(size == 0, 0, weight)
+        else:
+            ratio = simd.minimum(1, size / distance)
+        return simd.copysign(power(ratio, abs(p - 1)), difference), weight
+
+
+class Whole(Power):
+    """A small whole p above 2, for which multiplying is several times as fast as `power`."""
+
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        size = abs(a - b)
+        square = size * size
+        factor = size if int(p) & 1 else square
+        if p > 4:
+            factor *= square
+        if p > 6:
+            factor *= square
+        return simd.fma(square, factor, total)
+
+
+class Largest(Step):
+    """Magnitudes are in the order of their bits, where NaN is largest of all, and so is kept."""
+
+    @staticmethod
+    @inline
+    def add(total: Any, a: Any, b: Any, p: float) -> Any:
+        return _larger(total, abs(a - b))
+
+    @staticmethod
+    @inline
+    def merge(total: Any, other: Any) -> Any:
+        return _larger(total, other)
+
+    @staticmethod
+    @inline
+    def fold(total: Any) -> Any:
+        bits = simd.to_bits(total)
+        return simd.bitcast(simd.splat(simd.max_lanes(bits), bits), total)
+
+    @staticmethod
+    @inline
+    def slope(difference: Any, weight: Any, distance: Any, p: float) -> tuple[Any, Any]:
+        tied = simd.convert(abs(difference) == distance, weight)
+        return simd.copysign(tied, difference), weight
+
+
+@inline
+def _larger(a: Any, b: Any) -> Any:
+    return simd.bitcast(simd.maximum(simd.to_bits(a), simd.to_bits(b)), a)
+
+
+class _StepType(types.Dummy):  # type: ignore[misc]
+    def __init__(self, step: type[Step]) -> None:
+        self.step = step
+        super().__init__(step.__name__)
+
+
+@infer_getattr
+class _StepFunctions(AttributeTemplate):  # type: ignore[misc]
+    key = _StepType
+
+    def generic_resolve(self, step_type: _StepType, name: str) -> Any:
+        return types.Dispatcher(getattr(step_type.step, name))
+
+
+# The type says it all, so a step and its functions have no value at run time.
+typeof_impl.register(Step)(lambda step, context: _StepType(type(step)))
+register_model(_StepType)(models.OpaqueModel)
+unbox(_StepType)(lambda step_type, step, c: NativeValue(c.context.get_dummy_value()))
+lower_getattr_generic(_StepType)(lambda context, *_: context.get_dummy_value())

@@ -1,0 +1,106 @@
+"""One tile of distances, from the register-blocked kernels."""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tensorwire_server.backends import simd
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.jit import jit
+from tensorwire_server.backends.operand import Array
+from tensorwire_server.ops.distance import micro, steps
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.distance.tile_on_numpy import rescaled_unit_rows
+
+_STEPS: dict[float, steps.Step] = {
+    0: steps.Count(),
+    1: steps.Absolute(),
+    2: steps.Square(),
+    **dict.fromkeys(range(3, 9), steps.Whole()),
+    math.inf: steps.Largest(),
+}
+# Past these, p and 1 / p leave the range of float32, and a p-norm no longer changes.
+_LEAST_P, _MOST_P = 1e-30, 1e30
+
+
+def step_for(metric: Metric) -> tuple[steps.Step, float]:
+    """The step, and the number that it takes as p."""
+    if not metric.of_differences:
+        return steps.Product(), float(metric.name == "cosine")
+    if metric.name == "sqeuclidean":
+        return steps.Square(), 1.0
+    return _STEPS.get(metric.p, steps.Power()), min(max(metric.p, _LEAST_P), _MOST_P)
+
+
+def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
+    if x.ndim != 3:
+        x, y = (rows.reshape(-1, *rows.shape[-2:]) for rows in (x, y))
+    if metric.name == "cosine":
+        x, y = unit_rows(ctx, x)[0], unit_rows(ctx, y)[0]
+    step, p = step_for(metric)
+    may_leave_range = metric.name == "minkowski" and metric.p not in (0, 1, math.inf)
+    least = _least_sum(x) if may_leave_range else 0.0
+    measure = micro.across_rows if _worth_packing(metric, x, y) else micro.along_rows
+    operands = x, y, *_flat(out)
+    if metric.p == 0 and not (np.isfinite(x).all() and np.isfinite(y).all()):
+        measure(steps.Largest(), p, least, *operands)
+        undefined = np.isnan(out)
+        measure(step, p, least, *operands)
+        out[undefined] = np.nan
+    elif measure(step, p, least, *operands):
+        micro.rescale_doubtful(steps.Largest(), steps.Power(), p, *operands)
+
+
+def _least_sum(like: Array) -> float:
+    """A term that underflows loses under tiny × eps, which is nothing beside a sum this large."""
+    info = np.finfo(like.dtype)
+    return float(info.tiny / info.eps)
+
+
+def _flat(out: Array) -> tuple[Array, int]:
+    """All that lies from the first entry of ``out`` to its last, and the length of a row there."""
+    if out.flags.c_contiguous:
+        return out.reshape(-1), out.shape[-1]
+    rows = out.reshape(-1, out.shape[-1])
+    stride = rows.strides[0] // out.itemsize
+    return as_strided(out, ((len(rows) - 1) * stride + out.shape[-1],), (out.itemsize,)), stride
+
+
+def _worth_packing(metric: Metric, x: Array, y: Array) -> bool:
+    """Compares rough cycle counts of the two kernels."""
+    (_, height, features), width = x.shape, y.shape[1]
+    n = micro.TILE_REGISTERS * simd.REGISTER_BYTES // x.itemsize
+    tiles = -(-height // micro.TILE_ROWS) * -(-width // n)
+    across = tiles * (5 * (features + 1) * metric.cost + 30) + -(-width // n) * n * features / 2
+    along = height * width * (2 * (-(-features // n) + 1) * metric.cost + 16)
+    return bool(across < along and n * features <= 1 << 21)
+
+
+def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:
+    units, lengths = np.empty_like(rows), np.empty((*rows.shape[:-1], 1))
+    block = rows.reshape(1, -1, rows.shape[-1])
+    if _normalise(steps.Product(), _least_sum(rows), block, units.reshape(-1), lengths.reshape(-1)):
+        doubtful = lengths[..., 0] == micro.DOUBTFUL
+        units[doubtful], lengths[doubtful] = rescaled_unit_rows(rows[doubtful])
+    return units, lengths
+
+
+@jit
+def _normalise(
+    product: steps.Product, least: float, rows: Array, units: Array, lengths: Array
+) -> bool:
+    """Leaves out the rows whose squares may have left the range, and says if there were any."""
+    features, n = rows.shape[2], simd.lanes(rows)
+    doubt = False
+    for row in range(len(lengths)):
+        squares = simd.lane(micro.pair_total(product, 0.0, rows, row, rows, row, None), 0)
+        if not least <= squares < np.inf:
+            lengths[row], doubt = micro.DOUBTFUL, True
+            continue
+        lengths[row] = math.sqrt(np.float64(squares))
+        scale, end = 1 / lengths[row], (row + 1) * features
+        for at in range(row * features, end, n):
+            # What spills over into the next row is overwritten in its turn.
+            micro.put(units, at, units.size - at, micro.get(rows, at, units.size - at) * scale)
+    return doubt
