@@ -32,10 +32,12 @@ class Tiling:
     A tile is a part of one matrix, or a run of whole matrices.
     """
 
-    def __init__(self, shape: Shape, features: int, pairs: int) -> None:
+    def __init__(
+        self, shape: Shape, features: int, pairs: int, block_elements: int = BLOCK_ELEMENTS
+    ) -> None:
         *batch, height, width = self.shape = shape
         pairs = max(pairs, 1)
-        block_rows = max(BLOCK_ELEMENTS // max(features, 1), 1)
+        block_rows = max(block_elements // max(features, 1), 1)
         band = max(min(math.isqrt(pairs), _BAND), pairs // min(width, block_rows))
         rows = _cut(height, min(band, block_rows))
         columns = _cut(width, min(pairs // rows, block_rows))
