@@ -26,7 +26,7 @@ def op_command(function: Callable[..., None]) -> click.Command:
     """``function`` takes a `Job`, and then its own arguments and options."""
 
     def run(server: Server, inputs: Inputs, output: Output, **own: Any) -> None:
-        function(Job(server, inputs, output), **own)
+        function(job=Job(server, inputs, output), **own)
 
     vars(run)["__click_params__"] = vars(function).get("__click_params__", [])
     declare = click.command(function.__name__.replace("_", "-"), cls=Command, help=function.__doc__)

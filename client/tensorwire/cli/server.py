@@ -4,7 +4,7 @@ import functools
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import tensorwire
 from tensorwire.cli import progress
 from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import Array, StoredTensor
 
 Tensor = Array | StoredTensor
@@ -110,10 +111,12 @@ class Server:
                 raise CommandError(
                     f"@{tensor.name} changed while it was in use; run the command again"
                 )
-        elif self.private:
-            yield self.transfer("put", f"operand-{secrets.token_hex(8)}", tensor, persistent=False)
-        else:
-            yield tensor
+            return
+        if self.private:
+            with suppress(FailedPreconditionError):  # With TENSORWIRE_READ_ONLY it stores nothing.
+                name = f"operand-{secrets.token_hex(8)}"
+                tensor = self.transfer("put", name, tensor, persistent=False)
+        yield tensor
 
 
 def _flag(name: str, text: str, **settings: Any) -> Flag:

@@ -9,7 +9,8 @@ from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.tables.options import TableOptions
 from tensorwire.cli.tables.records import Record, is_value
 
-_YEARS = range(1900, 2100)
+_YEAR = re.compile(r"(19|20)\d\d")
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,17 @@ def find(sample: list[Record], delimiter: str, options: TableOptions, source: st
 def _first_row(sample: list[Record], header: bool | None) -> int:
     if header is not None:
         return int(header)
-    widths = Counter(record.filled for record in sample[len(sample) // 2 :] if record.has_value)
-    usual = max(widths, key=widths.__getitem__, default=None)
-    for start, record in enumerate(sample):
-        if record.has_value and (record.filled == usual or is_value(record.cells[0])):
-            # A title may hold a number only if a header follows. Otherwise it is a ragged row.
-            while start and sample[start - 1].has_value:
+    patterns = [tuple(map(is_value, record.cells[: record.filled])) for record in sample]
+    counts = Counter(filter(any, patterns[len(patterns) // 2 :]))
+    usual = max(counts, key=counts.__getitem__, default=None)
+    for start, pattern in enumerate(patterns):
+        mostly_values = sum(pattern) > max(len(pattern) / 2, 1)
+        if pattern == usual or mostly_values or (usual is None and any(pattern)):
+            # A title may hold a number only if a header follows. Otherwise it is a faulty row.
+            while start and any(patterns[start - 1]):
                 start -= 1
             return start
-    return next((start for start, record in enumerate(sample) if record.has_value), len(sample))
+    return len(sample)
 
 
 def _refuse_numbered_header(above: list[Record], rows: list[Record]) -> None:
@@ -82,15 +85,23 @@ def _refuse_numbered_header(above: list[Record], rows: list[Record]) -> None:
     cells = [cell for cell in first.cells if is_value(cell)]
     if (above and above[-1].filled >= first.filled) or len(cells) < 2:
         return
-    if not all(re.fullmatch("[0-9]{1,4}", cell) for cell in cells):
-        return
-    numbers = [int(cell) for cell in cells]
-    counts_up = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    fractions = any(re.search(r"\d[.,]\d", cell) for row in rows for cell in row.cells)
-    if counts_up and (numbers[0] in _YEARS or (numbers[0] == 0 and fractions)):
+    later = [cell for row in rows[1:] for cell in row.cells if is_value(cell)]
+    counted = cells == [str(number) for number in range(len(cells))]
+    if (counted and not all(cell.lstrip("-").isdigit() for cell in later)) or (
+        all(map(_YEAR.fullmatch, cells)) and not all(map(_YEAR.fullmatch, later))
+    ):
         raise CommandError(
             f"line {first.line} ({cells[0]}, {cells[1]}, ...) may be a header or a row; "
             "pass --header or --no-header"
+        )
+
+
+def refuse_totals(last: Record) -> None:
+    """With its label left out by ``--columns``, a row of totals would pass for data."""
+    if label := next(filter(_TOTALS.fullmatch, last.cells), None):
+        raise CommandError(
+            f"line {last.line}: {quoted(label)} looks like a row of totals; remove it, "
+            "or change the label if it is data"
         )
 
 

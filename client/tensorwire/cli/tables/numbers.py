@@ -26,7 +26,7 @@ class Numbers:
     def of(self, row: Record) -> list[float]:
         layout = self._layout
         if len(row.cells) < layout.width or row.filled > layout.width:
-            count = min(len(row.cells), row.filled) if row.filled > layout.width else len(row.cells)
+            count = row.filled if row.filled > layout.width else len(row.cells)
             raise CommandError(
                 f"line {row.line}, column {min(count, layout.width) + 1}: the row has {count} "
                 f"cell{'s' * (count != 1)}, but line {layout.model.line} has {layout.width}"

@@ -29,5 +29,6 @@ def read_table(text: Iterable[str], options: TableOptions, source: str) -> Table
     for row in itertools.chain(sample[found.start :], rows):
         values.extend(numbers.of(row))
     numbers.finish()
+    layout.refuse_totals(row)
     names = [found.names[index] for index in found.columns] if found.names else []
     return Table(np.frombuffer(values).reshape(-1, len(found.columns)), names)

@@ -34,10 +34,6 @@ class Record(NamedTuple):
             count -= 1
         return count
 
-    @property
-    def has_value(self) -> bool:
-        return any(map(is_value, self.cells))
-
 
 def is_value(cell: str) -> bool:
     return _VALUE.fullmatch(cell) is not None
@@ -51,7 +47,7 @@ def split(text: Iterable[str], options: TableOptions) -> tuple[str, Iterator[Rec
     for number, line in lines:
         sample.append((number, line))
         if not line.lstrip().startswith("#") and re.search(r"\d", line):
-            evidence.append(_QUOTED.sub("q", _TRAILING_COMMENT.sub("", line)).strip())
+            evidence.append(_QUOTED.sub("q", _TRAILING_COMMENT.sub("", line)))
         if len(evidence) == SAMPLE_LINES:
             break
     delimiter = DELIMITERS[options.delimiter] if options.delimiter else _delimiter(evidence)
@@ -62,10 +58,13 @@ def _delimiter(lines: list[str]) -> str:
     rows = lines[(len(lines) - 1) // 2 :]  # The later half, which is past any title.
     if any(map(_SPACED_DECIMAL_COMMAS.fullmatch, rows)):
         return " "
-    for delimiter in DELIMITERS.values():
-        if 2 * sum(delimiter in row for row in rows) >= max(len(rows), 1):
-            return delimiter
-    return ";"  # One column, which no delimiter splits.
+    common = (
+        d for d in DELIMITERS.values() if 2 * sum(d in row.strip() for row in rows) >= len(rows)
+    )
+    delimiter = next(common, "\t")  # With none there is one column, which a tab does not split.
+    uneven_tabs = len({row.count("\t") for row in rows}) > 1
+    even_words = len({len(row.split()) for row in rows}) == 1
+    return " " if delimiter == "\t" and uneven_tabs and even_words else delimiter
 
 
 def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[Record]:

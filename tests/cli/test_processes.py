@@ -1,0 +1,133 @@
+"""The command as a process: on a terminal, interrupted, and against secured servers."""
+
+import contextlib
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+import trustme
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+COMMAND = [sys.executable, "-m", "tensorwire.cli"]
+PATIENCE = 60
+MANUAL = Path(__file__).parents[2] / "docs" / "command-line.md"
+
+
+@contextlib.contextmanager
+def running(*arguments, **options):
+    with subprocess.Popen(*arguments, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(terminal, pattern):
+    seen, deadline = "", time.monotonic() + PATIENCE
+    while not re.search(pattern, seen):
+        assert select.select([terminal], [], [], max(deadline - time.monotonic(), 0))[0], seen
+        seen += os.read(terminal, 4096).decode(errors="replace")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_long_job_shows_a_bar_and_stops_without_a_trace(files, stop, rng):
+    np.save("x.npy", rng.standard_normal((20_000, 1), np.float32))
+    Path("d.csv").write_text("the old result")
+    # Small blocks, so that there is progress to show at once, however slow the machine.
+    small_blocks = (
+        "import sys; from tensorwire.cli import distances, main;"
+        "distances.BLOCK_DISTANCES = 20_000; sys.exit(main())"
+    )
+    terminal, far_end = pty.openpty()
+    termios.tcsetwinsize(far_end, (24, 100))
+    arguments = [sys.executable, "-c", small_blocks, "cdist", "x.npy", "-o", "d.csv"]
+    with os.fdopen(terminal), running(arguments, stdout=far_end, stderr=far_end) as process:
+        os.close(far_end)
+        read_until(terminal, r"cdist: +\d+%.*/400M")
+        (server,) = psutil.Process(process.pid).children()
+        process.send_signal(stop)
+        assert process.wait(PATIENCE) == 128 + stop
+    assert not server.is_running()
+    assert files() == ["d.csv", "x.npy"]
+    assert Path("d.csv").read_text() == "the old result"
+
+
+def test_a_pipe_gets_no_bar_and_may_close_early(served, rng):
+    np.save("x.npy", rng.standard_normal((500, 1), np.float32))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with running([*COMMAND, "cdist", "x.npy"], **pipes) as process:
+        assert process.stdout.readline().startswith(b"0.0,")
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_a_token_and_client_certificates(cli, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.pem")
+    for name in ("localhost", "client"):
+        authority.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(f"{name}.pem")
+    Path("token").write_text("open-sesame\r\n")
+    flags = "--listen 127.0.0.1:0 --token-file token --tls-client-ca ca.pem"
+    flags += " --tls-cert localhost.pem --tls-key localhost.pem"
+    server = [sys.executable, "-m", "tensorwire_server", *flags.split()]
+    with running(server, stderr=subprocess.PIPE, text=True) as process:
+        lines = (re.search(r"127\.0\.0\.1:([1-9]\d*)", line) for line in process.stderr)
+        monkeypatch.setenv("TENSORWIRE_SERVER", f"localhost:{next(filter(None, lines))[1]}")
+        tls = "--tls-ca ca.pem --tls-client-cert client.pem --tls-client-key client.pem"
+        assert "backend: numpy" in cli.ok(f"info {tls} --token-file token")
+        assert cli.ok(f"health {tls}") == "SERVING\n"
+        assert "token" in cli.error(f"info {tls}")
+        assert "no answer from the server at localhost" in cli.error("health --tls-ca ca.pem")
+        monkeypatch.setenv("TENSORWIRE_TOKEN", "open-sesame")
+        assert "backend: numpy" in cli.ok(f"info {tls}")
+        assert cli.error("info --tls-ca gone.pem") == "gone.pem: No such file or directory"
+
+
+def test_health_follows_the_servers_variables_and_passes_only_when_serving(cli, monkeypatch):
+    service, server = health.HealthServicer(), grpc.server(ThreadPoolExecutor(1))
+    health_pb2_grpc.add_HealthServicer_to_server(service, server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            monkeypatch.setenv("TENSORWIRE_LISTEN", f"0.0.0.0:{port}")
+            assert cli.ok("health") == "SERVING\n"
+            monkeypatch.setenv("TENSORWIRE_LISTEN", f"unix:{folder}/nobody")
+            assert cli.error("health").startswith(f"no answer from the server at unix:{folder}")
+            monkeypatch.setenv("TENSORWIRE_HEALTH_LISTEN", f"127.0.0.1:{port}")
+            service.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+            assert cli.error("health --tls") == f"the server at 127.0.0.1:{port} is NOT_SERVING"
+        finally:
+            server.stop(None).wait()
+
+
+def test_the_manual_runs_and_shows_true_output(served):
+    """A ``text`` block is what the ``sh`` block above it prints into a pipe."""
+    blocks = re.findall(
+        r"```sh\n(.*?)```(?:\n\n```text\n(.*?)```)?", MANUAL.read_text("utf-8"), re.S
+    )
+    assert any(shown for _, shown in blocks)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for script, shown in blocks:
+        done = subprocess.run(
+            ["sh", "-ec", script],
+            env=os.environ | {"PATH": path},
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+        assert done.returncode == 0, done.stderr
+        assert not shown or done.stdout == shown

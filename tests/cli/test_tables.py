@@ -1,0 +1,174 @@
+"""Text tables as people save them: the right values, or a message with the place and the fix."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorwire.cli.inputs import Inputs
+from tensorwire.cli.problem import CommandError
+from tensorwire.cli.tables.records import SAMPLE_LINES
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*read as a title and a header")
+
+POINTS = [[500012.25, -4200031.123456], [3.0, 0.5]]
+CLEAN = "500012.25,-4200031.123456\n3,0.5\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SPACED = CLEAN.replace(",", " ")
+
+
+def read(text, **options):
+    Path("t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Inputs(**options).read("t.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.strip(),
+        "east,north\n" + CLEAN,
+        "x1,x2\n" + CLEAN,
+        "\ufeff" + CLEAN,
+        "\ufeffÖst,Nord\r\n" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("-", "−"),
+        CLEAN.replace("0.5", "+5E-1"),
+        GERMAN,
+        "sep=;\neast, in m;north, in m\n" + GERMAN,
+        GERMAN.replace(";", "\t"),
+        GERMAN.replace(";", " "),
+        SPACED,
+        "  500012.25   -4200031.123456\n      3 \t 0.5  \n",
+        '"east","north"\n"500012.25","-4200031.123456"\n"3","0.5"\n',
+        '"500012,25","-4200031,123456"\n3,"0,5"\n',
+        '"east\n(m)","north\n(m)"\n' + CLEAN,
+        "\n500012.25,-4200031.123456\n\n   \n,\n3,0.5\n,\n\n",
+        '# made 2026-01-05; 5" grid\n500012.25,-4200031.123456 # first\n#7,8\n  #gap\n3,0.5\n',
+        "# east north\n" + SPACED,
+        "Survey\n" + CLEAN,
+        "Survey of 2026, north field\n\neast,north\n" + CLEAN,
+        "Survey,2026\n2026-01-05,\neast,north\n" + CLEAN,
+        "Survey 2026\neast north\n" + SPACED,
+        "Survey of the north field\neast (m) north (m)\n" + SPACED,
+        "east,north\nm,m\n" + CLEAN,
+    ],
+)
+def test_every_spelling_gives_the_same_float64_values(text):
+    values = read(text)
+    assert values.dtype == np.float64
+    assert values.tolist() == POINTS
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("1.234\n2.345\n", {}, [[1.234], [2.345]]),
+        ("height\n1.5\n-2\n", {}, [[1.5], [-2]]),
+        ('"1,5"\n2\n', {}, [[1.5], [2]]),
+        ("1,2,3", {}, [[1, 2, 3]]),
+        ("0,1,2\n3,4,5\n", {}, [[0, 1, 2], [3, 4, 5]]),
+        ("NaN,inf\n-Infinity,1\n", {}, [[np.nan, np.inf], [-np.inf, 1]]),
+        ("1,234;2,345\n", {}, [[1.234, 2.345]]),
+        ("1,234\t2\n0,5\t3\n", {}, [[1.234, 2], [0.5, 3]]),
+        ("1,234\t2\n", {"decimal": "comma"}, [[1.234, 2]]),
+        ("1.234;2\n", {"decimal": "point"}, [[1.234, 2]]),
+        ("h\n1,5\n2,5\n", {"delimiter": "semicolon"}, [[1.5], [2.5]]),
+        ("h\n1,5\n2,5\n", {"delimiter": "comma"}, [[1, 5], [2, 5]]),
+        ("0,1\n0.5,2\n", {"header": True}, [[0.5, 2]]),
+        ("0,1\n0.5,2\n", {"header": False}, [[0, 1], [0.5, 2]]),
+        ("2 points\n1 2\n", {"skip_lines": 1}, [[1, 2]]),
+        ("Öst\tb\n1\t2\n".encode("utf-16"), {"encoding": "utf-16"}, [[1, 2]]),
+        (",a,b\n0,1.5,2\n", {"columns": "2-"}, [[1.5, 2]]),
+        ('town,X,y\n"Elm, upper",1,2\nOak,3,4\n', {"columns": "y, x"}, [[2, 1], [4, 3]]),
+        ("Elm,1,2,\nOak,3,4,windy\n", {"columns": "2-3"}, [[1, 2], [3, 4]]),
+        ("town,x,y\n,m,m\nElm,1,2\n", {"columns": "x,y"}, [[1, 2]]),
+        ('n,x\n"two\n# lines",1\nb,2\n', {"columns": "x"}, [[1], [2]]),
+        ("c,x\nred,1\n#ff0000,2\nShop #3,3\n", {"columns": "x"}, [[1], [2], [3]]),
+    ],
+)
+def test_small_cases_and_options(text, options, expected):
+    np.testing.assert_array_equal(read(text, **options), np.array(expected, float), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("town,x\nElm,1\n", {}, "line 2, column 1 ('town'): 'Elm' is not a number; * --columns"),
+        ("x,y\n\n# note\n1,2\n3,\n", {}, "line 5, column 2 ('y') is empty"),
+        ("1,,3\n4,5,6\n", {}, "line 1, column 2 is empty"),
+        ("1\t\t3\n4\t5\t\n", {}, "line 1, column 2 is empty"),
+        ("1,2,\n4,5,6\n", {}, "line 1, column 3 is empty"),
+        ("1,2,3\n4,5\n", {}, "line 2, column 3: the row has 2 cells, but line 1 has 3"),
+        ("1,2\n3,4,5\n6,7,8\n", {}, "line 2, column 3: the row has 3 cells, but line 1 has 2"),
+        ("x,y\n1,5,2,5\n", {}, "line 2, column 3: the row has 4 cells, but line 1 has 2"),
+        ("Elm,1\nOak,2,3\nAsh,4,5\n", {"columns": "2"}, "line 2, column 3: the row has 3 cells"),
+        # A faulty row is never taken for a header, a title or a comment.
+        ("about 3,4\n5,6\n", {}, "line 1, column 1: 'about 3' is not a number"),
+        ("x,y\nn/a,n/a\n5,6\n", {}, "line 2, column 1 ('x'): 'n/a' is not a number"),
+        ("1,2\nx,y\n5,6\n7,8\n", {}, "line 2, column 1: 'x' is not a number"),
+        ("1,2\nx,y,z\n5,6,7\n5,6,7\n", {}, "line 2, column 3: the row has 3 cells"),
+        ("1,2\n#N/A,4\n", {}, "line 2, column 1: '#N/A' is not a number"),
+        ("1\n#N/A\n#DIV/0!\n", {}, "line 2, column 1: '#N/A' is not a number"),
+        ("#DIV/0!\n1\n", {}, "line 1, column 1: '#DIV/0!' is not a number"),
+        ('"1,234.5","2,345.5"\n1,2\n', {}, "line 1, column 1: * without thousands separators"),
+        ("1_0,2\n", {}, "line 1, column 1: '1_0' is not a number"),
+        ("1,2\n3\x00,4\n", {}, r"line 2, column 1: '3\x00' is not a number"),
+        ('1,2\n"3,4\n5,6\n', {}, "line 2: its quotes cannot be read"),
+        # What could be read in two ways.
+        ("1,234\t2\n", {}, "line 1, column 1: '1,234' may have * pass --decimal comma"),
+        ("1.234;2\n", {}, "line 1, column 1: '1.234' may have * pass --decimal point"),
+        ("1,5;2\n3;1.000\n", {}, "line 2, column 2: '1.000' has a point, but * is a comma"),
+        ("1.5;2\n", {"decimal": "comma"}, "line 1, column 1: '1.5' has a point"),
+        ("height\n1,5\n2,25\n", {}, "line 2: '1,5' may be two columns or a decimal comma"),
+        ("0,1,2\n0.5,1.5,2.5\n", {}, "line 1 (0, 1, ...) may be a header or a row"),
+        ("town,2019,2021\nElm,5,6\n", {"columns": "2-3"}, "line 1 (2019, 2021, ...) may be"),
+        (",a,b\n0,1.5,2\n", {}, "line 1, column 1 has no name* --columns 2-3"),
+        ("t,x\nElm,1\nTotal,1\n", {"columns": "x"}, "line 3: 'Total' looks like a row of totals"),
+        ("x,y\n1,2\n", {"columns": "z"}, "no column is named 'z'; its header has 'x', 'y'"),
+        ("1,2\n", {"columns": "z"}, "no column is named 'z'; it has no header"),
+        ("x,x\n1,2\n", {"columns": "x"}, "2 columns are named 'x'"),
+        ("1,2\n", {"columns": "0"}, "--columns 0 is not within its columns, 1 to 2"),
+        ("1,2\n", {"columns": "2-3"}, "--columns 2-3 is not within"),
+        ("", {}, "it holds no row of numbers"),
+        ("x,y\n", {}, "it holds no row of numbers"),
+        ("Öst\n1\n".encode("cp1252"), {}, "it is not UTF-8 text; * --encoding"),
+        ("x\n1\n".encode("utf-16"), {}, "it is not UTF-8 text; * --encoding"),
+    ],
+)
+def test_refusals_name_the_file_the_place_and_the_fix(text, options, message):
+    pattern = ".*".join(map(re.escape, f"t.csv: {message}".split("*")))
+    with pytest.raises(CommandError, match=f"^{pattern}"):
+        read(text, **options)
+
+
+def test_rows_past_the_sample_keep_every_digit_and_their_line_numbers(rng):
+    values = rng.standard_normal((3 * SAMPLE_LINES, 3)) * 10.0 ** rng.integers(-30, 30, 3)
+    text = "a;b;c\n" + "".join(";".join(map(repr, row)) + "\n" for row in values.tolist())
+    np.testing.assert_array_equal(read(text.replace(".", ",")), values)
+    with pytest.raises(CommandError, match=f"line {len(values) + 2}, column 2"):
+        read(text + "1;;3\n")
+
+
+def test_more_than_a_header_above_the_rows_is_noted():
+    with pytest.warns(UserWarning, match="t.csv: the rows start at line 3"):
+        read("x,y\nnone yet,unknown\n1,2\n")
+
+
+def test_two_tables_with_their_columns_in_different_orders_need_names():
+    Path("a.csv").write_text("x,y\n1,2\n")
+    Path("b.csv").write_text("Y,X\n2,1\n")
+    inputs = Inputs()
+    inputs.read("a.csv")
+    with pytest.raises(
+        CommandError, match=r"b\.csv: it has the columns of a\.csv in another order"
+    ):
+        inputs.read("b.csv")
+    named = Inputs(columns="x,y")
+    assert named.read("a.csv").tolist() == named.read("b.csv").tolist() == [[1, 2]]
