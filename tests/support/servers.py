@@ -23,8 +23,8 @@ def clean_environment(**variables):
     return kept | variables
 
 
-def server_command(*flags):
-    return [sys.executable, "-m", "tensorwire_server", *map(str, flags)]
+def server_command(*flags, module="tensorwire_server"):
+    return [sys.executable, "-m", module, *map(str, flags)]
 
 
 class Server:
@@ -33,9 +33,11 @@ class Server:
     The default back end is ``numpy``, which starts fastest.
     """
 
+    module = "tensorwire_server"
+
     def __init__(self, *flags, listen="127.0.0.1:0", backend="numpy", env=None, **popen):
         self.process = subprocess.Popen(
-            server_command("--listen", listen, "--backend", backend, *flags),
+            server_command("--listen", listen, "--backend", backend, *flags, module=self.module),
             env=clean_environment(**(env or {})),
             stderr=subprocess.PIPE,
             text=True,
