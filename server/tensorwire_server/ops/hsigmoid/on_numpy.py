@@ -54,6 +54,7 @@ def follow_paths(
     z = signs * logits.clip(-clip, clip)
     loss[...] = np.where(steps.nodes < 0, padding, softplus(z)).sum(axis=1)
     if slopes is not None and dx is not None:
-        slopes[...] = signs * np.exp(-softplus(-z)) * (1 if grad is None else grad[:, None])
+        sigmoid = np.exp(np.minimum(z, 0)) / (1 + np.exp(-np.abs(z)))
+        slopes[...] = signs * sigmoid * (1 if grad is None else grad[:, None])
         dx[...] = 0
         bit_code.add_rows(ctx, steps, weight, slopes, dx)

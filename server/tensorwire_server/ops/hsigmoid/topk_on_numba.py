@@ -123,11 +123,10 @@ def _offer(best: Array, labels: Array, i: int, score: float, label: int) -> None
     if _loses(score, label, best[i, 0], labels[i, 0]):
         return
     hole, k = 0, best.shape[1]
-    while (worse := 2 * hole + 1) < k:
-        if worse + 1 < k:
-            worse += _loses(
-                best[i, worse + 1], labels[i, worse + 1], best[i, worse], labels[i, worse]
-            )
+    while 2 * hole + 1 < k:
+        left, right = 2 * hole + 1, min(2 * hole + 2, k - 1)
+        swap = _loses(best[i, right], labels[i, right], best[i, left], labels[i, left])
+        worse = right if swap else left
         if _loses(score, label, best[i, worse], labels[i, worse]):
             break
         best[i, hole], labels[i, hole] = best[i, worse], labels[i, worse]
