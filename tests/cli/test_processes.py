@@ -21,6 +21,8 @@ import pytest
 import trustme
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from tensorwire.cli import progress
+
 COMMAND = [sys.executable, "-m", "tensorwire.cli"]
 PATIENCE = 60
 MANUAL = Path(__file__).parents[2] / "docs" / "command-line.md"
@@ -65,7 +67,16 @@ def test_a_long_job_shows_a_bar_and_stops_without_a_trace(files, stop, rng):
     assert Path("d.csv").read_text() == "the old result"
 
 
-def test_a_pipe_gets_no_bar_and_may_close_early(served, rng):
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_gets_a_bar(cli, served, monkeypatch, terminal):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    np.save("x.npy", np.ones(3))
+    status, _, err = cli.call("put x x.npy")
+    assert (status, "put: " in err, bool(err)) == (0, terminal, terminal)
+
+
+def test_a_pipe_may_close_early_without_a_message(served, rng):
     np.save("x.npy", rng.standard_normal((500, 1), np.float32))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with running([*COMMAND, "cdist", "x.npy"], **pipes) as process:

@@ -120,7 +120,7 @@ def test_small_cases_and_options(text, options, expected):
         ('"1,234.5","2,345.5"\n1,2\n', {}, "line 1, column 1: * without thousands separators"),
         ("1_0,2\n", {}, "line 1, column 1: '1_0' is not a number"),
         ("1,2\n3\x00,4\n", {}, r"line 2, column 1: '3\x00' is not a number"),
-        ('1,2\n"3,4\n5,6\n', {}, "line 2: its quotes cannot be read"),
+        ('1,2\n"3,4\n5,6\n', {}, "line 2: it cannot be split into cells * check its quotes"),
         # What could be read in two ways.
         ("1,234\t2\n", {}, "line 1, column 1: '1,234' may have * pass --decimal comma"),
         ("1.234;2\n", {}, "line 1, column 1: '1.234' may have * pass --decimal point"),

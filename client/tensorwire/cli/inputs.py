@@ -39,7 +39,7 @@ class Inputs:
         named = _MEMBER.fullmatch(argument)
         path, member = (Path(named[1]), named[2]) if named else (Path(argument), None)
         if argument != "-" and not path.exists():
-            hint = "" if path.suffix else f"; a stored tensor is written @{argument}"
+            hint = f"; a stored tensor is written @{argument}" if argument.isidentifier() else ""
             raise CommandError(f"{path}: no such file{hint}")
         kind = path.suffix.lower()
         try:

@@ -71,7 +71,7 @@ def show(lines: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         cells = (cell.rjust(width) for cell, width in zip(line, widths, strict=True))
-        click.secho(GAP.join(cells), bold=number == 0 or None)
+        click.echo(GAP.join(cells) if number else click.style(GAP.join(cells), bold=True))
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

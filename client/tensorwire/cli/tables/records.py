@@ -81,7 +81,9 @@ def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[Recor
         try:
             cells = [cell.strip() for cell in next(reader)]
         except csv.Error as error:
-            raise CommandError(f"line {number}: its quotes cannot be read ({error})") from None
+            raise CommandError(
+                f"line {number}: it cannot be split into cells ({error}); check its quotes"
+            ) from None
         if any(cells):
             yield Record(number, cells)
 
