@@ -11,7 +11,7 @@ def duration(seconds):
 def times(ratio):
     if ratio is None:
         return NONE
-    return f"{ratio:.0f}×" if ratio >= 100 else f"{ratio:#.3g}×"
+    return f"{ratio:.{0 if ratio >= 100 else 1 if ratio >= 10 else 2}f}×"
 
 
 def error(value):

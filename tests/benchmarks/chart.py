@@ -1,4 +1,4 @@
-"""Draws the README's chart: our speed as a multiple of the peer's, one bar per workload."""
+"""Draws the README's chart: our speed as a multiple of the fastest peer's, one bar per workload."""
 
 from tests.benchmarks import cells
 
@@ -11,9 +11,9 @@ def draw(rows, device, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    raced = [(workload, row) for workload, row in rows if row.ratio(workload)]
+    raced = [(workload, row) for workload, row in rows if row.peers]
     shown = [pair for pair in raced if pair[0].chart] or [pair for pair in raced if pair[0].target]
-    ratios = [row.ratio(workload) for workload, row in shown]
+    ratios = [row.lead() for _, row in shown]
 
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(shown)), layout="constrained")
     axes = figure.subplots()
@@ -25,8 +25,8 @@ def draw(rows, device, path):
         height=0.65,
         color=[AHEAD if ratio >= 1 else BEHIND for ratio in ratios],
     )
-    for position, ((workload, row), ratio) in enumerate(zip(shown, ratios, strict=True)):
-        label = f"{cells.times(ratio)} {row.rival(workload)}"
+    for position, ((_, row), ratio) in enumerate(zip(shown, ratios, strict=True)):
+        label = f"{cells.times(ratio)} {row.fastest()}"
         axes.text(max(ratio, 1) * 1.05, position, label, va="center", fontsize=9, color=INK)
     axes.axvline(1, color=INK, linewidth=1)
     axes.set_xscale("log")

@@ -45,10 +45,10 @@ def ours(workload, d, on, cleanup):
         for name in workload.stored:
             setattr(mine, name, ops.put(name, getattr(d, name)))
     elif on == "gpu":
-        from tests.cuda.backends import cuda_backend
+        from tensorwire_server.backends.cuda.cupy_backend import CupyBackend
 
         arrays = [value for value in vars(d).values() if isinstance(value, np.ndarray)]
-        ops, meter = Kernels(cuda_backend("gpu"), arrays), GpuMeter()
+        ops, meter = Kernels(CupyBackend(THREADS), arrays), GpuMeter()
     else:
         from threadpoolctl import threadpool_limits
 

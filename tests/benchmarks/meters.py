@@ -53,19 +53,22 @@ class GpuMeter:
         start, end = cuda.Event(), cuda.Event()
         cuda.Device().synchronize()
         start.record()
-        call()
-        cuda.Device().synchronize()  # The call may have worked on a stream of its own.
+        call()  # The default stream, which has the events, waits for the streams that it uses.
         end.record()
         end.synchronize()
         return cuda.get_elapsed_time(start, end) / 1000
 
     def peak(self, call):
-        """How far CuPy's pool grows during the call."""
-        pool = self._cupy.get_default_memory_pool()
-        pool.free_all_blocks()
-        before = pool.total_bytes()
+        """How far the use of the driver's pool rises, which the back end allocates from."""
+        runtime = self._cupy.cuda.runtime
+        if not runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, 0):
+            return None
+        pool = runtime.deviceGetMemPool(0)
+        runtime.deviceSynchronize()
+        runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrUsedMemHigh, 0)
+        before = runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrUsedMemCurrent)
         call()
-        return pool.total_bytes() - before
+        return runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrUsedMemHigh) - before
 
 
 def _reset_peak(pid):

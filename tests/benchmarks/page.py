@@ -61,16 +61,16 @@ def write(workloads, results, folder):
 
 
 def _summary(rows):
-    raced = [(w, ratio) for w, row in rows if (ratio := row.ratio(w)) is not None]
+    raced = [(w, ratio) for w, row in rows if (ratio := row.lead()) is not None]
     judged = [(w, met) for w, row in rows if (met := row.met(w)) is not None]
     lost = [f"{workload.name} ({cells.times(ratio)})" for workload, ratio in raced if ratio < 1]
     missed = [workload.name for workload, met in judged if not met]
     yield (
-        f"Tensorwire is faster than the peer in {len(raced) - len(lost)} of {len(raced)} rows, "
+        f"Tensorwire is faster than every peer in {len(raced) - len(lost)} of {len(raced)} rows, "
         f"and meets {len(judged) - len(missed)} of {len(judged)} targets."
     )
     if lost:
-        yield f"Slower than the peer: {'; '.join(lost)}."
+        yield f"Slower than a peer: {'; '.join(lost)}."
     if missed:
         yield f"Short of the target: {'; '.join(missed)}."
 
@@ -94,7 +94,7 @@ def _sections(rows):
 def _remote_calls(rows):
     lines = []
     for workload, row in rows:
-        if row.remote and (rival := row.rival(workload)):
+        if row.remote and (rival := row.fastest()):
             peer = row.peers[rival].seconds
             wire = max(row.remote.seconds - row.ours.seconds, 0)
             line = {
@@ -109,9 +109,9 @@ def _remote_calls(rows):
     if lines:
         yield "## When a remote call pays off"
         yield (
-            "The same calls through the client and a local server, with the inputs sent and the "
-            "results returned each time. A call pays off if it still beats the peer in your own "
-            "process. Where the wire is the larger cost, store the inputs and pass their names."
+            "The same calls through the client and a local server. Inputs that are not stored "
+            "travel with each call, and so does the result. A call pays off if it still beats the "
+            "fastest peer in your own process. Where the wire is the larger cost, store the inputs."
         )
         yield _table(lines)
 

@@ -30,7 +30,14 @@ class Row:
         """The name of the peer that the target is set against, if that ran."""
         if workload.against is not None:
             return workload.against if workload.against in self.peers else None
+        return self.fastest()
+
+    def fastest(self):
         return min(self.peers, key=lambda name: self.peers[name].seconds, default=None)
+
+    def lead(self):
+        """Our speed as a multiple of the fastest peer's, whichever the target is set against."""
+        return self.peers[self.fastest()].seconds / self.ours.seconds if self.peers else None
 
     def ratio(self, workload):
         rival = self.rival(workload)

@@ -125,11 +125,11 @@ def test_the_page_keeps_lost_rows_and_judges_remote_calls(monkeypatch, tmp_path)
     workloads = [doubling(name=name, target=2) for name in rows]
     page.write(workloads, Results({"cpu": dataclasses.asdict(RATES)}, rows), tmp_path)
     text = (tmp_path / "performance.md").read_text(encoding="utf-8")
-    assert "faster than the peer in 1 of 2 rows, and meets 1 of 2 targets" in text
+    assert "faster than every peer in 1 of 2 rows, and meets 1 of 2 targets" in text
     assert "| won | 2 ms | Fast 10 ms | 5.00× | 2×, met | 1e-7 | 2e-3 | Slow 500 ms (0) |" in text
-    assert "| lost | 20 ms | Fast 10 ms | 0.500× | 2×, **missed** |" in text
+    assert "| lost | 20 ms | Fast 10 ms | 0.50× | 2×, **missed** |" in text
     assert "| won | 2 ms | 3 ms | the work | Fast 10 ms | 3.33× | yes |" in text
-    assert "| lost | 20 ms | 50 ms | the wire | Fast 10 ms | 0.200× | no |" in text
+    assert "| lost | 20 ms | 50 ms | the wire | Fast 10 ms | 0.20× | no |" in text
 
 
 @pytest.mark.parametrize(

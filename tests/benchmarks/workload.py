@@ -28,7 +28,6 @@ Each contender runs in a process of its own, forked once the data is built. So `
 """
 
 import importlib
-import os
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,8 +36,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorwire_server.backends import machine
+
 # What every contender gets. OpenMP and BLAS are set to it; pass it to a peer that has to be told.
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+THREADS = machine.cpu_count()
 
 Data = SimpleNamespace
 
