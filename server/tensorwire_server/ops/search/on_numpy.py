@@ -4,6 +4,8 @@ Each gets at least one query and one eligible row, and returns arrays of its bac
 nearest first by their rounded distance, then by lower index, with NaN last.
 """
 
+import math
+
 import numpy as np
 
 from tensorwire_server.backends.context import Context
@@ -11,7 +13,13 @@ from tensorwire_server.backends.dispatch import kernel
 from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.select_on_numpy import Matches, shortlist
-from tensorwire_server.ops.search.sweep import Sweep
+from tensorwire_server.ops.search.sweep import Scan, Sweep
+
+# From this k on, the scores that a guessed limit saves outweigh reading this share of the corpus
+# twice. That takes a corpus so many times k in size, or most of it is scored anyway.
+GUESS_FROM_K = 64
+GUESS_SHARE = 1 / 32
+GUESS_FROM_SIZE = 16
 
 
 @kernel
@@ -22,11 +30,38 @@ def nearest(ctx: Context, search: Search, k: int) -> tuple[Array, Array]:
     sweep = Sweep(ctx, search)
 
     def answer(ctx: Context, block: slice) -> None:
-        best = shortlist(ctx, block.stop - block.start, k)
-        sweep.run(ctx, block, best, k)
-        distances[block], indices[block] = best.ranked(ctx)
+        guessing = GUESS_FROM_K <= k <= sweep.eligible // GUESS_FROM_SIZE
+        find = _best_by_guessing if guessing else _best
+        distances[block], indices[block] = find(ctx, sweep, block, k)
 
     sweep.blocks(ctx, k, answer)
+    return distances, indices
+
+
+def _best(ctx: Context, sweep: Sweep, block: slice | Array, k: int) -> tuple[Array, Array]:
+    scan = Scan(ctx, sweep, block)
+    best = shortlist(ctx, np.full(scan.count, np.nan), k)
+    scan.run_tightening(best, k)
+    return best.ranked(ctx)
+
+
+def _best_by_guessing(ctx: Context, sweep: Sweep, block: slice, k: int) -> tuple[Array, Array]:
+    """Limits that tighten from nothing admit about k log(N / k) rows. A guess admits under 2 k.
+
+    The guess is a distance from a sample, at a rank four deviations above what the best k would
+    have there. If k rows turn up within it, they are the answer. If not, the query starts again.
+    """
+    scan = Scan(ctx, sweep, block)
+    rank = math.ceil(k * GUESS_SHARE + 4 * math.sqrt(k * GUESS_SHARE)) + 2
+    sample = shortlist(ctx, np.full(scan.count, np.nan), rank)
+    scan.run_tightening(sample, rank, GUESS_SHARE)
+    best = shortlist(ctx, sample.limits, k)
+    scan.run(best)
+    distances, indices = best.ranked(ctx)
+    (short,) = np.nonzero(np.isnan(distances[:, -1]) & ~np.isnan(best.limits))
+    del scan, sample, best
+    if len(short):
+        distances[short], indices[short] = _best(ctx, sweep, block.start + short, k)
     return distances, indices
 
 
@@ -39,7 +74,7 @@ def within(ctx: Context, search: Search, radius: float) -> tuple[Array, Array, A
 
     def answer(ctx: Context, block: slice) -> tuple[Array, Array]:
         matches = Matches(ctx, block.stop - block.start, radius)
-        sweep.run(ctx, block, matches, 0)
+        Scan(ctx, sweep, block).run(matches)
         distances, indices, offsets[1:][block] = matches.ranked(ctx)
         return distances, indices
 

@@ -7,17 +7,15 @@ import numpy as np
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.jit import inline, jit
 from tensorwire_server.backends.operand import Array
-from tensorwire_server.ops.search.select_on_numpy import Shortlist
+from tensorwire_server.ops.search.select_on_numpy import NO_ROW, Shortlist
 from tensorwire_server.ops.search.tiles import Scored
 
 # Steps of sorting between checks for cancellation: a few milliseconds.
 SORTING_STEPS = 1 << 15
-# An empty place holds a NaN at this row, so it comes after every real one.
-_NO_ROW = np.iinfo(np.int64).max
 
 
-def shortlist(ctx: Context, queries: int, k: int) -> Shortlist:
-    return _Heaps(queries, k)
+def shortlist(ctx: Context, limits: Array, k: int) -> Shortlist:
+    return _Heaps(limits, k)
 
 
 def in_order(ctx: Context, scored: Scored, counts: Array) -> tuple[Array, Array]:
@@ -31,11 +29,11 @@ def in_order(ctx: Context, scored: Scored, counts: Array) -> tuple[Array, Array]
 
 
 class _Heaps:
-    def __init__(self, queries: int, k: int) -> None:
-        self.limits = np.full(queries, np.nan)
+    def __init__(self, limits: Array, k: int) -> None:
+        self.limits = limits
         self._k = k
-        self._distances = np.full(queries * k, np.nan)
-        self._rows = np.full(queries * k, _NO_ROW)
+        self._distances = np.full(len(limits) * k, np.nan)
+        self._rows = np.full(len(limits) * k, NO_ROW)
         self._lock = threading.Lock()
 
     def offer(self, scored: Scored) -> None:
@@ -101,7 +99,8 @@ def _offer(
         top = queries[i] * k
         if _after(distances[top], rows[top], new_distances[i], new_rows[i]):
             _sink(distances, rows, top, k, 0, new_distances[i], new_rows[i])
-            limits[queries[i]] = distances[top]
+            if not np.isnan(distances[top]):
+                limits[queries[i]] = distances[top]
 
 
 @jit

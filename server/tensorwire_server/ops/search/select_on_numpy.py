@@ -11,6 +11,9 @@ from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.search.sizes import MATCH_BYTES
 from tensorwire_server.ops.search.tiles import Scored
 
+# An empty place in a shortlist holds a NaN at this row, so it comes after every real one.
+NO_ROW = np.iinfo(np.int64).max
+
 
 class Selection(Protocol):
     """The answer so far for a block of queries. Any thread may offer pairs."""
@@ -33,8 +36,9 @@ class Shortlist(Selection, Protocol):
 
 
 @kernel
-def shortlist(ctx: Context, queries: int, k: int) -> Shortlist:
-    return _SortedShortlist(queries, k)
+def shortlist(ctx: Context, limits: Array, k: int) -> Shortlist:
+    """An empty shortlist, which takes ``limits`` over."""
+    return _SortedShortlist(limits, k)
 
 
 @kernel
@@ -52,10 +56,13 @@ def _order(scored: Scored) -> Array:
 class _SortedShortlist:
     """Lets offers pile up until they outnumber what is kept, and then sorts."""
 
-    def __init__(self, queries: int, k: int) -> None:
-        self.limits = np.full(queries, np.nan)
+    def __init__(self, limits: Array, k: int) -> None:
+        self.limits = limits
         self._k = k
-        self._parts: list[Scored] = []
+        queries = np.arange(len(limits)).repeat(k)
+        self._parts = [
+            Scored(queries, np.full_like(queries, NO_ROW), np.full(len(queries), np.nan))
+        ]
         self._pending = 0
         self._lock = threading.RLock()
 
@@ -68,14 +75,14 @@ class _SortedShortlist:
 
     def settle(self) -> None:
         with self._lock:
-            pile = Scored.joined(self._parts)
-            self._parts.clear()
-            order = _order(pile)
-            counts = np.bincount(pile.queries, minlength=len(self.limits))
-            ranks = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
-            last = pile.at(order[ranks == self._k - 1])
-            self.limits[last.queries] = last.distances
-            self._parts, self._pending = [pile.at(order[ranks < self._k])], 0
+            if len(self._parts) > 1:
+                pile = Scored.joined(self._parts)
+                self._parts.clear()
+                counts = np.bincount(pile.queries)
+                firsts = (counts.cumsum() - counts)[:, None] + np.arange(self._k)
+                best = pile.at(_order(pile)[firsts.ravel()])
+                np.fmin(self.limits, best.distances[self._k - 1 :: self._k], out=self.limits)
+                self._parts, self._pending = [best], 0
 
     def ranked(self, ctx: Context) -> tuple[Array, Array]:
         self.settle()

@@ -13,7 +13,7 @@ MAX_BLOCK = 1024
 MIN_OWN_BLOCK = 256
 BLOCK_BYTES = 24 << 20
 # For all the blocks that are in progress at once.
-ALL_BLOCKS_BYTES = 96 << 20
+ALL_BLOCKS_BYTES = 80 << 20
 
 # A tile is the rows that a thread takes at a time, for one block. It is large enough to hide
 # Python's overhead, and ends within a few milliseconds so that limits stay fresh.

@@ -4,6 +4,7 @@ No answer depends on the tiles, their order or the screen, so all three are chos
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.search import sizes
 from tensorwire_server.ops.search.exact_on_numpy import scorer
 from tensorwire_server.ops.search.request import Search
-from tensorwire_server.ops.search.screens_on_numpy import SCORE_OVERHEAD, Rung, ladder
+from tensorwire_server.ops.search.screens_on_numpy import SCORE_OVERHEAD, ladder
 from tensorwire_server.ops.search.select_on_numpy import Selection
 from tensorwire_server.ops.search.sizes import PANEL
 from tensorwire_server.ops.search.tiles import Pairs, Tile, visiting_order
@@ -25,6 +26,8 @@ T = TypeVar("T")
 SCORING_STEPS = 1 << 21
 # A wave's overhead in Python, as a number of exact scores.
 WAVE_SCORES = 1024
+# Past this, a wave saved costs more in scores than in overhead, even for one query.
+MAX_GROWTH = 15
 # Waking a thread pays only for at least this many products.
 MIN_TASK_PRODUCTS = 1 << 22
 # Fewer rows than this say too little about a screen.
@@ -53,64 +56,65 @@ class Sweep:
         alone.threads = 1
         return ctx.parallel(count, _even(count, own, ctx.threads), lambda b: answer(alone, b))
 
-    def run(self, ctx: Context, block: slice, selection: Selection, k: int) -> None:
-        """Offers ``selection`` every pair of the block that is within its query's limit.
 
-        The limits start loose when ``k`` rows are sought, so the corpus goes in waves of growing
-        size, each screened with what the earlier ones found. With ``k = 0`` they are fixed.
-        """
-        scan = _Scan(ctx, self.search, block, self.ladder, selection)
-        count, total = len(scan.queries), len(self.order.panels)
-        # Growing by g lets about g k rows through for each query.
-        growth = min(max(WAVE_SCORES // (count * max(k, 1)), 1), 15)
-        start, stop = 0, -(-(k + PANEL) * total // self.eligible) if k else total
-        while start < total:
-            scan.wave(ctx, self.order.cut(start, stop))
-            selection.settle()
-            start, stop = stop, stop * (1 + growth)
-            if start >= ctx.threads * scan.tile_panels or 2 * stop > total:
-                stop = total
+class Scan:
+    """A block of queries on its way through the corpus."""
 
-
-class _Scan:
-    """One block of queries on its way through the corpus."""
-
-    def __init__(
-        self, ctx: Context, search: Search, block: slice, ladder: list[Rung], selection: Selection
-    ) -> None:
-        self.selection = selection
-        self.queries: Array = search.queries.host[block].astype(np.float64)
-        count, self.features = len(self.queries), max(search.features, 1)
-        skip = np.full(count, -1) if search.skip is None else search.skip[block]
-        self.score = scorer(ctx, search, self.queries, skip)
+    def __init__(self, ctx: Context, sweep: Sweep, block: slice | Array) -> None:
+        search = sweep.search
+        self._ctx, self._sweep = ctx, sweep
+        self._queries: Array = search.queries.host[block].astype(np.float64)
+        self.count, self._features = len(self._queries), max(search.features, 1)
+        skip = np.full(self.count, -1) if search.skip is None else search.skip[block]
+        self._score = scorer(ctx, search, self._queries, skip)
+        self._screen, self._fallbacks = sweep.ladder[0](self._queries), sweep.ladder[1:]
         rows = min(
             sizes.TILE_ROWS,
-            sizes.TILE_VALUES // self.features,
-            sizes.TILE_PAIRS // count,
-            sizes.TILE_PRODUCTS // (count * self.features),
+            sizes.TILE_VALUES // self._features,
+            sizes.TILE_PAIRS // self.count,
+            sizes.TILE_PRODUCTS // (self.count * self._features),
         )
-        self.tile_panels = max(rows // PANEL, 1)
-        self.screen = ladder[0](self.queries)
-        self.fallbacks = ladder[1:]
+        self._tile_panels = max(rows // PANEL, 1)
 
-    def wave(self, ctx: Context, wave: Tile) -> None:
+    def run(self, selection: Selection) -> None:
+        """Offers ``selection`` every pair that is within its query's limit."""
+        self._wave(self._sweep.order, selection)
+
+    def run_tightening(self, selection: Selection, k: int, share: float = 1) -> None:
+        """`run` for a selection of ``k`` rows with no limits yet, on a ``share`` of the corpus.
+
+        The corpus goes in waves of growing size, each screened with what the earlier ones found.
+        """
+        order = self._sweep.order
+        total = math.ceil(len(order.panels) * share)
+        # A wave g times the size of all before it lets about g k rows through for each query.
+        growth = min(max(WAVE_SCORES // (self.count * k), 1), MAX_GROWTH)
+        start, stop = 0, -(-(k + PANEL) * len(order.panels) // self._sweep.eligible)
+        while start < total:
+            if start >= self._ctx.threads * self._tile_panels or 2 * stop > total:
+                stop = total
+            self._wave(order.cut(start, stop), selection)
+            selection.settle()
+            start, stop = stop, stop * (1 + growth)
+
+    def _wave(self, wave: Tile, selection: Selection) -> None:
         panels = len(wave.panels)
         # Reading a value costs about as much as 8 products with it, and a row as 8 more values.
-        products = panels * PANEL * (self.features + 8) * (len(self.queries) + 8)
-        threads = max(min(ctx.threads, products // MIN_TASK_PRODUCTS), 1)
-        size = _even(panels, self.tile_panels, threads)
-        ctx.parallel(panels, size, lambda part: self._tile(ctx, wave.cut(part.start, part.stop)))
+        products = panels * PANEL * (self._features + 8) * (self.count + 8)
+        threads = max(min(self._ctx.threads, products // MIN_TASK_PRODUCTS), 1)
+        size = _even(panels, self._tile_panels, threads)
+        self._ctx.parallel(panels, size, lambda p: self._tile(wave.cut(p.start, p.stop), selection))
 
-    def _tile(self, ctx: Context, tile: Tile) -> None:
-        screen, limits = self.screen, self.selection.limits
+    def _tile(self, tile: Tile, selection: Selection) -> None:
+        screen, limits = self._screen, selection.limits
         survivors = within = 0
         for pairs in screen.survivors(tile, limits):
-            for part in ctx.tiles(len(pairs.rows), max(SCORING_STEPS // self.features, 1)):
-                scored = self.score(Pairs(pairs.queries[part], pairs.rows[part]), limits)
-                self.selection.offer(scored)
+            for part in self._ctx.tiles(len(pairs.rows), max(SCORING_STEPS // self._features, 1)):
+                scored = self._score(Pairs(pairs.queries[part], pairs.rows[part]), limits)
+                selection.offer(scored)
                 within += len(scored.rows)
             survivors += len(pairs.rows)
-        if self._wasteful(len(tile.panels) * PANEL, survivors, within) and screen is self.screen:
+        if self._wasteful(len(tile.panels) * PANEL, survivors, within) and screen is self._screen:
             self._step_down()
 
     def _wasteful(self, rows: int, survivors: int, within: int) -> bool:
@@ -120,16 +124,16 @@ class _Scan:
         each pair. A score costs four such products, plus its overhead. While
         limits are loose, many rows lie within them and a few times as many just outside.
         """
-        product = (self.features + 8) / (4 * (self.features + SCORE_OVERHEAD))
-        allowed = rows * (1 + len(self.queries) * product) + 4 * within
+        product = (self._features + 8) / (4 * (self._features + SCORE_OVERHEAD))
+        allowed = rows * (1 + self.count * product) + 4 * within
         return rows >= MIN_JUDGED_ROWS and survivors > allowed
 
     def _step_down(self) -> None:
         # Other threads go on with the old screen meanwhile, and find nothing left to take here.
-        fallbacks, self.fallbacks = self.fallbacks, []
+        fallbacks, self._fallbacks = self._fallbacks, []
         if fallbacks:
-            self.screen = fallbacks[0](self.queries)
-            self.fallbacks = fallbacks[1:]
+            self._screen = fallbacks[0](self._queries)
+            self._fallbacks = fallbacks[1:]
 
 
 def _even(count: int, largest: int, multiple: int) -> int:

@@ -1,0 +1,34 @@
+"""The typed methods in this process, with each search's corpus treated as a stored tensor."""
+
+from tensorwire.arguments import resolve
+from tensorwire_server.backends.memory import Budget
+from tensorwire_server.ops import direct, registry
+from tensorwire_server.store.attachments import Attachments
+from tests.support.in_process import InProcess, Traced
+
+
+class StoredCorpus(InProcess):
+    """What a search derives from its corpus is kept until `forget`, as the store would keep it.
+
+    So later calls must pass the same corpus, or that with rows appended or marked stale.
+    """
+
+    def __init__(self, backend, limit=1 << 40):
+        super().__init__(backend)
+        self.budget = Budget(limit)
+        self.attachments = Attachments(self.budget)
+
+    def forget(self):
+        self.attachments.close()
+        self.attachments = Attachments(self.budget)
+        return self
+
+    def _plan(self, op, fields):
+        operands = direct.with_operands(resolve(op, fields))
+        operands["corpus"].stored = "corpus"
+        operands["corpus"].attachments = self.attachments
+        return registry.plan(op, operands)
+
+
+class TracedStoredCorpus(StoredCorpus, Traced):
+    """Its untraced first run makes the attachments, which are the store's memory."""
