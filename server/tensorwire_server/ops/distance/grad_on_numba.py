@@ -14,9 +14,9 @@ from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.micro import get, put
 from tensorwire_server.ops.distance.tile_on_numba import fill_tile, step_for
 
-# Rows of each side that are summed in one run. A register's worth of features of that many rows of
-# y, and of their gradients, stays in L1, and the weights of so many pairs in L2.
-_RUN = 256
+# The rows of x and of y that are summed in one run. A register's worth of features from that many
+# rows of y, with their sums, stays in L1, and the weights of so many pairs stay in L2.
+_RUN_X, _RUN_Y = 128, 256
 
 
 def add_slopes(
@@ -28,6 +28,8 @@ def add_slopes(
     dx: Array | None,
     dy: Array | None,
 ) -> None:
+    if dx is None:  # A distance is symmetric, so the two sides can change places.
+        x, y, weights, dx, dy = y, x, weights.swapaxes(1, 2).copy(), dy, None
     step, p = step_for(metric)
     distances = weights  # Stands in where the step reads no distance.
     if metric.name == "sqeuclidean":
@@ -40,10 +42,7 @@ def add_slopes(
             weights /= distances
         elif metric.p != math.inf:
             step = steps.Power()
-    unwanted = np.empty((0, 0, 0), x.dtype)
-    _add_slopes(
-        step, p, x, y, weights, distances, *(unwanted if d is None else d for d in (dx, dy))
-    )
+    _add_slopes(step, p, x, y, weights, distances, dx, y[:0] if dy is None else dy)
 
 
 @jit
@@ -66,113 +65,92 @@ def _prepare(weights: Array, distances: Array, tiny: float) -> bool:
     return not out_of_range
 
 
+@jit
+def _add_slopes(
+    step: Any, p: float, x: Array, y: Array, weights: Array, distances: Array, dx: Any, dy: Array
+) -> None:
+    """Each lane is one feature. dy is empty if it is not wanted."""
+    matrices, height, features = x.shape
+    width, n, both = y.shape[1], simd.lanes(x), dy.size > 0
+    # A register of features from each of a run of rows of y, and beside it that row's sum.
+    buffer = np.empty((2 * min(width, _RUN_Y) + 1) * n, x.dtype)
+    strip = buffer[simd.until_aligned(buffer, 0) :]
+    for matrix in range(matrices):
+        for left in range(0, width, _RUN_Y):
+            columns, corner = min(_RUN_Y, width - left), (matrix * width + left) * features
+            for top in range(matrix * height, (matrix + 1) * height, _RUN_X):
+                end = min(top + _RUN_X, (matrix + 1) * height)
+                fours = end - (end - top) % 4
+                for k in range(0, features, n):
+                    for j in range(columns):
+                        simd.store(
+                            strip, 2 * j * n, get(y, corner + j * features + k, features - k)
+                        )
+                        simd.store(strip, (2 * j + 1) * n, simd.zeros(x))
+                    run = k, left, columns, both
+                    for i in range(top, fours, 4):
+                        _sweep(step, p, x, dx, strip, weights, distances, run, i, 4)
+                    for i in range(fours, end):
+                        _sweep(step, p, x, dx, strip, weights, distances, run, i, 1)
+                    for j in range(columns if both else 0):
+                        total = simd.load(strip, (2 * j + 1) * n)
+                        _add(dy, corner + j * features + k, features - k, -total)
+
+
 @inline
-def _pair(
+def _sweep(
+    step: Any,
+    p: float,
+    x: Array,
+    dx: Array,
+    strip: Array,
+    weights: Array,
+    distances: Array,
+    run: Any,
+    i: int,
+    rows: int,
+) -> None:
+    """One row of x, or four, and their sums stay in registers while the strip goes by."""
+    (k, left, columns, both), features, width = run, x.shape[2], weights.shape[2]
+    at, count, n = i * features + k, features - k, simd.lanes(x)
+    x0 = x1 = x2 = x3 = get(x, at, count)
+    if rows == 4:
+        x1, x2 = get(x, at + features, count), get(x, at + 2 * features, count)
+        x3 = get(x, at + 3 * features, count)
+    s0 = s1 = s2 = s3 = simd.zeros(x)
+    for j in range(columns):
+        pair = i * width + left + j
+        y, total = simd.load(strip, 2 * j * n), simd.load(strip, (2 * j + 1) * n)
+        s0, total = _term(step, p, x0 - y, weights, distances, pair, s0, total)
+        if rows == 4:
+            s1, total = _term(step, p, x1 - y, weights, distances, pair + width, s1, total)
+            s2, total = _term(step, p, x2 - y, weights, distances, pair + 2 * width, s2, total)
+            s3, total = _term(step, p, x3 - y, weights, distances, pair + 3 * width, s3, total)
+        if both:
+            simd.store(strip, (2 * j + 1) * n, total)
+        simd.barrier()
+    _add(dx, at, count, s0)
+    if rows == 4:
+        _add(dx, at + features, count, s1)
+        _add(dx, at + 2 * features, count, s2)
+        _add(dx, at + 3 * features, count, s3)
+
+
+@inline
+def _term(
     step: Any,
     p: float,
     difference: Any,
     weights: Array,
     distances: Array,
     pair: int,
-    dx: Any,
-    dy: Any,
-    wanted: tuple[bool, bool],
-) -> tuple[Any, Any]:
-    a, b = step.slope(difference, simd.broadcast(weights, pair), simd.broadcast(distances, pair), p)
-    return simd.fma(a, b, dx), simd.fma(a, b, dy)
-
-
-@jit
-def _add_slopes(
-    step: Any, p: float, x: Array, y: Array, weights: Array, distances: Array, dx: Array, dy: Array
-) -> None:
-    """Each lane is one feature. Four rows of x, and their sums, stay in registers while y goes by."""
-    matrices, height, features = x.shape
-    width, n = y.shape[1], simd.lanes(x)
-    # A register of features from each row of y, and beside it the sum for that row.
-    strip = np.empty((2 * min(width, _RUN) + 1) * n, x.dtype)
-    origin, zero = simd.until_aligned(strip, 0), simd.zeros(x)
-    for matrix in range(matrices):
-        for left in range(0, width, _RUN):
-            columns, first = min(_RUN, width - left), matrix * width + left
-            for top in range(matrix * height, (matrix + 1) * height, _RUN):
-                end = min(top + _RUN, (matrix + 1) * height)
-                for k in range(0, features, n):
-                    count = features - k
-                    for j in range(columns):
-                        simd.store(
-                            strip, origin + 2 * j * n, get(y, (first + j) * features + k, count)
-                        )
-                        simd.store(strip, origin + (2 * j + 1) * n, zero)
-                    for i in range(top, end, 4):
-                        rows, at, pair = end - i, i * features + k, i * width + left
-                        x0 = get(x, at, count)
-                        x1 = get(x, at + features, count) if rows > 1 else zero
-                        x2 = get(x, at + 2 * features, count) if rows > 2 else zero
-                        x3 = get(x, at + 3 * features, count) if rows > 3 else zero
-                        d0 = d1 = d2 = d3 = zero
-                        for j in range(columns):
-                            b = simd.load(strip, origin + 2 * j * n)
-                            total = simd.load(strip, origin + (2 * j + 1) * n)
-                            d0, total = _pair(
-                                step,
-                                p,
-                                x0 - b,
-                                weights,
-                                distances,
-                                pair + j,
-                                d0,
-                                total,
-                                (True, True),
-                            )
-                            if rows > 1:
-                                d1, total = _pair(
-                                    step,
-                                    p,
-                                    x1 - b,
-                                    weights,
-                                    distances,
-                                    pair + width + j,
-                                    d1,
-                                    total,
-                                    (True, True),
-                                )
-                            if rows > 2:
-                                d2, total = _pair(
-                                    step,
-                                    p,
-                                    x2 - b,
-                                    weights,
-                                    distances,
-                                    pair + 2 * width + j,
-                                    d2,
-                                    total,
-                                    (True, True),
-                                )
-                            if rows > 3:
-                                d3, total = _pair(
-                                    step,
-                                    p,
-                                    x3 - b,
-                                    weights,
-                                    distances,
-                                    pair + 3 * width + j,
-                                    d3,
-                                    total,
-                                    (True, True),
-                                )
-                            simd.store(strip, origin + (2 * j + 1) * n, total)
-                            simd.barrier()
-                        sums = d0, d1, d2, d3
-                        for row in range(min(rows, 4) if dx.size else 0):
-                            _add(dx, at + row * features, count, sums[row])
-                    for j in range(columns if dy.size else 0):
-                        _add(
-                            dy,
-                            (first + j) * features + k,
-                            count,
-                            -simd.load(strip, origin + (2 * j + 1) * n),
-                        )
+    a: Any,
+    b: Any,
+) -> Any:
+    slope, weight = step.slope(
+        difference, simd.broadcast(weights, pair), simd.broadcast(distances, pair), p
+    )
+    return simd.fma(slope, weight, a), simd.fma(slope, weight, b)
 
 
 @inline

@@ -23,7 +23,11 @@ from tensorwire_server.ops.distance.power import power
 
 
 class Step:
-    """A distance is ``finish`` of a total, to which each pair of coordinates is added."""
+    """A distance is ``finish`` of a total, to which each pair of coordinates is added.
+
+    A step with a gradient also has ``slope``: a pair's weight times the derivative of its distance
+    by one coordinate's difference. It gives that as two factors, for the caller's multiply-add.
+    """
 
     @staticmethod
     @inline
@@ -75,9 +79,9 @@ class Absolute(Step):
     @staticmethod
     @inline
     def slope(difference: Any, weight: Any, distance: Any, p: float) -> tuple[Any, Any]:
-        """Two factors whose product is the weighted derivative, so that the caller can fuse it."""
-        signed = weight * simd.copysign(1, difference)
-        # A difference of zero or NaN is its own term.
+        sign = simd.to_bits(simd.copysign(0, difference))
+        signed = simd.bitcast(simd.to_bits(weight) ^ sign, weight)
+        # A difference of zero or NaN is its own term, whatever the weight.
         return simd.select(abs(difference) > 0, signed, difference), simd.splat(1, weight)
 
 
