@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def parse(arguments):
         metavar="PATTERN",
         type=lambda pattern: re.compile(pattern, re.IGNORECASE),
         help="run only the rows whose name, section or module matches this regular expression, "
-        "and keep the saved results and floors of the last run for the rest",
+        "and keep the saved results of the last run for the rest",
     )
     parser.add_argument("--list", action="store_true", help="name the rows and run nothing")
     parser.add_argument(
@@ -61,21 +62,22 @@ def main(arguments=None):
 
 def _run(chosen, results, options):
     rates = {}
-    for kind in sorted({_kind(workload) for workload in chosen}):
-        saved = results.rates.get(kind)
-        rates[kind] = floors.Rates(**saved) if saved else floors.measure(kind)
+    for kind in sorted({workload.device for workload in chosen}):
+        rates[kind] = floors.measure(kind)
         if rates[kind]:
+            if kind in results.rates:
+                rates[kind] = rates[kind].best(floors.Rates(**results.rates[kind]))
             results.rates[kind] = asdict(rates[kind])
         print(rates[kind] or "No GPU, so its rows are left out.")
 
-    failed = []
+    failed, start = [], time.monotonic()
     for workload in chosen:
-        if rates[_kind(workload)] is None:
+        if rates[workload.device] is None:
             continue
-        print(f"\n{workload.key}", flush=True)
+        print(f"\n[{time.monotonic() - start:.0f} s] {workload.key}", flush=True)
         rounds = 1 if options.check else runner.ROUNDS
         row = runner.run(workload, rounds=rounds, extras=not options.no_extras)
-        row.floor = rates[_kind(workload)].floor(workload)
+        row.floor = rates[workload.device].floor(workload)
         print(_describe(workload, row), flush=True)
         if row.failure:
             failed.append(workload.key)
@@ -83,10 +85,6 @@ def _run(chosen, results, options):
             results.rows[workload.key] = row
             results.save(options.results)
     return failed
-
-
-def _kind(workload):
-    return "gpu" if workload.on == "gpu" else "cpu"
 
 
 def _describe(workload, row):

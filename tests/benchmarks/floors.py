@@ -3,7 +3,7 @@
 import platform
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,13 @@ class Rates:
             f"copies {self.copy / 1e9:,.1f} GB/s, "
             f"float32 matrix products {self.flops / 1e9:,.0f} GFLOP/s"
         )
+
+    def best(self, other):
+        """The higher of each rate, since a busy machine only ever lowers them."""
+        if other.device != self.device:
+            return self
+        rates = zip(astuple(self)[1:], astuple(other)[1:], strict=True)
+        return Rates(self.device, *map(max, rates))
 
     def floor(self, workload):
         """The seconds that the workload's bytes or its operations need, whichever is more."""

@@ -38,6 +38,8 @@ def write(workloads, results, folder):
     rows = [(w, results.rows[w.key]) for w in workloads if w.key in results.rows]
     if broken := [workload.key for workload, row in rows if row.failure]:
         raise SystemExit(f"No page is written while rows fail: {'; '.join(broken)}")
+    for workload, row in rows:  # A later run of other rows may have raised the rates.
+        row.floor = Rates(**results.rates[workload.device]).floor(workload)
     cpu = [(workload, row) for workload, row in rows if workload.on != "gpu"]
     gpu = [(workload, row) for workload, row in rows if workload.on == "gpu"]
     unmeasured = [w.name for w in workloads if w.on != "gpu" and w.key not in results.rows]

@@ -69,6 +69,7 @@ class Forked:
         with ExitStack() as cleanup:
             try:
                 target, reply = build(cleanup), None
+                signal.signal(signal.SIGTERM, _stop)  # Importing Paddle replaces the handler.
                 while True:
                     _wait_until_quiet()
                     pipe.send(reply)

@@ -158,6 +158,12 @@ def test_the_floor_is_the_slower_of_memory_and_arithmetic():
     assert RATES.floor(doubling(reads=50e9, writes=10e9, flops=400e9)) == 4
 
 
+def test_a_rerun_on_a_busy_machine_does_not_lower_the_rates():
+    busy = floors.Rates("a processor", read=5e9, copy=11e9, flops=30e9)
+    assert busy.best(RATES) == floors.Rates("a processor", read=20e9, copy=11e9, flops=100e9)
+    assert busy.best(dataclasses.replace(RATES, device="another")) == busy
+
+
 def test_error_measures():
     got, expected = [np.array([0.0, 1.5, 100.0])], [np.array([0.0, 1.0, 100.0])]
     measures = (absolute, relative, normwise)

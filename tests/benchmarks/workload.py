@@ -119,6 +119,10 @@ class Workload:
             raise ValueError(f"{self.name}: against={self.against!r} is not one of the peers")
 
     @property
+    def device(self):
+        return "gpu" if self.on == "gpu" else "cpu"
+
+    @property
     def key(self):
         return f"GPU: {self.name}" if self.on == "gpu" else self.name
 
