@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -57,26 +56,21 @@ class Client(SyncStore):
             reply.add(channel.unary_unary(method.path)(request.header, timeout, self._metadata))
             request.report(0)
             return
-        failures: list[BaseException] = []
+        failures: list[Exception] = []
 
         def messages() -> Iterator[bytes]:
             try:
                 yield request.header
                 yield from request.chunks()
-            except BaseException as failure:  # From the progress callback; gRPC would hide it.
+            except Exception as failure:
+                # From the progress callback. gRPC would hide it, so the stream just ends short.
                 failures.append(failure)
-                started.wait()
-                call.cancel()
 
-        started = threading.Event()
         call = channel.stream_stream(method.path)(messages(), timeout, self._metadata)
-        started.set()
         try:
             for message in call:
                 reply.add(message)
-        except grpc.RpcError:
-            if failures:
-                raise failures[0] from None
-            raise
         finally:
             call.cancel()
+            if failures:
+                raise failures[0] from None
