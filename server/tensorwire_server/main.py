@@ -1,6 +1,7 @@
 """The ``tensorwire-server`` command."""
 
 import asyncio
+import math
 import os
 import re
 import sys
@@ -23,13 +24,21 @@ _UNITS = {"": 1, "b": 1} | {
 
 def size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", str(text).strip().lower())
-    if (
-        not match
-        or match[2] not in _UNITS
-        or not (nbytes := int(float(match[1]) * _UNITS[match[2]]))
-    ):
-        raise ValueError(f"must be a size such as 512MiB or 2GB, got {text!r}")
-    return nbytes
+    nbytes = float(match[1]) * _UNITS.get(match[2], 0) if match else 0
+    if not 1 <= nbytes < 2**62:
+        raise click.BadParameter(f"must be a size such as 512MiB or 2GB, got {text!r}")
+    return int(nbytes)
+
+
+def message_size(text: str) -> int:
+    """Protobuf ends at 2 GiB."""
+    return min(size(text), 2**31 - 1)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise click.BadParameter(f"must be 0 or more seconds, got {text!r}")
+    return float(text)
 
 
 def _option(flags: str, text: str, **details: Any) -> Callable[[Any], Any]:
@@ -53,26 +62,22 @@ _COUNT = click.IntRange(min=1)
 @_option("--warm/--no-warm", "Compile every kernel before health turns to SERVING.")
 @_option("--memory-limit", "Such as 2GiB. By default 80% of the container's.", type=size)
 @_option("--device-memory-limit", "The same for a GPU. By default 80% of it.", type=size)
-@_option("--max-message-size", "For an op's own RPC, each way.", default="4MiB", type=size)
+@_option("--max-message-size", "For an op's own RPC, each way.", default="4MiB", type=message_size)
 @_option("--max-calls", "Open calls, past which more are refused.", default=256, type=_COUNT)
 @_option("--max-queue", "Calls that may wait for memory.", default=64, type=click.IntRange(min=0))
 @_option(
     "--stall-timeout",
-    "Seconds that a stream may make no progress.",
-    default=30.0,
-    type=click.FloatRange(min=0, min_open=True),
+    "Seconds that a stream may make no progress. 0 is no limit.",
+    default=30,
+    type=seconds,
 )
-@_option(
-    "--grace-period",
-    "Seconds for calls to finish after SIGTERM.",
-    default=25.0,
-    type=click.FloatRange(min=0),
-)
+@_option("--grace-period", "Seconds for calls to finish after SIGTERM.", default=25, type=seconds)
 @_option(
     "--data-dir",
     "The folder of persistent tensors.",
     type=click.Path(file_okay=False, path_type=Path),
 )
+@_option("--max-tensors", "Stored tensors, past which more are refused.", default=10_000, type=_COUNT)
 @_option("--read-only/--no-read-only", "Refuse writes, and share the folder with other servers.")
 @_option(
     "--token-file", "Holds the token that clients must send. Or set TENSORWIRE_TOKEN.", type=_FILE

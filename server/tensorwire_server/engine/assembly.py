@@ -12,6 +12,7 @@ from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.engine.storage import Storage
 from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, Settings
+from tensorwire_server.store.folder import Folder
 from tensorwire_server.store.store import Store
 
 
@@ -25,6 +26,7 @@ class Parts:
 
 def assemble(settings: Settings) -> Parts:
     """Call it on the event loop that will serve."""
+    folder = Folder(settings.data_dir, settings.read_only) if settings.data_dir else None
     machine.tune_allocator()
     # Ops spread their matrix products over the server's threads, and BLAS's own would compete.
     threadpool_limits(1, "blas")
@@ -34,5 +36,5 @@ def assemble(settings: Settings) -> Parts:
         limit = settings.device_memory_limit or int(backend.device_memory * DEFAULT_MEMORY_SHARE)
         budgets.append(Budget(limit, "device memory"))
     admission = Admission(budgets, settings.max_queue)
-    store = Store(budgets[0], attachment_budget=budgets[-1], read_only=settings.read_only)
+    store = Store(budgets[0], budgets[-1], folder, settings.read_only, settings.max_tensors)
     return Parts(backend, admission, Engine(backend, admission, store), Storage(admission, store))

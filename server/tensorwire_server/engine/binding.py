@@ -18,9 +18,9 @@ def bind_specs(store: Store, operands: Iterable[Operand]) -> bool:
     """Gives each operand its tensor's current shape and type, and tells whether any changed."""
     changed = False
     for operand in operands:
-        array = store.current(operand.stored or "").array
-        changed |= (operand.shape, operand.dtype) != (array.shape, array.dtype)
-        operand.shape, operand.dtype = array.shape, array.dtype
+        spec = store.current(operand.stored or "").spec
+        changed |= (operand.shape, operand.dtype) != (spec.shape, spec.dtype)
+        operand.shape, operand.dtype = spec.shape, spec.dtype
     return changed
 
 
@@ -30,7 +30,8 @@ async def bind(store: Store, operands: Sequence[Operand]) -> AsyncIterator[Bound
     names = [operand.stored or "" for operand in operands]
     async with store.reading(names) as versions:
         for name, operand in zip(names, operands, strict=True):
-            operand.host, operand.attachments = versions[name].array, versions[name].attachments
+            if resident := versions[name].resident:
+                operand.host, operand.attachments = resident.array, resident.attachments
         yield Bound(bind_specs(store, operands), tuple(versions[name].token for name in names))
 
 

@@ -1,7 +1,8 @@
 """What ops derive from a stored tensor. The store counts it, and does not understand it."""
 
 import threading
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,10 @@ from tensorwire_server.backends.operand import A, Array, Recipe, Spec
 # An attachment that is outgrown is made anew with this much room, so that appends cost their own
 # rows, amortised, and whatever it sampled keeps up with the data.
 GROWTH = 1.5
+# New rows are filled this much at a time, so that calls with short deadlines still get it done.
+FILL_STEP_BYTES = 64 << 20
+# How often a call that waits for another's filling looks whether it was cancelled.
+CHECK_SECONDS = 0.05
 
 
 @dataclass
@@ -37,11 +42,11 @@ class Attachments:
         self._budget = budget
         # Guarded by the budget's lock, since eviction may come from any thread.
         self._entries: dict[Recipe[Any], _Entry] = {}
-        self._building: defaultdict[Recipe[Any], threading.Lock] = defaultdict(threading.Lock)
+        self._building: dict[Recipe[Any], threading.Lock] = {}
         self._closed = False
 
     def get(self, ctx: Context, recipe: Recipe[A], tensor: Array) -> A | None:
-        with self._building[recipe]:
+        with self._turn(ctx, recipe):
             entry = self._borrow(ctx, recipe, tensor)
             if entry is None:
                 return None
@@ -66,6 +71,17 @@ class Attachments:
             self._closed = True
             for recipe in list(self._entries):
                 self._drop(recipe)
+
+    @contextmanager
+    def _turn(self, ctx: Context, recipe: Recipe[Any]) -> Iterator[None]:
+        with self._budget.lock:
+            lock = self._building.setdefault(recipe, threading.Lock())
+        while not lock.acquire(timeout=CHECK_SECONDS):
+            ctx.check()
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _borrow(self, ctx: Context, recipe: Recipe[Any], tensor: Array) -> _Entry | None:
         budget = self._budget
@@ -92,10 +108,14 @@ class Attachments:
         """A cancelled update leaves its rows marked as they were, for the next call to redo."""
         if entry.stale is not None and entry.stale.any():
             entry.attachment.fill(ctx, tensor, np.flatnonzero(entry.stale))
-        if entry.filled < len(tensor):
-            entry.attachment.fill(ctx, tensor, slice(entry.filled, len(tensor)))
-        ctx.backend.synchronize()
-        entry.stale, entry.filled = None, max(entry.filled, len(tensor))
+            ctx.backend.synchronize()
+        entry.stale = None
+        step = max(FILL_STEP_BYTES // tensor[:1].nbytes, 1) if tensor.size else len(tensor)
+        while entry.filled < len(tensor):
+            stop = min(entry.filled + step, len(tensor))
+            entry.attachment.fill(ctx, tensor, slice(entry.filled, stop))
+            ctx.backend.synchronize()
+            entry.filled = stop
 
     def _drop(self, recipe: Recipe[Any]) -> None:
         claim = self._entries.pop(recipe).claim

@@ -2,34 +2,29 @@
 
 import numpy as np
 
-from tensorwire.casting import cast
+from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.backends.indices import check_integers, check_range
 from tensorwire_server.backends.operand import Array, Operand, Spec
 from tensorwire_server.store.version import Version
 
-# A bound on the temporaries of a row update, for each value and each index: five 8-byte copies.
-UPDATE_BYTES = 40
-
-
-def with_rows(version: Version) -> Array:
-    if not version.array.ndim:
-        raise InvalidArgumentError(f"{version.name!r} must have rows, got shape ()")
-    return version.array
+# A bound on the temporaries of a row update, for each value and each index: six 8-byte copies.
+UPDATE_BYTES = 48
 
 
 def selection(version: Version, indices: Spec) -> Spec:
     """The shape and type of the rows that ``indices`` pick."""
-    array = with_rows(version)
     check_integers("indices", indices)
     if indices.ndim != 1:
         raise InvalidArgumentError(f"indices must have one axis, got shape {indices.shape}")
-    return Spec((indices.size, *array.shape[1:]), array.dtype)
+    picked = version.with_rows(indices.size)
+    check_addressable("the result", picked.shape)
+    return picked
 
 
 def checked(version: Version, indices: Operand) -> Array:
     """``indices`` as int64 row numbers."""
-    check_range("indices", indices.host, len(version.array))
+    check_range("indices", indices.host, version.rows)
     return indices.host.astype(np.int64, copy=False)
 
 
@@ -50,15 +45,14 @@ def added(array: Array, indices: Array, values: Array, scale: float) -> tuple[Ar
         rounded = total(values, np.float64(scale))
         if array.dtype.kind == "f":
             return rows, cast("the sums", rounded, array.dtype)
-        if array.dtype.kind == "b":
-            raise InvalidArgumentError("the stored tensor must hold numbers, got bool")
-        # Integers are summed modulo 2**64, and the float sum tells whether they wrapped.
+        # Integers are summed modulo 2**64, and the float sum tells whether they wrapped. With a
+        # 32-bit scale, each of its terms is off by less than 2**(64 + 31 - 52), far below 2**63.
         terms = values if values.dtype.kind != "f" else cast("values", values, np.dtype(np.int64))
-        factor = cast("scale", np.array([scale]), np.dtype(np.int64))[0]
-        exact = total(terms, factor).astype(array.dtype)
-        wrapped = np.abs(rounded - exact) >= 2.0 ** (8 * array.itemsize - 1)
+        factor = cast("scale", np.array([scale]), np.dtype(np.int32)).astype(np.int64)[0]
+        exact = total(terms, factor).view(np.uint64 if array.dtype == np.uint64 else np.int64)
+        wrapped = np.abs(rounded - exact) >= 2.0**63
     if wrapped.any():
         raise InvalidArgumentError(
             f"the sums must fit {array.dtype}, got {rounded.flat[wrapped.argmax()]:.0f}"
         )
-    return rows, exact
+    return rows, cast("the sums", exact, array.dtype)

@@ -1,6 +1,8 @@
 """The writes: what each asks of the current version, and the version that it makes."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -11,22 +13,32 @@ from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, Not
 from tensorwire_server.backends.memory import Budget, Claim
 from tensorwire_server.backends.operand import Array, Operand, Spec
 from tensorwire_server.store import rows
-from tensorwire_server.store.attachments import Attachments
-from tensorwire_server.store.version import Version
+from tensorwire_server.store.files import Draft, TensorFile
+from tensorwire_server.store.folder import Folder
+from tensorwire_server.store.version import Resident, Version
 
 # A full buffer grows by this share of its rows, so that an append costs its own rows, amortised.
 SPARE_ROWS = 0.5
-# Values are cast this many at a time. The checks of a cast take up to 24 bytes for each.
+# Values are cast this many at a time, and a cast with its checks takes this much for each.
 CAST_BLOCK = 1 << 16
+CAST_BYTES = 24
 
 
 @dataclass(frozen=True)
-class Means:
-    """What a write is given to work with."""
+class Slot:
+    """A name as a write finds it."""
 
-    # Covers the operands, and the bytes that `Write.plan` asked for.
-    claim: Claim
+    current: Version | None
+    # Also for a file that could not be loaded, and so has no version.
+    has_file: bool
+    data_folder: Folder | None
     attachment_budget: Budget
+
+    @property
+    def folder(self) -> Folder:
+        """For a write that has or makes a file."""
+        assert self.data_folder is not None
+        return self.data_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,22 +48,24 @@ class Write(ABC):
     name: str = ""
     if_version: str | None = None
 
-    # Whether it changes rows that readers may be looking at.
-    in_place: ClassVar[bool] = False
+    # Whether nothing that the name held is kept, and whether a missing name comes to be.
+    replaces: ClassVar[bool] = False
+    creates: ClassVar[bool] = False
 
     @abstractmethod
-    def plan(self, current: Version | None) -> int:
+    def plan(self, slot: Slot) -> int:
         """Checks the shapes, and gives the bytes needed beyond the operands."""
 
     @abstractmethod
-    def apply(self, current: Version | None, means: Means) -> Version | None:
-        """Makes the next version, on a worker thread. If it raises, nothing has changed."""
+    def apply(self, slot: Slot, claim: Claim) -> Version | None:
+        """Makes the next version, on a worker thread. If it raises, nothing has changed.
 
-    def _fresh(self, array: Array, means: Means, persistent: bool) -> Version:
-        """Takes over ``array``, and its part of the call's claim."""
-        attachments = Attachments(means.attachment_budget)
-        claim = means.claim.split(array.nbytes)
-        return Version(self.name, array, array, claim, attachments, persistent)
+        ``claim`` covers the operands and the bytes that `plan` asked for.
+        """
+
+    def disturbs_readers(self, current: Version) -> bool:
+        """A resident version outlives its file, but the readers of a sharded one need that."""
+        return current.resident is None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,72 +73,136 @@ class Put(Write):
     tensor: Operand
     persistent: bool | None = None
 
-    def plan(self, current: Version | None) -> int:
-        if self.persistent:
+    replaces = creates = True
+
+    def persists(self, slot: Slot) -> bool:
+        return slot.has_file if self.persistent is None else self.persistent
+
+    def is_sharded(self, slot: Slot) -> bool:
+        return self.persists(slot) and slot.folder.is_sharded(self.tensor)
+
+    def plan(self, slot: Slot) -> int:
+        if self.persistent and slot.data_folder is None:
             raise FailedPreconditionError("persistent=True needs a server with --data-dir")
         return 0
 
-    def apply(self, current: Version | None, means: Means) -> Version:
-        return self._fresh(self.tensor.host, means, persistent=False)
+    def apply(self, slot: Slot, claim: Claim) -> Version:
+        array = self.tensor.host
+        spec, file = Spec(array.shape, array.dtype), None
+        if self.persists(slot):
+            if not slot.has_file:
+                slot.folder.check_new(self.name)
+            file = slot.folder.save(self.name, spec, [array])
+        elif slot.has_file:
+            slot.folder.remove(self.name)
+        if self.is_sharded(slot):
+            return Version(self.name, spec, None, file)
+        return Version(self.name, spec, Resident.of(array, claim, slot.attachment_budget), file)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Install(Write):
+    """A `Put` of a sharded tensor, whose elements went straight to a draft."""
+
+    draft: Draft
+
+    replaces = creates = True
+
+    def plan(self, slot: Slot) -> int:
+        return 0
+
+    def apply(self, slot: Slot, claim: Claim) -> Version:
+        if not slot.has_file:
+            slot.folder.check_new(self.name)
+        return Version(self.name, self.draft.spec, None, slot.folder.install(self.draft))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delete(Write):
-    def plan(self, current: Version | None) -> int:
+    replaces = True
+
+    def plan(self, slot: Slot) -> int:
         return 0
 
-    def apply(self, current: Version | None, means: Means) -> None:
-        return None
+    def apply(self, slot: Slot, claim: Claim) -> None:
+        if slot.has_file:
+            slot.folder.remove(self.name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Append(Write):
     values: Operand
 
-    def plan(self, current: Version | None) -> int:
+    creates = True
+
+    def plan(self, slot: Slot) -> int:
         if not self.values.ndim:
             raise InvalidArgumentError("values must have an axis of rows, got shape ()")
+        current = slot.current
         if current is None:
             return 0
-        array = rows.with_rows(current)
-        if self.values.shape[1:] != array.shape[1:]:
+        spec = self._result(current)
+        if self.values.shape[1:] != spec.shape[1:]:
             raise InvalidArgumentError(
-                f"values must match the stored shape {array.shape} after the first axis, "
+                f"values must match the stored shape {current.spec.shape} after the first axis, "
                 f"got {self.values.shape}"
             )
-        needed = len(array) + self.values.shape[0]
-        check_addressable("the result", (needed, *array.shape[1:]))
-        regrown = self._buffer(array, needed).nbytes if needed > len(current.buffer) else 0
-        return regrown + 24 * min(self.values.size, CAST_BLOCK)
+        check_addressable("the result", spec.shape)
+        outgrown = current.resident and len(current.resident.buffer) < spec.shape[0]
+        room = spec.nbytes if outgrown else current.block_bytes
+        return room + CAST_BYTES * min(self.values.size, CAST_BLOCK)
 
-    def apply(self, current: Version | None, means: Means) -> Version:
+    def disturbs_readers(self, current: Version) -> bool:
+        return not current.resident and not (current.file and current.file.can_grow())
+
+    def apply(self, slot: Slot, claim: Claim) -> Version:
+        current = slot.current
         if current is None:
-            return self._fresh(self.values.host, means, persistent=False)
-        start = len(current.array)
-        end = start + self.values.shape[0]
-        buffer = current.buffer if end <= len(current.buffer) else self._regrow(current, end, means)
-        source, target = self.values.host.reshape(-1), buffer[start:end].reshape(-1)
-        for at in range(0, source.size, CAST_BLOCK):
-            block = slice(at, at + CAST_BLOCK)
-            target[block] = cast("values", source[block], buffer.dtype)
-        if buffer is current.buffer:
-            return replace(current, array=buffer[:end])
-        claim = means.claim.split(buffer.nbytes)
-        return replace(current, array=buffer[:end], buffer=buffer, claim=claim)
+            return Put(name=self.name, tensor=self.values).apply(slot, claim)
+        spec = self._result(current)
+        blocks = self._cast_blocks(spec)
+        if current.resident is None:
+            return Version(self.name, spec, None, self._extend(slot, current, blocks))
+        resident = current.resident
+        buffer = resident.buffer
+        if len(buffer) < spec.shape[0]:
+            buffer = _regrown(current, resident.array, spec.shape[0], claim)
+        added = unfilled = buffer[current.rows : spec.shape[0]].reshape(-1)
+        for block in blocks:
+            unfilled[: block.size], unfilled = block, unfilled[block.size :]
+        file = self._extend(slot, current, [added])
+        held = resident.claim if buffer is resident.buffer else claim.split(buffer.nbytes)
+        grown = Resident(buffer[: spec.shape[0]], buffer, held, resident.attachments)
+        return Version(self.name, spec, grown, file)
 
-    def _regrow(self, current: Version, needed: int, means: Means) -> Array:
-        """A larger buffer with the same first rows, and as many spare ones as memory allows."""
-        claim, array = means.claim, current.array
-        spare = int(len(array) * SPARE_ROWS) if array.size else 0
-        while not claim.try_resize(claim.nbytes + self._buffer(array, spare).nbytes):
-            spare //= 2
-        buffer = np.empty((needed + spare, *array.shape[1:]), array.dtype)
-        buffer[: len(array)] = array
-        return buffer
+    def _result(self, current: Version) -> Spec:
+        return current.with_rows(current.rows + self.values.shape[0])
 
-    @staticmethod
-    def _buffer(array: Array, count: int) -> Spec:
-        return Spec((count, *array.shape[1:]), array.dtype)
+    def _cast_blocks(self, spec: Spec) -> Iterator[Array]:
+        values = self.values.host.reshape(-1)
+        for at in range(0, values.size, CAST_BLOCK):
+            yield cast("values", values[at : at + CAST_BLOCK], spec.dtype)
+
+    def _extend(self, slot: Slot, current: Version, added: Iterable[Array]) -> TensorFile | None:
+        """Adds the rows to the file, if there is one. One from elsewhere is first written anew."""
+        file, spec = current.file, self._result(current)
+        if file is None:
+            return None
+        file.check_unchanged()
+        if not file.can_grow():
+            return slot.folder.save(self.name, spec, itertools.chain(current.blocks(), added))
+        file.grow(spec, added)
+        return file
+
+
+def _regrown(current: Version, array: Array, needed: int, claim: Claim) -> Array:
+    """A larger buffer that starts with ``array``, and has as many spare rows as memory allows."""
+    spare = int(len(array) * SPARE_ROWS) if array.size else 0
+    while not claim.try_resize(claim.nbytes + current.with_rows(spare).nbytes):
+        spare //= 2
+    buffer = np.empty(current.with_rows(needed + spare).shape, array.dtype)
+    buffer[: len(array)] = array
+    return buffer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,12 +210,11 @@ class _RowUpdate(Write):
     indices: Operand
     values: Operand
 
-    in_place = True
-
-    def plan(self, current: Version | None) -> int:
+    def plan(self, slot: Slot) -> int:
+        current = slot.current
         if current is None:
             raise NotFoundError(f"no tensor is stored as {self.name!r}")
-        if current.persistent:
+        if current.file:
             raise FailedPreconditionError(
                 f"{self.name!r} is persistent; update a copy in memory, and checkpoint it with put"
             )
@@ -146,13 +223,18 @@ class _RowUpdate(Write):
             raise InvalidArgumentError(f"values must have shape {shape}, got {self.values.shape}")
         return rows.UPDATE_BYTES * (self.values.size + self.indices.size)
 
-    def apply(self, current: Version | None, means: Means) -> Version:
+    def disturbs_readers(self, current: Version) -> bool:
+        return True
+
+    def apply(self, slot: Slot, claim: Claim) -> Version:
+        current = slot.current
         assert current is not None
+        assert current.resident is not None
         indices = rows.checked(current, self.indices)
         if self.values.size:
-            changed, values = self._new_rows(current.array, indices)
-            current.attachments.mark_stale(changed)
-            current.array[changed] = values
+            changed, values = self._new_rows(current.resident.array, indices)
+            current.resident.attachments.mark_stale(changed)
+            current.resident.array[changed] = values
         return replace(current)
 
     @abstractmethod
@@ -170,6 +252,11 @@ class SetRows(_RowUpdate):
 @dataclass(frozen=True, kw_only=True)
 class AddToRows(_RowUpdate):
     scale: float = 1.0
+
+    def plan(self, slot: Slot) -> int:
+        if slot.current and slot.current.spec.dtype.kind == "b":
+            raise InvalidArgumentError(f"{self.name!r} must hold numbers, got bool")
+        return super().plan(slot)
 
     def _new_rows(self, array: Array, indices: Array) -> tuple[Array, Array]:
         return rows.added(array, indices, self.values.host, self.scale)

@@ -1,0 +1,111 @@
+"""Which rows an attachment is asked to derive, and when it is dropped."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.context import CallCancelledError, Context
+from tensorwire_server.backends.memory import Budget, Claim
+from tensorwire_server.store import attachments as module
+from tensorwire_server.store.attachments import Attachments
+
+BACKEND = Backend("numpy", 1)
+
+
+class Doubled:
+    def __init__(self, capacity):
+        self.values, self.derived = np.zeros(capacity), 0
+
+    def fill(self, ctx, tensor, rows):
+        ctx.check()
+        self.values[rows] = 2 * tensor[rows]
+        self.derived += len(tensor[rows])
+
+
+@dataclass(frozen=True)
+class Doubling:
+    def nbytes(self, spec, capacity):
+        return 8 * capacity
+
+    def allocate(self, ctx, tensor, capacity):
+        return Doubled(capacity)
+
+
+def use(attachments, tensor, cancelled=lambda: False):
+    ctx = Context(BACKEND, 1, cancelled)
+    with ctx.cleanup:
+        doubled = attachments.get(ctx, Doubling(), tensor)
+    if doubled is not None:
+        np.testing.assert_array_equal(doubled.values[: len(tensor)], 2 * tensor)
+    return doubled
+
+
+def test_appends_cost_their_own_rows_amortised(rng):
+    budget, tensor = Budget(1 << 20), rng.random(1000)
+    attachments = Attachments(budget)
+    made = {use(attachments, tensor[:rows]) for rows in range(1001)}
+    assert sum(doubled.derived for doubled in made) <= 4 * 1000
+    assert 8000 <= budget.used <= 12_008
+    assert use(attachments, tensor[:10]) in made  # A call that began before the appends.
+
+
+def test_an_update_refreshes_only_its_rows(rng):
+    attachments, tensor = Attachments(Budget(1 << 20)), rng.random(100)
+    use(attachments, tensor[:80])
+    doubled = use(attachments, tensor[:90])
+    for rows in ([3, 89], [3, 95]):
+        tensor[rows] = rng.random(2)
+        attachments.mark_stale(np.array(rows))
+    with pytest.raises(CallCancelledError):
+        use(attachments, tensor, lambda: True)
+    assert use(attachments, tensor).derived == 90 + 2 + 10
+    assert use(attachments, tensor) is doubled
+
+
+def test_cancelled_calls_keep_what_they_filled(rng, monkeypatch):
+    monkeypatch.setattr(module, "FILL_STEP_BYTES", 80)
+    attachments, tensor = Attachments(Budget(1 << 20)), rng.random(35)
+    for _ in range(3):
+        with pytest.raises(CallCancelledError):
+            use(attachments, tensor, iter([False, True]).__next__)
+    assert use(attachments, tensor, iter([False, True]).__next__).derived == 35
+
+
+def test_a_call_can_give_up_waiting_for_another(rng):
+    attachments, tensor = Attachments(Budget(1 << 20)), rng.random(9)
+    filling, resume = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(use, attachments, tensor, lambda: filling.set() or not resume.wait(30))
+        assert filling.wait(30)
+        with pytest.raises(CallCancelledError):
+            use(attachments, tensor, lambda: True)
+        resume.set()
+    assert first.result().derived == 9
+
+
+def test_only_an_idle_attachment_gives_way(rng):
+    budget, tensor = Budget(1000), rng.random(100)
+    attachments, call = Attachments(budget), Claim(budget)
+    ctx = Context(BACKEND, 1)
+    with ctx.cleanup:
+        first = attachments.get(ctx, Doubling(), tensor)
+        assert not call.try_resize(500)
+    assert call.try_resize(500)
+    assert use(attachments, tensor) is None
+    call.release()
+    assert use(attachments, tensor) not in (None, first)
+
+
+def test_a_closed_attachment_is_counted_until_its_call_ends(rng):
+    budget, tensor = Budget(1000), rng.random(100)
+    attachments, ctx = Attachments(budget), Context(BACKEND, 1)
+    with ctx.cleanup:
+        attachments.get(ctx, Doubling(), tensor)
+        attachments.close()
+        assert budget.used == 800
+    assert use(attachments, tensor) is None
+    assert budget.used == 0

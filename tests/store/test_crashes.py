@@ -1,0 +1,147 @@
+"""A write that is killed, or meets a failing disk, at any of its steps."""
+
+import resource
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from tensorwire import (
+    FailedPreconditionError,
+    ResourceExhaustedError,
+    TensorwireError,
+    UnavailableError,
+)
+from tests.store.harness import MIB, OnFaultyDisk, assert_same, contents, names, refused, serving
+
+START = np.arange(600.0).reshape(200, 3)
+MORE = -START[:150]
+# Each write, and what it makes of START.
+WRITES = {
+    "put": (lambda client: client.put("t", MORE), MORE),
+    "append": (lambda client: client.append("t", MORE), np.vstack([START, MORE])),
+    "delete": (lambda client: client.delete("t"), None),
+}
+
+
+def calls(server):
+    return [step for step in server.steps if step not in ("done", "in the middle")]
+
+
+def test_syncs_come_in_the_order_that_survives_power_loss(client, server):
+    """Whatever is not yet synced may reach the disk in any order, or never."""
+    server.cue()
+    client.put("t", START, persistent=True)
+    assert calls(server) == ["write rows", "write header", "sync file", "rename", "sync folder"]
+    server.cue()
+    client.append("t", MORE)
+    assert calls(server) == ["write rows", "truncate", "sync file", "write header", "sync file"]
+    for remove in (lambda: client.put("t", START, persistent=False), lambda: client.delete("t")):
+        client.put("t", START, persistent=True)
+        server.cue()
+        remove()
+        assert calls(server) == ["remove", "sync folder"]
+
+
+def held(client, name):
+    return client.get(name).tobytes() if name in names(client) else None
+
+
+def random_write(rng, kind, state):
+    """A write to a name that holds ``state``, and the bytes that it leaves there."""
+    values = rng.random((rng.integers(1, 3000), 128))  # Up to three pieces.
+    if kind == "put":
+        return lambda client, name: client.put(name, values, persistent=True), values.tobytes()
+    if kind == "append":
+        return lambda client, name: client.append(name, values), state + values.tobytes()
+    return lambda client, name: client.delete(name), None
+
+
+@pytest.mark.parametrize("points", [4, pytest.param(50, marks=pytest.mark.slow)])
+def test_kill_9_loses_and_tears_nothing(tmp_path, points):
+    rng = np.random.default_rng(9)
+    allowed = {name: [None] for name in ("a", "b", "twin")}
+    struck, outcomes = set(), set()
+    for point in range(points + 1):
+        with OnFaultyDisk(tmp_path) as server, server.client(timeout=60) as client:
+            state = {name: held(client, name) for name in allowed}
+            for name in allowed:
+                assert state[name] in allowed[name], f"{name} after point {point - 1}"
+                outcomes.add((len(allowed[name]), allowed[name].index(state[name])))
+            files = {path.stem: np.load(path).tobytes() for path in server.data.glob("*.npy")}
+            assert files == {name: data for name, data in state.items() if data is not None}
+            assert not list(server.data.glob("*.tmp"))
+            if point == points:
+                break
+
+            name = rng.choice(["a", "b"])
+            write, state[name] = random_write(rng, "append" if state[name] else "put", state[name])
+            write(client, name)
+            kind = ("append", "put", "append", "delete")[point % 4]
+            write, after = random_write(rng, kind, state[name])
+            # The same write to a twin tells how many steps there are to choose from.
+            client.put("twin", name, persistent=True)
+            server.cue()
+            write(client, "twin")
+            state["twin"], steps = after, server.steps
+            server.cue("kill", rng.integers(len(steps)))
+            with pytest.raises(UnavailableError):
+                write(client, name)
+            assert server.process.wait() == -signal.SIGKILL
+            struck.add(server.steps[-1])
+            allowed = {each: [data] for each, data in state.items()} | {name: [state[name], after]}
+    if points == 50:
+        assert {"in the middle", "write header", "sync file", "sync folder"} <= struck
+        assert {(2, 0), (2, 1)} <= outcomes  # Writes were both undone and completed.
+
+
+@pytest.mark.parametrize("kind", WRITES)
+def test_a_disk_that_fails_at_any_step_tears_nothing(client, server, kind):
+    write, after = WRITES[kind]
+    client.put("t", START, persistent=True)
+    server.cue()
+    write(client)
+    steps = server.steps
+    # Until this call has begun, the write can be undone.
+    decisive = steps.index({"put": "rename", "append": "write header", "delete": "remove"}[kind])
+    for number in (number for number, step in enumerate(steps) if step != "done"):
+        server.cue()
+        before, files = client.put("t", START, persistent=True), contents(server.data)
+        server.cue("ENOSPC", number)
+        with pytest.raises(TensorwireError, match=r"t\.npy.*No space left") as caught:
+            write(client)
+        server.cue()
+        if number < decisive + (kind != "append"):
+            assert (caught.type, caught.value.reason) == (ResourceExhaustedError, "DISK_FULL")
+            assert (client.list_tensors(), contents(server.data)) == ([before], files)
+            assert_same(client.get("t"), START)
+            write(client)
+            assert held(client, "t") == (None if after is None else after.tobytes())
+        else:
+            with refused(FailedPreconditionError, "may or may not", "DAMAGED_FILE"):
+                client.append("t", MORE)
+            for path in server.data.glob("t.npy"):
+                assert any(np.array_equal(np.load(path), whole) for whole in (START, after))
+            client.delete("t")
+            assert not contents(server.data)
+
+
+def test_other_disk_errors_are_named(client, server):
+    server.cue("EIO", 0)
+    with refused(FailedPreconditionError, r"put: cannot use t\.npy: Input/output error"):
+        client.put("t", START, persistent=True)
+    assert names(client) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="prlimit is Linux's")
+def test_a_disk_that_the_kernel_calls_full_harms_nothing(tmp_path):
+    with serving("--data-dir", tmp_path) as client:
+        resource.prlimit(client.server.process.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
+        before, files = client.put("t", START, persistent=True), contents(tmp_path)
+        for write in (client.put, client.append):
+            with refused(ResourceExhaustedError, r"no room for t\.npy", "DISK_FULL"):
+                write("t", np.ones((50_000, 3)))
+        assert (client.list_tensors(), contents(tmp_path)) == ([before], files)
+        client.append("t", MORE)
+        assert_same(np.load(tmp_path / "t.npy"), np.vstack([START, MORE]))

@@ -1,0 +1,113 @@
+"""The data folder: restarts, the lock, replicas, and format 1."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorwire import FailedPreconditionError, NotFoundError
+from tensorwire_server.store.folder import Folder
+from tests.service.harness import refused_start
+from tests.store.harness import assert_same, contents, names, refused, serving
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+def test_persistence_follows_each_put(client, server):
+    for persistent, expected in [(None, 0), (True, 1), (None, 1), (False, 0), (None, 0), (True, 1)]:
+        assert client.put("t", TABLE, persistent=persistent).persistent == expected
+        assert (server.data / "t.npy").exists() == expected
+    assert not client.put("copy", "t").persistent
+    client.delete("t")
+    assert not client.put("t", TABLE).persistent
+
+
+def test_persistence_needs_a_folder():
+    with serving() as client, refused(FailedPreconditionError, "needs a server with --data-dir"):
+        client.put("t", TABLE, persistent=True)
+
+
+def test_one_writer_and_a_replica_share_a_folder(tmp_path):
+    folder = tmp_path / "new" / "data"
+    with serving("--data-dir", folder) as writer:
+        writer.put("kept", TABLE, persistent=True)
+        writer.put("passing", TABLE)
+        old = writer.append("kept", TABLE)
+        assert "another server writes to the data folder" in refused_start("--data-dir", folder)
+        (folder / ".tensorwire-0.tmp").write_bytes(b"an upload in progress")
+        files, changed = contents(folder), folder.stat().st_mtime_ns
+
+        with serving("--data-dir", folder, "--read-only") as replica:
+            for write in (
+                lambda: replica.put("new", TABLE),
+                lambda: replica.append("kept", TABLE),
+                lambda: replica.set_rows("kept", [0], TABLE[:1]),
+                lambda: replica.add_to_rows("kept", [0], TABLE[:1]),
+                lambda: replica.delete("kept"),
+            ):
+                with refused(FailedPreconditionError, "read-only", "READ_ONLY"):
+                    write()
+            assert (contents(folder), folder.stat().st_mtime_ns) == (files, changed)
+            writer.put("kept", -TABLE)
+            assert_same(replica.get("kept"), np.vstack([TABLE, TABLE]))
+
+    with serving("--data-dir", folder) as writer:
+        assert list(contents(folder)) == ["kept.npy"]
+        assert_same(writer.get("kept"), -TABLE)
+        with refused(NotFoundError, "'passing'"):
+            writer.get("passing")
+        with refused(FailedPreconditionError, "if_version", "VERSION_MISMATCH"):
+            writer.delete("kept", if_version=old.version)
+
+
+def test_a_replica_makes_no_folder_and_no_lock(tmp_path):
+    message = refused_start("--data-dir", tmp_path / "missing", "--read-only")
+    assert "cannot read the data folder" in message
+    assert list(Folder(tmp_path, read_only=True).found()) == []
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_of_format_1_opens_and_grows_in_place(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "data")
+    inode = (folder / "docs.npy").stat().st_ino
+    with serving("--data-dir", folder) as client:
+        assert names(client) == ["deleted", "docs", "empty", "scale"]
+        assert all(tensor.persistent for tensor in client.list_tensors())
+        assert_same(client.get("deleted"), np.int64([2]))
+        assert_same(client.get("empty"), np.zeros((0, 2), bool))
+        assert_same(client.get("scale"), np.float16(0.5))
+        assert_same(client.get("docs"), TABLE)  # An append to it was cut off after 40 bytes.
+        client.append("docs", TABLE[:1])
+        client.put("again", "deleted", persistent=True)
+    assert_same(np.load(folder / "docs.npy"), TABLE[[0, 1, 2, 3, 0]])
+    assert ((folder / "docs.npy").stat().st_ino, (folder / "docs.npy").stat().st_size) == (
+        inode,
+        188,
+    )
+    assert (folder / "again.npy").read_bytes() == (FORMAT_1 / "deleted.npy").read_bytes()
+
+
+def test_names_may_differ_only_in_case_where_the_disk_allows(client, server):
+    client.put("docs", [1], persistent=True)
+    if (server.data / "DOCS.npy").exists():
+        with refused(FailedPreconditionError, "only in case"):
+            client.put("DOCS", [2], persistent=True)
+    else:
+        client.put("DOCS", [2], persistent=True)
+    client.put("Docs", [3])
+    client.delete("Docs")
+    assert_same(np.load(server.data / "docs.npy"), [1])
+
+
+def test_a_disk_that_ignores_case_keeps_names_apart(tmp_path, monkeypatch):
+    (tmp_path / "docs.npy").touch()
+    folder = Folder(tmp_path, read_only=True)
+    with monkeypatch.context() as disk:
+        disk.setattr(os.path, "lexists", lambda path: path.with_name(path.name.lower()).exists())
+        folder.check_new("docs")
+        folder.check_new("Other")
+        with pytest.raises(FailedPreconditionError, match=r"from Docs\.npy only in case"):
+            folder.check_new("Docs")

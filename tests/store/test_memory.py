@@ -1,0 +1,109 @@
+"""What the store holds of the budget: tensors, spare rows, attachments and names."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tensorwire import ResourceExhaustedError
+from tests.store.harness import (
+    MIB,
+    assert_same,
+    assert_search,
+    names,
+    refused,
+    serving,
+    whole_numbers,
+)
+from tests.support.servers import eventually
+
+
+def test_a_full_store_refuses_and_evicts_nothing(client):
+    block = np.arange(20 * MIB, dtype=np.uint8)
+    client.put("a", block)
+    client.put("b", "a")
+    for call in (
+        lambda: client.put("c", block),
+        lambda: client.put("a", block),
+        lambda: client.append("a", block[: MIB * 4]),
+    ):
+        with refused(ResourceExhaustedError, "limit is 67,108,864 bytes.*take 41,943,040"):
+            call()
+    assert names(client) == ["a", "b"]
+    client.delete("a")
+    client.put("c", block)
+    assert_same(client.get("b"), block)
+
+
+def test_appends_copy_the_tensor_seldom(client):
+    row = np.ones((1, 256), np.float32)
+    used = []
+    for _ in range(200):
+        client.append("t", row)
+        used.append(client.info().memory_used)
+    # The tensor is copied whenever its buffer changes size.
+    copied = sum(before for before, after in itertools.pairwise(used) if after != before)
+    assert 0 < copied <= 3 * 200 * row.nbytes
+    assert all(rows <= size / row.nbytes <= 1.5 * rows for rows, size in enumerate(used, 1))
+
+
+def test_spare_rows_give_way_when_memory_is_short(client):
+    client.put("t", np.zeros(30 * MIB, np.uint8))
+    client.append("t", [7])
+    assert 30 * MIB < client.info().memory_used <= 34 * MIB
+    assert_same(client.get("t", indices=[0, 30 * MIB]), np.uint8([0, 7]))
+
+
+def test_the_number_of_names_is_bounded(client):
+    def put(number):
+        try:
+            return client.put(f"t{number}", [number], persistent=True).name
+        except ResourceExhaustedError as error:
+            assert "limit of 12 tensors" in str(error)  # noqa: PT017
+            return None
+
+    with ThreadPoolExecutor(20) as pool:
+        stored = sorted(filter(None, pool.map(put, range(20))))
+    assert names(client) == stored
+    assert len(stored) == 12
+    with refused(ResourceExhaustedError, "--max-tensors"):
+        client.append("more", [1])
+    client.put(stored[0], [0])
+    client.delete(stored[0])
+    client.append("more", [1])
+
+
+@pytest.mark.slow
+def test_searches_stay_right_as_attachments_come_and_go(rng):
+    """With the Numba back end, whose kernels may have to compile. See also test_attachments.py."""
+    corpus, queries = whole_numbers(rng, 40_000, 64), whole_numbers(rng, 2, 64)
+    with serving("--memory-limit=96MiB", "--threads=1", backend="numba") as client:
+
+        def attached_by_search():
+            """The bytes that a search left behind."""
+            before = client.info().memory_used
+            assert_search(client, "t", queries, corpus)
+            return client.info().memory_used - before
+
+        client.put("t", corpus)
+        assert attached_by_search() > corpus.size
+        assert attached_by_search() == 0
+        for grows in (True, False):
+            corpus = np.vstack([corpus, queries])
+            client.append("t", queries)
+            assert (attached_by_search() > 0) == grows
+        corpus[[5, 77]] = queries
+        client.set_rows("t", [5, 77], queries)
+        assert attached_by_search() == 0
+        client.add_to_rows("t", [9], [queries[0] - corpus[9]])
+        corpus[9] = queries[0]
+        assert attached_by_search() == 0
+
+        info = client.info()
+        client.put("filler", np.zeros(info.memory_limit - info.memory_used - 7 * MIB, np.uint8))
+        client.delete("filler")
+        assert client.info().memory_used < info.memory_used - corpus.size
+        assert attached_by_search() > corpus.size
+        client.delete("t")
+        eventually(lambda: client.info().memory_used == 0)
