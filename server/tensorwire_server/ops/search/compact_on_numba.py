@@ -74,7 +74,7 @@ class Compact:
         return sum(part.nbytes for part in self._parts(features, capacity)) + 8 * features
 
     def allocate(self, ctx: Context, tensor: Array, capacity: int) -> CompactCorpus:
-        codes, terms = map(_aligned_zeros, self._parts(tensor.shape[1], capacity))
+        codes, terms = map(_aligned, self._parts(tensor.shape[1], capacity))
         return CompactCorpus(Frame.sampled(tensor, self.normalise), codes, terms)
 
     def _parts(self, features: int, capacity: int) -> tuple[Spec, Spec]:
@@ -83,9 +83,9 @@ class Compact:
         return codes, Spec((panels, TERMS, PANEL), np.dtype(np.float32))
 
 
-def _aligned_zeros(spec: Spec) -> Array:
-    """No load then straddles two cache lines."""
-    raw = np.zeros(spec.nbytes + 64, np.uint8)
+def _aligned(spec: Spec) -> Array:
+    """An unfilled array in which no load straddles two cache lines."""
+    raw = np.empty(spec.nbytes + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
 
@@ -194,7 +194,10 @@ def _scan(
     for line in range(panels.size):
         panel, kept = panels[line], eligible[line]
         start = panel * depth * PANEL
-        ahead = panels[min(line + 1, panels.size - 1)] * depth * PANEL
+        following = panels[min(line + 1, panels.size - 1)]
+        ahead = following * depth * PANEL
+        for which in range(TERMS):
+            simd.prefetch(terms, (following * TERMS + which) * PANEL)
         for query in range(0, grouped, GROUP):
             a = b = c = d = zero
             for j in range(depth):

@@ -16,6 +16,7 @@ from tensorwire_server.ops.distance.metric import NAMES
 from tensorwire_server.ops.search.exact_on_numpy import LEAST_SAFE_SUM, Scorer
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.rows_on_numba import (
+    ROWS_AHEAD,
     WIDTH,
     Rows,
     folder,
@@ -140,30 +141,28 @@ def _score(
     """
     corpus = Rows(raw, kind, features, row_bytes)
     y = np.empty(padded(features))
-    kept = first = 0
-    while first < rows.size:
-        row, last = rows[first], first + 1
-        while last < rows.size and rows[last] == row:
-            last += 1
-        if last < rows.size:
-            prefetch(corpus, rows[last])
-        read(corpus, row, y)
-        square = safe_square(y) if name == _COSINE else 0.0
-        for pair in range(first, last):
-            query = queries[pair]
-            at = query * y.size
-            if name == _MINKOWSKI:
-                distance = _norm(block, at, y, p)
-            elif name == _SQEUCLIDEAN:
-                distance = simd.sum_lanes(_squares(block, at, y))
-            else:
-                product = simd.sum_lanes(products(block, at, y))
-                distance = 0 - product
-                if name == _COSINE:
-                    distance = _cosine_distance(product, squares[query] * square)
-            if single:
-                distance = np.float64(np.float32(distance))
+    kept, held, square = 0, -1, 0.0
+    for pair in range(rows.size):
+        ahead = min(pair + ROWS_AHEAD, rows.size - 1)
+        if pair < ahead and rows[ahead] != rows[ahead - 1]:
+            prefetch(corpus, rows[ahead])
+        query, row = queries[pair], rows[pair]
+        if row != held:
+            read(corpus, row, y)
+            held, square = row, safe_square(y) if name == _COSINE else 0.0
+        at = query * y.size
+        if name == _MINKOWSKI:
+            distance = _norm(block, at, y, p)
+        elif name == _SQEUCLIDEAN:
+            distance = simd.sum_lanes(_squares(block, at, y))
+        else:
+            product = simd.sum_lanes(products(block, at, y))
+            distance = 0 - product
+            if name == _COSINE:
+                distance = _cosine_distance(product, squares[query] * square)
+        if single:
+            distance = np.float64(np.float32(distance))
+        if not distance > limits[query] and row != skip[query]:
             queries[kept], rows[kept], distances[kept] = query, row, distance
-            kept += not (distance > limits[query]) and row != skip[query]
-        first = last
+            kept += 1
     return kept

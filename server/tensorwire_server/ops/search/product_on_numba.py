@@ -16,6 +16,7 @@ from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.search import bounds, screens_on_numpy
 from tensorwire_server.ops.search.bounds import HALF_SPACE, WILD, Frame
 from tensorwire_server.ops.search.rows_on_numba import (
+    ROWS_AHEAD,
     WIDTH,
     Rows,
     padded,
@@ -73,7 +74,7 @@ def _points(
     for j in range(0, features, WIDTH):
         simd.store(origin, j, simd.load_first(centre, j, features - j, WIDTH))
     for i in range(rows.size):
-        prefetch(corpus, rows[min(i + 2, rows.size - 1)])
+        prefetch(corpus, rows[min(i + ROWS_AHEAD, rows.size - 1)])
         read(corpus, rows[i], row)
         square = safe_square(row) if normalise else 0.0
         scale = 1 / math.sqrt(square) if square != 0 else 1.0

@@ -16,6 +16,8 @@ from tensorwire_server.ops.search.exact_on_numpy import LEAST_SAFE_SQUARE
 # Widened rows are padded with zeros to a multiple of this, and summed in as many lanes whatever
 # the CPU's registers hold. With AVX2 that is four chains of additions, which hides their latency.
 WIDTH = 16
+# Rows are fetched this far ahead of their use, which covers the latency of memory.
+ROWS_AHEAD = 3
 _CACHE_LINE = 64
 # The hardware follows a row by itself once its start is under way.
 _PREFETCH_BYTES = 2048

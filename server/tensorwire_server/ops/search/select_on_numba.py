@@ -34,12 +34,13 @@ class _Heaps:
         self._k = k
         self._distances = np.full(len(limits) * k, np.nan)
         self._rows = np.full(len(limits) * k, NO_ROW)
+        self._vacant = np.full(len(limits), k)
         self._lock = threading.Lock()
 
     def offer(self, scored: Scored) -> None:
         if len(scored.rows):
             with self._lock:
-                _offer(*scored, self._distances, self._rows, self._k, self.limits)
+                _offer(*scored, self._distances, self._rows, self._k, self._vacant, self.limits)
 
     def settle(self) -> None:
         pass
@@ -93,14 +94,18 @@ def _offer(
     distances: Array,
     rows: Array,
     k: int,
+    vacant: Array,
     limits: Array,
 ) -> None:
+    """A heap fills from the back, where entries have little way to sink. Its top comes last."""
     for i in range(queries.size):
-        top = queries[i] * k
-        if _after(distances[top], rows[top], new_distances[i], new_rows[i]):
-            _sink(distances, rows, top, k, 0, new_distances[i], new_rows[i])
+        query, distance, row = queries[i], new_distances[i], new_rows[i]
+        top = query * k
+        if _after(distances[top], rows[top], distance, row):
+            vacant[query] = max(vacant[query] - 1, 0)
+            _sink(distances, rows, top, k, vacant[query], distance, row)
             if not np.isnan(distances[top]):
-                limits[queries[i]] = distances[top]
+                limits[query] = distances[top]
 
 
 @jit

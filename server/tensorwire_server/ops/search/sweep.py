@@ -89,7 +89,8 @@ class Scan:
         total = math.ceil(len(order.panels) * share)
         # A wave g times the size of all before it lets about g k rows through for each query.
         growth = min(max(WAVE_SCORES // (self.count * k), 1), MAX_GROWTH)
-        start, stop = 0, -(-(k + PANEL) * len(order.panels) // self._sweep.eligible)
+        first = k + max(WAVE_SCORES // (4 * self.count), PANEL)
+        start, stop = 0, -(-first * len(order.panels) // self._sweep.eligible)
         while start < total:
             if start >= self._ctx.threads * self._tile_panels or 2 * stop > total:
                 stop = total

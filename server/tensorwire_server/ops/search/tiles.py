@@ -76,9 +76,9 @@ def visiting_order(rows: int, keep: Array | None) -> Tile:
         stride += 1
     order = np.arange(runs) * stride % runs
     panels = (order[:, None] * RUN + np.arange(RUN)).ravel()
-    eligible = eligible.take(order, axis=0).ravel()
-    wanted = eligible != 0
-    return Tile(panels[wanted], eligible[wanted])
+    lanes = eligible.take(order, axis=0).ravel()
+    wanted = lanes != 0
+    return Tile(panels[wanted], lanes[wanted])
 
 
 def marked_pairs(marks: Array, rows: Array) -> Iterator[Pairs]:
