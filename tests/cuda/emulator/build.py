@@ -49,6 +49,7 @@ def runtime():
 def entry(variant):
     """A variant's `Entry`."""
     runtime()
+    name = variant.expression
     text = "\n".join(
         [
             _read("runtime.h"),
@@ -57,12 +58,11 @@ def entry(variant):
             _read("builtins.h"),
             _with_poisoned_shared_memory(variant.kernel.source.text),
             _read("entry.h"),
-            f"constexpr Entry ENTRY = EntryOf<&{variant.expression}>::ENTRY;",
             "}",
-            'extern "C" const auto entry = ENTRY;',
+            f'extern "C" const auto emulator_entry = emulator::EntryOf<&{name}>::ENTRY;',
         ]
     )
-    return Entry.in_dll(ctypes.CDLL(_library(text, _KERNEL)), "entry")
+    return Entry.in_dll(ctypes.CDLL(_library(text, _KERNEL)), "emulator_entry")
 
 
 def _with_poisoned_shared_memory(text):

@@ -171,6 +171,7 @@ OVERLOADS(ldexp, (float x, int n), (double x, int n), x, n)
 OVERLOADS(scalbn, (float x, int n), (double x, int n), x, n)
 OVERLOADS(frexp, (float x, int* n), (double x, int* n), x, n)
 
+inline float __log2f(float x) { return log2f(x); }
 inline int ilogbf(float x) { return __builtin_ilogbf(x); }
 inline int ilogb(double x) { return __builtin_ilogb(x); }
 inline float rsqrtf(float x) { return 1 / sqrt(x); }

@@ -1,5 +1,7 @@
 // How Python calls a kernel, and learns its parameters from the compiler itself.
 
+namespace emulator {
+
 // One of NumPy's kinds, or 'V' for void, and a size.
 struct Parameter {
     bool is_pointer;
@@ -31,3 +33,5 @@ template <auto KERNEL, typename... Types> struct EntryOf<KERNEL, void (*)(Types.
     static constexpr Parameter PARAMETERS[COUNT + 1] = {DESCRIBED<Types>...};
     static constexpr Entry ENTRY = {call<__integer_pack(COUNT)...>, PARAMETERS, COUNT};
 };
+
+}  // namespace emulator

@@ -106,19 +106,26 @@ struct Sum {
 // Unlike fmax and fmin, these keep a NaN.
 struct Max {
     template <typename T> DEVICE T operator()(T a, T b) const { return a > b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+    // One instruction in place of three.
+    DEVICE float operator()(float a, float b) const {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+        return a;
+    }
+#endif
 };
 
 struct Min {
     template <typename T> DEVICE T operator()(T a, T b) const { return a < b || a != a ? a : b; }
 };
 
-// Combines each aligned group of LANES lanes, and gives all of them the result. The whole warp
-// must call it.
+// Combines each aligned group of LANES lanes, and gives all of them the result. Every lane in
+// `mask` must call it.
 template <int LANES = WARP, typename T, typename Combine>
-DEVICE T warp_reduce(T value, Combine combine) {
+DEVICE T warp_reduce(T value, Combine combine, u32 mask = ALL_LANES) {
 #pragma unroll
     for (int distance = LANES / 2; distance > 0; distance /= 2)
-        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+        value = combine(value, __shfl_xor_sync(mask, value, distance));
     return value;
 }
 

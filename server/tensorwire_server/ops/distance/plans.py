@@ -1,18 +1,13 @@
 """Shape rules and memory bounds of cdist and cdist_grad."""
 
-import math
-
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
 from tensorwire_server.ops import rules
-from tensorwire_server.ops.distance import on_numpy
+from tensorwire_server.ops.distance import on_cuda, on_numpy
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-
-# What a GPU may take for tiles, beside converted operands and a few numbers for each row.
-GPU_TILE_BYTES = 128 << 20
 
 
 @op
@@ -34,7 +29,9 @@ def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = N
         {"result": result},
         run,
         thread_scratch=on_numpy.distance_scratch(measure, shape, x.shape[-1], result.dtype),
-        gpu_scratch=_gpu_scratch(result, x, y),
+        gpu_scratch=on_cuda.distance_scratch(
+            measure, Spec(x_shape, x.dtype), Spec(y_shape, y.dtype), Spec(shape, result.dtype)
+        ),
         work=result.size * x.shape[-1] * measure.cost,
     )
 
@@ -69,7 +66,7 @@ def cdist_grad(
         run,
         scratch=on_numpy.totals_scratch(x.size, y.size),
         thread_scratch=on_numpy.gradient_scratch(measure, shape, x.shape[-1], pairs.dtype),
-        gpu_scratch=_gpu_scratch(pairs, x, y) + rules.converted_bytes(pairs.dtype, grad),
+        gpu_scratch=on_cuda.gradient_scratch(Spec(shape, pairs.dtype), x.shape[-1]),
         work=3 * pairs.size * x.shape[-1] * measure.cost,
     )
 
@@ -99,9 +96,3 @@ def _full(ctx: Context, spec: Spec, value: int) -> Array:
     out = ctx.empty(spec)
     out.fill(value)
     return out
-
-
-def _gpu_scratch(pairs: Spec, x: Spec, y: Spec) -> int:
-    rows = (x.size + y.size) // x.shape[-1] + math.prod(pairs.shape[:-2])
-    tiles = min(4 * (pairs.size + x.size + y.size) * pairs.dtype.itemsize, GPU_TILE_BYTES)
-    return rules.converted_bytes(pairs.dtype, x, y) + 32 * rows + tiles

@@ -1,8 +1,8 @@
 """The shape rules of `knn` and `radius_search`. Only the kernels read the corpus's values."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorwire_server.ops.plan import Outputs, Plan, Sharing
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
 from tensorwire_server.ops.search import sizes
+from tensorwire_server.ops.search.on_cuda import search_scratch
 from tensorwire_server.ops.search.on_numpy import nearest, within
 from tensorwire_server.ops.search.request import Search
 
@@ -85,18 +86,22 @@ class _Call:
         queries = self.queries if self.batch else Operand.of(self.queries.host[None])
         return Search(self.corpus, queries, self.metric, keep)
 
-    def needs(self, k: int) -> dict[str, int]:
-        """The scratch and work of keeping ``k`` rows for each query."""
+    def plan(self, outputs: Mapping[str, Spec], run: Callable[[Context], Outputs], k: int) -> Plan:
+        """Adds the scratch and work of keeping ``k`` rows for each query."""
         rows, features = self.corpus.shape
         # The merged filter, and each row's own number in a self-search.
         filters = rows * ((self.exclude is not None) + 8 * (self.queries is None))
         if not self.count * k:
-            return {"scratch": filters}
-        return {
-            "scratch": filters + sizes.shared_scratch(self.count, rows, features, k),
-            "thread_scratch": sizes.thread_scratch(self.count, rows, features),
-            "work": self.count * rows * max(features, 1) * self.metric.cost,
-        }
+            return Plan(outputs, run, filters)
+        shared = sizes.shared_scratch(self.count, rows, features, k)
+        return Plan(
+            outputs,
+            run,
+            scratch=filters + shared,
+            gpu_scratch=max(search_scratch(self.count, rows, features, k) - shared, 0),
+            thread_scratch=sizes.thread_scratch(self.count, rows, features),
+            work=self.count * rows * max(features, 1) * self.metric.cost,
+        )
 
 
 @op
@@ -114,12 +119,9 @@ def knn(
         raise InvalidArgumentError(f"k must be at least 1, got {k}")
     k = min(k, call.reachable())
     shape = (*call.batch, k)
-    return Plan(
-        {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)},
-        lambda ctx: _neighbors(ctx, call, k),
-        sharing=_sharing(call, k),
-        **call.needs(k),
-    )
+    outputs = {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)}
+    plan = call.plan(outputs, lambda ctx: _neighbors(ctx, call, k), k)
+    return replace(plan, sharing=_sharing(call, k))
 
 
 def _neighbors(ctx: Context, call: _Call, k: int) -> Outputs:
@@ -186,4 +188,4 @@ def radius_search(
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
         return dict(zip(outputs, within(ctx, call.search(keep), radius), strict=True))
 
-    return Plan(outputs, run, **call.needs(min(corpus.shape[0], 1)))
+    return call.plan(outputs, run, min(corpus.shape[0], 1))

@@ -1,0 +1,94 @@
+"""What the CUDA kernels of cdist, its gradient and the searches share."""
+
+import math
+from enum import IntEnum
+from pathlib import Path
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.cuda.kernel import FLOATS, Kernel, Source, blocks
+from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.distance.tiling import Tile, extents, rows_of, stacked
+
+# Eight warps, each with 8 x 4 sums a lane. That is 12 loads from shared memory for 128 steps, and
+# few enough registers for two blocks on a multiprocessor, one loading while the other sums.
+THREADS, TILE_ROWS, TILE_COLUMNS = 256, 64, 128
+# Eight lanes read a whole line of the cache, and need only three shuffles to add up.
+TEAM = 8
+# At 4096 features, the sum of a block and the sum of the blocks are then equally short.
+SUM_BLOCK = 64
+
+_HEADERS = [str(Path(__file__).with_name(f"{name}.cuh")) for name in ("steps", "exact", "tile")]
+
+
+def source(beside: str, file: str, **constants: int) -> Source:
+    """``file``, after the headers of this folder."""
+    sizes = {"THREADS": THREADS, "TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
+    return Source(beside, *_HEADERS, file, TEAM=TEAM, SUM_BLOCK=SUM_BLOCK, **sizes, **constants)
+
+
+_SOURCE = source(__file__, "rows.cu")
+UNIT_FACTORS = Kernel(_SOURCE, "unit_factors", FLOATS)
+MAKE_POINTS = Kernel(_SOURCE, "make_points", FLOATS)
+FIND_CENTRE = Kernel(_SOURCE, "find_centre", FLOATS)
+
+
+class Kind(IntEnum):
+    """``MetricKind`` of steps.cuh."""
+
+    DIFFERING = 0
+    CITYBLOCK = 1
+    EUCLIDEAN = 2
+    SQEUCLIDEAN = 3
+    CHEBYSHEV = 4
+    MINKOWSKI = 5
+    COSINE = 6
+    NEG_DOT = 7
+
+    @classmethod
+    def of(cls, metric: Metric) -> "Kind":
+        if metric.name != "minkowski":
+            return cls[metric.name.upper()]
+        special = {0: cls.DIFFERING, 1: cls.CITYBLOCK, 2: cls.EUCLIDEAN, math.inf: cls.CHEBYSHEV}
+        return special.get(metric.p, cls.MINKOWSKI)
+
+
+DIFFERENCE_STEPS = {
+    Kind.DIFFERING: "Differing",
+    Kind.CITYBLOCK: "Absolute",
+    Kind.EUCLIDEAN: "Square",
+    Kind.SQEUCLIDEAN: "Square",
+    Kind.CHEBYSHEV: "Largest",
+    Kind.MINKOWSKI: "Power",
+}
+STEPS = {**DIFFERENCE_STEPS, Kind.COSINE: "Product", Kind.NEG_DOT: "Product"}
+
+
+def type_code(array: Array) -> int:
+    """How ``load_four`` is told what an array holds."""
+    return 16 * ord(array.dtype.kind) + array.itemsize
+
+
+def team_grid(rows: int) -> int:
+    return blocks(rows * TEAM, THREADS)
+
+
+def tile_grid(height: int, width: int) -> int:
+    return blocks(height, TILE_ROWS) * blocks(width, TILE_COLUMNS)
+
+
+def block_of(ctx: Context, array: Array, tile: Tile, side: int, dtype: DType) -> Array:
+    """A tile's rows of x or y, as a row-major (matrices, rows, features). Copies if it must."""
+    rows = rows_of(array, tile, side)
+    rows = ctx.xp.broadcast_to(rows, extents(tile[:-2]) + rows.shape[-2:])
+    return stacked(ctx.xp.ascontiguousarray(rows, dtype))
+
+
+def unit_factors(ctx: Context, rows: Array) -> Array:
+    """For each row of a float array, two factors that take it to length 1."""
+    features = rows.shape[-1]
+    count = rows.size // features
+    factors: Array = ctx.xp.empty((count, 2), rows.dtype)
+    arguments = (rows, type_code(rows), count, features, factors)
+    UNIT_FACTORS[rows.dtype](ctx, team_grid(count), THREADS, *arguments)
+    return factors
