@@ -76,7 +76,7 @@ class EmulatedBackend(CudaBackend):
         slots = np.zeros(entry.count, np.uint64)
         for place, argument in enumerate(arguments):
             value = _as_passed(entry.parameters[place], argument)
-            require(value is not None, f"argument {place} would be misread: {argument!r}")
+            require(value is not None, f"argument {place} would be misread")
             slots[place:].view(value.dtype)[0] = value
         addresses = slots.ctypes.data + np.arange(entry.count, dtype=np.uint64) * np.uint64(8)
         extents = [(ctypes.c_uint * 3)(*extent) for extent in (grid, block)]
