@@ -60,11 +60,11 @@ class TileScratch(TypedDict):
     gpu_scratch: int
 
 
-def tile_scratch(size: int, width: int, bytes_per_element: int) -> TileScratch:
-    """A plan's fields for the temporaries of a tile, in a pass over ``size`` elements."""
+def tile_scratch(size: int, width: int, cpu_bytes: int, gpu_bytes: int) -> TileScratch:
+    """A plan's fields for a pass over ``size`` elements, given a tile's bytes per element."""
     return {
-        "thread_scratch": min(size, max(width, COPIED_TILE)) * bytes_per_element,
-        "gpu_scratch": min(size, max(width, GPU_COPIED_TILE)) * bytes_per_element,
+        "thread_scratch": min(size, max(width, COPIED_TILE)) * cpu_bytes,
+        "gpu_scratch": min(size, max(width, GPU_COPIED_TILE)) * gpu_bytes,
     }
 
 

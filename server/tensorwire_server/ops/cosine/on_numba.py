@@ -29,7 +29,9 @@ BLOCK_ELEMENTS = 2048
 SMALL, LARGE = 2.0**-500, 2.0**500
 
 # A block is a flat array with these fields, each a value per row. Norms are those of scaled rows.
-FIELDS = COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE, TOWARD, AWAY = range(0, 7 * BLOCK_ROWS, BLOCK_ROWS)
+FIELDS = COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE, TOWARD, AWAY = range(
+    0, 7 * BLOCK_ROWS, BLOCK_ROWS
+)
 BLOCK_SIZE = FIELDS.stop
 
 

@@ -9,9 +9,6 @@ from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.dispatch import kernel
 from tensorwire_server.backends.operand import Array
 
-# Converted operands, their float64 copies, the terms of a gradient, and a dozen values for each
-# row, which may be a single element.
-BYTES_PER_ELEMENT = 160
 # Rows are scaled by at most this power of two, so that the factor is a normal number itself.
 MAX_SHIFT = 1000
 

@@ -9,15 +9,25 @@ from tensorwire_server.ops import rules
 from tensorwire_server.ops.cosine import on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import RUNS, Tile, stream, stream_sum, tile_scratch
+from tensorwire_server.ops.streaming import (
+    RUNS,
+    Tile,
+    TileScratch,
+    stream,
+    stream_sum,
+    tile_scratch,
+)
 
 DEFAULT_MIN_SQUARED_NORM = 1e-8
+# Far below any float32 norm but 0, so a lower floor would change no result. It would only overflow
+# the product of two inverse norms.
+LEAST_FLOAT32_FLOOR = 2.0**-300
 
 
 @op
 def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM) -> Plan:
-    shared, floor = _is_shared(x, y), _norm_floor(min_squared_norm)
-    dtype, width = rules.float_type(x, y), x.shape[-1]
+    shared, dtype = _is_shared(x, y), rules.float_type(x, y)
+    width, floor = x.shape[-1], _norm_floor(min_squared_norm, dtype)
     per_row = Spec(x.shape[:-1], dtype)
     outputs = {"similarity": per_row, "x_norm": per_row, "y_norm": Spec(y.shape[:-1], dtype)}
 
@@ -40,7 +50,7 @@ def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARE
         outputs,
         run,
         scratch=rules.converted_bytes(dtype, y) if shared else 0,
-        **tile_scratch(max(x.size, y.size, per_row.size), width, on_numpy.BYTES_PER_ELEMENT),
+        **_tile_scratch(max(x.size, y.size, per_row.size), width),
     )
 
 
@@ -52,9 +62,9 @@ def cos_sim_grad(
     min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM,
     wrt: str | None = None,
 ) -> Plan:
-    shared, floor = _is_shared(x, y), _norm_floor(min_squared_norm)
+    shared, dtype = _is_shared(x, y), rules.float_type(x, y)
+    width, floor = x.shape[-1], _norm_floor(min_squared_norm, dtype)
     rules.check_shape("grad", grad, x.shape[:-1])
-    dtype, width = rules.float_type(x, y), x.shape[-1]
     outputs = rules.wanted_gradients(wrt, x, y, dtype)
     sums_dy = shared and "dy" in outputs
 
@@ -93,8 +103,14 @@ def cos_sim_grad(
         outputs,
         run,
         scratch=(partial_sums + shared) * width * rules.FLOAT64.itemsize,
-        **tile_scratch(x.size, width, on_numpy.BYTES_PER_ELEMENT),
+        **_tile_scratch(x.size, width),
     )
+
+
+def _tile_scratch(size: int, width: int) -> TileScratch:
+    # In float64: converted operands, and on a GPU partial sums. Array code adds scaled operands,
+    # the terms of a gradient, and some values for each row.
+    return tile_scratch(size, width, cpu_bytes=8 * 8 + 16 * 8 // max(width, 1), gpu_bytes=4 * 8)
 
 
 def _is_shared(x: Spec, y: Spec) -> bool:
@@ -109,12 +125,14 @@ def _is_shared(x: Spec, y: Spec) -> bool:
     return y.shape != x.shape
 
 
-def _norm_floor(min_squared_norm: float) -> float:
+def _norm_floor(min_squared_norm: float, dtype: DType) -> float:
     if not 0 <= min_squared_norm < math.inf:
         raise InvalidArgumentError(
             f"min_squared_norm must be finite and at least 0, got {min_squared_norm}"
         )
-    return math.sqrt(abs(min_squared_norm))  # The root of -0 is -0.
+    if min_squared_norm == 0:
+        return 0.0
+    return max(math.sqrt(min_squared_norm), LEAST_FLOAT32_FLOOR if dtype == rules.FLOAT32 else 0)
 
 
 def _rows(ctx: Context, operand: Operand, dtype: DType | None = None) -> Array:

@@ -9,7 +9,7 @@ from tensorwire.arguments import Fields
 
 def examples() -> Iterator[tuple[str, Fields]]:
     for dtype in (np.float32, np.float64, np.int32, np.int64):
-        x = np.arange(12, dtype=dtype).reshape(4, 3)
+        x = np.arange(300, dtype=dtype).reshape(100, 3)
         for vectors in (x, x.T):
             yield "cross", {"x": vectors, "y": vectors + 1}
             yield "cross_grad", {"x": vectors, "y": vectors + 1, "grad": vectors - 1}

@@ -76,4 +76,5 @@ def _plan(
         stream(ctx, (outer, inner), 3, work, converts=converts)
         return results
 
-    return Plan(outputs, run, **tile_scratch(operands[0].size, 3, TEMPORARIES * dtype.itemsize))
+    per_element = TEMPORARIES * dtype.itemsize
+    return Plan(outputs, run, **tile_scratch(operands[0].size, 3, per_element, per_element))

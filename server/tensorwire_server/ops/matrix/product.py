@@ -26,6 +26,8 @@ DEPTH_BIAS = 2
 class Arithmetic:
     """How products are summed."""
 
+    # ``product(ctx, x, y, dtype, out)`` multiplies one tile.
+    product: Callable[[Context, Array, Array, DType, Array | None], Array]
     # The type that tiles are multiplied in, and the greatest depth that it may sum.
     dtype: DType
     max_depth: float
@@ -40,7 +42,7 @@ def in_floats(dtype: DType, alpha: float) -> Arithmetic:
         if alpha != 1 or sums is not out:
             ctx.xp.multiply(sums, dtype.type(alpha), out=out)
 
-    return Arithmetic(dtype, math.inf, dtype, finish)
+    return Arithmetic(product_on_numpy.product, dtype, math.inf, dtype, finish)
 
 
 def scratch(batch: int, rows: int, columns: int, depth: int) -> TileScratch:
@@ -66,7 +68,7 @@ def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmeti
             ctx.check()
             k = slice(start, min(start + step, depths.stop))
             left, right = _cut(x, (*tile[:-1], k)), _cut(y, (*tile[:-2], k, tile[-1]))
-            return product_on_numpy.product(ctx, left, right, arithmetic.dtype, into)
+            return arithmetic.product(ctx, left, right, arithmetic.dtype, into)
 
         total = part(depths.start, into)
         for start in range(depths.start + step, depths.stop, step):
@@ -80,10 +82,7 @@ def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmeti
         arithmetic.finish(ctx, sums(tile, slice(0, depth), into), target)
 
     tiles = len(batches) * down * across
-    if ctx.backend.device_memory is not None:
-        for numbers in ctx.tiles(tiles, 1):
-            whole_depth(numbers)
-    elif tiles >= ctx.threads or step >= depth:
+    if tiles >= ctx.threads or step >= depth:
         ctx.parallel(tiles, 1, whole_depth)
     else:  # A small result of a long sum: threads share the depth.
         share = step * -(-depth // (step * ctx.threads))

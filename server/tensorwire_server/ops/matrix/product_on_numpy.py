@@ -1,4 +1,4 @@
-"""One tile of a matrix product, through BLAS or cuBLAS."""
+"""One tile of a matrix product, through BLAS or cuBLAS. Batch axes broadcast."""
 
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.dispatch import kernel
@@ -7,8 +7,11 @@ from tensorwire_server.backends.operand import Array, DType
 
 @kernel
 def product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
-    """``x @ y`` in ``dtype``, written to ``out`` if that is given."""
-    x, y = x.astype(dtype, copy=False), y.astype(dtype, copy=False)
-    # NumPy's own loop for outer products is several times slower than this one.
+    """``x @ y`` in the float type ``dtype``, written to ``out`` if that is given."""
+    return through_blas(ctx, x.astype(dtype, copy=False), y.astype(dtype, copy=False), out)
+
+
+def through_blas(ctx: Context, x: Array, y: Array, out: Array | None) -> Array:
+    # NumPy's own loop for outer products is several times slower than a broadcast.
     result: Array = (ctx.xp.multiply if x.shape[-1] == 1 else ctx.xp.matmul)(x, y, out=out)
     return result if out is None else out

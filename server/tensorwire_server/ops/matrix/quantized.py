@@ -7,6 +7,7 @@ import numpy as np
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.ops.matrix.codes_on_numpy import code_product
 from tensorwire_server.ops.matrix.product import Arithmetic
 from tensorwire_server.ops.quantization import passes
 from tensorwire_server.ops.quantization.on_numpy import as_float32
@@ -30,7 +31,7 @@ def encoded(
     # adds `depth` products, no partial sum passes depth * top^2, so below that none is rounded.
     dtype = FLOAT32 if codes == np.int8 else FLOAT64
     max_depth = 2 ** (np.finfo(dtype).nmant + 1) // top**2
-    return x, y, Arithmetic(dtype, max_depth, INT64, finish)
+    return x, y, Arithmetic(code_product, dtype, max_depth, INT64, finish)
 
 
 def _encode(ctx: Context, name: str, x: Array, codes: DType) -> tuple[Array, float]:

@@ -34,7 +34,7 @@ def code_type(name: str, word: str) -> DType:
 
 def scratch(size: int, channels: int) -> TileScratch:
     """What any of the passes needs: a tile's temporaries, and a value for each of its channels."""
-    needs = tile_scratch(size, 1, BYTES_PER_ELEMENT)
+    needs = tile_scratch(size, 1, BYTES_PER_ELEMENT, gpu_bytes=FLOAT32.itemsize)
     needs["thread_scratch"] += min(channels, DIRECT_TILE) * FLOAT32.itemsize
     return needs
 

@@ -1,0 +1,15 @@
+"""One tile of a product of integer codes."""
+
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.dispatch import kernel
+from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.ops.matrix.product_on_numpy import product
+
+
+@kernel
+def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+    """``x @ y`` exactly, in a float type at least as wide as ``dtype``, which holds every sum.
+
+    ``out`` is None, since the sums are not the result yet.
+    """
+    return product(ctx, x, y, dtype, out)
