@@ -6,8 +6,11 @@ from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.jit import jit
 from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE, Terms
-from tensorwire_server.ops.bit_code.rows import weighted_sum
+from tensorwire_server.ops.bit_code.rows import prefetch_row, weighted_sum
 from tensorwire_server.ops.bit_code.steps import CPU_TILE, Steps
+
+# Rows are asked for this many terms before their turn, which is about the latency of memory.
+AHEAD = 8
 
 
 def add_runs(
@@ -43,6 +46,10 @@ def _add_runs(
             stop = start + 1
             while stop < end and targets[stop] == targets[start]:
                 stop += 1
+            for term in range(start + AHEAD, min(stop + AHEAD, len(targets))):
+                prefetch_row(x, sources[term])
+            if stop + AHEAD < len(targets):
+                prefetch_row(out, targets[stop + AHEAD])
             run = (sources, factors, start, stop)
             if carried:
                 weighted_sum(run, x, carries, tile - 1, False)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensorwire_server.backends import simd
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.jit import jit
 from tensorwire_server.backends.operand import Array
@@ -18,7 +19,8 @@ def end_paths(ctx: Context, steps: Steps) -> None:
 
 
 def add_entries(ctx: Context, steps: Steps, vec: Array, tmat: Array) -> None:
-    _add_entries(steps.nodes.ravel(), vec, tmat.ravel())
+    if len(vec):
+        _add_entries(steps.nodes.ravel(), vec, tmat.ravel())
 
 
 def sum_set_steps(ctx: Context, steps: Steps, tmat: Array, sums: Array, *, scale: float) -> None:
@@ -35,14 +37,20 @@ def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -
 
 @jit
 def _simple_steps(labels: Array, classes: int, nodes: Array, bits: Array) -> None:
-    one = np.uint64(1)
+    width, lanes = nodes.shape[1], simd.lanes(nodes)
     for i in range(len(labels)):
-        below = np.uint64(labels[i]) + np.uint64(classes)
-        for j in range(nodes.shape[1]):
-            above = below >> one
-            nodes[i, j] = np.int64(above) - 1
-            bits[i, j] = below & min(above, one)
-            below = above
+        below = simd.splat(np.uint64(labels[i]) + np.uint64(classes)) >> simd.iota(np.uint64)
+        for at in range(i * width, (i + 1) * width, lanes):
+            node = simd.bitcast(below >> 1, nodes) - 1
+            bit = simd.convert(simd.select(node < 0, 0, below & 1), bits)
+            # A whole vector may spill into the paths that are written next.
+            if at + lanes <= nodes.size:
+                simd.store(nodes, at, node)
+                simd.store(bits, at, bit)
+            else:
+                simd.store_first(nodes, at, nodes.size - at, node)
+                simd.store_first(bits, at, nodes.size - at, bit)
+            below = below >> lanes
 
 
 @jit
@@ -58,18 +66,27 @@ def _end_paths(nodes: Array, bits: Array) -> None:
 @jit
 def _add_entries(nodes: Array, vec: Array, tmat: Array) -> None:
     for step in range(len(nodes)):
-        if nodes[step] >= 0:
-            tmat[step] += vec[nodes[step]]
+        # No branch: where a path ends is hard to predict. Adding -0 changes no bit.
+        entry = vec[max(nodes[step], 0)]
+        tmat[step] += entry if nodes[step] >= 0 else np.float32(-0.0)
 
 
 @jit
 def _sum_set_steps(bits: Array, tmat: Array, scale: float, sums: Array) -> None:
-    for i in range(len(bits)):
-        total = 0.0
-        for j in range(bits.shape[1]):
-            # Bits are random, so an index picks the term where a branch would be mispredicted.
-            total += (0.0, np.float64(tmat[i, j]))[bits[i, j]]
-        sums[i] = scale * total
+    samples, width = bits.shape
+    lanes = simd.lanes(np.float64)
+    for i in range(samples):
+        total, end = simd.zeros(np.float64), (i + 1) * width
+        for at in range(i * width, end, lanes):
+            # Bits are read on into the next path, where the terms are zeros: a masked load of
+            # bytes is slow.
+            terms = simd.convert(simd.load_first(tmat, at, end - at, lanes), np.float64)
+            if at + lanes <= bits.size:
+                chosen = simd.load(bits, at, lanes)
+            else:
+                chosen = simd.load_first(bits, at, end - at, lanes)
+            total = total + simd.select(chosen != 0, terms, 0.0)
+        sums[i] = scale * simd.sum_lanes(total)
 
 
 @jit
@@ -84,5 +101,7 @@ def _add_dots(nodes: Array, weight: Array, x: Array, tmat: Array) -> None:
 @jit
 def _add_rows(nodes: Array, weight: Array, tmat: Array, x: Array) -> None:
     for i in range(len(nodes)):
-        start = i * nodes.shape[1]
-        weighted_sum((nodes, tmat, start, start + path_length(nodes, i)), weight, x, i, True)
+        start, length = i * nodes.shape[1], path_length(nodes, i)
+        for j in range(length):
+            prefetch_row(weight, nodes[min(i + 1, len(nodes) - 1), j])
+        weighted_sum((nodes, tmat, start, start + length), weight, x, i, True)

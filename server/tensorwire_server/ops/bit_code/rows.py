@@ -8,9 +8,9 @@ from tensorwire_server.backends.operand import Array
 
 # Independent chains of multiply-adds, enough to hide their latency.
 CHAINS = 4
-CACHE_LINE = 64
-# The CPU's own prefetcher picks up a longer row after this many bytes.
-PREFETCHED_BYTES = 512
+REGISTERS_PER_LINE = 64 // simd.REGISTER_BYTES
+# 512 bytes from any alignment. The CPU's own prefetcher picks up a longer row from there.
+PREFETCHED_LINES = 9
 
 
 @inline
@@ -24,8 +24,9 @@ def path_length(nodes: Array, sample: int) -> int:
 @inline
 def prefetch_row(matrix: Array, row: int) -> None:
     features = matrix.shape[1]
-    for byte in range(0, min(features * matrix.itemsize, PREFETCHED_BYTES), CACHE_LINE):
-        simd.prefetch(matrix, row * features + byte // matrix.itemsize)
+    per_line = simd.lanes(matrix, REGISTERS_PER_LINE)
+    for line in range(PREFETCHED_LINES):
+        simd.prefetch(matrix, row * features + min(line * per_line, features - 1))
 
 
 @inline

@@ -10,6 +10,8 @@ from tensorwire_server.backends.operand import Array, DType, Spec
 STEP_COST = 16
 # A few hundred microseconds of a kernel, and a few MiB where array code gathers the rows.
 CPU_TILE = 1 << 20
+# Less than this is done about as soon as a second thread has woken.
+SHARED_FROM = 4 * CPU_TILE
 # Enough to fill a GPU, or as much as its scratch allows where a tile's operands are copied.
 GPU_TILE = 1 << 26
 GPU_COPIED_TILE = 1 << 22
@@ -35,11 +37,14 @@ def spread(
     ctx: Context, count: int, cost: int, work: Callable[[slice], None], *, copies: bool = False
 ) -> None:
     """Runs ``work`` on tiles of ``count`` items, which each cost ``cost`` elements."""
-    if ctx.backend.device_memory is None:
-        ctx.parallel(count, max(1, CPU_TILE // max(cost, 1)), work)
-        return
-    for tile in ctx.tiles(count, max(1, (GPU_COPIED_TILE if copies else GPU_TILE) // max(cost, 1))):
-        work(tile)
+    on_cpu = ctx.backend.device_memory is None
+    elements = CPU_TILE if on_cpu else GPU_COPIED_TILE if copies else GPU_TILE
+    size = max(1, elements // max(cost, 1))
+    if on_cpu and count * cost >= SHARED_FROM:
+        ctx.parallel(count, size, work)
+    else:
+        for tile in ctx.tiles(count, size):
+            work(tile)
 
 
 def copy_as(ctx: Context, array: Array, dtype: DType) -> Array:

@@ -75,7 +75,7 @@ struct Heap {
 
 // Takes each search on by `rounds` batches. Lane n expands the nth node from the top of the stack.
 template <typename W>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
 advance(i64 node_count, const i64* children, const W* weight, const double* bias, const double* x,
         i64 samples, i64 features, bool single, i64 rounds, i64 capacity, i64 k, i64* heights,
         i64* nodes, double* scores, double* best, i64* labels) {

@@ -30,26 +30,16 @@ def decay(z: Any) -> Any:
     n = rounded - _ROUNDER
     r = simd.fma(n, _LN2_LOW, simd.fma(n, _LN2_HIGH, -a))
     power = simd.bitcast((1023 - simd.bitcast(rounded, np.int64)) << 52, np.float64)
-    return simd.select(a >= _UNDERFLOW, 0.0, _polynomial(_EXP_SERIES, r) * power)
+    return simd.select(a >= _UNDERFLOW, 0.0, simd.polynomial(r, _EXP_SERIES) * power)
 
 
 @inline
 def softplus(z: Any, decayed: Any) -> Any:
     """``max(z, 0) + log1p(e)`` for ``e = decay(z)``, where log1p(e) = 2 atanh(e / (2 + e))."""
     s = decayed / (2.0 + decayed)
-    return simd.maximum(0.0, z) + (s + s) * _polynomial(_ATANH_SERIES, s * s)
+    return simd.maximum(0.0, z) + (s + s) * simd.polynomial(s * s, _ATANH_SERIES)
 
 
 @inline
 def sigmoid(z: Any, decayed: Any) -> Any:
     return simd.select(z >= 0.0, 1.0, decayed) / (1.0 + decayed)
-
-
-@inline
-def _polynomial(coefficients: tuple[float, ...], at: Any) -> Any:
-    """Highest power first, and an even count: odd and even powers make two independent chains."""
-    square, odd, even = at * at, simd.zeros(at), simd.zeros(at)
-    for index in range(0, len(coefficients), 2):
-        odd = simd.fma(odd, square, coefficients[index])
-        even = simd.fma(even, square, coefficients[index + 1])
-    return simd.fma(odd, at, even)

@@ -71,7 +71,7 @@ def _advance(
                 height -= 1
                 parents[count], reached[0, count] = nodes[i, height], scores[i, height]
                 count += not _ranks_below(_rounded(reached[0, count], single), best[i, 0])
-            for at in range(count):
+            for at in range(count - 1, -1, -1):  # Those prefetched longest ago first.
                 node = parents[at]
                 logits[at] = dot(weight, node, x, i) + (bias[node] if len(bias) else 0.0)
             visited += count

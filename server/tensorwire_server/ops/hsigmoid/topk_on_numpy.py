@@ -91,7 +91,8 @@ def _beam_search(ctx: Context, model: Model, x: Array, roots: Reached, k: int) -
 def _floor(scores: Array, dtype: DType) -> Array:
     """Below all that rounds to these scores in ``dtype``, or to more."""
     rounded = scores.astype(dtype)
-    return np.nextafter(rounded, np.full_like(rounded, -np.inf)).astype(np.float64)
+    below: Array = np.nextafter(rounded, np.full_like(rounded, -np.inf))
+    return below.astype(np.float64)
 
 
 def _expand(ctx: Context, model: Model, x: Array, parents: Reached) -> Reached:
