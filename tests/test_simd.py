@@ -130,6 +130,20 @@ def test_across_lanes():
     assert widths == (ODD, simd.REGISTER_BYTES // 4, simd.REGISTER_BYTES * 2)
 
 
+def test_polynomial_and_bits():
+    @numba.njit
+    def kernel(x, out, words):
+        v = simd.load(x, 0, 3)
+        simd.store(out, 0, simd.polynomial(v, (2.0, -1.0, 0.5)))
+        simd.barrier()
+        simd.store(words, 0, simd.to_bits(v))
+
+    x, out, words = np.array([-2.0, 0, 3]), np.empty(3), np.empty(3, np.uint64)
+    kernel(x, out, words)
+    assert_array_equal(out, [10.5, 0.5, 15.5])
+    assert_array_equal(words, x.view(np.uint64))
+
+
 def test_sum_lanes_adds_the_halves_first():
     total = numba.njit(lambda x: simd.sum_lanes(simd.load(x, 0, 4)))
     assert total(np.array([1e20, 1, -1e20, 1], np.float32)) == 2

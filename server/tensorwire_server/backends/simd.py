@@ -19,53 +19,52 @@ any rank, and are range-checked when Numba's bounds checking is on.
 """
 
 import functools
-import platform
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.core.errors import TypingError
 
 from tensorwire_server.backends.vector import (
+    ARM,
+    FEATURES,
     INT32,
+    REGISTER_BYTES,
     Definition,
     Vector,
     call,
     common,
     compare,
     constant,
+    known,
+    lane_type,
+    of_numbers,
     pick,
     primitive,
+    vector_like,
+)
+from tensorwire_server.backends.vector_memory import (
+    barrier,
+    broadcast,
+    fence,
+    load,
+    load_first,
+    prefetch,
+    store,
+    store_first,
+    stream,
+    until_aligned,
 )
 
-_TARGET = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_ARM = platform.machine().lower() in ("aarch64", "arm64")
-# LLVM's names for what the CPU that Numba compiles for can do, such as "avx2".
-FEATURES = frozenset(name[1:] for name in _TARGET.split(",") if name.startswith("+"))
-REGISTER_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16
-
-
-def _lane_type(like: Any) -> Any:
-    return types.unliteral(getattr(like, "dtype", like))
-
-
-def _constant(literal: Any) -> int:
-    if not isinstance(literal, types.IntegerLiteral):
-        raise TypingError(f"expected an integer known at compile time, got {literal}")
-    return int(literal.literal_value)
-
-
-def _vector(like: Any, width: Any) -> Vector:
-    dtype = _lane_type(like)
-    if width != types.none:
-        return Vector(dtype, _constant(width))
-    if isinstance(like, Vector):
-        return like
-    return Vector(dtype, REGISTER_BYTES * 8 // getattr(dtype, "bitwidth", 8))
-
+__all__ = [
+    "FEATURES", "REGISTER_BYTES", "any_lane", "barrier", "bitcast", "broadcast", "convert",
+    "copysign", "fence", "fma", "from_half", "iota", "join", "lane", "lanes", "load", "load_first",
+    "mask_bits", "max_lanes", "maximum", "min_lanes", "minimum", "part", "polynomial", "prefetch",
+    "rint", "select", "shuffle", "shuffler", "splat", "sqrt", "store", "store_first", "stream",
+    "sum_lanes", "to_bits", "until_aligned", "zeros",
+]  # fmt: skip
 
 # Making vectors
 
@@ -73,194 +72,29 @@ def _vector(like: Any, width: Any) -> Vector:
 @primitive
 def lanes(like: Any, times: Any = None) -> Definition:
     """The lanes of a vector, or else of a register of ``like``; ``times`` as many, if given."""
-    count = _vector(like, types.none).count * (1 if times == types.none else _constant(times))
+    count = vector_like(like, types.none).count * (1 if times == types.none else known(times))
     signature = types.IntegerLiteral(count)(like, times)
     return signature, lambda context, *_: context.get_constant(types.intp, count)
 
 
 @primitive
 def zeros(like: Any, width: Any = None) -> Definition:
-    vector = _vector(like, width)
+    vector = vector_like(like, width)
     return vector(like, width), lambda *_: constant(vector, 0)
 
 
 @primitive
 def iota(like: Any, width: Any = None) -> Definition:
     """0, 1, 2 and so on."""
-    vector = _vector(like, width)
+    vector = vector_like(like, width)
     return vector(like, width), lambda *_: constant(vector, list(range(vector.count)))
 
 
 @primitive
 def splat(value: Any, width: Any = None) -> Definition:
     """A scalar in every lane. ``simd.splat(1, like_this_vector)`` also converts it."""
-    vector = width if isinstance(width, Vector) else _vector(value, width)
+    vector = width if isinstance(width, Vector) else vector_like(value, width)
     return vector(vector, width), lambda context, builder, filled, _: filled
-
-
-# Memory
-
-
-def _address(context: Any, builder: Any, array: Any, value: Any, offset: Any, count: Any) -> Any:
-    """Where ``count`` elements start. With bounds checking on, all must be in the array."""
-    if not isinstance(array, types.Array) or array.layout != "C":
-        raise TypingError(f"expected a C-contiguous array, got {array}")
-    fields = context.make_array(array)(context, builder, value)
-    if context.enable_boundscheck and count is not None:
-        with builder.if_then(builder.icmp_signed(">", count, count.type(0))):
-            for index in (offset, builder.add(offset, builder.sub(count, count.type(1)))):
-                cgutils.do_boundscheck(context, builder, index, fields.nitems)
-    return builder.gep(fields.data, [offset])
-
-
-def _access(
-    context: Any,
-    builder: Any,
-    array: Any,
-    vector: Vector,
-    value: Any,
-    offset: Any,
-    count: Any = None,
-) -> tuple[Any, Any, Any]:
-    """The pointer and alignment for a vector in memory, and the mask of its first ``count``."""
-    mask, touched = None, offset.type(vector.count)
-    if count is not None:
-        count = call(builder, "llvm.smin.i64", count.type, count, touched)
-        touched = call(builder, "llvm.smax.i64", count.type, count, count.type(0))
-        index = vector.of(types.int32)
-        limit = context.cast(builder, touched, types.intp, index)
-        mask = builder.icmp_signed("<", constant(index, list(range(vector.count))), limit)
-    address = _address(context, builder, array, value, offset, touched)
-    return builder.bitcast(address, vector.llvm.as_pointer()), vector.bits // 8, mask
-
-
-def _numbers(vector: Vector) -> Vector:
-    if vector.kind == "b":
-        raise TypingError("masks have no layout in memory: view the array as uint8")
-    return vector
-
-
-@primitive
-def load(array: Any, offset: Any, width: Any = None) -> Definition:
-    vector = _numbers(_vector(array, width))
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any, _: Any) -> Any:
-        pointer, align, _ = _access(context, builder, array, vector, value, offset)
-        return builder.load(pointer, align=align)
-
-    return vector(array, types.intp, width), emit
-
-
-@primitive
-def load_first(array: Any, offset: Any, count: Any, width: Any = None) -> Definition:
-    """Reads only the first ``count`` lanes, which may be none or more than all. The rest are 0."""
-    vector = _numbers(_vector(array, width))
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any, count: Any, _: Any) -> Any:
-        pointer, align, mask = _access(context, builder, array, vector, value, offset, count)
-        name = f"llvm.masked.load.{vector.suffix}.p0"
-        return call(builder, name, vector.llvm, pointer, INT32(align), mask, constant(vector, 0))
-
-    return vector(array, types.intp, types.intp, width), emit
-
-
-@primitive
-def broadcast(array: Any, offset: Any, width: Any = None) -> Definition:
-    """One element in every lane. Unlike indexing, it spends nothing on negative offsets."""
-    vector = _numbers(_vector(array, width))
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any, _: Any) -> Any:
-        address = _address(context, builder, array, value, offset, offset.type(1))
-        return context.cast(builder, builder.load(address), vector.dtype, vector)
-
-    return vector(array, types.intp, width), emit
-
-
-def _stored(array: Any, vector: Any) -> Vector:
-    if common(vector).dtype != array.dtype:
-        raise TypingError(f"cannot store {vector} in {array}: convert it first")
-    return _numbers(vector)
-
-
-@primitive
-def store(array: Any, offset: Any, vector: Any) -> Definition:
-    def emit(context: Any, builder: Any, value: Any, offset: Any, values: Any) -> None:
-        pointer, align, _ = _access(context, builder, array, vector, value, offset)
-        builder.store(values, pointer, align=align)
-
-    return types.none(array, types.intp, _stored(array, vector)), emit
-
-
-@primitive
-def store_first(array: Any, offset: Any, count: Any, vector: Any) -> Definition:
-    """Writes only the first ``count`` lanes. Slow on some CPUs, so keep it for tails."""
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any, count: Any, values: Any) -> None:
-        pointer, align, mask = _access(context, builder, array, vector, value, offset, count)
-        name = f"llvm.masked.store.{vector.suffix}.p0"
-        call(builder, name, ir.VoidType(), values, pointer, INT32(align), mask)
-
-    return types.none(array, types.intp, types.intp, _stored(array, vector)), emit
-
-
-@primitive
-def stream(array: Any, offset: Any, vector: Any) -> Definition:
-    """A store that passes the caches by. Call `fence` after the last one.
-
-    The address must be a multiple of `REGISTER_BYTES`: see `until_aligned`.
-    """
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any, values: Any) -> None:
-        pointer, _, _ = _access(context, builder, array, vector, value, offset)
-        instruction = builder.store(values, pointer, align=REGISTER_BYTES)
-        instruction.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
-
-    return types.none(array, types.intp, _stored(array, vector)), emit
-
-
-@primitive
-def fence() -> Definition:
-    """Makes what `stream` wrote visible to other threads."""
-    return types.none(), lambda context, builder: builder.fence("seq_cst")
-
-
-@primitive
-def until_aligned(array: Any, offset: Any) -> Definition:
-    """The number of elements from ``offset`` to the next address that `stream` takes."""
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any) -> Any:
-        word = offset.type
-        address = builder.ptrtoint(_address(context, builder, array, value, offset, None), word)
-        gap = builder.and_(builder.neg(address), word(REGISTER_BYTES - 1))
-        return builder.udiv(gap, word(array.dtype.bitwidth // 8))
-
-    return types.intp(array, types.intp), emit
-
-
-@primitive
-def prefetch(array: Any, offset: Any) -> Definition:
-    """Asks for the cache line at ``offset``, which may lie outside the array."""
-
-    def emit(context: Any, builder: Any, value: Any, offset: Any) -> None:
-        address = _address(context, builder, array, value, offset, None)
-        read, all_levels, data = INT32(0), INT32(3), INT32(1)
-        address = builder.bitcast(address, cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, all_levels, data)
-
-    return types.none(array, types.intp), emit
-
-
-@primitive
-def barrier() -> Definition:
-    """Emits nothing, but LLVM moves no load across it, and does not unroll the loop around it.
-
-    Either would make a loop that already fills the registers spill them.
-    """
-
-    def emit(context: Any, builder: Any) -> None:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-    return types.none(), emit
 
 
 # Lane by lane
@@ -289,7 +123,9 @@ def polynomial(vector: Any, coefficients: Any) -> Definition:
     def emit(context: Any, builder: Any, value: Any, numbers: Any) -> Any:
         pairs = zip(cgutils.unpack_tuple(builder, numbers), coefficients, strict=True)
         terms = (context.cast(builder, number, scalar, vector) for number, scalar in pairs)
-        return functools.reduce(lambda total, term: fused(context, builder, total, value, term), terms)
+        return functools.reduce(
+            lambda total, term: fused(context, builder, total, value, term), terms
+        )
 
     return signature.return_type(vector, coefficients), emit
 
@@ -343,7 +179,7 @@ def convert(vector: Any, like: Any) -> Definition:
     Integers narrow by wrapping. Floats become integers by truncation, and must be in range.
     """
     source = common(vector)
-    target = _numbers(source.of(_lane_type(like)))
+    target = of_numbers(source.of(lane_type(like)))
     wider = target.bits > source.bits
     if source.kind == "f" and target.kind == "f":
         name = "fpext" if wider else "fptrunc"
@@ -383,21 +219,21 @@ def from_half(bits: Any) -> Definition:
         top = builder.or_(sign, builder.select(special, word(0x7F800000), word(0)))
         return builder.bitcast(builder.or_(builder.bitcast(finite, words.llvm), top), floats.llvm)
 
-    return floats(bits), in_hardware if _ARM or "f16c" in FEATURES else by_hand
+    return floats(bits), in_hardware if ARM or "f16c" in FEATURES else by_hand
 
 
 @primitive
 def bitcast(vector: Any, like: Any) -> Definition:
     """The same bits in another lane type. Lanes of another size change the lane count."""
-    dtype = _lane_type(like)
-    target = Vector(dtype, _numbers(common(vector)).count * vector.bits // dtype.bitwidth)
+    dtype = lane_type(like)
+    target = Vector(dtype, of_numbers(common(vector)).count * vector.bits // dtype.bitwidth)
     return target(vector, like), lambda _, builder, value, like: builder.bitcast(value, target.llvm)
 
 
 @primitive
 def to_bits(vector: Any) -> Definition:
     """`bitcast` to unsigned lanes of the same size."""
-    target = vector.of(types.Integer.from_bitwidth(_numbers(common(vector)).bits, signed=False))
+    target = vector.of(types.Integer.from_bitwidth(of_numbers(common(vector)).bits, signed=False))
     return target(vector), lambda context, builder, value: builder.bitcast(value, target.llvm)
 
 
@@ -415,7 +251,7 @@ def _shuffle(a: Any, b: Any, indices: list[int], *constants: Any) -> Definition:
 @primitive
 def shuffle(a: Any, b: Any, indices: Any) -> Definition:
     """The lanes at ``indices``, a constant tuple, of ``a`` and ``b`` laid end to end."""
-    return _shuffle(a, b, [_constant(index) for index in indices], indices)
+    return _shuffle(a, b, [known(index) for index in indices], indices)
 
 
 def shuffler(indices: Callable[[int], Any]) -> Callable[..., Any]:
@@ -430,8 +266,8 @@ join = shuffler(lambda count: range(2 * count))
 @primitive
 def part(vector: Any, index: Any, width: Any) -> Definition:
     """Piece number ``index``, a constant, of a vector cut into pieces of ``width`` lanes."""
-    count = _constant(width)
-    taken = range(_constant(index) * count, (_constant(index) + 1) * count)
+    count = known(width)
+    taken = range(known(index) * count, (known(index) + 1) * count)
     if taken.start < 0 or taken.stop > common(vector).count:
         raise TypingError(f"{vector} has no lanes {taken}")
     signature = Vector(vector.dtype, count)(vector, index, width)

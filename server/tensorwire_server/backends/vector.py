@@ -7,12 +7,14 @@ function for it, so it adds little to a kernel's compile time, and kernels can b
 import functools
 import inspect
 import operator
+import platform
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.core.errors import TypingError
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
@@ -21,6 +23,12 @@ from numba.extending import intrinsic, lower_builtin, lower_cast, models, regist
 Definition: TypeAlias = tuple[Any, Callable[..., Any]]
 
 INT32 = ir.IntType(32)
+
+_TARGET = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+ARM = platform.machine().lower() in ("aarch64", "arm64")
+# LLVM's names for what the CPU that Numba compiles for can do, such as "avx2".
+FEATURES = frozenset(name[1:] for name in _TARGET.split(",") if name.startswith("+"))
+REGISTER_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx2" in FEATURES else 16
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -96,6 +104,33 @@ def common(*operands: Any, kinds: str = "fiub") -> Vector:
         if all(isinstance(operand, (Vector, *scalars)) for operand in operands):
             return vector
     raise TypingError(f"expected vectors of one type, of a kind in {kinds!r}, got {operands}")
+
+
+def lane_type(like: Any) -> Any:
+    return types.unliteral(getattr(like, "dtype", like))
+
+
+def known(literal: Any) -> int:
+    if not isinstance(literal, types.IntegerLiteral):
+        raise TypingError(f"expected an integer known at compile time, got {literal}")
+    return int(literal.literal_value)
+
+
+def vector_like(like: Any, width: Any) -> Vector:
+    """The type that a primitive's ``like`` and ``width`` name."""
+    dtype = lane_type(like)
+    if width != types.none:
+        return Vector(dtype, known(width))
+    if isinstance(like, Vector):
+        return like
+    return Vector(dtype, REGISTER_BYTES * 8 // getattr(dtype, "bitwidth", 8))
+
+
+def of_numbers(vector: Vector) -> Vector:
+    """Refuses a mask."""
+    if vector.kind == "b":
+        raise TypingError("masks have no layout in memory: view the array as uint8")
+    return vector
 
 
 def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
