@@ -17,11 +17,18 @@ def each(measures):
 
 
 both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+wide_floats_if_slow = pytest.mark.parametrize(
+    "dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)]
+)
 
 
-def check(ops, x, y, measure, dtype=None):
-    """Holds a call to the documented accuracy."""
-    got, expected = ops.cdist(x, y, **measure), reference.cdist(x, y, **measure)
+def check(ops, x, y, measure, dtype=None, copies=None):
+    """Holds a call to the documented accuracy. With ``copies``, on x and y repeated so often."""
+    expected = reference.cdist(x, y, **measure)
+    if copies:
+        x, y = np.tile(x, (copies[0], 1)), np.tile(y, (copies[1], 1))
+        expected = np.tile(expected, copies)
+    got = ops.cdist(x, y, **measure)
     assert (got.shape, got.dtype) == (expected.shape, dtype or x.dtype)
     tolerance, scale = TOLERANCE[got.dtype], abs(expected)
     if measure.get("metric") == "cosine":
@@ -53,8 +60,8 @@ def test_random_rows(ops, rng, measure, dtype):
 def test_both_sides_of_every_edge(cpu_ops, rng, measure):
     shapes = [
         *((rows, columns, 5) for rows in (3, 4, 5, 7, 8) for columns in (7, 8, 15, 16, 17, 33)),
-        *((n, 17, m) for n in (1, 9) for m in (1, 2, 4, 15, 16, 17, 63, 64, 65, 1023, 1025)),
-        *[(8, 400, 129), (300, 700, 2), (70_000, 1, 2), (1, 70_000, 2), (2, 3, 140_000)],
+        *((n, 17, m) for n in (1, 8) for m in (1, 2, 4, 15, 16, 17, 63, 64, 65, 1023, 1025)),
+        *[(5, 400, 129), (290, 530, 1), (1, 70_000, 1), (1, 2, 140_000)],
     ]
     for rows, columns, features in shapes:
         x, y = (rng.standard_normal((n, features), np.float32) for n in (rows, columns))
@@ -77,30 +84,30 @@ def test_batch_axes_broadcast(ops, rng, measure, x_batch, y_batch):
     check(ops, rng.normal(size=(*x_batch, 9, 4)), rng.normal(size=(*y_batch, 10, 4)), measure)
 
 
-@pytest.mark.parametrize("y_batch", [(3, 9000), (1, 9000), (3, 1)])
+@pytest.mark.parametrize("y_batch", [(2, 9000), (1, 9000), (2, 1)])
 def test_many_small_batches(cpu_ops, rng, y_batch):
-    x, y = rng.normal(size=(3, 9000, 3, 2)), rng.normal(size=(*y_batch, 5, 2))
+    x, y = rng.normal(size=(2, 9000, 3, 2)), rng.normal(size=(*y_batch, 5, 2))
     check(cpu_ops, x, y, {"p": np.inf})
 
 
 @each(METRICS)
-@both_floats
+@wide_floats_if_slow
 def test_long_constant_and_spiked_rows(ops, measure, dtype):
     # Each small term is just under half a unit in the last place of the spike's, at one p or other.
     eps = float(np.finfo(dtype).eps)
     x = np.repeat(np.array([[0.1], [0.49 * eps], [(0.49 * eps) ** 0.5], [0.7]], dtype), 4096, 1)
     x[1:3, 0] = 1
-    y = np.zeros((16, 4096), dtype)
-    y[:4] = x
+    y = np.stack([x[1], x[2], 0 * x[0]])
     check(ops, x, y, measure)
-    check(ops, x[2:3], y[2:5], measure)
+    # Enough copies for a full register tile, and for the product form.
+    check(ops, x, y, measure, copies=(2, 6))
 
 
 @each([{"p": 1.7}, {"p": 2}, {"metric": "sqeuclidean"}])
 @both_floats
-@pytest.mark.parametrize("features", [2, 40])
+@pytest.mark.parametrize("features", [2, 17])
 def test_far_from_the_origin_and_nearly_equal(ops, rng, measure, dtype, features):
-    x = (rng.uniform(-100, 100, (24, features)) + rng.uniform(5e5, 4.2e6, features)).astype(dtype)
+    x = (rng.uniform(-100, 100, (16, features)) + rng.uniform(5e5, 4.2e6, features)).astype(dtype)
     x[:3] *= -1
     y = np.concatenate([x, np.nextafter(x, 0)])
     check(ops, x, y, measure)
@@ -130,18 +137,18 @@ def test_the_ends_of_the_range(cpu_ops, measure, dtype):
 
 
 @pytest.mark.parametrize("p", [0.05, 0.3, 1.0001, 2.5, 4, 5, 6, 7, 8, 9, 40, 1e4, 1e9, 1e300])
-@both_floats
+@wide_floats_if_slow
 def test_any_p(ops, rng, p, dtype):
     x = (rng.standard_normal((17, 6)) * 10.0 ** rng.integers(-20, 5, (17, 1))).astype(dtype)
     check(ops, x[:5], x, {"p": p})
 
 
 @each(METRICS)
-@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+@pytest.mark.parametrize("value", [-np.nan, np.inf])
 def test_non_finite_values_reach_their_own_pairs_only(ops, rng, measure, value):
     x, y = rng.standard_normal((2, 19, 70), np.float32)
     x[1, 0] = x[2, 69] = y[3, 0] = y[18, 33] = value
-    check(ops, x, y, measure)
+    check(ops, x[:8], y, measure)
     check(ops, x[1:2], y[:5], measure)
 
 

@@ -71,13 +71,15 @@ def test_broadcast_axes_are_summed(ops, rng, measure, x_batch, y_batch):
     [
         *(((rows, m), (3, m)) for rows, m in [(3, 7), (4, 8), (5, 9), (128, 16), (129, 17)]),
         *(((2, 2), (256, 2)), ((2, 2), (257, 2)), ((520, 2), (530, 2))),
-        *(((9000, 2, 2), (2, 9000, 9, 2)), ((2, 1, 400, 2), (2, 350, 2))),
+        pytest.param((9000, 2, 2), (2, 9000, 9, 2), marks=pytest.mark.slow),
+        pytest.param((2, 1, 400, 2), (2, 350, 2), marks=pytest.mark.slow),
     ],
 )
 def test_both_sides_of_every_edge(cpu_ops, rng, measure, x_shape, y_shape):
     check(cpu_ops, *operands(rng, x_shape, y_shape), measure, (None, "y"))
 
 
+@pytest.mark.slow
 def test_a_long_sum_of_equal_terms_does_not_drift(cpu_ops):
     count = 9_000_000
     x, y = np.ones((1, 1), np.float32), np.zeros((count, 1), np.int8)

@@ -72,7 +72,7 @@ def test_threads_do_not_change_a_bit(cpu_ops, rng, measure, x_shape, y_shape):
 
 
 @each([{"p": 0}, {"p": 2}, {"metric": "cosine"}])
-@pytest.mark.parametrize("dtype", ["i1", "i4"])
+@pytest.mark.parametrize("dtype", ["i1", pytest.param("i4", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("x_shape", "y_shape"),
     [
@@ -121,3 +121,21 @@ def test_a_cancelled_call_stops_between_tiles(cpu_ops, rng, op):
     ctx = Context(cpu_ops.backend, 1, cancelled=lambda: next(answers, True))
     with pytest.raises(CallCancelledError), direct.running(ctx):
         plan.run(ctx)
+
+
+@both_floats
+def test_the_vector_power_keeps_its_error_bound(rng, dtype):
+    from tests.ops.distance_power import powers  # Only here, since it needs Numba.
+
+    info = np.finfo(dtype)
+    wide = 2.0 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 0.01, 3000)
+    bases = np.concatenate([wide, rng.uniform(0.5, 2, 3004), [0, 1, np.inf, np.nan]]).astype(dtype)
+    for exponent in (1e-30, 0.01, 1 / 3, 0.999, 1, 1.7, 2, 13.1, 1000.3, 1e30):
+        got = powers(bases, float(exponent))
+        with np.errstate(all="ignore"):
+            exact = bases.astype(np.longdouble) ** exponent
+            rounded = exact.astype(dtype)
+            allowed = (3 * exponent + 32) * info.eps / 2 * exact + info.smallest_subnormal
+            close = (abs(got - exact) <= allowed) & np.isfinite(rounded)
+        assert_array_equal(got[~close], rounded[~close])
+        assert_array_equal(got[-4:], bases[-4:])

@@ -19,4 +19,4 @@ def examples() -> Iterator[tuple[str, Fields]]:
         for metric in _METRICS:
             yield "cdist", {"x": rows, "y": rows, **metric}
             yield "cdist", {"x": rows[:1], "y": rows[:2], **metric}
-            yield "cdist_grad", {"x": rows, "y": rows, "grad": rows @ rows.T, **metric}
+            yield "cdist_grad", {"x": rows, "y": rows, "grad": np.ones((32, 32), dtype), **metric}

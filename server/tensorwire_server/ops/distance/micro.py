@@ -1,4 +1,4 @@
-"""The two Numba kernels that measure distances. Both take their metric as a `Step`.
+"""The Numba kernels that measure distances. They take their metric as a `Step`.
 
 x is (B, P, M) and y is (B, R, M). ``out`` is flat, and its row ``b P + i`` starts at that multiple
 of ``stride``. A total below ``least``, or an infinite one if ``least`` is positive, may have left
@@ -15,6 +15,7 @@ from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.distance.steps import Largest, Power
 from tensorwire_server.ops.distance.tile_on_numpy import SUM_BLOCK
 
+# No p-norm is negative.
 DOUBTFUL = -1
 # The register tile is 4 rows of x by 2 registers of rows of y. Eight totals keep two multiply-add
 # units of latency 4 busy, and leave room for the operands in 16 registers.

@@ -31,7 +31,7 @@ def power(base: Any, exponent: float) -> Any:
 
 
 @overload(power, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
-def _power(base, exponent):  # type: ignore[no-untyped-def]  # Numba compares the annotations.
+def _power(base: Any, exponent: Any) -> Any:
     info = np.finfo(str(base.dtype))
     fraction_bits, bias, smallest = int(info.nmant), int(info.maxexp) - 1, float(info.tiny)
     one, root_half = (
@@ -46,7 +46,7 @@ def _power(base, exponent):  # type: ignore[no-untyped-def]  # Numba compares th
         math.log(2) ** k / math.factorial(k) for k in range(_EXP_TERMS[info.bits] + 1)
     )[::-1]
 
-    def compute(base, exponent):  # type: ignore[no-untyped-def]
+    def compute(base: Any, exponent: Any) -> Any:
         half = exponent / 2
         leading = half * _SPLITTER - (half * _SPLITTER - half)
 

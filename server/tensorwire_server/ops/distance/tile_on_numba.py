@@ -1,4 +1,8 @@
-"""One tile of distances, from the register-blocked kernels."""
+"""One tile of distances, from the register-blocked kernels.
+
+Euclidean distances come from direct differences at every width. Where subtraction has its own
+units, that runs nearly as fast as a matrix product, with no centring and nothing to redo.
+"""
 
 import math
 
@@ -11,7 +15,7 @@ from tensorwire_server.backends.jit import jit
 from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.distance import micro, steps
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tile_on_numpy import rescaled_unit_rows
+from tensorwire_server.ops.distance.tile_on_numpy import PACKED_FEATURES, rescaled_unit_rows
 
 _STEPS: dict[float, steps.Step] = {
     0: steps.Count(),
@@ -74,7 +78,7 @@ def _worth_packing(metric: Metric, x: Array, y: Array) -> bool:
     tiles = -(-height // micro.TILE_ROWS) * -(-width // n)
     across = tiles * (5 * (features + 1) * metric.cost + 30) + -(-width // n) * n * features / 2
     along = height * width * (2 * (-(-features // n) + 1) * metric.cost + 16)
-    return bool(across < along and n * features <= 1 << 21)
+    return bool(across < along and features <= PACKED_FEATURES)
 
 
 def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:

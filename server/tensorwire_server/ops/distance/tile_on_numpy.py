@@ -14,6 +14,8 @@ from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, Tile, Tiling, 
 # A kernel that sums in the tile's own type starts afresh after this many terms. At 4096 features
 # that makes the sum of a block, and the sum of the blocks, equally short.
 SUM_BLOCK = 64
+# Rows with more features are never packed: a register tile's worth would outgrow the caches.
+PACKED_FEATURES = 1 << 16
 # The differences, or products, held at once: enough to hide Python's part, and still in cache.
 _PIECE = 1 << 17
 # NumPy is slow along a short last axis, so with fewer features the differences lie feature-major.
@@ -60,12 +62,11 @@ def tile_scratch(pairs: int, elements: int, features: int) -> int:
     """The bytes that `fill_tile` takes for so many pairs, from blocks of ``elements`` together."""
     piece = min(pairs * features, max(_PIECE, features))
     blocks = min(elements, 2 * max(BLOCK_ELEMENTS, features))
-    return (
-        8 * (2 * blocks + 12 * piece)
-        + 512 * min(features, BLOCK_ELEMENTS >> 2)
-        + 4 * elements
-        + pairs
-    )
+    # Array code holds float64 copies of a part of the blocks, and a few arrays the size of a piece.
+    array_code = 8 * (3 * blocks + 8 * piece)
+    # Numba holds unit rows and their lengths, packed rows padded to two registers, and a mask.
+    numba = 16 * (elements + elements // features) + 128 * min(features, PACKED_FEATURES) + pairs
+    return max(array_code, numba)
 
 
 @kernel
@@ -151,16 +152,17 @@ def _from_products(ctx: Context, metric: Metric, x: Array, y: Array, out: Array)
     out[...] = np.clip(1 - products, 0, 2) if metric.name == "cosine" else 0 - products
 
 
-def centre_of(rows: Array) -> Array:
+def _centre_of(rows: Array) -> Array:
     """A finite point among the rows. It is a median, since one outlier would carry off a mean."""
     sample = np.sort(rows[..., :: -(-rows.shape[-2] // _CENTRE_SAMPLE), :], axis=-2)
     middle = sample[..., sample.shape[-2] // 2, None, :]
-    return np.where(np.isfinite(middle), middle, 0)
+    centre: Array = np.where(np.isfinite(middle), middle, 0)
+    return centre
 
 
 def _from_centred_products(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     """|x|² + |y|² - 2<x, y> about a centre, and direct differences wherever that cancels."""
-    centre = centre_of(y).astype(np.float64)
+    centre = _centre_of(y).astype(np.float64)
     a, b = x - centre, y - centre
     lengths = (
         np.einsum("...k,...k", a, a)[..., :, None] + np.einsum("...k,...k", b, b)[..., None, :]
@@ -170,11 +172,12 @@ def _from_centred_products(ctx: Context, metric: Metric, x: Array, y: Array, out
     squares += lengths
     lengths *= _TRUSTED_SHARE[out.itemsize]
     lengths += _LEAST_SQUARES
-    doubtful = np.nonzero(~((squares > lengths) & (squares < np.inf)))
-    if doubtful[0].size > _DOUBTFUL_SHARE * out.size:
+    trusted = (squares > lengths) & (squares < np.inf)
+    if np.count_nonzero(trusted) < (1 - _DOUBTFUL_SHARE) * out.size:
         _from_differences(ctx, metric, x, y, out)
         return
     out[...] = squares if metric.name == "sqeuclidean" else np.sqrt(squares, out=squares)
+    doubtful = np.nonzero(~trusted)
     for part in ctx.tiles(doubtful[0].size, max(_PIECE // x.shape[-1], 1)):
         *batch, i, j = (index[part] for index in doubtful)
         out[*batch, i, j] = norms(metric, x[*batch, i] - y[*batch, j])
