@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 
@@ -21,6 +22,8 @@ class _Lines(logging.Formatter):
 
 def configure(log_format: str, level: str) -> None:
     """``level`` is for the server's own records. Other libraries log warnings and worse."""
+    # gRPC's C core writes lines of its own form, one for each failed handshake among them.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(as_json=log_format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -1,7 +1,7 @@
 """One call's messages, in the two forms that the engine's `Exchange` takes: unary and streamed."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import Any
 
 import grpc
@@ -56,7 +56,7 @@ class Call(Decoded):
     async def _in_time(self, step: Awaitable[Any], failing: str) -> Any:
         seconds = self._settings.stall_timeout
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds or None):
                 return await step
         except TimeoutError:
             raise DeadlineExceededError(
@@ -123,14 +123,27 @@ class StreamedCall(Call):
             self._check_fits(outputs, limit, "leave out reply_as_values")
 
     async def receive(self) -> None:
-        if self.streamed:
-            await self._context.send_initial_metadata(((ADMITTED_HEADER, "1"),))
         for operand in self.streamed.values():
             operand.host = np.empty(operand.shape, operand.dtype)
         assembler = chunks.Assembler({key: item.host for key, item in self.streamed.items()})
-        while (data := await self.read()) is not None:
-            assembler.add(*(chunks.peek(data) or self._parse_chunk(data)))
+        async for stream_id, data in self._chunks():
+            assembler.add(stream_id, data)
         assembler.finish()
+
+    async def receive_pieces(self) -> AsyncIterator[bytes | memoryview]:
+        tally = chunks.Tally(self.streamed)
+        async for stream_id, data in self._chunks():
+            tally.count(stream_id, len(data))
+            yield data
+        tally.finish()
+        for operand in () if self.streamed else self.sent:
+            yield operand.host.astype(operand.dtype.newbyteorder("<"), copy=False).tobytes()
+
+    async def _chunks(self) -> AsyncIterator[tuple[int, bytes | memoryview]]:
+        if self.streamed:
+            await self._context.send_initial_metadata(((ADMITTED_HEADER, "1"),))
+        while (data := await self.read()) is not None:
+            yield chunks.peek(data) or self._parse_chunk(data)
 
     def _parse_chunk(self, data: bytes) -> tuple[int, bytes]:
         message = parse(self.method.request, data)
@@ -154,5 +167,19 @@ class StreamedCall(Call):
                 tensor.stream_id = stream_id
         await self.write(header.SerializeToString())
         for stream_id, array in enumerate(() if inline else outputs.values(), 1):
-            for message, _ in chunks.encode(stream_id, array):
-                await self.write(message)
+            await self._write_chunks(stream_id, array)
+
+    async def send_blocks(self, name: str, spec: Spec, blocks: AsyncIterator[Array]) -> None:
+        self.expect({name: spec})
+        if self.reply_as_values or spec.nbytes <= tensors.INLINE_BYTES:
+            whole = [block async for block in blocks] or [np.empty(spec.shape, spec.dtype)]
+            await self.send({name: np.concatenate(whole)})
+            return
+        tensor = {"dtype": tensors.DATA_TYPES[spec.dtype], "shape": spec.shape, "stream_id": 1}
+        await self.write(self.method.response(**{name: tensor}).SerializeToString())
+        async for block in blocks:
+            await self._write_chunks(1, block)
+
+    async def _write_chunks(self, stream_id: int, array: Array) -> None:
+        for message, _ in chunks.encode(stream_id, array):
+            await self.write(message)

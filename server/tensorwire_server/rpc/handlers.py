@@ -1,12 +1,11 @@
 """What surrounds every call: the cap on open calls, status codes, metrics and the log."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 
@@ -27,12 +26,26 @@ log = logging.getLogger(__name__)
 
 # Error text is metadata, where a character may take 12 bytes and 8 KiB change the status.
 MAX_ERROR_CHARS = 600
+# A client's clock starts first, so it cancels an expired call just before the server's runs out.
+_DEADLINE_SLACK_SECONDS = 0.05
 
 
-async def abort(context: Any, error: TensorwireError) -> NoReturn:
+async def abort(context: Any, error: TensorwireError) -> None:
+    """Ends the call with ``error``. The handler must then return."""
     trailers = ((REASON_TRAILER, str(error.reason)),)
-    await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_ERROR_CHARS], trailers)
-    raise AssertionError("abort() always raises")
+    try:
+        await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_ERROR_CHARS], trailers)
+    except grpc.aio.AbortError as aborted:
+        # gRPC keeps this and raises it again. With our frames in it, the request would be in a
+        # cycle, and hold memory outside the budget until the next full collection.
+        aborted.__traceback__ = None
+    except grpc.aio.BaseError:
+        raise asyncio.CancelledError from None  # The client has gone, which is no fault to log.
+
+
+def _has_expired(context: Any) -> bool:
+    left: float | None = context.time_remaining()
+    return left is not None and left < _DEADLINE_SLACK_SECONDS
 
 
 class Handlers(grpc.GenericRpcHandler):
@@ -53,10 +66,8 @@ class Handlers(grpc.GenericRpcHandler):
         self._metrics = metrics
         self._on_broken = on_broken
         # gRPC's own cap would also turn health checks away.
-        self._open_calls = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
-        metrics.open_calls.set_function(lambda: self._open_calls)
+        self._open: set[Any] = set()
+        metrics.open_calls.set_function(self._open.__len__)
         self._by_path: dict[str, Any] = {}
         for method in METHODS.values():
             serve: Any = functools.partial(self._serve, method, routes[method.name])
@@ -69,20 +80,18 @@ class Handlers(grpc.GenericRpcHandler):
     def service(self, handler_call_details: Any) -> Any:
         return self._by_path.get(handler_call_details.method)
 
-    async def idle(self, timeout: float) -> None:
-        """Waits until no call is open, for at most ``timeout`` seconds."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._idle.wait()
+    async def outwait(self) -> None:
+        """Waits for the calls that are open now to end."""
+        if self._open:
+            await asyncio.wait(self._open.copy())
 
     async def _serve(self, method: Method, route: Route, _: Any, context: Any) -> bytes | None:
         form, respond = route
         call = form(method, context, self._settings)
         status = "CANCELLED"
-        self._open_calls += 1
-        self._idle.clear()
+        self._open.add(task := asyncio.current_task())
         try:
-            if self._open_calls > self._settings.max_calls:
+            if len(self._open) > self._settings.max_calls:
                 raise UnavailableError(
                     f"{self._settings.max_calls} calls are open; try again", Reason.SERVER_BUSY
                 )
@@ -98,16 +107,15 @@ class Handlers(grpc.GenericRpcHandler):
             # Its frames hold the call's arrays, and may be in a cycle that is collected late.
             traceback.clear_frames(cause.__traceback__)
             if error is None:
-                status = "DEADLINE_EXCEEDED" if context.time_remaining() == 0 else status
+                status = "DEADLINE_EXCEEDED" if _has_expired(context) else status
                 raise asyncio.CancelledError from None
             status = error.code
         finally:
-            self._open_calls -= 1
-            if not self._open_calls:
-                self._idle.set()
+            self._open.remove(task)
             self._metrics.record(call, status)
             log.debug("%s: %s in %.1f ms", call.name, status, 1e3 * call.timing.computing)
-        return await abort(context, error)
+        await abort(context, error)
+        return None
 
     def _error_for(self, op: str, cause: BaseException) -> TensorwireError:
         if isinstance(cause, TensorwireError):

@@ -38,7 +38,7 @@ _FLUSH_SECONDS = 1.0
 def _options(settings: Settings) -> list[tuple[str, int]]:
     largest_message = max(settings.max_message_size, 2 * MAX_CHUNK_BYTES)
     return [
-        ("grpc.max_receive_message_length", min(largest_message, 2**31 - 1)),
+        ("grpc.max_receive_message_length", largest_message),
         # Otherwise a second server shares the port without a word.
         ("grpc.so_reuseport", 0),
         # A call that is refused or waiting may buffer one chunk, and no more.
@@ -88,19 +88,36 @@ async def serve(settings: Settings) -> int:
         await each.start()
     if settings.warm:
         await asyncio.to_thread(selection.warm, parts.backend, stopped.done)
-    await _set_health(probe, health_pb2.HealthCheckResponse.SERVING)
-    log.info("serving on %s with %s (%s)", address, parts.backend.name, parts.backend.device)
-    if settings.parent is not None:
-        print(READY, flush=True)
+    if not stopped.done():
+        await _set_health(probe, health_pb2.HealthCheckResponse.SERVING)
+        log.info("serving on %s with %s (%s)", address, parts.backend.name, parts.backend.device)
+        if settings.parent is not None:
+            print(READY, flush=True)
 
     status = await stopped
     log.info("stopping: calls in flight have %g seconds", settings.grace_period)
     await probe.enter_graceful_shutdown()
-    # gRPC would wait out the whole period for a client that watches health, so wait only for ours.
-    draining = asyncio.create_task(server.stop(settings.grace_period))
-    await handlers.idle(settings.grace_period)
-    await asyncio.gather(draining, *(each.stop(_FLUSH_SECONDS) for each in servers))
+    await _drain(servers, handlers, settings.grace_period, healthy=status == 0)
     return status
+
+
+async def _drain(
+    servers: list[grpc.aio.Server], handlers: Handlers, seconds: float, healthy: bool
+) -> None:
+    """Finishes the calls in flight, then closes the port and finishes those that came meanwhile.
+
+    The port stays open at first so that health can be read there, and so that a client which
+    has yet to hear of it gets answers.
+    """
+    closing = []
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            if healthy:
+                await handlers.outwait()
+            # This alone would wait out the whole period for a client that watches health.
+            closing.append(asyncio.create_task(servers[0].stop(seconds)))
+            await handlers.outwait()
+    await asyncio.gather(*closing, *(each.stop(_FLUSH_SECONDS) for each in servers))
 
 
 async def _set_health(probe: health.aio.HealthServicer, status: Any) -> None:
