@@ -36,6 +36,8 @@ class Context:
         # Claims bytes for a result whose size only the data can tell, or raises
         # ResourceExhaustedError. Any thread may call it.
         self.reserve = reserve
+        # The same for bytes that never leave the back end's memory.
+        self.reserve_scratch = reserve
         # Closed when the op ends, to let go of the attachments that it used.
         self.cleanup = ExitStack()
         self._cancelled = cancelled
@@ -75,7 +77,7 @@ class Context:
         if self.backend.device_memory is not None:
             resident = self.attachment(operand, _KeepOnDevice()) if operand.ndim else None
             if resident is None and operand.stored is not None:
-                self.reserve(operand.nbytes)  # Admission counted on its being resident.
+                self.reserve_scratch(operand.nbytes)  # Admission counted on its being resident.
             array = resident.array[: len(array)] if resident else self.backend.to_device(array)
         return array if dtype is None else array.astype(dtype, copy=False)
 

@@ -12,7 +12,7 @@ from tensorwire_server.backends.memory import Budget, Claim
 from tensorwire_server.engine.exchange import Timing
 
 # The queue is first come, first served, so that a large call is not starved. A call that needs no
-# more than this share of the limit may pass it.
+# more than this share of the limit may pass it, if that leaves room for the first in line.
 SMALL_SHARE = 1 / 64
 
 
@@ -33,8 +33,8 @@ class _Ticket:
                 return False
             return all(claim.try_resize(nbytes) for claim, nbytes in self.wants)
 
-    def is_small(self) -> bool:
-        return all(nbytes <= claim.budget.limit * SMALL_SHARE for claim, nbytes in self.wants)
+    def need(self, budget: Budget) -> int:
+        return sum(nbytes for claim, nbytes in self.wants if claim.budget is budget)
 
 
 class Admission:
@@ -43,6 +43,8 @@ class Admission:
     def __init__(self, budgets: Sequence[Budget], max_queue: int) -> None:
         self.budgets = budgets
         self.queue: deque[_Ticket] = deque()
+        # The running calls that passed the queue.
+        self._passed: set[_Ticket] = set()
         self._max_queue = max_queue
         self._loop = asyncio.get_running_loop()
         for budget in budgets:
@@ -55,12 +57,27 @@ class Admission:
         ticket = _Ticket(wants, self._loop.create_future())
         try:
             ticket.check_possible()
-            if (self.queue and not ticket.is_small()) or not ticket.try_claim():
+            if not self._try_admit(ticket, self.queue[0] if self.queue else None):
                 await self._wait(ticket, timing)
             yield [claim for claim, _ in wants]
         finally:
+            self._passed.discard(ticket)
             for claim, _ in wants:
                 claim.release()
+
+    def _try_admit(self, ticket: _Ticket, first: _Ticket | None) -> bool:
+        """``first`` is the first in line, if ``ticket`` would have to pass it."""
+        if first is None:
+            return ticket.try_claim()
+        for budget in self.budgets:
+            need = ticket.need(budget)
+            promised = sum(other.need(budget) for other in (first, *self._passed))
+            room = min(budget.limit * SMALL_SHARE, budget.limit - budget.stored - promised)
+            if need > max(room, 0):
+                return False
+        if admitted := ticket.try_claim():
+            self._passed.add(ticket)
+        return admitted
 
     async def _wait(self, ticket: _Ticket, timing: Timing) -> None:
         if len(self.queue) >= self._max_queue:
@@ -84,15 +101,15 @@ class Admission:
             self._loop.call_soon_threadsafe(self._drain)
 
     def _drain(self) -> None:
-        blocked = False
+        first = None
         for ticket in [ticket for ticket in self.queue if not ticket.admitted.done()]:
             try:
                 ticket.check_possible()
             except ResourceExhaustedError as error:
                 ticket.admitted.set_exception(error)
             else:
-                if (blocked and not ticket.is_small()) or not ticket.try_claim():
-                    blocked = True
+                if not self._try_admit(ticket, first):
+                    first = first or ticket
                     continue
                 ticket.admitted.set_result(None)
             self.queue.remove(ticket)

@@ -5,11 +5,11 @@ during a pass go together in the next.
 """
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tensorwire.errors import TensorwireError
-from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.context import CallCancelledError, Context
 from tensorwire_server.backends.waiting import outlast
 from tensorwire_server.engine.workers import HostOutputs, Job, Workers
 from tensorwire_server.ops.plan import Outputs
@@ -23,6 +23,8 @@ class _Rider:
     job: Job
     # None sends the job to run by itself.
     outputs: "asyncio.Future[HostOutputs | None]" = field(default_factory=asyncio.Future)
+    # Takes its pass out of the workers' queue, if no rider wants it any more.
+    withdraw: Callable[[], object] = lambda: None
 
 
 class SharedPasses:
@@ -32,7 +34,7 @@ class SharedPasses:
         self._waiting: dict[Hashable, list[_Rider]] = {}
 
     async def run(self, key: Hashable, job: Job) -> HostOutputs:
-        rider = _Rider(job)
+        key, rider = (key, job.lane), _Rider(job)
         if key in self._waiting:
             self._waiting[key].append(rider)
         else:
@@ -44,6 +46,7 @@ class SharedPasses:
             if rider in self._waiting.get(key, ()):
                 self._waiting[key].remove(rider)
                 rider.outputs.cancel()
+            rider.withdraw()
 
         outputs = await outlast(rider.outputs, cancel)
         return await self._workers.run(job) if outputs is None else outputs
@@ -62,7 +65,7 @@ class SharedPasses:
 
         def arrive(done: "asyncio.Future[list[HostOutputs]]") -> None:
             self._depart(key)
-            error = done.exception()
+            error = CallCancelledError() if done.cancelled() else done.exception()
             for seat, rider in enumerate(riders):
                 if error is None:
                     rider.outputs.set_result(done.result()[seat])
@@ -73,3 +76,5 @@ class SharedPasses:
 
         started = self._workers.start(jobs, run)
         asyncio.wrap_future(started).add_done_callback(arrive)
+        for rider in riders:
+            rider.withdraw = lambda: all(job.cancelled for job in jobs) and started.cancel()

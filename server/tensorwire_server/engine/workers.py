@@ -1,6 +1,7 @@
 """Runs admitted calls off the event loop, and stops them when nobody is waiting."""
 
 import asyncio
+import bisect
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,10 +17,9 @@ from tensorwire_server.engine.exchange import Timing
 from tensorwire_server.ops import direct
 from tensorwire_server.ops.plan import Outputs, Plan
 
-# Calls of up to this many steps, a millisecond or so, have threads of their own, and are
-# answered while large ones hold all the others.
-SMALL_WORK = 1 << 21
-SMALL_LANE_THREADS = 2
+# Calls wait only behind others of their kind: up to a millisecond or so of steps, up to a
+# fraction of a second (one search of a large corpus), and the rest.
+LANE_LIMITS = (1 << 21, 1 << 29)
 
 HostOutputs: TypeAlias = dict[str, Array]
 
@@ -35,7 +35,12 @@ class Job:
     cancelled: bool = False
     since: float = field(default_factory=time.perf_counter)
 
+    @property
+    def lane(self) -> int:
+        return bisect.bisect_left(LANE_LIMITS, self.work)
+
     def reserve(self, nbytes: int) -> None:
+        """For a result, which is on the device and then on the host."""
         for claim in self.claims:
             claim.grow(nbytes)
 
@@ -44,8 +49,9 @@ class Workers:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         # At least two, so that one long call does not hold up every other.
-        self._large = ThreadPoolExecutor(max(backend.threads.count, 2), "tensorwire-call")
-        self._small = ThreadPoolExecutor(SMALL_LANE_THREADS, "tensorwire-small-call")
+        threads = max(backend.threads.count, 2)
+        # The smallest calls mostly hold the GIL, so more threads would not help them.
+        self._lanes = [ThreadPoolExecutor(n, "tensorwire-call") for n in (2, threads, threads)]
 
     async def run(self, job: Job) -> HostOutputs:
         started = self.start([job], lambda ctx: [job.plan.run(ctx)])
@@ -59,10 +65,11 @@ class Workers:
     def start(
         self, jobs: Sequence[Job], run: Callable[[Context], Sequence[Outputs]]
     ) -> Future[list[HostOutputs]]:
-        """Submits one pass for all ``jobs``. It stops early only if all are cancelled."""
+        """Submits one pass for ``jobs`` of one lane. It stops early only if all are cancelled."""
         backend = self._backend
         threads = min(job.plan.threads_on(backend) for job in jobs)
         ctx = Context(backend, threads, lambda: all(job.cancelled for job in jobs), jobs[0].reserve)
+        ctx.reserve_scratch = jobs[0].claims[-1].grow
 
         def work() -> list[HostOutputs]:
             start = time.perf_counter()
@@ -74,5 +81,4 @@ class Workers:
                     job.timing.queued += start - job.since
                     job.timing.computing += time.perf_counter() - start
 
-        lane = self._small if sum(job.work for job in jobs) <= SMALL_WORK else self._large
-        return lane.submit(work)
+        return self._lanes[jobs[0].lane].submit(work)
