@@ -169,7 +169,7 @@ def test_a_long_sum_of_equal_terms_stays_accurate(cpu_ops):
 
 def test_same_bits_with_any_threads_and_within_the_planned_scratch(cpu_ops, rng):
     code = random_code(rng, "by_class", 3000, 500)
-    tmat, vec, weight, x = operands(rng, code, 500, 64)
+    tmat, vec, weight, x = operands(rng, code, 500, 160)
     arrays = tmat, vec, weight.astype(np.float16), x
     alone = run_all(InProcess(Backend(cpu_ops.backend.name, threads=1)), code, *arrays)
     np.testing.assert_equal(run_all(Traced(cpu_ops.backend), code, *arrays), alone)

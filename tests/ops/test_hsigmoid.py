@@ -145,7 +145,7 @@ def test_gradients_match_finite_differences(ops, rng, kind):
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_same_bits_with_any_threads_and_within_the_planned_scratch(cpu_ops, rng, sparse):
-    code, (x, weight, bias) = random_code(rng, "simple", 4000, 999), model(rng, 4000, 999, 64)
+    code, (x, weight, bias) = random_code(rng, "simple", 6000, 999), model(rng, 6000, 999, 64)
     callers = InProcess(Backend(cpu_ops.backend.name, threads=1)), Traced(cpu_ops.backend)
     one, two = (ops.hsigmoid_loss_grad(x, code, weight, bias, sparse=sparse) for ops in callers)
     np.testing.assert_equal(vars(one), vars(two))

@@ -12,7 +12,7 @@ from tensorwire_server.backends.context import CallCancelledError, Context
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.hsigmoid import search, tree
 from tests.ops import bit_code_reference as reference
-from tests.support.in_process import Traced
+from tests.support.in_process import InProcess, Traced
 
 F32, F64 = np.float32, np.float64
 
@@ -60,14 +60,14 @@ def test_equals_brute_force(ops, rng, kind, spread):
         (300, 5, 7, F64),
         (70, 16, 2**63 - 1, F32),
     ]:
-        x, weight, bias = model(rng, 3, classes, features, spread, dtype)
+        x, weight, bias = model(rng, 5, classes, features, spread, dtype)
         check(ops, x, make_tree(rng, kind, classes), weight, bias, k, dtype)
 
 
 @pytest.mark.parametrize("kind", ["simple", "huffman"])
 @pytest.mark.parametrize("k", [1, 5, 60])
 def test_ties_go_to_the_lower_label(ops, rng, kind, k):
-    shape, (x, weight, _) = make_tree(rng, kind, 100), model(rng, 2, 100, 2, 0.0)
+    shape, (x, weight, _) = make_tree(rng, kind, 100), model(rng, 5, 100, 2, 0.0)
     check(ops, x, shape, weight, None, k)
     check(ops, x.astype(F64), shape, weight, None, k, F64)
     # Equal steps in another order, certain steps that cost nothing, and impossible ones.
@@ -124,6 +124,18 @@ def test_searches_resume_over_rounds_and_tiles(ops, rng, monkeypatch):
     monkeypatch.setattr(tree, "_TILE_STEPS", 100)
     x, weight, bias = model(rng, 5, 200, 3, 0.1)
     check(ops, x, make_tree(rng, "huffman", 200), weight, bias, 3)
+
+
+@pytest.mark.parametrize("kind", ["simple", "huffman", "chain"])
+def test_long_searches_that_join_up_give_the_same_bits(rng, monkeypatch, kind):
+    ops = InProcess(Backend("numba", threads=1))
+    shape, (x, weight, bias) = make_tree(rng, kind, 200), model(rng, 11, 200, 19, 0.1)
+    x[0], x[1], x[2] = 0, np.nan, 100 * x[2]
+    cases = list(itertools.product([1, 9, 200], [bias, None]))
+    monkeypatch.setattr("tensorwire_server.ops.hsigmoid.topk_on_numba.ROUND", 1 << 14)
+    joined = [check(ops, x, shape, weight, bias, k) for k, bias in cases]
+    monkeypatch.setattr("tensorwire_server.ops.hsigmoid.topk_on_numba.LONE_SHARE", 2)
+    np.testing.assert_equal([check(ops, x, shape, weight, bias, k) for k, bias in cases], joined)
 
 
 @pytest.mark.parametrize("k", [1, 1500])

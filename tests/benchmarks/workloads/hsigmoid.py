@@ -268,8 +268,8 @@ WORKLOADS = [
         remote=True,
     ),
     # The smaller the logits, the more alike the classes' chances, and the less can be pruned.
-    topk_row(256, 1),
-    topk_row(256, 0.1),
+    topk_row(128, 1),
+    topk_row(128, 0.1),
     row(
         "bit_code_paths, 8192 labels, 100k classes",
         "paths",

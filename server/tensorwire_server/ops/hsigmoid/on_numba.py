@@ -25,13 +25,13 @@ def follow_paths(
     *,
     paddle_compat: bool = False,
 ) -> None:
-    vectors = (or_empty(vector, 1, x.dtype) for vector in (bias, grad))
-    matrices = (or_empty(matrix, 2, x.dtype) for matrix in (slopes, dx))
+    vectors = (_or_empty(vector, 1, x.dtype) for vector in (bias, grad))
+    matrices = (_or_empty(matrix, 2, x.dtype) for matrix in (slopes, dx))
     clip, padding = conventions(paddle_compat)
     _follow_paths(steps.nodes, steps.bits, weight, x, clip, padding, loss, *vectors, *matrices)
 
 
-def or_empty(array: Array | None, rank: int, dtype: DType) -> Array:
+def _or_empty(array: Array | None, rank: int, dtype: DType) -> Array:
     """An array without rows stands for None, for which Numba would compile another kernel."""
     return np.empty((0,) * rank, dtype) if array is None else array
 

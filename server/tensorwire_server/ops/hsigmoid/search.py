@@ -27,6 +27,8 @@ GPU_BATCH = 32
 FRONTIER = 4096
 # Searches differ much in length, so threads take few at a time.
 CPU_SAMPLES = 64
+# The fewest searches that gain by reading rows together.
+MIN_PARTY = 4
 # The state of the searches that a GPU runs at once.
 GPU_STATE_BYTES = 128 << 20
 # What visiting a node costs besides its features, counted like them.

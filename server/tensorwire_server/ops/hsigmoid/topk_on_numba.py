@@ -1,4 +1,11 @@
-"""The likeliest classes by a depth-first search that skips what cannot win."""
+"""The likeliest classes by depth-first searches that skip what cannot win.
+
+Each sample searches alone, likelier branch first, which prunes the most. Searches that prune little
+spend their time waiting for rows, so those go through the tree once more together, and read each
+row once for all. Both ways compute a score with the same operations, and so give the same answer.
+"""
+
+from typing import TypeAlias
 
 import numpy as np
 
@@ -8,9 +15,9 @@ from tensorwire_server.backends.jit import inline, jit
 from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.bit_code.rows import dot, prefetch_row
 from tensorwire_server.ops.hsigmoid.logistic import decay, softplus
-from tensorwire_server.ops.hsigmoid.on_numba import or_empty
 from tensorwire_server.ops.hsigmoid.search import (
     CPU_BATCH,
+    MIN_PARTY,
     NO_CLASS,
     VISIT_COST,
     Model,
@@ -24,34 +31,57 @@ from tensorwire_server.ops.rules import FLOAT32, FLOAT64
 
 # The elements of work between two looks at whether the call was cancelled: some milliseconds.
 ROUND = 1 << 26
+# Searches join up after each has visited this share of the tree, which bounds the work repeated.
+LONE_SHARE = 1 / 16
+
+# In float32 and in float64, and empty in the type that it lacks. That halves the kernels compiled.
+Bias: TypeAlias = tuple[Array, ...]
+# A tree's count of nodes, its children, the weight, the bias, and whether the result is float32.
+Parameters: TypeAlias = tuple[int, Array, Array, Bias, bool]
 
 
 def search(
     ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:
     (root, nodes, children), weight, bias = model
-    bias = or_empty(bias, 1, weight.dtype)
-    if not {weight.dtype, bias.dtype} <= {FLOAT32, FLOAT64}:
+    floats = (FLOAT32, FLOAT64)
+    if weight.dtype not in floats or (bias is not None and bias.dtype not in floats):
         # Converting all the parameters for the kernel would cost more than the search.
         search_by_levels(ctx, model, x, log_probs, labels)
         return
-    single = log_probs.dtype == FLOAT32
-    visits = max(1, ROUND // (len(x) * (size.features + VISIT_COST)))
+    biases = tuple(bias if bias is not None and bias.dtype == t else np.empty(0, t) for t in floats)
+    parameters = (nodes, children, weight, biases, log_probs.dtype == FLOAT32)
+    patience = LONE_SHARE * size.classes
+    round_visits = max(1, ROUND // (size.features + VISIT_COST))
+    visits = max(1, int(min(round_visits // len(x), patience + 1)))
+    visited = 0
 
     def advance(searches: Searches) -> None:
-        _advance(nodes, children, weight, bias, x, single, visits, *searches)
+        nonlocal visited
+        party = np.flatnonzero(searches.heights)
+        if visited < patience or len(party) < MIN_PARTY:
+            _advance(parameters, x, visits, *searches)
+            visited += visits
+            return
+        # All that is kept of a lone search is the score that k classes are known to reach.
+        _, _, _, best, found = searches
+        floors = best[:, 0].copy()
+        searches.heights[party], best[party], found[party] = 0, np.nan, NO_CLASS
+        frames = (size.depth + 1, len(party) + CPU_BATCH)
+        tops, members = np.zeros((frames[0], 2), np.int64), np.zeros(frames, np.int64)
+        tops[0], members[0, : len(party)] = (root, len(party)), party
+        stack, height = (tops, members, np.zeros(frames)), 1
+        while height:
+            ctx.check()
+            height = _sweep(parameters, x, round_visits, height, *stack, floors, best, found)
 
     search_in_rounds(ctx, advance, root, size.stack(CPU_BATCH), log_probs, labels)
 
 
 @jit
 def _advance(
-    node_count: int,
-    children: Array,
-    weight: Array,
-    bias: Array,
+    parameters: Parameters,
     x: Array,
-    single: bool,
     visits: int,
     heights: Array,
     nodes: Array,
@@ -59,7 +89,8 @@ def _advance(
     best: Array,
     labels: Array,
 ) -> None:
-    """Takes each search on by about ``visits`` nodes."""
+    """Takes each lone search on by about ``visits`` nodes."""
+    node_count, children, weight, bias, single = parameters
     parents = np.zeros(CPU_BATCH, np.int64)
     logits, reached = np.zeros(CPU_BATCH), np.zeros((2, CPU_BATCH))
     for i in range(len(x)):
@@ -71,28 +102,19 @@ def _advance(
                 height -= 1
                 parents[count], reached[0, count] = nodes[i, height], scores[i, height]
                 count += not _ranks_below(_rounded(reached[0, count], single), best[i, 0])
-            for at in range(count - 1, -1, -1):  # Those prefetched longest ago first.
-                node = parents[at]
-                logits[at] = dot(weight, node, x, i) + (bias[node] if len(bias) else 0.0)
+            for at in range(count):
+                logits[at] = _logit(weight, bias, parents[at], x, i)
+            _branch(logits, reached, count)
             visited += count
-
-            u, start = simd.load(logits, 0, CPU_BATCH), simd.load(reached, 0, CPU_BATCH)
-            decayed = decay(u)
-            simd.store(reached, 0, start - softplus(u, decayed))
-            simd.store(reached, CPU_BATCH, start - softplus(-u, decayed))
 
             # In the order that they left the stack, and each node's likelier child on top.
             for turn in range(2 * count - 1, -1, -1):
                 at = turn >> 1
-                node, bit = parents[at], (turn & 1) ^ np.int64(logits[at] > 0)
+                bit = (turn & 1) ^ np.int64(logits[at] > 0)
                 rounded = _rounded(reached[bit, at], single)
                 if _ranks_below(rounded, best[i, 0]):
                     continue
-                child = (
-                    children[2 * node + bit]
-                    if len(children)
-                    else node - node_count + node + 1 + bit
-                )
+                child = _child(node_count, children, parents[at], bit)
                 if child >= 0:
                     _offer(best, labels, i, rounded, child)
                 elif child != ABSENT:
@@ -100,6 +122,76 @@ def _advance(
                     height += 1
                     prefetch_row(weight, child + node_count)
         heights[i] = height
+
+
+@jit
+def _sweep(
+    parameters: Parameters,
+    x: Array,
+    visits: int,
+    height: int,
+    tops: Array,
+    members: Array,
+    scores: Array,
+    floors: Array,
+    best: Array,
+    labels: Array,
+) -> int:
+    """Takes a joint search on by about ``visits`` dot products, and gives its stack's height.
+
+    A frame has a node and a count in ``tops``, and that many samples with their scores there.
+    """
+    node_count, children, weight, bias, single = parameters
+    party = np.zeros(members.shape[1], np.int64)
+    logits, reached = np.zeros(len(party)), np.zeros((2, len(party)))
+    while height and visits > 0:
+        height -= 1
+        node, count = tops[height, 0], tops[height, 1]
+        for at in range(count):
+            party[at], reached[0, at] = members[height, at], scores[height, at]
+            logits[at] = _logit(weight, bias, node, x, party[at])
+        _branch(logits, reached, count)
+        visits -= count
+
+        for bit in range(2):
+            child, kept = _child(node_count, children, node, bit), 0
+            for at in range(count):
+                members[height, kept], scores[height, kept] = party[at], reached[bit, at]
+                kept += not _ranks_below(_rounded(reached[bit, at], single), floors[party[at]])
+            if child >= 0:
+                for at in range(kept):
+                    i = members[height, at]
+                    _offer(best, labels, i, _rounded(scores[height, at], single), child)
+                    if _ranks_below(floors[i], best[i, 0]):
+                        floors[i] = best[i, 0]
+            elif kept and child != ABSENT:
+                tops[height, 0], tops[height, 1] = child + node_count, kept
+                height += 1
+                prefetch_row(weight, child + node_count)
+    return height
+
+
+@inline
+def _logit(weight: Array, bias: Bias, node: int, x: Array, i: int) -> float:
+    narrow, wide = bias
+    logit: float = dot(weight, node, x, i)
+    logit += narrow[node] if len(narrow) else wide[node] if len(wide) else 0.0
+    return logit
+
+
+@inline
+def _branch(logits: Array, reached: Array, count: int) -> None:
+    """Turns the scores of nodes, in ``reached[0]``, into their children's, in ``reached[bit]``."""
+    for at in range(0, count, CPU_BATCH):
+        u, start = simd.load(logits, at, CPU_BATCH), simd.load(reached, at, CPU_BATCH)
+        decayed = decay(u)
+        simd.store(reached, at, start - softplus(u, decayed))
+        simd.store(reached, reached.shape[1] + at, start - softplus(-u, decayed))
+
+
+@inline
+def _child(node_count: int, children: Array, node: int, bit: int) -> int:
+    return children[2 * node + bit] if len(children) else node - node_count + node + 1 + bit
 
 
 @inline

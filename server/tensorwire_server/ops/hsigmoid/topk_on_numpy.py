@@ -9,7 +9,7 @@ from tensorwire_server.backends.dispatch import kernel
 from tensorwire_server.backends.operand import Array, DType
 from tensorwire_server.ops.bit_code.steps import CPU_TILE
 from tensorwire_server.ops.hsigmoid.on_numpy import softplus
-from tensorwire_server.ops.hsigmoid.search import FRONTIER, NO_CLASS, Model, SearchSize
+from tensorwire_server.ops.hsigmoid.search import FRONTIER, MIN_PARTY, NO_CLASS, Model, SearchSize
 from tensorwire_server.ops.hsigmoid.tree import ABSENT
 
 
@@ -34,7 +34,7 @@ def likeliest(
         search(ctx, size, model, x[tile].astype(np.float64), log_probs[tile], labels[tile])
 
     # Searches are independent, so the tiling may follow the threads.
-    ctx.parallel(len(x), min(size.cpu_tile, -(-len(x) // ctx.threads)), work)
+    ctx.parallel(len(x), min(size.cpu_tile, max(MIN_PARTY, -(-len(x) // ctx.threads))), work)
 
 
 @kernel
