@@ -117,7 +117,8 @@ def test_types(ops, rng, x_type, y_type, dtype):
 )
 @pytest.mark.parametrize("flags", [FLAGS[0], FLAGS[-1]])
 def test_every_way_of_tiling(ops, rng, monkeypatch, x_shape, y_shape, flags):
-    limits = {"MIN_COST": 1, "MAX_COST": 80_000, "TILE_BYTES": 20_000, "GPU_TILE_BYTES": 20_000}
+    limits = dict.fromkeys(["TILE_BYTES", "GPU_TILE_BYTES", "IN_PLACE_BYTES"], 20_000)
+    limits |= {"MIN_COST": 1, "MAX_COST": 80_000}
     for name, value in limits.items():
         monkeypatch.setattr(f"tensorwire_server.ops.matrix.product.{name}", value)
     x, y = integers(rng, x_shape), integers(rng, y_shape)
@@ -183,9 +184,11 @@ def test_quantized_sums_stay_exact_at_the_largest_codes(ops, codes, side):
 def test_quantized_sums_past_what_float64_holds():
     """Partial sums pass 2^53, where float64 has no odd numbers, before they cancel."""
     half = 2**23 + 2**12
-    x = np.ones(2 * half + 1, np.int8)
-    y = np.concatenate([x[:half], x[:1], -x[:half]])
-    assert InProcess(Backend("numba", 1)).matmul(x, y, quantize="int16") == 1
+    x = np.ones(2 * half + 1, np.float32)
+    x[0] = 1 / 32767  # Its code is 1.
+    y = np.concatenate([x[: half + 1], -x[half + 1 :]])
+    result = InProcess(Backend("numba", 1)).matmul(x, y, quantize="int16")
+    assert result == np.float32(32767.0**-2)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-21, 1e-40])
@@ -203,6 +206,13 @@ def test_scratch(backend, codes, rows, depth):
     assert ops.scratch < 48 << 20
 
 
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_floats_are_multiplied_in_place(backend):
+    ops, x = Traced(Backend(backend, 2)), np.ones((100, 40_000), np.float32)
+    assert np.all(ops.matmul(x, x, transpose_y=True) == 40_000)
+    assert ops.scratch < 1 << 20
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -212,6 +222,10 @@ def test_scratch(backend, codes, rows, depth):
         ({"flatten_x": 3}, r"flatten_x must be 0, 1, or less than the rank .*\(5, 2, 3\), got 3"),
         ({"flatten_y": -1}, "flatten_y must be .* got -1"),
         ({"quantize": "uint8"}, "quantize must be int16 or int8, got 'uint8'"),
+        (
+            {"x": np.empty((0, 2**34)), "y": np.empty((2**34, 0)), "quantize": "int16"},
+            "x must have at most 8590458904 columns to be quantised to int16, got 17179869184",
+        ),
         ({"x": [1, np.nan, 2], "quantize": "int8"}, "x must be finite in float32 .* of nan"),
         ({"y": [1, -1e39, 2], "quantize": "int16"}, "y must be finite in float32 .* of inf"),
     ],

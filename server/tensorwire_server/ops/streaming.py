@@ -4,7 +4,9 @@ A kernel that works in place gets large tiles. Array code makes temporaries, and
 that has to be converted, so those get tiles that stay in the cache and in the allocator's hands.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypedDict, TypeVar
 
@@ -89,8 +91,11 @@ def stream_sum(
     ctx: Context, shape: Shape, width: int, work: Callable[[Tile], Array], *, converts: bool
 ) -> Array:
     """`stream`, with the results summed in a fixed order. It holds up to `RUNS` partial sums."""
-    total: Array = sum(_runs(ctx, shape, width, converts, RUNS, lambda run: sum(map(work, run))))  # type: ignore[assignment]
-    return total
+
+    def run(tiles: Iterator[Tile]) -> Array:
+        return functools.reduce(operator.iadd, map(work, tiles))
+
+    return functools.reduce(operator.iadd, _runs(ctx, shape, width, converts, RUNS, run))
 
 
 def _runs(

@@ -189,10 +189,10 @@ def _terms(
 
 @jit
 def _block_gradient(
-    u: Array, v: Array, side: int, grad: Array, first: int, count: int, block: Array, out: Array
+    u: Array, v: Array, side: np.intp, grad: Array, first: int, count: int, block: Array, out: Array
 ) -> None:
     """The gradient of ``u``, paired with ``v``, for a block. A 1-D ``out`` takes the rows' sum."""
-    swap = BLOCK_ROWS * side  # Each of y's fields follows x's.
+    swap = BLOCK_ROWS * int(side)  # Each of y's fields follows x's.
     for i in range(0, count, LANES):
         u_inverse = _inverse(simd.load(block, X_NORM + swap + i))
         v_inverse = _inverse(simd.load(block, Y_NORM - swap + i))

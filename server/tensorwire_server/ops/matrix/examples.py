@@ -14,5 +14,5 @@ def examples() -> Iterator[tuple[str, Fields]]:
         x = np.arange(5 * 4 * 4, dtype=dtype).reshape(5, 4, 4)
         yield "matmul", {"x": x, "y": x + 1}
     for codes in ("int16", "int8"):
-        x = np.linspace(-1, 1, 96 * 96, dtype=np.float32).reshape(96, 96)
-        yield "matmul", {"x": x, "y": x, "quantize": codes}
+        y = np.linspace(-1, 1, 96 * 96, dtype=np.float32).reshape(96, 96)
+        yield "matmul", {"x": y, "y": y, "quantize": codes}

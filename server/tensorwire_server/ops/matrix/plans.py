@@ -77,9 +77,11 @@ def matmul(
         )
         return {"result": out}
 
-    needs = product.scratch(result.size // max(rows * columns, 1), rows, columns, depth)
+    converts = codes is not None or not x.dtype == y.dtype == dtype
+    needs = product.scratch(math.prod(batch), rows, columns, depth, converts)
     whole = 0
     if codes is not None:
+        quantized.check_depth(depth, codes)
         whole = (x.size + y.size) * codes.itemsize
         encoding = passes.scratch(max(x.size, y.size), 1)
         needs["thread_scratch"] = max(needs["thread_scratch"], encoding["thread_scratch"])

@@ -18,8 +18,10 @@ COST_PER_ELEMENT = 32
 MIN_COST, MAX_COST = 1 << 23, 5 << 29
 # The most that a tile's temporaries take. A GPU needs larger tiles to be busy.
 TILE_BYTES, GPU_TILE_BYTES = 20 << 20, 192 << 20
+# With nothing to convert a tile needs little, so that scratch does not limit the threads.
+IN_PLACE_BYTES = 2 << 20
 # Cutting the depth adds a pass over the sums, so it waits until it is this many times the rest.
-DEPTH_BIAS = 2
+DEPTH_BIAS = 8
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ def in_floats(dtype: DType, alpha: float) -> Arithmetic:
     return Arithmetic(product_on_numpy.product, dtype, math.inf, dtype, finish)
 
 
-def scratch(batch: int, rows: int, columns: int, depth: int) -> TileScratch:
+def scratch(batch: int, rows: int, columns: int, depth: int, converts: bool) -> TileScratch:
     untiled = batch * _bytes(rows, columns, depth, 8)
-    return {"thread_scratch": min(untiled, TILE_BYTES), "gpu_scratch": min(untiled, GPU_TILE_BYTES)}
+    on_cpu = TILE_BYTES if converts else IN_PLACE_BYTES
+    return {"thread_scratch": min(untiled, on_cpu), "gpu_scratch": min(untiled, GPU_TILE_BYTES)}
 
 
 def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmetic) -> None:
@@ -138,7 +141,7 @@ def _tile_shape(
     on_gpu = ctx.backend.device_memory is not None
     share = math.prod(batch) * _cost(rows, columns, depth) / ctx.threads
     max_cost = math.inf if on_gpu else min(max(share, MIN_COST), MAX_COST)
-    max_bytes = GPU_TILE_BYTES if on_gpu else TILE_BYTES
+    max_bytes = GPU_TILE_BYTES if on_gpu else IN_PLACE_BYTES if in_place else TILE_BYTES
 
     def room(rows: int, columns: int, step: int) -> float:
         """How many matrices of this size fit in a tile."""

@@ -14,6 +14,15 @@ from tensorwire_server.ops.quantization.on_numpy import as_float32
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64, INT64
 
 
+def check_depth(depth: int, codes: DType) -> None:
+    """Refuses sums that could overflow int64."""
+    limit = np.iinfo(INT64).max // np.iinfo(codes).max ** 2
+    if depth > limit:
+        raise InvalidArgumentError(
+            f"x must have at most {limit} columns to be quantised to {codes}, got {depth}"
+        )
+
+
 def encoded(
     ctx: Context, x: Array, y: Array, codes: DType, alpha: float
 ) -> tuple[Array, Array, Arithmetic]:

@@ -82,30 +82,32 @@ def _cleaned(values: Any) -> Any:
 
 
 @inline
-def _scales(limits: Any, top: float) -> Any:
+def _scales(limits: Any, top: np.float32) -> Any:
     # Times +inf a negative value gives -inf, and zero gives NaN, which gets the top code.
     scales = top / _cleaned(limits)
     return simd.select(scales == -np.inf, np.inf, scales)
 
 
 @inline
-def _codes(values: Any, scales: Any, top: float) -> Any:
+def _codes(values: Any, scales: Any, top: np.float32) -> Any:
     clamped = simd.maximum(simd.minimum(_cleaned(values) * scales, top), -top)
     return simd.bitcast(clamped + ROUNDER, np.int32)
 
 
 @inline
-def _steps(limits: Any, top: float) -> Any:
+def _steps(limits: Any, top: np.float32) -> Any:
     return limits / top
 
 
 @inline
-def _values(codes: Any, steps: Any, top: float) -> Any:
+def _values(codes: Any, steps: Any, top: np.float32) -> Any:
     return simd.convert(codes, np.float32) * steps
 
 
 @inline
-def _apply(factors_of: Any, step: Any, x: Array, limits: Array, top: float, out: Array) -> None:
+def _apply(
+    factors_of: Any, step: Any, x: Array, limits: Array, top: np.float32, out: Array
+) -> None:
     """``out = step(x, factors_of(limits))``, with each element's own channel."""
     channels, length = x.shape[1], _row_length(x)
     factors = np.empty(channels + LANES, np.float32)
@@ -132,10 +134,10 @@ def _apply(factors_of: Any, step: Any, x: Array, limits: Array, top: float, out:
 
 
 @jit
-def _encode(x: Array, limits: Array, top: float, codes: Array) -> None:
+def _encode(x: Array, limits: Array, top: np.float32, codes: Array) -> None:
     _apply(_scales, _codes, x, limits, top, codes)
 
 
 @jit
-def _decode(codes: Array, limits: Array, top: float, out: Array) -> None:
+def _decode(codes: Array, limits: Array, top: np.float32, out: Array) -> None:
     _apply(_steps, _values, codes, limits, top, out)

@@ -1,0 +1,68 @@
+"""`cross` and its gradient."""
+
+import functools
+import math
+
+import numpy as np
+
+from tests.benchmarks.data import gaussian
+from tests.benchmarks.tensors import torch_backward, torch_tensors
+from tests.benchmarks.workload import Workload, normwise
+
+SECTION = "Memory-bound ops"
+
+
+def some(vectors):
+    """Every 997th vector, as a row in float64."""
+    return np.moveaxis(vectors, vectors.shape.index(3), -1)[::997].astype(float)
+
+
+def row(label, shape, *, gradient=False, on="process", target=1, **options):
+    axis, nbytes = shape.index(3), 4 * math.prod(shape)
+    names = ["x", "y", "grad"][: 2 + gradient]
+
+    def data(scale):
+        scaled = [n if n == 3 else n * scale for n in shape]
+        return {name: gaussian(*scaled, seed=seed) for seed, name in enumerate(names)}
+
+    def pytorch(d):
+        import torch
+
+        cross = functools.partial(torch.linalg.cross, dim=axis)
+        if gradient:
+            return torch_backward(cross, d, on)
+        return functools.partial(cross, *torch_tensors(d, "x y", on))
+
+    def reference(d):
+        if gradient:
+            return np.cross(some(d.y), some(d.grad)), np.cross(some(d.grad), some(d.x))
+        return np.cross(some(d.x), some(d.y))
+
+    peers = {"PyTorch": pytorch}
+    if on != "gpu" and not gradient:
+        peers["NumPy"] = lambda d: lambda: np.cross(d.x, d.y, axis=axis)
+    return Workload(
+        name=f"{'cross_grad' if gradient else 'cross'}, {label}",
+        section=SECTION,
+        on=on,
+        data=data,
+        ours=lambda ops, d: ops.cross_grad(d.x, d.y, d.grad) if gradient else ops.cross(d.x, d.y),
+        peers=peers,
+        target=target,
+        reference=reference,
+        sample=lambda result, d: tuple(map(some, result)) if gradient else some(result),
+        error=normwise,
+        tolerance=1e-6,
+        reads=nbytes * len(names),
+        writes=nbytes * (len(names) - 1),
+        **options,
+    )
+
+
+WORKLOADS = [
+    row("4M × 3", (4_000_000, 3), target=3, remote=True, grows=True, chart=True),
+    row("3 × 4M", (3, 4_000_000)),
+    row("4M × 3", (4_000_000, 3), gradient=True),
+    row("64M × 3", (64_000_000, 3), on="gpu", target_share=0.8),
+    row("64M × 3", (64_000_000, 3), gradient=True, on="gpu", target_share=0.8),
+]
