@@ -25,8 +25,8 @@ follow_paths(const i64* nodes, const u8* bits, i64 samples, i64 width, const T* 
         const T sign = bits[path + j] ? -1 : 1;
         const T z = sign * (u > clip ? clip : u < -clip ? -clip : u), decayed = decay(z);
         total += softplus(z, decayed);
-        if (slopes)
-            slopes[path + j] = sign * (z >= 0 ? 1 : decayed) / (1 + decayed) * (grad ? grad[sample] : 1);
+        const T sigmoid = (z >= 0 ? 1 : decayed) / (1 + decayed);
+        if (slopes) slopes[path + j] = sign * sigmoid * (grad ? grad[sample] : 1);
     }
     total = warp_sum(total);
     if (lane_index() == 0) loss[sample] = total;
@@ -58,7 +58,11 @@ struct Heap {
     i64 k;
 
     DEVICE Class operator[](i64 at) const { return {scores[at], labels[at]}; }
-    DEVICE void put(i64 at, Class entry) const { scores[at] = entry.score, labels[at] = entry.label; }
+
+    DEVICE void put(i64 at, Class entry) const {
+        scores[at] = entry.score;
+        labels[at] = entry.label;
+    }
 
     DEVICE void offer(Class entry) const {
         const Heap& heap = *this;
@@ -94,7 +98,8 @@ advance(i64 node_count, const i64* children, const W* weight, const double* bias
         const i64 mine = height - 1 - lane_index();
         height -= taken;
         const double score = mine >= height ? scores[mine] : 0;
-        const i64 node = mine >= height && !ranks_below(rounded(score), worst.score) ? nodes[mine] : -1;
+        const bool hopeful = mine >= height && !ranks_below(rounded(score), worst.score);
+        const i64 node = hopeful ? nodes[mine] : -1;
         double u = dot_of_lane(node, weight, x + sample * features, features);
         if (bias && node >= 0) u += bias[node];
 

@@ -110,7 +110,7 @@ def _advance(
             # In the order that they left the stack, and each node's likelier child on top.
             for turn in range(2 * count - 1, -1, -1):
                 at = turn >> 1
-                bit = (turn & 1) ^ np.int64(logits[at] > 0)
+                bit = (turn & 1) ^ (logits[at] > 0)
                 rounded = _rounded(reached[bit, at], single)
                 if _ranks_below(rounded, best[i, 0]):
                     continue
