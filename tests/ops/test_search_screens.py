@@ -111,6 +111,21 @@ def test_the_largest_integer_products(screen, rng, features):
         check_both_ops(screen, rng, corpus[60:63], corpus, **metric)
 
 
+def test_products_whose_roundings_add_up(screen, rng):
+    """In long rows of one value, every addition of a float32 sum errs the same way."""
+    corpus = np.repeat(rng.uniform(-2, 2, (200, 1)).astype(np.float32), 1024, axis=1)
+    assert screen("radius_search", corpus, corpus, 0)[1].tolist() == list(range(200))
+
+
+def test_points_whose_products_underflow(screen, rng):
+    """Some rows lie very close about the centre, while the rest set the scale."""
+    for size in (1e-20, 1e-22, 1e-23):
+        corpus = rng.standard_normal((300, 3), np.float32)
+        corpus[:120] *= size
+        for metric in screen.metrics[::3]:
+            check_both_ops(screen, rng, corpus[:8], corpus, **metric)
+
+
 def test_residuals_that_point_at_the_query(screen, rng):
     """The worst case of the bound: all that the codes leave out of a row lies along the query."""
     levels = rng.integers(-20, 20, (40, 8)).repeat(30, axis=0) + rng.uniform(-0.49, 0.49, (1200, 1))
@@ -146,26 +161,26 @@ def scored(monkeypatch):
 @pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
 @pytest.mark.parametrize("data", ["gaussian", "shifted", "outliers", "tiny", "sorted"])
 def test_the_product_screens_drop_nearly_every_row(scored, rng, metric, data):
-    rows = rng.standard_normal((20_008, 24), np.float32)
+    rows = rng.standard_normal((20_128, 24), np.float32)
     if data == "shifted":
         rows += 1000
     elif data == "outliers":
-        rows[8::500], rows[9::10] = 1e30, np.nan
+        rows[128::500], rows[129::10] = 1e30, np.nan
     elif data == "tiny":
         rows *= 1e-15
     elif data == "sorted":
         rows[:, 0] += np.linspace(300, 100, len(rows))
-        rows[:8, 0] = 100
+        rows[:128, 0] = 100
     for ops, name in (
         (StoredCorpus(NUMBA), "CompactScreen"),
         (InProcess(NUMBA), "ProductScreen"),
         (InProcess(NUMPY), "ProductScreen"),
     ):
         scored.clear()
-        ops.knn(rows[:8], rows[8:], 5, **metric)
+        ops.knn(rows[:128], rows[128:], 5, **metric)
         assert scored.keys() == {name}
         # Read from the front, every sorted row would be nearer than those before it.
-        assert scored[name] < 8 * 20_000 * (0.3 if data == "sorted" else 0.04)
+        assert scored[name] < 128 * 20_000 * (0.3 if data == "sorted" else 0.04)
 
 
 def test_tight_clusters_move_a_search_down_the_ladder(scored, rng):

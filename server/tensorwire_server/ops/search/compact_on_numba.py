@@ -39,8 +39,6 @@ QUERY_LEVELS = 32767
 # With a query's integers summing to this in size, plus a half each from rounding, a product with
 # a row's stays under 2³¹.
 QUERY_TOTAL = 1 << 24
-# Queries that share each widened load of a panel. Their 8 sums leave AVX2 registers to spare.
-GROUP = 4
 
 
 @dataclass
@@ -158,13 +156,28 @@ def _pair_products(a: Any, b: Any) -> Definition:
 
 
 @inline
-def _widened(codes: Array, at: int) -> Any:
-    return simd.convert(simd.bitcast(simd.load(codes, at, PANEL), np.int8), np.int16)
+def _times(codes: Array, panel: int, pairs: Array, query: int, j: int) -> Any:
+    """Pair ``j`` of a panel's rows times that of a query."""
+    depth = pairs.shape[1]
+    rows = simd.bitcast(simd.load(codes, (panel * depth + j) * PANEL, PANEL), np.int8)
+    pair = simd.bitcast(simd.broadcast(pairs, query * depth + j, PANEL), np.int16)
+    return _pair_products(simd.convert(rows, np.int16), pair)
 
 
 @inline
-def _times(rows: Any, pairs: Array, at: int) -> Any:
-    return _pair_products(rows, simd.bitcast(simd.broadcast(pairs, at, PANEL), np.int16))
+def _four_sums(codes: Array, panels: Any, pairs: Array, queries: Any, ahead: int, pace: int) -> Any:
+    """Four panels times four queries, one to one. Where the four are the same, so are the loads.
+
+    With AVX2 the sums take 8 registers, and leave the rest for operands.
+    """
+    a = b = c = d = simd.zeros(pairs, PANEL)
+    for j in range(pairs.shape[1]):
+        simd.prefetch(codes, ahead + j * pace)
+        a += _times(codes, panels[0], pairs, queries[0], j)
+        b += _times(codes, panels[1], pairs, queries[1], j)
+        c += _times(codes, panels[2], pairs, queries[2], j)
+        d += _times(codes, panels[3], pairs, queries[3], j)
+    return a, b, c, d
 
 
 @inline
@@ -183,40 +196,37 @@ def _scan(
     steps: Array,
     tests: Array,
 ) -> Array:
-    """The hits of a tile. Each panel meets all the queries while it is in the first cache."""
+    """The hits of a tile, whose four quarters advance together.
+
+    Queries go four at a time over one panel, and any that are left go singly over a panel from each
+    quarter. A lone query waits on memory, which gives a core half as much again in four streams.
+    """
     count, depth = pairs.shape
-    grouped = count - count % GROUP
+    groups, last = count // 4, panels.size - 1
+    quarter = last // 4 + 1
     hits = np.empty((panels.size, count), np.uint16)
-    # The next panel is fetched at an even pace over the passes, so memory and arithmetic overlap.
-    passes = grouped // GROUP + count % GROUP
-    pace = (PANEL + passes - 1) // passes
-    zero = simd.zeros(pairs, PANEL)
-    for line in range(panels.size):
-        panel, kept = panels[line], eligible[line]
-        start = panel * depth * PANEL
-        following = panels[min(line + 1, panels.size - 1)]
-        ahead = following * depth * PANEL
-        for which in range(TERMS):
-            simd.prefetch(terms, (following * TERMS + which) * PANEL)
-        for query in range(0, grouped, GROUP):
-            a = b = c = d = zero
-            for j in range(depth):
-                simd.prefetch(codes, ahead + j * pace)
-                rows, at = _widened(codes, start + j * PANEL), query * depth + j
-                a += _times(rows, pairs, at)
-                b += _times(rows, pairs, at + depth)
-                c += _times(rows, pairs, at + 2 * depth)
-                d += _times(rows, pairs, at + 3 * depth)
-            ahead += depth * pace if query < GROUP * PANEL else 0
-            hits[line, query] = _verdict(a, terms, panel, steps, tests, query) & kept
-            hits[line, query + 1] = _verdict(b, terms, panel, steps, tests, query + 1) & kept
-            hits[line, query + 2] = _verdict(c, terms, panel, steps, tests, query + 2) & kept
-            hits[line, query + 3] = _verdict(d, terms, panel, steps, tests, query + 3) & kept
-        for query in range(grouped, count):
-            a = zero
-            for j in range(depth):
-                simd.prefetch(codes, ahead + j * pace)
-                a += _times(_widened(codes, start + j * PANEL), pairs, query * depth + j)
-            ahead += depth * pace
-            hits[line, query] = _verdict(a, terms, panel, steps, tests, query) & kept
+    # The groups fetch the next panel between them, so that memory and arithmetic overlap.
+    pace = -(-PANEL // max(groups, 1))
+    for first in range(quarter):
+        for line in range(first, panels.size, quarter):
+            panel = panels[line]
+            following = panels[line + quarter if line + quarter <= last else min(first + 1, last)]
+            for which in range(TERMS):
+                simd.prefetch(terms, (following * TERMS + which) * PANEL)
+            for group in range(groups):
+                q = 4 * group
+                ahead = depth * (following * PANEL + min(group * pace, PANEL - pace))
+                same = panel, panel, panel, panel
+                sums = _four_sums(codes, same, pairs, (q, q + 1, q + 2, q + 3), ahead, pace)
+                for i, total in enumerate(sums):
+                    bits = _verdict(total, terms, panel, steps, tests, q + i)
+                    hits[line, q + i] = bits & eligible[line]
+        second, third = min(first + quarter, last), min(first + 2 * quarter, last)
+        four = first, second, third, min(first + 3 * quarter, last)
+        apart = panels[first], panels[second], panels[third], panels[four[3]]
+        for q in range(4 * groups, count):
+            sums = _four_sums(codes, apart, pairs, (q, q, q, q), 0, 0)
+            for i, total in enumerate(sums):
+                bits = _verdict(total, terms, apart[i], steps, tests, q)
+                hits[four[i], q] = bits & eligible[four[i]]
     return hits

@@ -55,10 +55,13 @@ class DifferenceScreen:
         self.offset = 2 * search.features * float(np.finfo(dtype).smallest_subnormal)
 
     def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
-        search, dtype = self.search, self.queries.dtype
         for rows in tile.strips(*self.queries.shape):
-            strip = search.corpus.host.take(rows, axis=0).astype(dtype, copy=False)
-            entries = np.empty((len(rows), len(self.queries)), dtype)
-            fill_tile(self.ctx, search.metric, strip, self.queries, entries)
-            ceilings = (reaches(limits, search) * self.gain + self.offset).astype(dtype)
-            yield from marked_pairs(~(entries > ceilings), rows)
+            yield from self.sift(rows, limits)
+
+    def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
+        search, dtype = self.search, self.queries.dtype
+        strip = search.corpus.host.take(rows, axis=0).astype(dtype, copy=False)
+        entries = np.empty((len(rows), len(self.queries)), dtype)
+        fill_tile(self.ctx, search.metric, strip, self.queries, entries)
+        ceilings = (reaches(limits, search) * self.gain + self.offset).astype(dtype)
+        return marked_pairs(~(entries > ceilings), rows)

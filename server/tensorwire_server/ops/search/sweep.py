@@ -30,8 +30,8 @@ WAVE_SCORES = 1024
 MAX_GROWTH = 15
 # Waking a thread pays only for at least this many products.
 MIN_TASK_PRODUCTS = 1 << 22
-# Fewer rows than this say too little about a screen.
-MIN_JUDGED_ROWS = 256
+# The needless scores for each query that it takes to give a screen up: about a run of rows.
+PATIENCE = 256
 
 
 class Sweep:
@@ -68,6 +68,7 @@ class Scan:
         skip = np.full(self.count, -1) if search.skip is None else search.skip[block]
         self._score = scorer(ctx, search, self._queries, skip)
         self._screen, self._fallbacks = sweep.ladder[0](self._queries), sweep.ladder[1:]
+        self._waste = 0.0
         rows = min(
             sizes.TILE_ROWS,
             sizes.TILE_VALUES // self._features,
@@ -115,26 +116,24 @@ class Scan:
                 selection.offer(scored)
                 within += len(scored.rows)
             survivors += len(pairs.rows)
-        if self._wasteful(len(tile.panels) * PANEL, survivors, within) and screen is self._screen:
-            self._step_down()
+        if screen is self._screen:
+            self._judge(len(tile.panels) * PANEL, survivors, within)
 
-    def _wasteful(self, rows: int, survivors: int, within: int) -> bool:
-        """Whether a tile's needless scores cost more than the next screen would.
+    def _judge(self, rows: int, survivors: int, within: int) -> None:
+        """Takes the next screen once this one's needless scores have cost more than that would.
 
-        That screen reads each row, which costs about a score, and takes a float32 product for
-        each pair. A score costs four such products, plus its overhead. While
-        limits are loose, many rows lie within them and a few times as many just outside.
+        It reads each row, which costs about a score, and takes a float32 product for each pair. A
+        score costs four such products, plus its overhead. While limits are loose, many rows lie
+        within them and a few times as many just outside, which is no fault of the screen.
         """
         product = (self._features + 8) / (4 * (self._features + SCORE_OVERHEAD))
-        allowed = rows * (1 + self.count * product) + 4 * within
-        return rows >= MIN_JUDGED_ROWS and survivors > allowed
-
-    def _step_down(self) -> None:
-        # Other threads go on with the old screen meanwhile, and find nothing left to take here.
-        fallbacks, self._fallbacks = self._fallbacks, []
-        if fallbacks:
-            self._screen = fallbacks[0](self._queries)
-            self._fallbacks = fallbacks[1:]
+        self._waste += survivors - 4 * within - rows * (1 + self.count * product)
+        if self._waste > PATIENCE * self.count:
+            # Other threads go on with the old screen meanwhile, and find nothing to take here.
+            fallbacks, self._fallbacks = self._fallbacks, []
+            if fallbacks:
+                self._screen = fallbacks[0](self._queries)
+                self._fallbacks, self._waste = fallbacks[1:], 0.0
 
 
 def _even(count: int, largest: int, multiple: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from tensorwire_server.ops.search.sizes import BATCH_PAIRS, PANEL, STRIP_PAIRS, 
 
 # Panels are visited in runs of neighbours, which memory streams at full speed.
 RUN = 16
+# Making the order is a twentieth of a single query. Up to this size, it takes under 1 MiB to keep.
+MAX_REMEMBERED_ROWS = 1 << 20
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _LANES = np.arange(PANEL)
 
@@ -67,6 +70,17 @@ def visiting_order(rows: int, keep: Array | None) -> Tile:
     Corpora often come sorted, by time or topic. Read from the front, every tile could then be
     nearer than all before it, and no screen would drop a row.
     """
+    if keep is None and rows <= MAX_REMEMBERED_ROWS:
+        return _whole_order(rows)
+    return _order(rows, keep)
+
+
+@functools.lru_cache(maxsize=4)
+def _whole_order(rows: int) -> Tile:
+    return _order(rows, None)
+
+
+def _order(rows: int, keep: Array | None) -> Tile:
     runs = -(-rows // (RUN * PANEL))
     bits = np.packbits(np.ones(rows, bool) if keep is None else keep, bitorder="little")
     eligible = np.zeros((runs, RUN), np.uint16)
