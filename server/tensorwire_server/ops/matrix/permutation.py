@@ -42,18 +42,15 @@ class Boxes:
     target_strides: Shape
 
     @classmethod
-    def of(cls, shape: Shape, axes: Shape, volume: int, bias: int = 1) -> "Boxes":
-        """Boxes of at most ``volume`` elements, for permuting an input of ``shape``.
-
-        Runs in the output aim to be ``bias`` times as long as those in the input.
-        """
+    def of(cls, shape: Shape, axes: Shape, volume: int) -> "Boxes":
+        """Boxes of at most ``volume`` elements, for permuting an input of ``shape``."""
         extents = tuple(shape[axis] for axis in axes)
         source, target = tuple(map(strides(shape).__getitem__, axes)), strides(extents)
         sides = list(extents)
 
         def reach(axis: int) -> int:
             """Halving the axis that reaches farthest in both arrays keeps their runs longest."""
-            return (sides[axis] > 1) * sides[axis] * min(bias * source[axis], target[axis])
+            return (sides[axis] > 1) * sides[axis] * min(source[axis], target[axis])
 
         while math.prod(sides) > volume:
             axis = max(range(len(sides)), key=reach)

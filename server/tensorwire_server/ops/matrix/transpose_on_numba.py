@@ -15,10 +15,8 @@ from tensorwire_server.ops.matrix.transpose_on_numpy import BOX
 from tensorwire_server.ops.streaming import Tile, stream
 
 CACHE_LINE = 64
-BOX_BYTES = 1 << 16
-# Output runs are this many times as long as input runs. Boxes then fill a fresh page while the
-# lines that the system cleared are still cached.
-WRITE_BIAS = 4
+# A quarter of a small second-level cache.
+BOX_BYTES = 1 << 17
 # NumPy copies this many elements before the tables for them are made.
 SMALL = 1 << 14
 # The side of the squares that are transposed in registers, and the lanes of every vector.
@@ -48,7 +46,7 @@ def permute(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
     if x.size <= SMALL:
         out[...] = x.transpose(axes)
         return
-    boxes = Boxes.of(x.shape, axes, min(BOX, BOX_BYTES // x.itemsize), WRITE_BIAS)
+    boxes = Boxes.of(x.shape, axes, min(BOX, BOX_BYTES // x.itemsize))
     grid, tables = boxes.table(), _tables(boxes, x.itemsize)
 
     def work(tile: Tile) -> None:
@@ -132,9 +130,13 @@ def _prefetch(array: Array, corner: int, runs: Array, run: int, length: int) -> 
 
 @inline
 def _write_squares(buffer: Array, out: Array, corner: int, tables: _Tables, run: int) -> None:
-    """Writes `SQUARE` runs that are neighbours in the buffer."""
+    """Writes `SQUARE` runs that are neighbours in the buffer.
+
+    With fewer neighbours than that, the spare lanes go to the last run, just before its own do.
+    """
     gather, at, to = tables.gather, tables.buffer_runs[run], tables.target_runs
-    to0, to1, to2, to3 = to[run], to[run + 1], to[run + 2], to[run + 3]
+    last = run + min(tables.adjacent_runs, SQUARE) - 1
+    to0, to1, to2, to3 = to[run], to[run + 1], to[min(run + 2, last)], to[last]
     for start in range(0, len(gather), SQUARE):
         j = min(start, len(gather) - SQUARE)
         a = simd.load(buffer, at + gather[np.uint64(j)], SQUARE)
@@ -143,10 +145,10 @@ def _write_squares(buffer: Array, out: Array, corner: int, tables: _Tables, run:
         d = simd.load(buffer, at + gather[np.uint64(j + 3)], SQUARE)
         a, b = simd.shuffle(a, b, (0, 4, 1, 5)), simd.shuffle(a, b, (2, 6, 3, 7))
         c, d = simd.shuffle(c, d, (0, 4, 1, 5)), simd.shuffle(c, d, (2, 6, 3, 7))
-        simd.store(out, corner + to0 + j, simd.shuffle(a, c, (0, 1, 4, 5)))
-        simd.store(out, corner + to1 + j, simd.shuffle(a, c, (2, 3, 6, 7)))
-        simd.store(out, corner + to2 + j, simd.shuffle(b, d, (0, 1, 4, 5)))
         simd.store(out, corner + to3 + j, simd.shuffle(b, d, (2, 3, 6, 7)))
+        simd.store(out, corner + to2 + j, simd.shuffle(b, d, (0, 1, 4, 5)))
+        simd.store(out, corner + to1 + j, simd.shuffle(a, c, (2, 3, 6, 7)))
+        simd.store(out, corner + to0 + j, simd.shuffle(a, c, (0, 1, 4, 5)))
 
 
 @inline
@@ -163,7 +165,7 @@ def _write_run(buffer: Array, out: Array, corner: int, tables: _Tables, run: int
 
 @jit
 def _move(x: Array, out: Array, grid: Array, first: int, last: int, tables: _Tables) -> None:
-    buffer = np.empty(len(tables.source_runs) * tables.pitch + CACHE_LINE, x.dtype)
+    buffer = np.empty(len(tables.source_runs) * tables.pitch + 2 * CACHE_LINE, x.dtype)
     buffer = buffer[simd.until_aligned(buffer, 0) :]
     runs, group = len(tables.target_runs), tables.adjacent_runs
     for number in range(first, last):
@@ -171,7 +173,7 @@ def _move(x: Array, out: Array, grid: Array, first: int, last: int, tables: _Tab
         for run in range(len(tables.source_runs)):
             _prefetch(x, source, tables.source_runs, run, tables.length)
             _copy(x, source + tables.source_runs[run], buffer, run * tables.pitch, tables.length)
-        if min(group, len(tables.gather)) < SQUARE:
+        if group == 1 or len(tables.gather) < SQUARE:
             for run in range(runs):
                 _write_run(buffer, out, target, tables, run)
             continue
@@ -179,4 +181,6 @@ def _move(x: Array, out: Array, grid: Array, first: int, last: int, tables: _Tab
             for run in range(0, group, SQUARE):
                 for ahead in range(start + run, start + run + SQUARE):
                     _prefetch(out, target, tables.target_runs, ahead, len(tables.gather))
-                _write_squares(buffer, out, target, tables, start + min(run, group - SQUARE))
+                _write_squares(
+                    buffer, out, target, tables, start + max(min(run, group - SQUARE), 0)
+                )
