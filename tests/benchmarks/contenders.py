@@ -55,7 +55,7 @@ def ours(workload, d, on, cleanup):
         threadpool_limits(1, "blas")  # As in the server, whose own threads share out the tiles.
         arrays = [getattr(d, name) for name in workload.stored]
         ops, meter = Kernels(Backend("numba", THREADS), arrays), HostMeter()
-    workload.prepare(ops, mine)
+    _entered(workload.prepare(ops, mine), cleanup)
     return Contender(workload, d, meter, lambda: workload.ours(ops, mine))
 
 
@@ -66,11 +66,16 @@ def peer(workload, d, name, cleanup):
         from threadpoolctl import threadpool_limits
 
         threadpool_limits(THREADS)  # NumPy's BLAS is loaded already.
-    made = workload.peers[name](d)
-    if inspect.isgenerator(made):
-        made = cleanup.enter_context(contextlib.contextmanager(lambda: made)())
+    made = _entered(workload.peers[name](d), cleanup)
     meter = GpuMeter() if workload.on == "gpu" else HostMeter()
     return Contender(workload, d, meter, *as_tuple(made))
+
+
+def _entered(made, cleanup):
+    """What a set-up function returned, or what it yields before it cleans up."""
+    if inspect.isgenerator(made):
+        return cleanup.enter_context(contextlib.contextmanager(lambda: made)())
+    return made
 
 
 def as_tuple(value):

@@ -79,8 +79,9 @@ class Workload:
     on: Literal["process", "server", "gpu"] = "process"
     # Keys of ``data`` to store first. Through a server, ``ours`` then finds their names in ``d``.
     stored: tuple[str, ...] = ()
-    # Any other untimed set-up, ``prepare(ops, d)``. It may add attributes to ``d``.
-    prepare: Callable[[Any, Data], None] = lambda ops, d: None
+    # Any other untimed set-up, ``prepare(ops, d)``. It may add attributes to ``d``, and may
+    # yield once to clean up afterwards.
+    prepare: Callable[[Any, Data], Any] = lambda ops, d: None
 
     # By library name. ``peer(d)`` imports, sets up, and returns the call to time. A peer that has
     # to clean up yields the call instead. Where its result needs untimed work to look like ours,
