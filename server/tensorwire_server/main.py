@@ -77,7 +77,8 @@ _COUNT = click.IntRange(min=1)
     "The folder of persistent tensors.",
     type=click.Path(file_okay=False, path_type=Path),
 )
-@_option("--max-tensors", "Stored tensors, past which more are refused.", default=10_000, type=_COUNT)
+@_option("--max-tensors", "The most tensors that may be stored.", default=10_000, type=_COUNT)
+@_option("--cluster", "tcp://host:port of a Dask scheduler, to search persistent matrices there.")
 @_option("--read-only/--no-read-only", "Refuse writes, and share the folder with other servers.")
 @_option(
     "--token-file", "Holds the token that clients must send. Or set TENSORWIRE_TOKEN.", type=_FILE

@@ -35,5 +35,6 @@ class Settings:
     allow_anonymous: bool
     health_listen: str | None
     metrics_listen: str | None
+    cluster: str | None
     # The process whose private server this is.
     parent: int | None

@@ -5,11 +5,11 @@ message keeps its chunk in field 1, so one small codec serves them all.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from tensorwire.results import Array
+from tensorwire.results import Array, DType
 from tensorwire.wire.tensors import malformed, to_native
 
 MAX_CHUNK_BYTES = 2 << 20
@@ -69,38 +69,66 @@ def peek(message: bytes) -> tuple[int, memoryview] | None:
     return None
 
 
-class Assembler:
-    """Fills arrays from their chunks, and refuses bytes that do not add up."""
+class Declared(Protocol):
+    """An array, or the description of one."""
 
-    def __init__(self, arrays: Mapping[int, Array]) -> None:
-        self._arrays = arrays
-        self._unfilled = {key: array.reshape(-1).view(np.uint8) for key, array in arrays.items()}
-        self.total = sum(array.nbytes for array in arrays.values())
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Tally:
+    """Counts the chunks of the declared streams, and refuses bytes that do not add up."""
+
+    def __init__(self, declared: Mapping[int, Declared]) -> None:
+        self._declared = declared
+        self._sent = dict.fromkeys(declared, 0)
+        self.total = sum(tensor.nbytes for tensor in declared.values())
         self.received = 0
 
-    def add(self, stream_id: int, data: bytes | memoryview) -> None:
-        if stream_id not in self._unfilled:
+    def count(self, stream_id: int, size: int) -> slice:
+        """Where a chunk of ``size`` bytes belongs in its stream."""
+        if stream_id not in self._sent:
             raise malformed(f"a chunk must belong to a declared stream, got id {stream_id}")
-        if not 0 < len(data) <= MAX_CHUNK_BYTES:
-            raise malformed(f"a chunk must have 1 to {MAX_CHUNK_BYTES} bytes, got {len(data)}")
-        unfilled = self._unfilled[stream_id]
-        if len(data) > len(unfilled):
-            raise self._mismatch(stream_id, len(data))
-        unfilled[: len(data)] = np.frombuffer(data, np.uint8)
-        self._unfilled[stream_id] = unfilled[len(data) :]
-        self.received += len(data)
+        if not 0 < size <= MAX_CHUNK_BYTES:
+            raise malformed(f"a chunk must have 1 to {MAX_CHUNK_BYTES} bytes, got {size}")
+        start = self._sent[stream_id]
+        self._sent[stream_id] += size
+        if start + size > self._declared[stream_id].nbytes:
+            raise self._mismatch(stream_id)
+        self.received += size
+        return slice(start, start + size)
 
     def finish(self) -> None:
         """A cancelled stream looks like one that ended, so only the count of bytes can tell."""
-        for stream_id, array in self._arrays.items():
-            if len(self._unfilled[stream_id]):
-                raise self._mismatch(stream_id, 0)
-            to_native(array)
+        for stream_id, tensor in self._declared.items():
+            if self._sent[stream_id] < tensor.nbytes:
+                raise self._mismatch(stream_id)
 
-    def _mismatch(self, stream_id: int, more: int) -> Exception:
-        array = self._arrays[stream_id]
-        sent = array.nbytes - len(self._unfilled[stream_id]) + more
+    def _mismatch(self, stream_id: int) -> Exception:
+        tensor = self._declared[stream_id]
         return malformed(
-            f"stream {stream_id} must have {array.nbytes} bytes for {array.dtype} of shape "
-            f"{array.shape}, got {sent}"
+            f"stream {stream_id} must have {tensor.nbytes} bytes for {tensor.dtype} of shape "
+            f"{tensor.shape}, got {self._sent[stream_id]}"
         )
+
+
+class Assembler(Tally):
+    """Fills arrays from their chunks."""
+
+    def __init__(self, arrays: Mapping[int, Array]) -> None:
+        super().__init__(arrays)
+        self._arrays = arrays
+        self._bytes = {key: array.reshape(-1).view(np.uint8) for key, array in arrays.items()}
+
+    def add(self, stream_id: int, data: bytes | memoryview) -> None:
+        place = self.count(stream_id, len(data))
+        self._bytes[stream_id][place] = np.frombuffer(data, np.uint8)
+
+    def finish(self) -> None:
+        super().finish()
+        for array in self._arrays.values():
+            to_native(array)

@@ -50,6 +50,8 @@ class Operand(Spec):
     # The name in the store, for a stored tensor.
     stored: str | None = None
     attachments: Attachments | None = None
+    # For a stored matrix that a cluster holds: its `ops.search.shards.Shards`.
+    shards: Any = None
     host: Array = field(init=False, repr=False)
 
     @classmethod

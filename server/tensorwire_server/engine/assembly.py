@@ -1,5 +1,6 @@
 """Builds everything below the gRPC layer from the settings."""
 
+import os
 from dataclasses import dataclass
 
 from threadpoolctl import threadpool_limits
@@ -11,9 +12,9 @@ from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.engine.storage import Storage
-from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, Settings
+from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, Settings, StartupError
 from tensorwire_server.store.folder import Folder
-from tensorwire_server.store.store import Store
+from tensorwire_server.store.store import Cluster, Store
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,49 @@ class Parts:
 
 def assemble(settings: Settings) -> Parts:
     """Call it on the event loop that will serve."""
-    folder = Folder(settings.data_dir, settings.read_only) if settings.data_dir else None
+    cluster = _cluster(settings)
+    folder = None
+    if settings.data_dir is not None:
+        folder = Folder(settings.data_dir, settings.read_only, sharded=cluster is not None)
+    threads = settings.threads or machine.cpu_count()
+    backend, budgets = _equip(
+        settings.backend, threads, settings.memory_limit, settings.device_memory_limit
+    )
+    admission = Admission(budgets, settings.max_queue)
+    store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors)
+    return Parts(backend, admission, Engine(backend, admission, store), Storage(admission, store))
+
+
+def _equip(
+    name: str, threads: int, memory_limit: int | None, device_memory_limit: int | None
+) -> tuple[Backend, list[Budget]]:
+    """A back end, and the budgets of the host and of its device if it has one."""
     machine.tune_allocator()
     # Ops spread their matrix products over the server's threads, and BLAS's own would compete.
     threadpool_limits(1, "blas")
-    backend = selection.select(settings.backend, settings.threads or machine.cpu_count())
-    budgets = [Budget(settings.memory_limit or int(machine.memory_bytes() * DEFAULT_MEMORY_SHARE))]
+    backend = selection.select(name, threads)
+    budgets = [Budget(memory_limit or int(machine.memory_bytes() * DEFAULT_MEMORY_SHARE))]
     if backend.device_memory is not None:
-        limit = settings.device_memory_limit or int(backend.device_memory * DEFAULT_MEMORY_SHARE)
+        limit = device_memory_limit or int(backend.device_memory * DEFAULT_MEMORY_SHARE)
         budgets.append(Budget(limit, "device memory"))
-    admission = Admission(budgets, settings.max_queue)
-    store = Store(budgets[0], budgets[-1], folder, settings.read_only, settings.max_tensors)
-    return Parts(backend, admission, Engine(backend, admission, store), Storage(admission, store))
+    return backend, budgets
+
+
+def _equip_worker(threads: int, memory_limit: int | None) -> tuple[Backend, list[Budget]]:
+    """Runs on a Dask worker, whose hardware need not be the server's."""
+    name = os.environ.get("TENSORWIRE_BACKEND") or "auto"
+    if name not in ("auto", *selection.CANDIDATES):
+        raise StartupError(f"TENSORWIRE_BACKEND must name a back end, got {name!r}")
+    return _equip(name, threads, memory_limit, None)
+
+
+def _cluster(settings: Settings) -> Cluster | None:
+    if settings.cluster is None:
+        return None
+    if settings.data_dir is None:
+        raise StartupError("--cluster needs --data-dir, the folder that the workers read")
+    try:
+        from tensorwire_server.cluster.corpus import DaskCluster
+    except ImportError as error:
+        raise StartupError(f"--cluster needs the extra [dask] ({error})") from None
+    return DaskCluster(settings.cluster, _equip_worker)

@@ -7,8 +7,9 @@ from tensorwire.casting import check_addressable
 from tensorwire.results import ServerInfo
 from tensorwire_server.backends.backend import Backend
 from tensorwire_server.backends.memory import Claim
+from tensorwire_server.backends.operand import Operand
 from tensorwire_server.engine.admission import Admission
-from tensorwire_server.engine.binding import bind, bind_specs, unbind
+from tensorwire_server.engine.binding import bind, bind_specs, read_from_files, unbind
 from tensorwire_server.engine.exchange import Exchange, wire_bytes
 from tensorwire_server.engine.sharing import SharedPasses
 from tensorwire_server.engine.workers import HostOutputs, Job, Workers
@@ -57,7 +58,8 @@ class Engine:
 
     def _needs(self, plan: Plan, exchange: Exchange) -> list[int]:
         """The bytes of host memory and, with a GPU, those of device memory."""
-        moved = sum(operand.nbytes for operand in exchange.sent) + plan.output_bytes
+        brought = (*exchange.sent, *_on_disk(plan, exchange))
+        moved = sum(operand.nbytes for operand in brought) + plan.output_bytes
         host, scratch = moved + wire_bytes(moved), plan.scratch_on(self._backend)
         return [host + scratch] if self._backend.device_memory is None else [host, moved + scratch]
 
@@ -70,8 +72,14 @@ class Engine:
                 plan = self._plan(op, exchange)
                 for claim, need in zip(claims, self._needs(plan, exchange), strict=True):
                     claim.resize(need)
+            await read_from_files(self._store, _on_disk(plan, exchange))
             specs = (*exchange.sent, *exchange.stored, *plan.outputs.values())
             job = Job(plan, claims, plan.work or sum(spec.size for spec in specs), exchange.timing)
             if plan.sharing is None:
                 return await self._workers.run(job)
             return await self._passes.run((op, plan.sharing.key, bound.versions), job)
+
+
+def _on_disk(plan: Plan, exchange: Exchange) -> list[Operand]:
+    """The sharded operands whose values the op needs here."""
+    return [each for each in exchange.stored if each.shards and each is not plan.remote]

@@ -1,6 +1,6 @@
 """The engine's view of one call's transport."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +29,16 @@ class Exchange(Protocol):
         """Gives each sent operand its values."""
 
     async def send(self, outputs: Mapping[str, Array]) -> None: ...
+
+
+class Stream(Exchange, Protocol):
+    """A streamed call, through which a tensor can pass without ever being whole in memory."""
+
+    def receive_pieces(self) -> AsyncIterator[bytes | memoryview]:
+        """In place of `receive`: the little-endian bytes of the sent operand, if there is one."""
+
+    async def send_blocks(self, name: str, spec: Spec, blocks: AsyncIterator[Array]) -> None:
+        """In place of `send`: one output, as its rows in order."""
 
 
 def wire_bytes(payload: int) -> int:

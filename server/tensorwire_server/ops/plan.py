@@ -44,6 +44,8 @@ class Plan:
     # Calls with little work have a lane of their own.
     work: int = 0
     sharing: Sharing[Any] | None = None
+    # A sharded operand that the op uses where it lies. Any other is read from its file.
+    remote: Spec | None = None
 
     @property
     def output_bytes(self) -> int:

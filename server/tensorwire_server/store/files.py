@@ -70,6 +70,10 @@ def _write(fd: int, data: bytes | memoryview, at: int) -> None:
         rest, at = rest[written:], at + written
 
 
+def modified_ns(fd: int) -> int:
+    return os.fstat(fd).st_mtime_ns
+
+
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
@@ -144,7 +148,7 @@ class TensorFile:
                     sync(fd)
                 except OSError as error:
                     raise InDoubtError(self.path, error) from None
-                self.layout = npy.Layout.of(spec)
+                self.layout, self.modified_ns = npy.Layout.of(spec), modified_ns(fd)
             finally:
                 self._stamp = _stamp(os.fstat(fd))
 
@@ -167,12 +171,16 @@ class Draft:
 
     def __init__(self, target: Path, spec: Spec) -> None:
         self.target = target
-        self.spec = spec
+        self.restart(spec)
         self._path = target.with_name(DRAFT_PATTERN.replace("*", secrets.token_hex(12)))
-        self._end = len(npy.header(spec))
         self._renamed = False
         with reporting(target):
             self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def restart(self, spec: Spec) -> None:
+        """Says what it is to hold, before anything is written."""
+        self.spec = Spec(spec.shape, spec.dtype)
+        self._end = len(npy.header(spec))
 
     def write(self, data: bytes | memoryview) -> None:
         """The next bytes of the elements."""

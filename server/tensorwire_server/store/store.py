@@ -3,11 +3,11 @@
 import asyncio
 import copy
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from tensorwire.errors import (
     FailedPreconditionError,
@@ -18,6 +18,7 @@ from tensorwire.errors import (
 )
 from tensorwire.results import StoredTensor
 from tensorwire_server.backends.memory import Budget, Claim
+from tensorwire_server.backends.operand import Spec
 from tensorwire_server.backends.waiting import outlast
 from tensorwire_server.store.access import Access
 from tensorwire_server.store.files import InDoubtError, TensorFile
@@ -34,20 +35,31 @@ T = TypeVar("T")
 THREADS = 16
 
 
+class Cluster(Protocol):
+    """Holds and searches the rows of the sharded tensors."""
+
+    def shards(self, file: TensorFile, spec: Spec) -> object:
+        """What an op is given in place of the values of ``file`` as it was at ``spec``."""
+
+    def forget(self, file: TensorFile) -> None:
+        """The file has been replaced or removed."""
+
+
 class Store:
     """For the event loop alone. What takes time runs on threads of its own."""
 
     def __init__(
         self,
-        budget: Budget,
-        attachment_budget: Budget,
+        budgets: Sequence[Budget],
         folder: Folder | None,
+        cluster: Cluster | None,
         read_only: bool,
         max_tensors: int,
     ) -> None:
-        self._budget = budget
-        self._attachment_budget = attachment_budget
+        # Tensors are in the host's memory, and attachments in the back end's.
+        self._budget, self._attachment_budget = budgets[0], budgets[-1]
         self._folder = folder
+        self._cluster = cluster
         self._read_only = read_only
         self._max_tensors = max_tensors
         self._versions: dict[str, Version] = {}
@@ -57,8 +69,6 @@ class Store:
         self._arriving: set[str] = set()
         self._readers, self._writers = Access(), Access()
         self._threads = ThreadPoolExecutor(THREADS, "tensorwire-store")
-        # Called once a sharded tensor's file has been replaced or removed.
-        self.on_retire: Callable[[TensorFile], None] = lambda file: None
         if folder is not None:
             self._load_all(folder)
 
@@ -72,6 +82,11 @@ class Store:
             self._check_usable(name)
             raise NotFoundError(f"no tensor is stored as {name!r}")
         return self._versions[name]
+
+    def shards(self, version: Version) -> object | None:
+        if self._cluster and version.file and not version.resident:
+            return self._cluster.shards(version.file, version.spec)
+        return None
 
     @asynccontextmanager
     async def reading(self, names: Collection[str]) -> AsyncIterator[dict[str, Version]]:
@@ -157,8 +172,8 @@ class Store:
                 before.attachments.close()
             if not after or after.claim is not before.claim:
                 before.claim.release()
-        elif old and old.file and not (new and new.file is old.file):
-            self.on_retire(old.file)
+        elif self._cluster and old and old.file and not (new and new.file is old.file):
+            self._cluster.forget(old.file)
         self._budget.on_release()  # A waiting call may now never fit, and should be told.
 
     def _check_usable(self, name: str) -> None:

@@ -14,7 +14,7 @@ from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
-from tensorwire_server.ops.search import sizes
+from tensorwire_server.ops.search import shards, sizes
 from tensorwire_server.ops.search.on_cuda import search_scratch
 from tensorwire_server.ops.search.on_numpy import nearest, within
 from tensorwire_server.ops.search.request import Search
@@ -86,9 +86,16 @@ class _Call:
         queries = self.queries if self.batch else Operand.of(self.queries.host[None])
         return Search(self.corpus, queries, self.metric, keep)
 
+    def question(self) -> shards.Question:
+        return shards.Question.of(self.corpus, self.queries, self.metric, self.mask, self.exclude)
+
     def plan(self, outputs: Mapping[str, Spec], run: Callable[[Context], Outputs], k: int) -> Plan:
         """Adds the scratch and work of keeping ``k`` rows for each query."""
         rows, features = self.corpus.shape
+        work = self.count * rows * max(features, 1) * self.metric.cost
+        if self.corpus.shards:
+            scratch = shards.scratch(self.mask, self.exclude)
+            return Plan(outputs, run, scratch, work=work, remote=self.corpus)
         # The merged filter, and each row's own number in a self-search.
         filters = rows * ((self.exclude is not None) + 8 * (self.queries is None))
         if not self.count * k:
@@ -100,7 +107,7 @@ class _Call:
             scratch=filters + shared,
             gpu_scratch=max(search_scratch(self.count, rows, features, k) - shared, 0),
             thread_scratch=sizes.thread_scratch(self.count, rows, features),
-            work=self.count * rows * max(features, 1) * self.metric.cost,
+            work=work,
         )
 
 
@@ -125,6 +132,8 @@ def knn(
 
 
 def _neighbors(ctx: Context, call: _Call, k: int) -> Outputs:
+    if call.corpus.shards:
+        return shards.neighbors(ctx, call.corpus, call.question(), call.batch, k)
     keep = call.keep()
     shape = (*call.batch, min(k, call.reachable(keep)))
     if 0 in shape:
@@ -183,6 +192,8 @@ def radius_search(
     }
 
     def run(ctx: Context) -> Outputs:
+        if corpus.shards and call.count and corpus.shape[0]:
+            return shards.matches(ctx, corpus, call.question(), radius)
         keep = call.keep()
         if not call.count or not (corpus.shape[0] if keep is None else keep.any()):
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}

@@ -1,0 +1,1 @@
+"""Exact search of persistent matrices on a Dask cluster. Only this package imports Dask."""

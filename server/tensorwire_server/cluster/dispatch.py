@@ -1,0 +1,161 @@
+"""Gets one answer from each worker that holds rows of a tensor, and starts over if one is lost."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from distributed import Future, KilledWorker
+from distributed.client import ClosedClientError
+
+from tensorwire.errors import UnavailableError
+from tensorwire_server.backends.operand import Spec
+from tensorwire_server.cluster.errand import Errand
+from tensorwire_server.cluster.link import Link, Members
+from tensorwire_server.cluster.merging import Found
+from tensorwire_server.cluster.placement import Placement
+from tensorwire_server.cluster.worker import Equip, Holding
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# How often a waiting search looks whether it was cancelled, or a worker has gone.
+CHECK_SECONDS = 0.05
+# Past this many, it may be the search itself that ends the workers.
+MAX_ATTEMPTS = 5
+
+
+class _WorkerLostError(Exception):
+    """A worker's tasks are pinned to it, so without it they would wait for ever."""
+
+
+_LOSSES = (_WorkerLostError, KilledWorker, CancelledError, ClosedClientError, OSError)
+
+
+@dataclass(frozen=True)
+class Round:
+    """The search of one tensor for one block of queries."""
+
+    # The same through appends.
+    tensor: str
+    spec: Spec
+    errand: Callable[[list[range]], Errand]
+    # Raises if the call was cancelled.
+    check: Callable[[], None]
+    # Is told the bytes of the answers before they are fetched, and raises if they do not fit.
+    admit: Callable[[int], None]
+    # A bound on those bytes, or None where only the data can tell.
+    answer_bytes: int | None
+
+
+@dataclass
+class _Held:
+    placement: Placement = field(default_factory=Placement)
+    holdings: dict[str, "Future[Holding]"] = field(default_factory=dict)
+
+
+class Dispatcher:
+    """Any thread may call it. Dask's client and all state live on an event loop of its own."""
+
+    def __init__(self, address: str, equip: Equip) -> None:
+        self._link = Link(address)
+        self._equip = equip
+        self._held: dict[str, _Held] = {}
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="tensorwire-dask", daemon=True).start()
+
+    def run(self, round_: Round) -> list[Found]:
+        """Between them the answers cover every row once."""
+        return asyncio.run_coroutine_threadsafe(self._run(round_), self._loop).result()
+
+    def count_workers(self, check: Callable[[], None]) -> int:
+        members = asyncio.run_coroutine_threadsafe(self._members(check), self._loop).result()
+        return len(members.workers)
+
+    def forget(self, tensor: str) -> None:
+        """Frees its shards on the workers."""
+        self._loop.call_soon_threadsafe(self._held.pop, tensor, None)
+
+    async def _run(self, round_: Round) -> list[Found]:
+        for _ in range(MAX_ATTEMPTS):
+            members = await self._members(round_.check)
+            try:
+                return await self._attempt(round_, members)
+            except _LOSSES as error:
+                log.warning("a search lost part of the cluster: %r", error)
+            self._link.doubt()
+        raise UnavailableError(f"the cluster failed {MAX_ATTEMPTS} times during this search")
+
+    async def _members(self, check: Callable[[], None]) -> Members:
+        members = await _checking(self._link.members(), check)
+        if not members.workers:
+            raise UnavailableError(f"the Dask cluster at {self._link.address} has no workers")
+        return members
+
+    async def _attempt(self, round_: Round, members: Members) -> list[Found]:
+        client = members.client
+        tasks: dict[str, Future[Found | None]] = {}
+
+        async def watching(step: Awaitable[T]) -> T:
+            # Never cancelled, as Dask shares a fetch among callers. Releasing the tasks ends it.
+            waiting = asyncio.ensure_future(step)
+            waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+            while not (await asyncio.wait([waiting], timeout=CHECK_SECONDS))[0]:
+                round_.check()
+                now = await self._members(round_.check)
+                if now.client is not client or not now.workers >= tasks.keys():
+                    raise _WorkerLostError(*tasks.keys() - now.workers)
+            if waiting.cancelled():
+                raise CancelledError
+            return waiting.result()
+
+        try:
+            for worker, (holding, shards) in self._place(round_, members).items():
+                if shards[0].start < round_.spec.shape[0]:
+                    tasks[worker] = client.submit(
+                        Holding.search, holding, round_.errand(shards), workers=worker, pure=False
+                    )
+            futures = list(tasks.values())
+            if round_.answer_bytes is None:
+                await watching(asyncio.gather(*(future.exception() for future in futures)))
+                sizes = await watching(client.nbytes([f.key for f in futures], summary=False))
+                round_.admit(sum(sizes.values()))
+            else:
+                round_.admit(round_.answer_bytes)
+            answers: list[Found | None] = await watching(client.gather(futures))
+        finally:
+            for task in tasks.values():
+                task.release()  # This also stops one that is running.
+        if any(answer is None for answer in answers):
+            raise CancelledError
+        return [answer for answer in answers if answer is not None]
+
+    def _place(
+        self, round_: Round, members: Members
+    ) -> dict[str, tuple["Future[Holding]", list[range]]]:
+        held = self._held.setdefault(round_.tensor, _Held())
+        held.placement = held.placement.adapted(round_.spec, members.workers)
+        shards = held.placement.shards()
+        held.holdings = {
+            worker: holding
+            for worker, holding in held.holdings.items()
+            if worker in shards
+            and holding.client is members.client
+            and holding.status not in ("cancelled", "error")
+        }
+        for worker in shards.keys() - held.holdings.keys():
+            held.holdings[worker] = members.client.submit(
+                Holding, self._equip, workers=worker, pure=False
+            )
+        return {worker: (held.holdings[worker], shards[worker]) for worker in shards}
+
+
+async def _checking(task: "asyncio.Task[T]", check: Callable[[], None]) -> T:
+    while not task.done():
+        check()
+        await asyncio.wait([task], timeout=CHECK_SECONDS)
+    return task.result()

@@ -1,0 +1,118 @@
+"""Workers and schedulers that come and go, and calls that are given up."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensorwire
+from tensorwire import DeadlineExceededError, ResourceExhaustedError, UnavailableError
+from tests.cluster.harness import LAUNCHER
+from tests.service.harness import refused_start
+from tests.store.harness import assert_same, assert_search, refused, whole_numbers
+from tests.support.servers import eventually
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_cluster_comes_and_goes(cluster, rng):
+    corpus, queries = whole_numbers(rng, 3000, 4), whole_numbers(rng, 5, 4)
+
+    def search():
+        assert_search(client, "t", queries, corpus, k=40)
+
+    def search_while_killing(held, victim):
+        """Kills ``victim`` while the worker ``held`` is in the middle of its shard."""
+        held.computed()
+        (held.folder / "hold").touch()
+        with ThreadPoolExecutor() as pool:
+            searching = pool.submit(search)
+            eventually(held.computed)
+            assert not searching.done()
+            victim.kill()
+        searching.result()
+
+    def all_are_used(workers):
+        for worker in workers:
+            worker.computed()
+        search()
+        return all(worker.computed() for worker in workers)
+
+    cluster.start_scheduler().kill()
+    client = cluster.start_server()
+    client.put("t", corpus, persistent=True)
+    with refused(UnavailableError, f"knn: cannot reach the Dask scheduler at {cluster.address}"):
+        search()
+    assert_same(client.get("t"), corpus)
+
+    scheduler = cluster.start_scheduler()
+    with refused(UnavailableError, "has no workers"):
+        search()
+    (first,) = cluster.start_workers(1)
+    search()
+    second, third = cluster.start_workers(2)
+    eventually(lambda: all_are_used([first, second, third]))
+
+    search_while_killing(second, second)
+    assert "a search lost part of the cluster" in client.server.log
+    first.kill()
+    search()
+    with refused(UnavailableError, "has no workers"):
+        search_while_killing(third, third)
+
+    (fourth,) = cluster.start_workers(1)
+    search()
+    with refused(UnavailableError, "cannot reach the Dask scheduler"):
+        search_while_killing(fourth, scheduler)
+    cluster.start_scheduler()
+    cluster.start_workers(1)
+    search()
+    eventually(lambda: client.info().memory_used == 0)
+    assert "Traceback" not in client.server.log
+
+
+def test_a_call_that_is_given_up_frees_the_workers(shared_cluster, sharded, rng):
+    """Each worker has one thread, and the search that is given up would keep it for minutes."""
+    corpus = whole_numbers(rng, 200_000, 8)
+    sharded.put("t", corpus, persistent=True)
+
+    def all_began():
+        return all((worker.folder / "busy").exists() for worker in shared_cluster.workers)
+
+    def expire():
+        with refused(DeadlineExceededError, "knn"):
+            sharded.knn(None, "t", 1, p=1.7, timeout=2)
+        assert all_began()
+
+    async def cancel():
+        async with tensorwire.AsyncClient(sharded.server.address) as client:
+            call = asyncio.create_task(client.knn(None, "t", 1, p=1.7))
+            await asyncio.to_thread(eventually, all_began)
+            call.cancel()
+
+    for give_up in (expire, lambda: asyncio.run(cancel())):
+        assert_search(sharded, "t", corpus[:1], corpus)
+        assert all(worker.computed() for worker in shared_cluster.workers)
+        give_up()
+        eventually(lambda: sharded.info().memory_used == 0)
+        assert sharded.knn(corpus[5], "t", 1, timeout=30).distances == 0
+
+
+def test_a_worker_refuses_more_than_it_can_hold(cluster):
+    cluster.start_scheduler()
+    cluster.start_workers(1, memory_limit="400MiB")
+    cluster.data.mkdir()
+    np.lib.format.open_memmap(cluster.data / "huge.npy", "w+", np.float32, (1 << 20, 63))
+    client = cluster.start_server()
+    with refused(ResourceExhaustedError, r"the worker tcp://\S+: needs .* limit is 251,658,240"):
+        client.knn(np.zeros(63), "huge", 1)
+    client.put("t", [[1.0], [0.0]], persistent=True)
+    assert client.knn([0.0], "t", 1).indices == 1
+
+
+def test_bad_settings_are_refused_at_start(tmp_path):
+    assert "needs --data-dir" in refused_start("--cluster=tcp://127.0.0.1:1", module=LAUNCHER)
+    for address in ("127.0.0.1:1", "tcp://127.0.0.1", "tcp://127.0.0.1:99999"):
+        message = refused_start("--cluster", address, "--data-dir", tmp_path, module=LAUNCHER)
+        assert "must be tcp://HOST:PORT" in message
