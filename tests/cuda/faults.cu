@@ -42,7 +42,9 @@ template <int HALF> __global__ void take_shared_memory() {
     half[0] = other_half[0][0];
 }
 
-__global__ void load_wide(const float* x, float* out, int offset) { store(out, load<4>(x + offset)); }
+__global__ void load_wide(const float* x, float* out, int offset) {
+    store(out, load<4>(x + offset));
+}
 
 // A thread of so large a block has 64 registers.
 template <int SUMS> __global__ void __launch_bounds__(1024) spill(float* x, int rounds) {

@@ -5,18 +5,18 @@ multiprocessor, for the sources whose name has WORD in it.
 """
 
 import collections
-import importlib
 import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import tensorwire_server
-from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, Kernel
+from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS
+from tensorwire_server.ops import cuda_kernels
 
 ROOT = Path(tensorwire_server.__file__).parent
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
-# CuPy adds the first.
+# CuPy always adds -ftz.
 OPTIONS = (*COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v")
 
 
@@ -29,13 +29,10 @@ class Resources(NamedTuple):
 
 def sources():
     """The variants of every kernel that an op declares, by their source."""
-    found = collections.defaultdict(dict)
-    for path in sorted(ROOT.rglob("*on_cuda.py")):
-        module = ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
-        for kernel in vars(importlib.import_module(module)).values():
-            if isinstance(kernel, Kernel):
-                found[kernel.source].update(dict.fromkeys(kernel.variants.values()))
-    return {source: list(variants) for source, variants in found.items()}
+    found = collections.defaultdict(list)
+    for variant in cuda_kernels.variants():
+        found[variant.kernel.source].append(variant)
+    return found
 
 
 def compile_for(architecture, source, variants):

@@ -12,6 +12,7 @@ import pytest
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.backends.backend import BackendBrokenError
+from tensorwire_server.ops import cuda_kernels
 from tests.cuda import lazy_cupy
 from tests.cuda.backends import cuda_backend
 from tests.cuda.test_emulator import COPY
@@ -93,6 +94,16 @@ def test_concurrent_calls_have_streams_of_their_own_and_later_calls_reuse_them(l
         first, second = stream_of_a_call(), pool.submit(stream_of_a_call).result()
     assert first is not second
     assert stream_of_a_call() is first
+
+
+def test_warming_compiles_every_kernel(lazy, monkeypatch):
+    from tensorwire_server.engine import selection
+
+    monkeypatch.setattr(selection.registry, "examples", list)
+    selection.warm(lazy, lambda: False)
+    compiled = [call.kwargs["name_expressions"][0] for call in lazy.xp.RawModule.call_args_list]
+    assert compiled == [variant.expression for variant in cuda_kernels.variants()]
+    assert "screen_codes" in compiled
 
 
 def test_tf32_is_off(backend):

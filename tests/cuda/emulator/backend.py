@@ -47,21 +47,23 @@ class EmulatedBackend(CudaBackend):
         for array in (x, y, out):
             assert (array.ndim, array.dtype, array.flags.c_contiguous) == (2, out.dtype, True)
         assert out.shape == (len(x), len(y))
-        if not add:
-            out.fill(0)
-        if self.reverse:
-            out += x @ y.T
+        if self.reverse and not add:
+            np.matmul(x.memory, y.memory.T, out=out.memory)
             return
         # One running sum, as in cuBLAS. A CPU's BLAS keeps several, which hides rounding errors.
         sums = np.zeros(out.shape, out.dtype)
         for feature in range(x.shape[1]):
             sums += x.memory[:, feature, None] * y.memory[:, feature]
-        out.memory += sums
+        out.memory[...] = out.memory + sums if add else sums
 
     def upload(self, host, device, tiles):
+        assert (host.shape, host.dtype) == (device.shape, device.dtype)
         for tile in tiles:
-            device[tile] = self.to_device(host[tile])
+            device.memory[tile] = host[tile]
             yield tile
+
+    def compile(self, variant):
+        return build.entry(variant)
 
     def launch(self, variant, grid, block, arguments):
         def require(condition, fault):
@@ -71,7 +73,7 @@ class EmulatedBackend(CudaBackend):
         require(_within(grid, MAX_GRID), f"bad grid {grid}")
         fits = _within(block, MAX_BLOCK) and math.prod(block) <= _launch_bound(variant)
         require(fits, f"bad block {block}")
-        entry = build.entry(variant)
+        entry = self.compile(variant)
         require(len(arguments) == entry.count, f"{len(arguments)} arguments for {entry.count}")
         slots = np.zeros(entry.count, np.uint64)
         for place, argument in enumerate(arguments):

@@ -14,7 +14,8 @@ constexpr Parameter DESCRIBED = {false, T(0.5) > T(0) ? 'f' : T(-1) < T(0) ? 'i'
 template <> constexpr Parameter DESCRIBED<bool> = {false, 'b', 1};
 template <> constexpr Parameter DESCRIBED<f16> = {false, 'f', 2};
 template <> constexpr Parameter DESCRIBED<void> = {false, 'V', 0};
-template <typename T> constexpr Parameter DESCRIBED<T*> = {true, DESCRIBED<T>.kind, DESCRIBED<T>.size};
+template <typename T>
+constexpr Parameter DESCRIBED<T*> = {true, DESCRIBED<T>.kind, DESCRIBED<T>.size};
 template <typename T> constexpr Parameter DESCRIBED<const T*> = DESCRIBED<T*>;
 
 struct Entry {

@@ -26,6 +26,10 @@ class CudaBackend(Backend, ABC):
         self.processors = processors
 
     @abstractmethod
+    def compile(self, variant: Variant) -> Any:
+        """Makes a kernel ready, which its first launch would otherwise do."""
+
+    @abstractmethod
     def launch(self, variant: Variant, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
         """Queues a kernel. Each argument is a device array or a NumPy scalar of the exact type."""
 

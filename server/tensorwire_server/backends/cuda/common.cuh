@@ -90,7 +90,8 @@ DEVICE Pack<To, N> load_up_to(const T* address, i64 count) {
     return result;
 }
 
-template <int N, typename T> DEVICE void store_up_to(T* address, i64 count, const Pack<T, N>& pack) {
+template <int N, typename T>
+DEVICE void store_up_to(T* address, i64 count, const Pack<T, N>& pack) {
     if (count >= N && is_aligned<N>(address)) return store(address, pack);
 #pragma unroll
     for (int i = 0; i < N; ++i)

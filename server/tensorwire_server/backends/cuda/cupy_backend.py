@@ -85,10 +85,18 @@ class CupyBackend(CudaBackend):
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
+    def compile(self, variant: Variant) -> Any:
+        if variant not in self._functions:
+            name, source = variant.expression, variant.kernel.source
+            log.info("compiling the kernel %s of %s, unless it is cached", name, source.name)
+            module = cupy.RawModule(
+                code=source.text, options=COMPILE_OPTIONS, name_expressions=[name]
+            )
+            self._functions[variant] = module.get_function(name)
+        return self._functions[variant]
+
     def launch(self, variant: Variant, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
-        if (function := self._functions.get(variant)) is None:
-            function = self._functions[variant] = _compile(variant)
-        function(grid, block, tuple(arguments))
+        self.compile(variant)(grid, block, tuple(arguments))
         lane = self._local.lane
         lane.launches += 1
         if lane.launches % LAUNCHES_AHEAD == 0:
@@ -202,14 +210,6 @@ def _reporting_exhaustion() -> Iterator[None]:
         if isinstance(error, RuntimeError) and not str(error).startswith(names):
             raise
         raise ResourceExhaustedError(f"the GPU is out of memory: {error}") from error
-
-
-def _compile(variant: Variant) -> Any:
-    source = variant.kernel.source
-    log.info("compiling the kernel %s of %s, unless it is cached", variant.expression, source.name)
-    names = [variant.expression]
-    module = cupy.RawModule(code=source.text, options=COMPILE_OPTIONS, name_expressions=names)
-    return module.get_function(variant.expression)
 
 
 def _bytes_of(host: Array) -> Array:

@@ -53,6 +53,8 @@ _DTYPES = {name: dtype for dtype, name in C_TYPES.items()} | {
     "int": np.dtype(np.int32),
     "unsigned": np.dtype(np.uint32),
 }
+_RANGES = {t: range(np.iinfo(t).min, np.iinfo(t).max + 1) for t in C_TYPES if t.kind in "iu"}
+_INTEGERS = (int, np.integer)
 _NULL = np.uint64(0)
 
 
@@ -69,12 +71,12 @@ def packed(width: int, *arrays: Array) -> bool:
 
 
 class Source:
-    """One program: common.cuh, then ``constants`` as ``constexpr int``, then ``files`` in order.
+    """One program: common.cuh, then ``constants`` as ints or doubles, then ``files`` in order.
 
     The files are named relative to the module ``beside``, and have no ``#include``.
     """
 
-    def __init__(self, beside: str, *files: str, **constants: int) -> None:
+    def __init__(self, beside: str, *files: str, **constants: float) -> None:
         self.paths = [Path(beside).parent / file for file in files]
         self.name = f"{self.paths[-1].parent.name}/{self.paths[-1].name}"
         self._constants = constants
@@ -84,7 +86,10 @@ class Source:
         def read(path: Path) -> str:
             return f'#line 1 "{path.name}"\n{path.read_text("utf-8")}'
 
-        constants = (f"constexpr int {name} = {value};" for name, value in self._constants.items())
+        constants = [
+            f"constexpr {'double' if isinstance(value, float) else 'int'} {name} = {value};"
+            for name, value in self._constants.items()
+        ]
         common = read(Path(__file__).with_name("common.cuh"))
         return "\n".join([common, *constants, *map(read, self.paths)])
 
@@ -186,12 +191,11 @@ class Variant:
 def _number(value: Any, dtype: DType) -> Any:
     """``value`` as a scalar of ``dtype``, or None if that takes more than rounding a float."""
     if dtype.kind == "f":
-        fits = isinstance(value, int | float | np.integer | np.floating)
+        fits = isinstance(value, (*_INTEGERS, float, np.floating))
     elif dtype.kind == "b":
         fits = isinstance(value, bool | np.bool_)
     else:
-        limits = np.iinfo(dtype)
-        fits = isinstance(value, int | np.integer) and limits.min <= int(value) <= limits.max
+        fits = isinstance(value, _INTEGERS) and int(value) in _RANGES[dtype]
     return dtype.type(value) if fits else None
 
 

@@ -1,7 +1,7 @@
 // cdist on matrices of height x width pairs, whose rows lie `stride` apart in `out`.
 //
-// The fast kernels write NaN for a distance that they cannot vouch for, and count those in `doubts`,
-// tile by tile. Each later kernel looks at the count first, so the host never waits for it.
+// The fast kernels write NaN for a distance that they cannot vouch for, and count those in
+// `doubts`, tile by tile. Later kernels read the count themselves, so the host never waits.
 
 template <typename T> DEVICE T* corner(T* out, const Place& tile, i64 height, i64 stride) {
     return out + (tile.matrix * height + tile.row) * stride + tile.column;
@@ -13,7 +13,7 @@ DEVICE void count_doubts(u32 doubtful, int* doubts) {
 
 // By direct sums. With `tolerated`, it redoes only the tiles that have more doubts than that.
 template <typename T, typename Step>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T>)
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Step>)
     direct_distances(const T* x, const T* y, const T* x_factors, const T* y_factors, i64 features,
                      int metric, T p, int tolerated, i64 height, i64 width, T* out, i64 stride,
                      int* doubts) {

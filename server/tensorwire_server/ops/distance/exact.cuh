@@ -43,7 +43,8 @@ struct Row {
 };
 
 // Folds `add(sum, a[i], b[i])` over two rows, and gives the whole team the result.
-template <typename Combine, typename Add> DEVICE double fold(Row a, Row b, Combine combine, Add add) {
+template <typename Combine, typename Add>
+DEVICE double fold(Row a, Row b, Combine combine, Add add) {
     double sum = 0;
 #pragma unroll 1
     for (i64 feature = 4 * team_lane(); feature < a.features; feature += 4 * TEAM) {

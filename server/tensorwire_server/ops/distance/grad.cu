@@ -8,10 +8,15 @@ template <typename T> struct Link {
 
 // A slope has `link`, which runs once for each pair, and `add`, for each of its coordinates.
 struct UsesNoDistance {
-    template <typename T> static DEVICE Link<T> link(T weight, const T* distance) { return {weight, 0}; }
+    static constexpr bool LONG = false;
+    template <typename T>
+    static DEVICE Link<T> link(T weight, const T* distance) {
+        return {weight, 0};
+    }
 };
 
 struct UsesDistance {
+    static constexpr bool LONG = true;
     // A pair at distance 0 adds nothing, and one at NaN spoils its whole row.
     template <typename T> static DEVICE Link<T> link(T weight, const T* distance) {
         if (*distance == 0) return {0, 1};
@@ -23,6 +28,7 @@ template <typename T> DEVICE T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 
 // p = 2, or without distances its square.
 struct LinearSlope {
+    static constexpr bool LONG = false;
     // Weight over distance might leave the range, so each factor gets the root of the distance.
     template <typename T> static DEVICE Link<T> link(T weight, const T* distance) {
         if (!distance) return {weight, 2};
@@ -67,11 +73,11 @@ struct ProductSlope : UsesNoDistance {
 };
 
 // A block owns TILE_ROWS own rows and 32 packs of features, a warp WARP_ROWS of those rows, and a
-// lane every 32nd feature. Block z takes the zth `run` of the other rows, and has a part of `out` to
-// itself: `out` is (runs, matrices, own_count, features). Pair (i, j) is i own_step + j other_step
-// into its matrix of `weights` and of `distances`.
+// lane every 32nd feature. Block z takes the zth `run` of the other rows, and has a part of `out`
+// to itself: `out` is (runs, matrices, own_count, features). Pair (i, j) is i own_step + j
+// other_step into its matrix of `weights` and of `distances`.
 template <typename T, typename Slope>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T>)
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Slope>)
     sum_slopes(const T* own, const T* other, const T* other_factors, const T* weights,
                const T* distances, T p, u32 matrices, int own_count, int other_count, i64 features,
                int own_step, int other_step, int run, T* out) {
@@ -83,7 +89,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T>)
     const i64 matrix = blockIdx.x / bands % matrices;
     const i64 first_feature = i64(blockIdx.x / bands / matrices) * WARP * N;
     // This thread's first element, and how far the matrix goes on from there.
-    const i64 start = (matrix * own_count + band + warp_row) * features + first_feature + lane_index();
+    const i64 start =
+        (matrix * own_count + band + warp_row) * features + first_feature + lane_index();
     const int rows = own_count - band - warp_row;
     const int depth = min(features - first_feature, i64(WARP * N)) - lane_index();
     const auto each_element = [&](auto visit) {
@@ -139,7 +146,8 @@ __global__ void __launch_bounds__(THREADS)
     rows += number * features, gradient += number * features;
     const T scale = factors[2 * number], inverse = factors[2 * number + 1];
     double along = 0;
-    for (i64 i = team_lane(); i < features; i += TEAM) along += rows[i] * scale * inverse * gradient[i];
+    for (i64 i = team_lane(); i < features; i += TEAM)
+        along += rows[i] * scale * inverse * gradient[i];
     const T radial = team_reduce(along, Sum{});
     for (i64 i = team_lane(); i < features; i += TEAM)
         gradient[i] = (gradient[i] - rows[i] * scale * inverse * radial) * inverse * scale;

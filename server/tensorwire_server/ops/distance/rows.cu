@@ -7,7 +7,8 @@ __global__ void __launch_bounds__(THREADS)
     const i64 number = grid_thread() / TEAM;
     if (number >= count) return;
     const Length<T> length(Row{rows, type, number, features});
-    if (team_lane() == 0) store<2, T>(factors + 2 * number, {{T(length.scale), T(length.inverse())}});
+    if (team_lane() == 0)
+        store<2, T>(factors + 2 * number, {{T(length.scale), T(length.inverse())}});
 }
 
 // Writes rows as points for cuBLAS, and their squared lengths. `points` is (blocks, count, depth),
@@ -45,7 +46,8 @@ __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < SAMPLE; ++i) {
         int below = 0, above = 0;
 #pragma unroll
-        for (int j = 0; j < SAMPLE; ++j) below += sample[j] < sample[i], above += sample[j] > sample[i];
+        for (int j = 0; j < SAMPLE; ++j)
+            below += sample[j]<sample[i], above += sample[j]> sample[i];
         if (max(below, above) <= SAMPLE / 2 && isfinite(sample[i])) median = sample[i];
     }
     centre[feature] = median;

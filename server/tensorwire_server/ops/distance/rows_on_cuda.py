@@ -21,7 +21,7 @@ SUM_BLOCK = 64
 _HEADERS = [str(Path(__file__).with_name(f"{name}.cuh")) for name in ("steps", "exact", "tile")]
 
 
-def source(beside: str, file: str, **constants: int) -> Source:
+def source(beside: str, file: str, **constants: float) -> Source:
     """``file``, after the headers of this folder."""
     sizes = {"THREADS": THREADS, "TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
     return Source(beside, *_HEADERS, file, TEAM=TEAM, SUM_BLOCK=SUM_BLOCK, **sizes, **constants)

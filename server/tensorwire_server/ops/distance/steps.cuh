@@ -1,7 +1,16 @@
 // The one part of a distance that depends on the metric: how a pair of coordinates joins a sum.
 
 // The order is that of `Kind` in rows_on_cuda.py.
-enum MetricKind { DIFFERING, CITYBLOCK, EUCLIDEAN, SQEUCLIDEAN, CHEBYSHEV, MINKOWSKI, COSINE, NEG_DOT };
+enum MetricKind {
+    DIFFERING,
+    CITYBLOCK,
+    EUCLIDEAN,
+    SQEUCLIDEAN,
+    CHEBYSHEV,
+    MINKOWSKI,
+    COSINE,
+    NEG_DOT
+};
 
 // Too long to copy into every place that calls it.
 template <typename T> __device__ __noinline__ T exact_power(T base, T exponent) {
@@ -26,10 +35,12 @@ template <typename T> DEVICE T cosine_distance(T cosine) {
 // A pair of zeros changes no sum, so rows may be padded.
 struct Summed {
     using Combine = Sum;
+    static constexpr bool LONG = false;
     template <typename T> static DEVICE T finish(T sum, int metric, T p) { return sum; }
 };
 
 struct Differing : Summed {
+    static constexpr bool LONG = true;
     template <typename T> static DEVICE T add(T sum, T x, T y, T p) {
         return sum + (isnan(x - y) ? not_a_number<T>() : T(x != y));
     }
@@ -41,17 +52,24 @@ struct Absolute : Summed {
 
 struct Largest : Summed {
     using Combine = Max;
-    template <typename T> static DEVICE T add(T sum, T x, T y, T p) { return Max{}(sum, fabs(x - y)); }
+    template <typename T>
+    static DEVICE T add(T sum, T x, T y, T p) {
+        return Max{}(sum, fabs(x - y));
+    }
 };
 
 struct Square : Summed {
-    template <typename T> static DEVICE T add(T sum, T x, T y, T p) { return fma(x - y, x - y, sum); }
+    template <typename T>
+    static DEVICE T add(T sum, T x, T y, T p) {
+        return fma(x - y, x - y, sum);
+    }
     template <typename T> static DEVICE T finish(T sum, int metric, T p) {
         return !in_range(sum) ? not_a_number<T>() : metric == EUCLIDEAN ? sqrt(sum) : sum;
     }
 };
 
 struct Power : Summed {
+    static constexpr bool LONG = true;
     template <typename T> static DEVICE T add(T sum, T x, T y, T p) {
         return sum + power(fabs(x - y), p);
     }

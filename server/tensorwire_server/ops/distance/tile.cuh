@@ -1,13 +1,15 @@
 // The register tile behind cdist and the searches.
 //
 // A block owns TILE_ROWS rows of x against TILE_COLUMNS rows of y. A warp owns WARP_ROWS rows of x,
-// and a lane every 32nd row of y. So a value of x is one broadcast from shared memory, a warp writes
-// whole lines of the result, and with few rows of x the other warps only help to load.
+// and a lane every 32nd row of y. So a value of x is one broadcast from shared memory, a warp
+// writes whole lines of the result, and with few rows of x the other warps only help to load.
 
 constexpr int WARP_ROWS = TILE_ROWS / (THREADS / WARP);
 constexpr int LANE_COLUMNS = TILE_COLUMNS / WARP;
-// Two blocks leave a thread 128 registers, which float64 tiles outgrow.
-template <typename T> constexpr int RESIDENT_BLOCKS = sizeof(T) == 4 ? 2 : 1;
+// Two blocks leave a thread 128 registers, which float64 tiles outgrow. So do long steps, whose
+// arithmetic dwarfs the loading that a second block would hide.
+template <typename T, typename Step>
+constexpr int RESIDENT_BLOCKS = sizeof(T) == 4 && !Step::LONG ? 2 : 1;
 
 // One of a thread's 32 pairs, and where it lies in the tile.
 struct Pair {
@@ -63,36 +65,32 @@ template <typename T, int HEIGHT, int PACKS> struct Staged {
 
     // By the whole block, from feature `first` on. What the rows lack is zero.
     template <bool MAY_SCALE> DEVICE void fill(const Rows<T>& rows, i64 first) {
-        constexpr int N = PACK<T>;
-        const T* data = rows.data + first;
-        const int depth = min(rows.features - first, i64(PACKS * N));
-        const auto scaled = [&](T value, int row) {
-            if (!MAY_SCALE || !rows.factors || row >= rows.count) return value;
-            return value * rows.factors[2 * row] * rows.factors[2 * row + 1];
-        };
-        if (rows.features % N || !is_aligned<N>(data)) {
-            // Rows of an odd length go element by element, which is still coalesced.
-#pragma unroll 2
-            for (int row = warp_index(); row < HEIGHT; row += THREADS / WARP)
-                for (int i = lane_index(); i < PACKS * N; i += WARP) {
-                    const bool exists = row < rows.count && i < depth;
-                    packs[row][i / N][i % N] = exists ? scaled(data[row * rows.features + i], row) : 0;
-                }
-            return;
-        }
-        constexpr int STRIDE = THREADS / PACKS, TURNS = HEIGHT / STRIDE;
-        const int first_row = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
+        constexpr int N = PACK<T>, STRIDE = THREADS / PACKS, TURNS = HEIGHT / STRIDE;
+        const int row = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
+        const int depth = int(min(rows.features - first, i64(PACKS * N))) - pack * N;
+        const int remaining = depth > 0 ? rows.count - row : 0;
+        const T* data = rows.data + row * rows.features + first + pack * N;
         // All the loads start before any is waited for.
         Pack<T> loaded[TURNS] = {};
+        if (rows.features % N == 0 && is_aligned<N>(rows.data)) {
 #pragma unroll
-        for (int turn = 0, row = first_row; turn < TURNS; ++turn, row += STRIDE)
-            if (row < rows.count && pack * N < depth)
-                loaded[turn] = load<N>(data + row * rows.features + pack * N);
+            for (int turn = 0; turn < TURNS; ++turn, data += STRIDE * rows.features)
+                if (turn * STRIDE < remaining) loaded[turn] = load<N>(data);
+        } else {
 #pragma unroll
-        for (int turn = 0, row = first_row; turn < TURNS; ++turn, row += STRIDE) {
+            for (int turn = 0; turn < TURNS; ++turn, data += STRIDE * rows.features)
 #pragma unroll
-            for (int i = 0; i < N; ++i) loaded[turn][i] = scaled(loaded[turn][i], row);
-            packs[row][pack] = loaded[turn];
+                for (int i = 0; i < N; ++i)
+                    if (turn * STRIDE < remaining && i < depth) loaded[turn][i] = data[i];
+        }
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+            if (MAY_SCALE && rows.factors && turn * STRIDE < remaining) {
+                const Pack<T, 2> by = load<2>(rows.factors + 2 * row + 2 * turn * STRIDE);
+#pragma unroll
+                for (int i = 0; i < N; ++i) loaded[turn][i] = loaded[turn][i] * by[0] * by[1];
+            }
+            packs[row + turn * STRIDE][pack] = loaded[turn];
         }
     }
 };

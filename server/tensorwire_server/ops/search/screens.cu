@@ -32,7 +32,7 @@ DEVICE double reach_of(double limit, bool single) {
 // exact routine's: see `direct_error`. Underflow only lowers d, and d overflows only if the ceiling
 // does too, or is passed.
 template <typename T, typename Step>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T>)
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Step>)
     screen_directly(const T* queries, const T* rows, i64 features, int metric, T p, double error,
                     i64 height, i64 width, const double* limits, bool single,
                     int first_place, const bool* keep, int* places, int* counts, int capacity) {
@@ -53,15 +53,12 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T>)
 
 // ---- Screens on inner products. bounds.py has the proof, and the names. ----
 
-constexpr double SLACK = 0x1p-20, FLOOR = 0x1p-40, WILD = 0x1p40, FLOAT32_RESIDUAL = 0x1p-23;
-enum Region { BALL, ROOT_BALL, HALF_SPACE };
-
 // A row's stand-in is `step` times its codes.
 struct alignas(16) Terms {
     float bias, residual, length, step;
 };
 
-// Writes the codes of rows, `width` to a row, and their terms. Float codes are the points themselves.
+// Writes the codes of rows, `width` to a row, and their terms. Float codes are just the points.
 template <typename Code>
 __global__ void __launch_bounds__(THREADS, 4)
     make_stand_ins(const void* rows, int type, i64 count, i64 features, bool normalise,
@@ -95,10 +92,12 @@ __global__ void __launch_bounds__(THREADS, 4)
     squares = team_reduce(squares, Sum{});
     const double length = sqrt(squares), miss = sqrt(team_reduce(misses, Sum{}));
     const bool tame = length + miss < WILD;
-    const double residual = tame ? miss + (length + miss) * FLOAT32_RESIDUAL + FLOOR : not_a_number<double>();
+    const double residual =
+        tame ? miss + (length + miss) * FLOAT32_RESIDUAL + FLOOR : not_a_number<double>();
     const double bias = (squares * (1 - SLACK) - residual * residual * (1 + SLACK)) / 2;
     if (team_lane() == 0)
-        reinterpret_cast<Terms*>(terms)[number] = {float(bias), float(residual), float(length), step};
+        reinterpret_cast<Terms*>(terms)[number] = {float(bias), float(residual), float(length),
+                                                   step};
 }
 
 // A query's side of the test.
@@ -118,7 +117,8 @@ DEVICE void draw_lines(Line* lines, const Place& tile, const double* table, i64 
     if (threadIdx.x < tile.height) {
         const double* own = table + tile.row + threadIdx.x;
         const double length = own[2 * height], residual = own[3 * height], error = own[4 * height];
-        const double level = own[0] * reach_of(limits[tile.row + threadIdx.x], single) + own[height];
+        const double level =
+            own[0] * reach_of(limits[tile.row + threadIdx.x], single) + own[height];
         const double up = 1 + SLACK;
         const double radius = (region == ROOT_BALL ? sqrt(fabs(level)) : fabs(level)) + residual;
         const bool flat = region == HALF_SPACE;
@@ -150,7 +150,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     if (threadIdx.x < tile.width)
         of_rows[threadIdx.x] = reinterpret_cast<const Terms*>(terms)[tile.column + threadIdx.x];
     draw_lines(lines, tile, table, height, region, limits, single);
-    const Rows<int> xs(queries, words, tile.row, tile.height), ys(rows, words, tile.column, tile.width);
+    const Rows<int> xs(queries, words, tile.row, tile.height),
+        ys(rows, words, tile.column, tile.width);
     const u32 marked = sum_tile<int, ByteProducts>(xs, ys, 0, [&](Pair pair, int product) {
         return lines[pair.row()].keeps(of_rows[pair.column()], product, region);
     });

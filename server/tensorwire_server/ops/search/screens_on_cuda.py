@@ -22,7 +22,8 @@ from tensorwire_server.ops.search.request import Search
 
 INT8 = np.dtype(np.int8)
 
-_SOURCE = shared.source(__file__, "screens.cu")
+_BOUNDS = ("SLACK", "FLOOR", "WILD", "FLOAT32_RESIDUAL", "ROOT_BALL", "HALF_SPACE")
+_SOURCE = shared.source(__file__, "screens.cu", **{name: getattr(bounds, name) for name in _BOUNDS})
 DIRECTLY = Kernel(_SOURCE, "screen_directly", product(FLOATS, DIFFERENCE_STEPS.values()))
 MAKE_STAND_INS = Kernel(_SOURCE, "make_stand_ins", (INT8, FLOAT32))
 BY_CODES = Kernel(_SOURCE, "screen_codes")
