@@ -7,8 +7,9 @@ import numpy as np
 
 from tensorwire.arguments import Fields
 from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.backends.operand import Array
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.ops import cuda_kernels, direct, registry
 from tensorwire_server.settings import StartupError
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,12 @@ def _self_check(backend: Backend) -> None:
 
 def warm(backend: Backend, stopping: Callable[[], bool]) -> None:
     """Compiles every kernel, or loads it from the cache."""
+    if isinstance(backend, CudaBackend):
+        # Some of its kernels serve only calls that are too large to be examples.
+        for variant in cuda_kernels.variants():
+            if stopping():
+                return
+            backend.compile(variant)
     for op, fields in registry.examples():
         if stopping():
             return
