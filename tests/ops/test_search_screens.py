@@ -8,7 +8,13 @@ import pytest
 
 from tensorwire_server.backends.backend import Backend
 from tensorwire_server.backends.operand import Spec
-from tensorwire_server.ops.search import compact_on_numba, screens_on_numpy, sweep
+from tensorwire_server.ops.search import (
+    compact_on_numba,
+    exact_on_numba,
+    product_on_numba,
+    screens_on_numpy,
+    sweep,
+)
 from tensorwire_server.ops.search.screens_on_numpy import NoScreen
 from tests.ops.search_reference import (
     COSINE,
@@ -135,6 +141,15 @@ def test_residuals_that_point_at_the_query(screen, rng):
     for metric in screen.metrics:
         for _ in range(4):
             check_both_ops(screen, rng, queries, corpus, **metric)
+
+
+def test_one_compiled_kernel_serves_every_type_and_metric(rng):
+    for dtype in ("f2", "f4", "f8", "i1", "u8"):
+        corpus = rng.integers(0, 9, (900, 20)).astype(dtype)
+        for metric in PRODUCT_METRICS:
+            StoredCorpus(NUMBA).knn(corpus[:5], corpus, 2, **metric)
+    for kernel in (exact_on_numba._score, product_on_numba._points, compact_on_numba._scan):
+        assert len(kernel.signatures) == 1
 
 
 @pytest.fixture

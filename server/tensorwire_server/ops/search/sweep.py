@@ -73,7 +73,7 @@ class Scan:
             sizes.TILE_ROWS,
             sizes.TILE_VALUES // self._features,
             sizes.TILE_PAIRS // self.count,
-            sizes.TILE_PRODUCTS // (self.count * self._features),
+            sizes.TILE_PRODUCTS // (self.count * self._features * search.metric.cost),
         )
         self._tile_panels = max(rows // PANEL, 1)
 
