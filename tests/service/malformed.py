@@ -1,0 +1,191 @@
+"""Seeded requests for every RPC: valid ones, bent at random by walking their descriptors."""
+
+import functools
+import math
+from itertools import pairwise
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor as Field
+
+from tensorwire.v1 import tensor_pb2
+from tensorwire.wire import tensors
+from tensorwire.wire.requests import Request
+from tensorwire.wire.schema import METHODS, OPS
+from tensorwire_server.ops import registry
+
+STORED = {"table": np.arange(12, dtype=np.float32).reshape(4, 3), "rows": np.array([1, 0])}
+# Field 1000, which no message has.
+UNKNOWN_FIELD = b"\xc0\x3e\x01"
+
+_HUGE = (2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**59, 2**62, 2**63 - 1)
+_SCALARS = {
+    Field.TYPE_BOOL: (True, False),
+    Field.TYPE_ENUM: (*range(14), 99, -1),
+    Field.TYPE_INT64: (*range(-3, 6), 33, -(2**63), *_HUGE),
+    Field.TYPE_UINT32: (0, 1, 2, 2**32 - 1),
+    Field.TYPE_DOUBLE: (0, 0.5, 1, 3, -1, 5e-324, 1e-30, 1e308, math.inf, -math.inf, math.nan),
+    Field.TYPE_STRING: (*STORED, "", "absent", "../table", "a\nb\0", "é" * 9000),
+    Field.TYPE_BYTES: (b"", b"\xff", bytes(12)),
+}
+_ELEMENTS = (0, 1, 2, -1, -2, 7, 1e-40, 3e38, 2.0**31, 2.0**62, -(2.0**63), math.inf, math.nan)
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+@functools.cache
+def valid_requests():
+    """For each RPC but Run, requests or headers that succeed beside `STORED`."""
+    rows = {"name": "table", "indices": np.array([3, 0]), "values": np.ones((2, 3), np.float32)}
+    calls = [
+        *((op, fields) for op, fields in registry.examples() if _is_small(fields)),
+        ("transpose", {"x": STORED["table"], "axes": [1, 0]}),
+        ("put", {"name": "new", "tensor": STORED["table"]}),
+        ("append", {"name": "table", "values": rows["values"]}),
+        ("set_rows", rows),
+        ("add_to_rows", rows),
+        ("get", {"name": "table", "indices": rows["indices"]}),
+        ("delete", {"name": "new"}),
+        ("list_tensors", {}),
+        ("get_server_info", {}),
+    ]
+    requests = {}
+    for name, fields in calls:
+        kind = METHODS[name].request
+        kind = type(kind().header) if is_streamed(name) else kind
+        requests.setdefault(name, []).append(kind.FromString(Request(name, kind, fields).header))
+    return requests
+
+
+def _is_small(value):
+    if isinstance(value, dict):
+        return all(map(_is_small, value.values()))
+    return value.size <= 16384 if isinstance(value, np.ndarray) else np.isscalar(value)
+
+
+def is_streamed(name):
+    return "chunk" in METHODS[name].request.DESCRIPTOR.fields_by_name
+
+
+def parts(message):
+    """``message`` and all the messages in it."""
+    nested = (value for field, value in message.ListFields() if field.message_type)
+    return [message, *(part for value in nested for part in parts(value))]
+
+
+def tensors_in(message):
+    return [part for part in parts(message) if isinstance(part, tensor_pb2.Tensor)]
+
+
+def bend(rng, message):
+    """Changes one thing. Most changes keep the encoding valid, to get as far as the op."""
+    found = tensors_in(message)
+    if found and rng.random() < 0.6:
+        pick(rng, (_extents, _extents, _retype, _refill, _reshape))(rng, found)
+    else:
+        _any_field(rng, message if rng.random() < 0.6 else pick(rng, parts(message)))
+
+
+def _any_field(rng, message):
+    field = pick(rng, [*message.DESCRIPTOR.fields, None])
+    if field is None:
+        message.MergeFromString(UNKNOWN_FIELD)
+        return
+    message.ClearField(field.name)
+    if rng.random() < 0.15:
+        return
+    value = getattr(message, field.name)
+    if isinstance(value, tensor_pb2.Operand) and rng.random() < 0.6:
+        value.tensor.shape.extend(rng.integers(0, 4, rng.integers(3)))
+        _retype(rng, [value.tensor])
+    elif field.message_type:
+        value.SetInParent()
+        _any_field(rng, value)
+    elif hasattr(value, "extend"):
+        value.extend(pick(rng, _SCALARS[field.type]) for _ in range(pick(rng, (1, 2, 3, 33))))
+    else:
+        setattr(message, field.name, pick(rng, _SCALARS[field.type]))
+
+
+def _fill(tensor, elements):
+    """Gives ``tensor`` as many bytes as its shape and type call for, where that is few."""
+    size = math.prod(tensor.shape)
+    if tensor.dtype in tensors.DTYPES and 0 <= size <= 1 << 16:
+        with np.errstate(all="ignore"):
+            tensor.data = np.resize(elements, size).astype(tensors.DTYPES[tensor.dtype]).tobytes()
+
+
+def _extents(rng, found):
+    """Replaces an extent wherever it occurs, so that the shapes still agree with each other."""
+    extents = sorted({extent for tensor in found for extent in tensor.shape})
+    new = dict(zip(rng.permutation(extents), (pick(rng, (0, 0, 1, 5)),), strict=False))
+    if 0 in new.values() and rng.random() < 0.7:  # An empty tensor can claim any other extent.
+        new.setdefault(pick(rng, extents), pick(rng, _HUGE))
+    for tensor in found:
+        tensor.shape[:] = [new.get(extent, extent) for extent in tensor.shape]
+        _fill(tensor, [0, 1])
+
+
+def _retype(rng, found):
+    dtype = pick(rng, list(tensors.DTYPES))
+    for tensor in found if rng.random() < 0.3 else [pick(rng, found)]:
+        tensor.dtype = dtype
+        _fill(tensor, [1, 0])
+
+
+def _refill(rng, found):
+    _fill(pick(rng, found), rng.choice(_ELEMENTS, 3))
+
+
+def _reshape(rng, found):
+    ones = [1] * pick(rng, (1, 30, 31))
+    form = pick(
+        rng, (lambda s: s[1:], lambda s: s[::-1], lambda s: ones + s, lambda s: s + ones[:1])
+    )
+    for tensor in found if rng.random() < 0.5 else [pick(rng, found)]:
+        tensor.shape[:] = form(list(tensor.shape))
+        _fill(tensor, [0, 1])
+
+
+def as_stream(rng, name, request):
+    """The RPC that streams ``request``, and its messages, with chunks cut and mixed at random."""
+    method = METHODS["run" if name in OPS else name]
+    first = method.request(**{name if name in OPS else "header": request})
+    queues = []
+    for stream_id, tensor in enumerate(tensors_in(first), 7):
+        if data := tensor.data:
+            tensor.data, tensor.stream_id = b"", stream_id
+            cuts = sorted({0, *rng.integers(len(data), size=2), len(data)})
+            queues.append([(stream_id, data[a:b]) for a, b in pairwise(cuts)])
+    messages = [first]
+    while queues := [queue for queue in queues if queue]:
+        stream_id, data = pick(rng, queues).pop(0)
+        messages.append(method.request(chunk={"stream_id": stream_id, "data": data}))
+    return method, [message.SerializeToString() for message in messages]
+
+
+def broken_sequences(rng, method, messages):
+    """Variations of a valid stream that has chunks. The server must refuse every one."""
+
+    def chunk(stream_id, data):
+        return method.request(chunk={"stream_id": stream_id, "data": data}).SerializeToString()
+
+    header, at = messages[0], rng.integers(1, len(messages))
+    before, this, after = messages[:at], messages[at], messages[at + 1 :]
+    own = method.request.FromString(this).chunk
+    return {
+        "nothing": [],
+        "no header": messages[1:],
+        "no chunks": [header],
+        "a second header": [*before, header, this, *after],
+        "a missing chunk": [*before, *after],
+        "a surplus chunk": [*messages, this],
+        "a surplus byte": [*messages, chunk(own.stream_id, b"\0")],
+        "an unknown stream": [*before, chunk(pick(rng, (0, 99, 2**32 - 1)), own.data), *after],
+        "an empty chunk": [*before, chunk(own.stream_id, b""), this, *after],
+        "an empty message": [*before, b"", this, *after],
+        "a cut message": [*before, this[:-1], *after],
+        "an unknown field": [*before, this + UNKNOWN_FIELD, *after],
+        "no protobuf": [*before, b"\xff" * 9, *after],
+    }
