@@ -1,0 +1,189 @@
+"""cdist and cdist_grad."""
+
+import math
+
+import numpy as np
+
+from tests.benchmarks.data import gaussian, shifted
+from tests.benchmarks.workload import Workload, normwise, relative
+from tests.ops import distance_reference as reference
+
+# The rows of the first matrix that are checked.
+CHECKED = 4
+SCIPY_NAMES = {0: "hamming", 1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
+
+
+def label(op, p, shape):
+    *batch, rows, columns, features = shape
+    metric = p if isinstance(p, str) else f"p = {'infinity' if p == math.inf else p}"
+    pairs = f"{rows}²" if rows == columns else f"{rows} by {columns}"
+    return f"{op} {metric}, {''.join(f'{n} batches of ' for n in batch)}{pairs} × {features}"
+
+
+def options(p):
+    return {"metric": p} if isinstance(p, str) else {"p": p}
+
+
+def operands(shape, scale, draw=gaussian):
+    *batch, rows, columns, features = shape
+    return {"x": draw(*batch, rows * scale, features), "y": draw(*batch, columns, features, seed=1)}
+
+
+def first(array):
+    return array[(0,) * (array.ndim - 2)]
+
+
+def tensors(d, device, *names):
+    import torch
+
+    return (torch.from_numpy(getattr(d, name)).to(device) for name in names)
+
+
+def in_torch(x, y, p, **mode):
+    import torch
+
+    if p == "cosine":
+        x, y = (torch.nn.functional.normalize(rows, dim=-1) for rows in (x, y))
+        return 1 - x @ y.mT
+    return torch.cdist(x, y, p, **mode)
+
+
+def torch_cdist(p, device="cpu", **mode):
+    def peer(d):
+        x, y = tensors(d, device, "x", "y")
+        return lambda: in_torch(x, y, p, **mode)
+
+    return peer
+
+
+def torch_backward(p, device="cpu"):
+    """The backward pass alone. It is given the distances, which ours has to compute again."""
+
+    def peer(d):
+        import torch
+
+        x, y, grad = tensors(d, device, "x", "y", "grad")
+        result = in_torch(x.requires_grad_(), y.requires_grad_(), p)
+        return lambda: torch.autograd.grad(result, (x, y), grad, retain_graph=True)
+
+    return peer
+
+
+def scipy_cdist(p):
+    def peer(d):
+        from scipy.spatial.distance import cdist
+
+        name = p if isinstance(p, str) else SCIPY_NAMES.get(p, "minkowski")
+        extra = {"p": p} if name == "minkowski" else {}
+        # SciPy gives the share of coordinates that differ.
+        scale = d.x.shape[1] if p == 0 else 1
+        return lambda: cdist(d.x, d.y, name, **extra), lambda result: result * scale
+
+    return peer
+
+
+def faiss_cdist(p):
+    def peer(d):
+        import faiss
+
+        metric = {1: faiss.METRIC_L1, 2: faiss.METRIC_L2}[p]
+        # FAISS stops at the squares, and its time leaves out their roots.
+        root = (lambda squares: np.sqrt(abs(squares))) if p == 2 else np.asarray
+        return lambda: faiss.pairwise_distances(d.x, d.y, metric), root
+
+    return peer
+
+
+def cpu_peers(p, shape):
+    peers = {"PyTorch": torch_cdist(p)}
+    if len(shape) == 3 and math.prod(shape) < 2**30:  # Past that, SciPy takes too long to time.
+        peers["SciPy"] = scipy_cdist(p)
+    if len(shape) == 3 and p in (1, 2):
+        peers["FAISS"] = faiss_cdist(p)
+    return peers
+
+
+def cdist_row(p, shape, target=None, *, draw=gaussian, **fields):
+    *batch, rows, columns, features = shape
+    defaults = {
+        "name": label("cdist", p, shape) + ("" if draw is gaussian else f", {draw.__name__}"),
+        "peers": cpu_peers(p, shape),
+    }
+    return Workload(
+        section="Distances",
+        data=lambda scale: operands(shape, scale, draw),
+        ours=lambda ops, d: ops.cdist(d.x, d.y, **options(p)),
+        target=target,
+        reference=lambda d: reference.cdist(first(d.x)[:CHECKED], first(d.y), **options(p)),
+        sample=lambda result, d: first(result)[:CHECKED],
+        error=normwise if p == "cosine" else relative,
+        tolerance=1e-5,
+        reads=4 * math.prod(batch) * (rows + columns) * features,
+        writes=4 * math.prod(shape[:-1]),
+        flops=2 * math.prod(shape),
+        **defaults | fields,
+    )
+
+
+def grad_row(p, shape, target=None, *, on="process", **fields):
+    def data(scale):
+        *batch, rows, columns, _ = shape
+        return {**operands(shape, scale), "grad": gaussian(*batch, rows * scale, columns, seed=2)}
+
+    def exact(d):
+        x, y, grad = first(d.x), first(d.y), first(d.grad)
+        dx = reference.cdist_grad(x[:CHECKED], y, grad[:CHECKED], **options(p))[0]
+        return dx, reference.cdist_grad(x, y[:CHECKED], grad[:, :CHECKED], **options(p))[1]
+
+    return Workload(
+        name=label("cdist_grad", p, shape),
+        section="Distances",
+        data=data,
+        ours=lambda ops, d: ops.cdist_grad(d.x, d.y, d.grad, **options(p)),
+        on=on,
+        peers={"PyTorch": torch_backward(p, "cuda" if on == "gpu" else "cpu")},
+        target=target,
+        reference=exact,
+        sample=lambda result, d: (first(result[0])[:CHECKED], first(result[1])[:CHECKED]),
+        error=normwise,
+        tolerance=1e-5,
+        reads=4 * math.prod(shape[:-1]),
+        flops=4 * math.prod(shape),
+        **fields,
+    )
+
+
+def gpu_row(p, target, suffix="", **mode):
+    shape = (8192, 8192, 128)
+    peers = {"PyTorch": torch_cdist(p, "cuda", **mode)}
+    return cdist_row(
+        p, shape, target, on="gpu", peers=peers, name=label("cdist", p, shape) + suffix
+    )
+
+
+USUAL, SMALL, BATCHES = (2048, 2048, 128), (512, 512, 128), (20_000, 8, 8, 16)
+
+WORKLOADS = [
+    cdist_row(2, USUAL, 0.9, remote=True, grows=True, chart=True),
+    cdist_row(2, USUAL, draw=shifted),
+    cdist_row(2, (4096, 4096, 3), 3),
+    cdist_row(1, USUAL, 2, remote=True, chart=True),
+    cdist_row(math.inf, USUAL, 10, chart=True),
+    cdist_row(0, USUAL, 10),
+    cdist_row(3, SMALL, 20),
+    cdist_row(1.7, SMALL, 3),
+    cdist_row("cosine", USUAL),
+    cdist_row(1, (1001, 997, 37)),
+    cdist_row(2, (512, 512, 4096)),
+    cdist_row(2, (1, 50_000, 384)),
+    cdist_row(2, BATCHES),
+    grad_row(1, USUAL, 4, chart=True),
+    grad_row(2, USUAL, 1, remote=True, grows=True),
+    grad_row(1.7, SMALL),
+    grad_row("cosine", USUAL),
+    grad_row(2, BATCHES),
+    *(gpu_row(p, 10) for p in (0, 1, 1.7, 3, math.inf)),
+    gpu_row(2, 0.8),
+    gpu_row(2, 10, ", against the exact form", compute_mode="donot_use_mm_for_euclid_dist"),
+    *(grad_row(p, USUAL, on="gpu") for p in (1, 2)),
+]
