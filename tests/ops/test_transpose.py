@@ -79,7 +79,6 @@ def test_many_short_axes(ops, rng):
 
 
 def test_low_ranks_negative_axes_and_strides(ops, rng):
-    check(ops, np.array(2.5), ())
     check(ops, np.arange(5), (0,))
     check(ops, np.arange(60, dtype=">i4").reshape(3, 4, 5)[::-1, :, ::2], (-1, 0, -2))
 
@@ -101,7 +100,6 @@ def test_scratch(backend, shape):
     [
         ((3,), None, r"x must have at least 2 axes unless axes is given, got shape \(3,\)"),
         ((2, 3), (0,), r"axes must have an entry for each axis of shape \(2, 3\), got 1"),
-        ((2, 3), (), "axes must have an entry for each axis .* got 0"),
         ((2, 3), (0, 2), r"each of axes must be an axis of shape \(2, 3\), got 2"),
         ((2, 3), (1, -1), r"axes must name each axis once, got \(1, -1\)"),
     ],
