@@ -9,6 +9,9 @@ from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.bit_code.rows import dot, path_length, prefetch_row, weighted_sum
 from tensorwire_server.ops.bit_code.steps import Steps
 
+# Prefetching more rows in one go fills the CPU's queue of misses, and stalls the arithmetic.
+ROWS_AT_ONCE = 4
+
 
 def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:
     _simple_steps(labels, classes, steps.nodes, steps.bits)
@@ -102,6 +105,8 @@ def _add_dots(nodes: Array, weight: Array, x: Array, tmat: Array) -> None:
 def _add_rows(nodes: Array, weight: Array, tmat: Array, x: Array) -> None:
     for i in range(len(nodes)):
         start, length = i * nodes.shape[1], path_length(nodes, i)
-        for j in range(length):
-            prefetch_row(weight, nodes[min(i + 1, len(nodes) - 1), j])
-        weighted_sum((nodes, tmat, start, start + length), weight, x, i, True)
+        for first in range(0, length, ROWS_AT_ONCE):
+            last = min(first + ROWS_AT_ONCE, length)
+            for j in range(first, last):
+                prefetch_row(weight, nodes[min(i + 1, len(nodes) - 1), j])
+            weighted_sum((nodes, tmat, start + first, start + last), weight, x, i, True)

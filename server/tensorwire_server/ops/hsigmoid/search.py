@@ -25,8 +25,8 @@ CPU_BATCH = 8
 GPU_BATCH = 32
 # The pairs of a sample and a node that array code expands together.
 FRONTIER = 4096
-# Searches differ much in length, so threads take few at a time.
-CPU_SAMPLES = 64
+# The searches that a thread takes at a time. Their rows of x stay in the nearest cache.
+CPU_SAMPLES = 16
 # The fewest searches that gain by reading rows together.
 MIN_PARTY = 4
 # The state of the searches that a GPU runs at once.

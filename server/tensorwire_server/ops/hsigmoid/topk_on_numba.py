@@ -32,7 +32,7 @@ from tensorwire_server.ops.rules import FLOAT32, FLOAT64
 # The elements of work between two looks at whether the call was cancelled: some milliseconds.
 ROUND = 1 << 26
 # Searches join up after each has visited this share of the tree, which bounds the work repeated.
-LONE_SHARE = 1 / 16
+LONE_SHARE = 1 / 32
 
 # In float32 and in float64, and empty in the type that it lacks. That halves the kernels compiled.
 Bias: TypeAlias = tuple[Array, ...]
@@ -90,7 +90,7 @@ def _advance(
     labels: Array,
 ) -> None:
     """Takes each lone search on by about ``visits`` nodes."""
-    node_count, children, weight, bias, single = parameters
+    node_count, children, weight, (narrow, wide), single = parameters
     parents = np.zeros(CPU_BATCH, np.int64)
     logits, reached = np.zeros(CPU_BATCH), np.zeros((2, CPU_BATCH))
     for i in range(len(x)):
@@ -103,7 +103,8 @@ def _advance(
                 parents[count], reached[0, count] = nodes[i, height], scores[i, height]
                 count += not _ranks_below(_rounded(reached[0, count], single), best[i, 0])
             for at in range(count):
-                logits[at] = _logit(weight, bias, parents[at], x, i)
+                node = parents[at]
+                logits[at] = dot(weight, node, x, i) + (_entry(narrow, node) + _entry(wide, node))
             _branch(logits, reached, count)
             visited += count
 
@@ -141,15 +142,16 @@ def _sweep(
 
     A frame has a node and a count in ``tops``, and that many samples with their scores there.
     """
-    node_count, children, weight, bias, single = parameters
+    node_count, children, weight, (narrow, wide), single = parameters
     party = np.zeros(members.shape[1], np.int64)
     logits, reached = np.zeros(len(party)), np.zeros((2, len(party)))
     while height and visits > 0:
         height -= 1
         node, count = tops[height, 0], tops[height, 1]
+        bias = _entry(narrow, node) + _entry(wide, node)
         for at in range(count):
             party[at], reached[0, at] = members[height, at], scores[height, at]
-            logits[at] = _logit(weight, bias, node, x, party[at])
+            logits[at] = dot(weight, node, x, party[at]) + bias
         _branch(logits, reached, count)
         visits -= count
 
@@ -172,11 +174,9 @@ def _sweep(
 
 
 @inline
-def _logit(weight: Array, bias: Bias, node: int, x: Array, i: int) -> float:
-    narrow, wide = bias
-    logit: float = dot(weight, node, x, i)
-    logit += narrow[node] if len(narrow) else wide[node] if len(wide) else 0.0
-    return logit
+def _entry(vector: Array, at: int) -> float:
+    """0 for an empty vector. It has no branch, which would make Numba count references."""
+    return np.float64(simd.lane(simd.load_first(vector, at, len(vector), 1), 0))
 
 
 @inline
