@@ -2,6 +2,7 @@
 run with NumPy, CuPy and pytest alone."""
 
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -16,6 +17,15 @@ CUDA = ["emulated", "emulated-reversed", pytest.param("gpu", marks=pytest.mark.g
 
 def pytest_configure(config):
     sanitizers.restart(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI a skip would hide a missing tool, so only the want of a GPU may cause one."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
 
 
 @functools.cache

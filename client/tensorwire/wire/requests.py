@@ -100,6 +100,8 @@ class Request:
         if name == "k" and isinstance(value, int):  # Any k works, and no corpus has more rows.
             value = min(value, _INT64_MAX)
         repeated = getattr(getattr(message, name), "extend", None)
+        if repeated and value in ((), []):  # On the wire it would mean "unset".
+            raise self._refusal(name, "a list of at least one integer, or None", value)
         try:
             repeated(value) if repeated else setattr(message, name, value)
         except (TypeError, ValueError, OverflowError):

@@ -1,0 +1,49 @@
+# Each target sets up what it needs in .venv, from Python 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --timeout 900
+GENERATOR := .venv-generator
+
+.PHONY: demo test test-all lint bench generate clean
+
+demo: .venv/installed-demo  ## Exact search on real data, through a private server.
+	$(BIN)/python client/examples/search_digits.py
+
+test: .venv/installed-dev  ## Needs only Python and a C++ compiler.
+	$(PYTEST) -m "not slow"
+
+test-all: test test-slow  ## Also needs the tools that .ci/run installs.
+
+.PHONY: test-slow
+test-slow: .venv/installed-test-all $(GENERATOR)/installed
+	$(PYTEST) -m slow
+
+lint: .venv/installed-test-all  ## Needs buf.
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	buf lint protos
+
+bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn" picks some.
+	$(BIN)/python -m tests.benchmarks $(BENCH)
+
+generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto or an async method.
+	$(GENERATOR)/bin/python scripts/generate.py
+	$(BIN)/python scripts/derive_sync.py
+
+clean:
+	rm -rf .venv $(GENERATOR) build
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(GENERATOR)/installed: scripts/generator-requirements.txt
+	$(PYTHON) -m venv $(GENERATOR)
+	$(GENERATOR)/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,129 @@
+"""What a tensor argument may be, and how bad arguments are refused before anything is sent."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import tensorwire
+from tensorwire import InvalidArgumentError
+from tensorwire.arguments import WIRE_TYPES
+
+
+@pytest.fixture(scope="module")
+def client():
+    """No kernel matters here, so none is compiled."""
+    with tensorwire.local(backend="numpy") as client:
+        yield client
+
+
+@pytest.fixture
+def echo(client):
+    """Sends a tensor to the server and back."""
+    return lambda tensor: client.get(client.put("echo", tensor))
+
+
+def assert_same(actual, expected):
+    assert actual.dtype == expected.dtype.newbyteorder("=")
+    assert actual.flags.writeable
+    assert actual.flags.c_contiguous
+    np.testing.assert_array_equal(actual, expected, strict=False)
+    assert actual.shape == expected.shape
+
+
+@pytest.mark.parametrize("dtype", WIRE_TYPES)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5, 7), (1100, 1001), (1,) * 32])
+def test_every_type_and_size_makes_the_round_trip(echo, rng, dtype, shape):
+    array = np.asarray(rng.integers(0, 100, shape)).astype(dtype)
+    assert_same(echo(array), array)
+
+
+LAYOUTS = {
+    "transposed": lambda a: a.T,
+    "stepped": lambda a: a[::2, 1::3],
+    "reversed": lambda a: a[::-1, ::-1],
+    "column": lambda a: a.reshape(-1, 2)[:, 0],
+    "big-endian": lambda a: a.astype(">f8"),
+    "big-endian, stepped": lambda a: a.astype(">f8")[:, ::2],
+    "broadcast": lambda a: np.broadcast_to(a[0], a.shape),
+    "unaligned": lambda a: np.frombuffer(b"x" + a.tobytes(), a.dtype, offset=1),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rows", [6, 2000], ids=["one message", "streamed"])
+def test_any_layout(echo, rng, layout, rows):
+    array = LAYOUTS[layout](rng.standard_normal((rows, 500)))
+    assert_same(echo(array), array)
+
+
+def test_lists_memory_maps_and_dlpack(echo, tmp_path):
+    array = np.arange(6, dtype=np.float32).reshape(2, 3)
+    np.save(tmp_path / "a.npy", array)
+
+    class OnlyDLPack:
+        __dlpack__ = array.__dlpack__
+        __dlpack_device__ = array.__dlpack_device__
+
+    assert_same(echo(np.load(tmp_path / "a.npy", mmap_mode="r")), array)
+    assert_same(echo(OnlyDLPack()), array)
+    assert_same(echo(array.tolist()), array.astype(np.float64))
+
+
+def test_nan_payloads_and_negative_zero_survive(echo):
+    bits = np.array([0x7FC00001, 0xFFC12345, 0x80000000, 1], np.uint32)
+    np.testing.assert_array_equal(echo(bits.view(np.float32)).view(np.uint32), bits)
+
+
+ROWS = np.ones((2, 4))
+REFUSALS = [
+    (lambda c: c.cos_sim(ROWS * 1j, ROWS), "cos_sim: x must hold .* got complex128"),
+    (lambda c: c.cos_sim(ROWS, ["a", "b"]), "cos_sim: y must hold .* got <U1"),
+    (lambda c: c.cos_sim(ROWS, [{}]), "cos_sim: y must hold .* got object"),
+    (lambda c: c.cos_sim([[1], [1, 2]], ROWS), "cos_sim: x cannot be read as a tensor"),
+    (lambda c: c.cos_sim(np.ma.masked_equal(ROWS, 1), ROWS), "cos_sim: x has masked entries"),
+    (lambda c: c.cos_sim(None, ROWS), "cos_sim: x is required"),
+    (lambda c: c.cdist(ROWS, ROWS, metric="l7"), "cdist: metric must be one of .* got 'l7'"),
+    (lambda c: c.cdist(ROWS, ROWS, metric="euclidean", p=1), "cdist: p goes only with"),
+    (lambda c: c.cdist(ROWS, ROWS, p="two"), "cdist: p must be a number, got 'two'"),
+    (lambda c: c.cdist(ROWS, ROWS, compute_mode=3), "cdist: compute_mode .* got 3"),
+    (lambda c: c.knn(ROWS, ROWS, 1.5), "knn: k must be a 64-bit integer, got 1.5"),
+    (lambda c: c.knn(ROWS, ROWS, 0), "knn: k .* got 0"),
+    (lambda c: c.cos_sim_grad(ROWS, ROWS, [1, 1], wrt="z"), "wrt must be one of x, y, got 'z'"),
+    (lambda c: c.transpose(ROWS, axes=[0.5, 1]), "transpose: axes must be a list of integers"),
+    (lambda c: c.transpose(ROWS, axes=()), r"transpose: axes .* got \(\)"),
+    (lambda c: c.bit_code_sub([1], ROWS), "bit_code_sub: code must be a SimpleCode.* got list"),
+    (lambda c: c.put(7, ROWS), "put: name must be text, got 7"),
+    (lambda c: c.put("../up", ROWS), "put: a tensor's name must be .* got '../up'"),
+    (lambda c: c.get("x" * 100_000), "get: a tensor's name must be"),
+    (lambda c: c.info(timeout=-1), "info: timeout must be 0 or more seconds, got -1"),
+]
+
+
+@pytest.mark.parametrize(("call", "message"), REFUSALS, ids=[m for _, m in REFUSALS])
+def test_refusal_names_the_op_the_argument_and_the_value(client, call, message):
+    with pytest.raises(InvalidArgumentError, match=message) as refusal:
+        call(client)
+    assert isinstance(refusal.value, ValueError)
+
+
+def test_numpy_scalars_and_any_k_will_do(client):
+    corpus = np.arange(3.0)[:, None]
+    assert client.knn([0.0], corpus, np.int32(2), p=np.float32(1)).indices.tolist() == [0, 1]
+    assert client.knn([0.0], corpus, 10**30).indices.tolist() == [0, 1, 2]
+    assert client.quantize([1.0], dtype=np.int8).codes.dtype == np.int8
+
+
+def test_cross_warns_only_when_its_default_axis_differs_from_numpys(client):
+    square, tall = np.eye(3), np.ones((4, 3))
+    with pytest.warns(UserWarning, match=r"several axes of shape \(3, 3\)") as caught:
+        client.cross(square, square)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        client.cross(square, square, axis=0)
+        client.cross(tall, tall)
+
+
+def test_missing_name(client):
+    with pytest.raises(tensorwire.NotFoundError, match="knn: no tensor is stored as 'nothing'"):
+        client.knn(ROWS, "nothing", 1)
