@@ -97,6 +97,15 @@ def test_screens_keep_rows_that_tie_only_once_rounded(same_as_unscreened, rng, m
     same_as_unscreened(rng.standard_normal((2, 4)) + np.array([1e8, 0, 0, 0]), corpus, metric)
 
 
+@pytest.mark.parametrize("metric", PRODUCT_METRICS, ids=metric_id)
+def test_screens_allow_for_what_a_query_loses_to_its_codes(same_as_unscreened, rng, metric):
+    """The rows' codes are exact, and they differ only where the query's codes are 0."""
+    corpus = rng.integers(-1, 2, (300, 8)).astype(np.float32)
+    queries = rng.uniform(-1, 1, (2, 8)).astype(np.float32)
+    queries[:, 0] = 300
+    same_as_unscreened(queries, corpus, metric)
+
+
 @pytest.mark.parametrize(("queries", "rows", "features"), [(64, 162, 128), (65, 163, 129)])
 def test_tile_edges(cuda_ops, rng, queries, rows, features):
     """The first slab has 34 rows, so the second fills a tile, or just spills over."""
