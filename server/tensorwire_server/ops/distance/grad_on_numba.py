@@ -37,7 +37,7 @@ def add_slopes(
     elif metric.p != 1:
         distances = np.empty_like(weights)
         fill_tile(ctx, metric, x, y, distances)
-        in_range = _prepare(weights.reshape(-1), distances.reshape(-1), np.finfo(x.dtype).tiny)
+        in_range = _prepare(weights.reshape(-1), distances.reshape(-1), 1 / np.finfo(x.dtype).tiny)
         if p == 2 and in_range:
             weights /= distances
         elif metric.p != math.inf:
@@ -46,7 +46,7 @@ def add_slopes(
 
 
 @jit
-def _prepare(weights: Array, distances: Array, tiny: float) -> bool:
+def _prepare(weights: Array, distances: Array, huge: float) -> bool:
     """Takes the weight from pairs at distance 0, and gives NaN to those at distance NaN.
 
     Says whether every weight can be divided by its distance without leaving the float range.
@@ -60,7 +60,7 @@ def _prepare(weights: Array, distances: Array, tiny: float) -> bool:
         put(weights, at, left, weight)
         put(distances, at, left, distance)
         size = abs(weight)
-        extreme = (size < distance * tiny) | (size * tiny > distance)
+        extreme = (size * huge < distance) | (size > distance * huge)
         out_of_range |= simd.any_lane(extreme & (size > 0))
     return not out_of_range
 

@@ -62,12 +62,29 @@ class Product(Step):
 
 
 class Count(Step):
-    """It does not see NaN, which would nearly double its time. The caller looks for that."""
+    """The totals' bits are integers. Seeing NaN would double its time, so the caller does that."""
 
     @staticmethod
     @inline
     def add(total: Any, a: Any, b: Any, p: float) -> Any:
-        return total + simd.convert(a != b, total)
+        count = simd.to_bits(total)
+        return simd.bitcast(count + simd.convert(a != b, count), total)
+
+    @staticmethod
+    @inline
+    def merge(total: Any, other: Any) -> Any:
+        return simd.bitcast(simd.to_bits(total) + simd.to_bits(other), total)
+
+    @staticmethod
+    @inline
+    def fold(total: Any) -> Any:
+        count = simd.to_bits(total)
+        return simd.bitcast(simd.splat(simd.sum_lanes(count), count), total)
+
+    @staticmethod
+    @inline
+    def finish(total: Any, p: float) -> Any:
+        return simd.convert(simd.to_bits(total), total)
 
 
 class Absolute(Step):
