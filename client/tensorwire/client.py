@@ -44,6 +44,10 @@ class Client(SyncStore):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of whatever holds a client, such as a cloned estimator, shares the connection."""
+        return self
+
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 

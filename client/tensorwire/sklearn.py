@@ -1,0 +1,84 @@
+"""Exact neighbours for scikit-learn pipelines."""
+
+import functools
+from numbers import Integral
+from typing import Any, Literal, Self
+
+import numpy as np
+from scipy.sparse import csr_matrix
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from tensorwire.client import Client
+from tensorwire.errors import InvalidArgumentError
+from tensorwire.options import Metric, metric_fields
+from tensorwire.private_server import local
+from tensorwire.results import Neighbors
+
+__all__ = ["KNeighborsTransformer"]
+
+_FLOATS = [np.float64, np.float32]
+_private_server = functools.cache(local)
+
+
+class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Turns rows into the sparse graph of their exact nearest neighbours among the fitted rows.
+
+    It stands in for scikit-learn's class of this name, before an estimator that takes
+    ``metric="precomputed"``. As there, ``mode="distance"`` gives one neighbour more than
+    ``n_neighbors``, since a fitted row finds itself, and ``p`` applies to ``minkowski`` alone.
+
+    Without a ``client``, all transformers of a process share a private server. The fitted rows go
+    with each call, so nothing is left on the server. A pickle leaves the client and its token out.
+    """
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        mode: Literal["distance", "connectivity"] = "distance",
+        n_neighbors: int = 5,
+        metric: Metric = "minkowski",
+        p: float = 2,
+    ) -> None:
+        self.client = client
+        self.mode = mode
+        self.n_neighbors = n_neighbors
+        self.metric = metric
+        self.p = p
+
+    def fit(self, X: Any, y: Any = None) -> Self:  # noqa: N803
+        """Keeps ``X`` as the rows to search."""
+        if self.mode not in ("distance", "connectivity"):
+            raise InvalidArgumentError(f"mode must be distance or connectivity, got {self.mode!r}")
+        if not isinstance(self.n_neighbors, Integral) or self.n_neighbors < 1:
+            raise InvalidArgumentError(f"n_neighbors must be 1 or more, got {self.n_neighbors!r}")
+        metric_fields("KNeighborsTransformer", self.metric, None)
+        self._rows = validate_data(self, X, dtype=_FLOATS)
+        self.n_samples_fit_ = self._n_features_out = len(self._rows)
+        return self
+
+    def kneighbors(self, X: Any = None, n_neighbors: int | None = None) -> Neighbors:  # noqa: N803
+        """The neighbours of the rows of ``X``, or without it of each fitted row among the rest."""
+        check_is_fitted(self)
+        queries = None if X is None else validate_data(self, X, dtype=_FLOATS, reset=False)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        if k > self.n_samples_fit_ - (X is None):
+            raise InvalidArgumentError(
+                f"{k} neighbours need more fitted rows, got n_samples_fit = {self.n_samples_fit_}"
+            )
+        p = self.p if self.metric == "minkowski" else None
+        client = self.client or _private_server()
+        return client.knn(queries, self._rows, k, metric=self.metric, p=p)
+
+    def transform(self, X: Any) -> Any:  # noqa: N803
+        """A CSR matrix with a row for each of ``X``, and a column for each fitted row."""
+        k = self.n_neighbors + (self.mode == "distance")
+        distances, indices = self.kneighbors(X, k)
+        weights = distances if self.mode == "distance" else np.ones(indices.shape)
+        starts = np.arange(0, indices.size + 1, k)
+        shape = (len(indices), self.n_samples_fit_)
+        return csr_matrix((weights.ravel(), indices.ravel(), starts), shape, np.float64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "client": None}

@@ -1,0 +1,134 @@
+"""Ops as differentiable PyTorch functions. Each takes a client first.
+
+Any argument that is not a PyTorch tensor, such as the name of a stored one, is a constant.
+Results are on the device of the first tensor. There are no second derivatives.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from tensorwire.arguments import TensorLike
+from tensorwire.client import Client
+from tensorwire.codes import Code
+from tensorwire.options import Metric
+from tensorwire.results import Array, Grads
+
+__all__ = ["cdist", "cos_sim", "cross", "hsigmoid_loss"]
+
+Argument: TypeAlias = torch.Tensor | TensorLike
+# From the arguments, the result's gradient and which arguments need one, to each one's gradient.
+_Backward: TypeAlias = Callable[[Sequence[Any], torch.Tensor, Sequence[bool]], Sequence[Any]]
+
+
+def cos_sim(
+    client: Client, x: Argument, y: Argument, *, min_squared_norm: float = 1e-8
+) -> torch.Tensor:
+    """The ``similarity`` of `Client.cos_sim`."""
+
+    def forward(x: Any, y: Any) -> Array:
+        return client.cos_sim(x, y, min_squared_norm=min_squared_norm).similarity
+
+    return _apply(forward, _of_two(client.cos_sim_grad, min_squared_norm=min_squared_norm), x, y)
+
+
+def cdist(
+    client: Client,
+    x: Argument,
+    y: Argument,
+    *,
+    p: float | None = None,
+    metric: Metric = "minkowski",
+    compute_mode: int | None = None,
+) -> torch.Tensor:
+    """`Client.cdist`."""
+    forward = functools.partial(client.cdist, p=p, metric=metric, compute_mode=compute_mode)
+    return _apply(forward, _of_two(client.cdist_grad, p=p, metric=metric), x, y)
+
+
+def cross(client: Client, x: Argument, y: Argument, *, axis: int | None = None) -> torch.Tensor:
+    """`Client.cross`."""
+    forward = functools.partial(client.cross, axis=axis)
+    return _apply(forward, _of_two(client.cross_grad, axis=axis), x, y)
+
+
+def hsigmoid_loss(
+    client: Client,
+    x: Argument,
+    code: Code,
+    weight: Argument,
+    bias: Argument | None = None,
+    *,
+    sparse: bool = False,
+) -> torch.Tensor:
+    """`Client.hsigmoid_loss`. With ``sparse``, ``weight`` and ``bias`` get sparse gradients."""
+
+    def forward(x: Any, weight: Any, bias: Any) -> Array:
+        return client.hsigmoid_loss(x, code, weight, bias)
+
+    def backward(arguments: Sequence[Any], grad: torch.Tensor, needed: Sequence[bool]) -> list[Any]:
+        x, weight, bias = arguments
+        # Constant weights may be huge, and their sparse gradient is cheap to throw away.
+        as_rows = sparse or not any(needed[1:])
+        grads = client.hsigmoid_loss_grad(x, code, weight, bias, grad=grad, sparse=as_rows)
+
+        def spread(values: Any, like: Any) -> Any:
+            if grads.rows is None:
+                return values
+            if values.shape[0] != len(grads.rows):  # A bias of shape (1, nodes).
+                places = torch.from_numpy(grads.rows)
+                indices, values = torch.stack([torch.zeros_like(places), places]), values[0]
+            else:
+                indices = torch.from_numpy(grads.rows)[None]
+            return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=True)
+
+        dweight = spread(grads.dweight, weight) if needed[1] else None
+        return [grads.dx, dweight, spread(grads.dbias, bias) if needed[2] else None]
+
+    return _apply(forward, backward, x, weight, bias)
+
+
+def _of_two(gradients: Callable[..., Grads], **options: Any) -> _Backward:
+    """Asks only for the gradients that autograd needs."""
+
+    def backward(arguments: Sequence[Any], grad: torch.Tensor, needed: Sequence[bool]) -> Grads:
+        wrt = None if all(needed) else "x" if needed[0] else "y"
+        return gradients(*arguments, grad, wrt=wrt, **options)
+
+    return backward
+
+
+def _apply(forward: Callable[..., Array], backward: _Backward, *arguments: Any) -> torch.Tensor:
+    result: torch.Tensor = _Remote.apply(forward, backward, *arguments)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _on_host(arguments: Sequence[Any]) -> list[Any]:
+    return [each.cpu() if torch.is_tensor(each) else each for each in arguments]
+
+
+class _Remote(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: _Backward, *arguments: Any) -> torch.Tensor:
+        tensors = [each if torch.is_tensor(each) else None for each in arguments]
+        ctx.save_for_backward(*tensors)
+        ctx.constants = [None if torch.is_tensor(each) else each for each in arguments]
+        ctx.gradients = backward
+        device = next((tensor.device for tensor in tensors if tensor is not None), None)
+        return torch.as_tensor(forward(*_on_host(arguments)), device=device)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        pairs = zip(tensors, ctx.constants, strict=True)
+        arguments = [constant if tensor is None else tensor for tensor, constant in pairs]
+        gradients = ctx.gradients(_on_host(arguments), grad.cpu(), needed)
+        results = [
+            torch.as_tensor(gradient).to(tensor) if wanted else None
+            for gradient, tensor, wanted in zip(gradients, tensors, needed, strict=True)
+        ]
+        return (None, None, *results)

@@ -1,0 +1,65 @@
+"""`tensorwire.sklearn`, against scikit-learn's own transformer."""
+
+import pickle
+
+import numpy as np
+import pytest
+from sklearn import neighbors
+from sklearn.base import clone
+from sklearn.manifold import TSNE, Isomap
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+from tensorwire.sklearn import KNeighborsTransformer
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_estimator_checks():
+    results = check_estimator(KNeighborsTransformer())
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "connectivity"}, {"p": 1}, {"metric": "cosine", "n_neighbors": 1}]
+)
+def test_same_graph_as_scikit_learn(client, rng, options):
+    rows, queries = rng.standard_normal((200, 6)), rng.standard_normal((30, 6))
+    ours = KNeighborsTransformer(client, **options).fit(rows)
+    theirs = neighbors.KNeighborsTransformer(**options).fit(rows)
+    for x in (rows, queries):
+        graph, expected = ours.transform(x), theirs.transform(x)
+        np.testing.assert_array_equal(graph.indices, expected.indices)
+        np.testing.assert_allclose(graph.toarray(), expected.toarray(), atol=1e-12)
+    np.testing.assert_array_equal(ours.kneighbors().indices, theirs.kneighbors()[1])
+
+
+@pytest.mark.parametrize(
+    "embedding",
+    [
+        Isomap(n_neighbors=10, metric="precomputed", eigen_solver="dense"),
+        TSNE(metric="precomputed", perplexity=5, init="random", random_state=0, max_iter=250),
+    ],
+    ids=["Isomap", "t-SNE"],
+)
+def test_same_embedding_in_a_pipeline(client, rng, embedding):
+    rows = rng.standard_normal((80, 5))
+    ours, theirs = (
+        clone(make_pipeline(graph, embedding)).fit_transform(rows)
+        for graph in (
+            KNeighborsTransformer(client, n_neighbors=17),
+            neighbors.KNeighborsTransformer(n_neighbors=17),
+        )
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_a_clone_shares_the_client_and_a_pickle_leaves_it_out(client):
+    transformer = KNeighborsTransformer(client)
+    assert clone(transformer).client is client
+    assert pickle.loads(pickle.dumps(transformer)).client is None
+    assert transformer.client is client
+
+
+def test_too_few_fitted_rows(client):
+    with pytest.raises(ValueError, match=r"6 neighbours need more fitted rows, got .* 5"):
+        KNeighborsTransformer(client).fit_transform(np.eye(5))

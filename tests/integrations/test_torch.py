@@ -1,0 +1,85 @@
+"""`tensorwire.torch`, against a real server."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+import tensorwire
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def torch():
+    """Imported late, since `make test` collects this file without PyTorch."""
+    module = importlib.import_module("torch")
+    importlib.import_module("tensorwire.torch")
+    return module
+
+
+@pytest.fixture
+def leaves(torch, rng):
+    return lambda *shapes: [
+        torch.tensor(rng.standard_normal(s), requires_grad=True) for s in shapes
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "options"),
+    [
+        ("cos_sim", [(4, 5), (4, 5)], {}),
+        ("cos_sim", [(2, 3, 5), (5,)], {"min_squared_norm": 0}),
+        ("cross", [(3, 4), (3, 4)], {}),
+        ("cross", [(3, 2, 3), (3, 2, 3)], {"axis": -1}),
+        *(("cdist", [(2, 3, 4), (5, 4)], {"p": p}) for p in (0.5, 1, 2, 3, float("inf"))),
+        *(("cdist", [(3, 4), (5, 4)], {"metric": m}) for m in ("sqeuclidean", "cosine", "neg_dot")),
+    ],
+)
+def test_gradcheck(client, torch, leaves, op, shapes, options):
+    function = getattr(tensorwire.torch, op)
+    assert torch.autograd.gradcheck(lambda x, y: function(client, x, y, **options), leaves(*shapes))
+
+
+@pytest.mark.parametrize("bias", [[], [(5,)], [(5, 1)], [(1, 5)]])
+def test_hsigmoid_gradcheck_and_sparse_gradients(client, torch, leaves, bias):
+    code = tensorwire.SimpleCode(torch.tensor([0, 5, 5, 1]), 6)
+    inputs = leaves((4, 3), (5, 3), *bias)
+
+    def loss(x, *parameters, sparse=False):
+        return tensorwire.torch.hsigmoid_loss(client, x, code, *parameters, sparse=sparse)
+
+    assert torch.autograd.gradcheck(loss, inputs)
+    dense = torch.autograd.grad(loss(*inputs).sum(), inputs)
+    sparse = torch.autograd.grad(loss(*inputs, sparse=True).sum(), inputs)
+    assert [grad.is_sparse for grad in sparse] == [False] + [True] * (len(inputs) - 1)
+    for ours, expected in zip(sparse, dense, strict=True):
+        torch.testing.assert_close(ours.to_dense(), expected)
+
+
+def test_stored_and_plain_arguments_are_constants(client, torch, leaves):
+    x, y = leaves((3, 4), (5, 4))
+    expected = torch.autograd.grad(torch.cdist(x, y).sum(), (x, y))
+    stored = client.put("torch-y", y)
+    tensorwire.torch.cdist(client, x, stored).sum().backward()
+    tensorwire.torch.cdist(client, x.detach().numpy(), y).sum().backward()
+    torch.testing.assert_close((x.grad, y.grad), expected)
+    code = tensorwire.SimpleCode([0, 3, 5], 6)
+    assert torch.autograd.gradcheck(
+        lambda x: tensorwire.torch.hsigmoid_loss(client, x, code, stored), [x]
+    )
+    client.delete(stored)
+
+
+def test_bfloat16_is_widened_and_gets_its_own_type_back(client, torch):
+    x = torch.tensor([[3.0, 4.0]], dtype=torch.bfloat16, requires_grad=True)
+    distance = tensorwire.torch.cdist(client, x, np.zeros((1, 2), np.float32))
+    assert (distance.dtype, distance.item()) == (torch.float32, 5)
+    distance.sum().backward()
+    torch.testing.assert_close(x.grad, torch.tensor([[0.6, 0.8]], dtype=torch.bfloat16))
+
+
+def test_the_distance_that_the_readme_says_pytorch_gets_wrong(client, torch):
+    points = np.float32([[500_000 + 3 * i, 4_200_000 + 4 * i] for i in range(30)])
+    assert client.cdist(points, points)[0, 1] == 5
+    assert torch.cdist(torch.from_numpy(points), torch.from_numpy(points))[0, 1] != 5
