@@ -1,0 +1,118 @@
+"""The transport, over loopback TCP for every contender, and the start of a private server."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+from tests.benchmarks import wire_peers
+from tests.benchmarks.data import gaussian
+from tests.benchmarks.workload import Workload, absolute
+
+SECTION = "The wire and start-up"
+LARGE_VALUES = 64 << 20
+# Flight is fastest with batches of about this many float32 values.
+FLIGHT_BATCH = 1 << 18
+STRIDE = 4099
+
+FIRST_ANSWER = """
+import numpy, tensorwire
+with tensorwire.local() as client:
+    print(client.cos_sim(numpy.float32([3, 4]), numpy.float32([4, 3])).similarity)
+"""
+
+
+def over_tcp(ops, d):
+    """`local` uses a Unix socket, which the peers do not get."""
+    from tests.support.servers import Server
+
+    with Server(backend="numba") as server, server.client() as d.client:
+        d.client.put("x", d.x)
+        yield
+
+
+def flight(direction):
+    def peer(d):
+        import pyarrow
+        from pyarrow import flight
+
+        table = pyarrow.table({"x": d.x})
+        with wire_peers.running("flight") as address, flight.connect(f"grpc://{address}") as client:
+
+            def upload():
+                writer, _ = client.do_put(flight.FlightDescriptor.for_path("x"), table.schema)
+                with writer:
+                    writer.write_table(table, max_chunksize=FLIGHT_BATCH)
+
+            def download():
+                return client.do_get(flight.Ticket(b"x")).read_all()
+
+            upload()
+            # Flight is spared the copy into one array, which our time includes.
+            yield {"up": upload, "down": download}[direction], lambda _: download()["x"].to_numpy()
+
+    return peer
+
+
+def bare_grpcio(d):
+    import grpc
+
+    with wire_peers.running("echo") as address, grpc.insecure_channel(address) as channel:
+        call = channel.unary_unary("/Bare/Echo")
+        yield lambda: np.frombuffer(call(d.x.tobytes()), np.float32)
+
+
+def transfer(name, direction, ours):
+    return Workload(
+        name=f"{name}, 256 MiB",
+        section=SECTION,
+        data=lambda scale: {"x": gaussian(LARGE_VALUES)},
+        on="server",
+        prepare=over_tcp,
+        ours=ours,
+        peers={"Arrow Flight": flight(direction)},
+        target=0.7,
+        reference=lambda d: d.x[::STRIDE],
+        sample=lambda result, d: (result() if callable(result) else result)[::STRIDE],
+        error=absolute,
+        tolerance=0,
+    )
+
+
+def upload(ops, d):
+    stored = d.client.put("x", d.x)
+    return lambda: d.client.get(stored)  # Called only to check the result.
+
+
+def first_answer(ops, d):
+    run = subprocess.run([sys.executable, "-c", FIRST_ANSWER], capture_output=True, check=True)
+    return np.array([float(run.stdout)])
+
+
+WORKLOADS = [
+    transfer("upload", "up", upload),
+    transfer("download", "down", lambda ops, d: d.client.get("x")),
+    Workload(
+        name="small call: transpose, 3 KiB each way",
+        section=SECTION,
+        data=lambda scale: {"x": gaussian(1, 768)},
+        on="server",
+        prepare=over_tcp,
+        ours=lambda ops, d: d.client.transpose(d.x),
+        peers={"bare grpcio echo": bare_grpcio},
+        target=0.5,
+        reference=lambda d: d.x.ravel(),
+        sample=lambda result, d: result.ravel(),
+        error=absolute,
+        tolerance=0,
+    ),
+    Workload(
+        name="a new Python process to the first answer of local(), warm cache",
+        section=SECTION,
+        data=lambda scale: {},
+        ours=first_answer,
+        target_seconds=2,
+        reference=lambda d: np.array([24 / 25]),
+        tolerance=1e-6,
+    ),
+]
