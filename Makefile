@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --timeout 900
+NUMBA_KERNELS := tests/ops tests/test_simd.py -m "not slow" -k "not (numpy or emulated or server or gpu)"
 GENERATOR := .venv-generator
 
 .PHONY: demo test test-all lint bench generate clean
@@ -17,6 +18,8 @@ test-all: test test-slow  ## Also needs the tools that .ci/run installs.
 .PHONY: test-slow
 test-slow: .venv/installed-test-all $(GENERATOR)/installed
 	$(PYTEST) -m slow
+	NUMBA_BOUNDSCHECK=1 $(PYTEST) $(NUMBA_KERNELS)
+	NUMBA_CPU_NAME=generic $(PYTEST) $(NUMBA_KERNELS)
 
 lint: .venv/installed-test-all  ## Needs buf.
 	$(BIN)/ruff check
