@@ -1,7 +1,8 @@
 """Runs ``dask ...``, or else ``tensorwire-server ...``, with nothing aimed beyond 127.0.0.1.
 
-A worker with ``WORKER_FOLDER`` makes the file ``busy`` there when it computes, and waits while
-there is a file ``hold``. Its cuda back end is the emulator.
+A worker with ``WORKER_FOLDER`` makes the file ``busy`` there when it computes, waits while
+there is a file ``hold``, and loses its device if there is ``broken``.
+Its cuda back end is the emulator.
 """
 
 import os
@@ -22,7 +23,7 @@ def refuse_other_hosts(event, arguments):
 
 
 def steer(folder):
-    from tensorwire_server.backends.backend import Backend
+    from tensorwire_server.backends.backend import Backend, BackendBrokenError
     from tensorwire_server.engine.selection import CANDIDATES
 
     class Steered(Backend):
@@ -31,6 +32,8 @@ def steer(folder):
             (folder / "busy").touch()
             while (folder / "hold").exists():
                 time.sleep(0.01)
+            if (folder / "broken").exists():
+                raise BackendBrokenError("an illegal access")
             yield
 
     def emulated(threads):

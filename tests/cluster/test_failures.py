@@ -56,8 +56,9 @@ def test_the_cluster_comes_and_goes(cluster, rng):
 
     search_while_killing(second, second)
     assert "a search lost part of the cluster" in client.server.log
-    first.kill()
+    (first.folder / "broken").touch()
     search()
+    assert first.process.wait() == 1
     with refused(UnavailableError, "has no workers"):
         search_while_killing(third, third)
 

@@ -93,13 +93,13 @@ class _Search:
     def answer(self, block: slice) -> Found:
         file, spec, question = self._corpus.file, self._corpus.spec, self._question
         rows, count = spec.shape[0], block.stop - block.start
-        queries = range(rows) if question.queries is None else question.queries
+        queries = (range(rows) if question.queries is None else question.queries)[block]
 
         def errand(shards: list[range]) -> Errand:
             return Errand(
                 source=Source(file.path, file.layout, rows, file.modified_ns),
                 shards={s: Filter.of(s, question.mask, question.exclude) for s in shards},
-                queries=queries[block],
+                queries=queries,
                 metric=question.metric,
                 k=self._k,
                 radius=self._radius,

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import threading
+import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import dask
 from distributed import Future, KilledWorker
-from distributed.client import ClosedClientError
 
-from tensorwire.errors import UnavailableError
+from tensorwire.errors import TensorwireError, UnavailableError
+from tensorwire_server.backends.context import CallCancelledError
 from tensorwire_server.backends.operand import Spec
 from tensorwire_server.cluster.errand import Errand
 from tensorwire_server.cluster.link import Link, Members
@@ -33,7 +35,7 @@ class _WorkerLostError(Exception):
     """A worker's tasks are pinned to it, so without it they would wait for ever."""
 
 
-_LOSSES = (_WorkerLostError, KilledWorker, CancelledError, ClosedClientError, OSError)
+_LOSSES = (_WorkerLostError, KilledWorker, CancelledError, OSError)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,12 @@ class Dispatcher:
             members = await self._members(round_.check)
             try:
                 return await self._attempt(round_, members)
-            except _LOSSES as error:
+            except (TensorwireError, CallCancelledError):
+                raise
+            except Exception as error:
+                # A client that has lost its scheduler fails in many ways.
+                if members.client.status == "running" and not isinstance(error, _LOSSES):
+                    raise
                 log.warning("a search lost part of the cluster: %r", error)
             self._link.doubt()
         raise UnavailableError(f"the cluster failed {MAX_ATTEMPTS} times during this search")
@@ -114,11 +121,7 @@ class Dispatcher:
             return waiting.result()
 
         try:
-            for worker, (holding, shards) in self._place(round_, members).items():
-                if shards[0].start < round_.spec.shape[0]:
-                    tasks[worker] = client.submit(
-                        Holding.search, holding, round_.errand(shards), workers=worker, pure=False
-                    )
+            tasks = self._submit(round_, members)
             futures = list(tasks.values())
             if round_.answer_bytes is None:
                 await watching(asyncio.gather(*(future.exception() for future in futures)))
@@ -134,9 +137,23 @@ class Dispatcher:
             raise CancelledError
         return [answer for answer in answers if answer is not None]
 
-    def _place(
-        self, round_: Round, members: Members
-    ) -> dict[str, tuple["Future[Holding]", list[range]]]:
+    def _submit(self, round_: Round, members: Members) -> dict[str, "Future[Found | None]"]:
+        """A task on each worker that has rows of this version."""
+        held = self._place(round_, members)
+        shards = held.placement.shards()
+        workers = [worker for worker in shards if shards[worker][0].start < round_.spec.shape[0]]
+        pinned = {f"search-{uuid.uuid4().hex}": worker for worker in workers}
+        # As one graph, which costs the scheduler far less than one for each worker.
+        with dask.annotate(workers=pinned.get):
+            futures = members.client.map(
+                Holding.search,
+                [held.holdings[worker] for worker in workers],
+                [round_.errand(shards[worker]) for worker in workers],
+                key=list(pinned),
+            )
+        return dict(zip(workers, futures, strict=True))
+
+    def _place(self, round_: Round, members: Members) -> _Held:
         held = self._held.setdefault(round_.tensor, _Held())
         held.placement = held.placement.adapted(round_.spec, members.workers)
         shards = held.placement.shards()
@@ -151,7 +168,7 @@ class Dispatcher:
             held.holdings[worker] = members.client.submit(
                 Holding, self._equip, workers=worker, pure=False
             )
-        return {worker: (held.holdings[worker], shards[worker]) for worker in shards}
+        return held
 
 
 async def _checking(task: "asyncio.Task[T]", check: Callable[[], None]) -> T:

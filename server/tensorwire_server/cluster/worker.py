@@ -1,6 +1,8 @@
 """What runs on a Dask worker: it loads its shards, keeps them, and runs the usual ops on them."""
 
 import functools
+import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Collection
@@ -11,7 +13,7 @@ import numpy as np
 from distributed import get_worker
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.backends.backend import Backend
+from tensorwire_server.backends.backend import Backend, BackendBrokenError
 from tensorwire_server.backends.context import CallCancelledError, Context
 from tensorwire_server.backends.memory import Budget, Claim
 from tensorwire_server.backends.operand import Array, Operand, Spec
@@ -21,6 +23,8 @@ from tensorwire_server.ops import direct, registry
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store import files, npy
 from tensorwire_server.store.attachments import Attachments
+
+log = logging.getLogger(__name__)
 
 # Starts a back end and its budgets, given the threads and perhaps a memory limit.
 Equip: TypeAlias = Callable[[int, int | None], tuple[Backend, list[Budget]]]
@@ -124,6 +128,9 @@ class Holding:
             return _Search(equipment, errand, lambda: task.state == "cancelled").run(shards)
         except CallCancelledError:
             return None
+        except BackendBrokenError:
+            log.exception("the device has failed; leaving this worker's rows to the others")
+            os._exit(1)
         except TensorwireError as error:
             refusal = type(error)(f"the worker {worker.address}: {error}", error.reason)
         raise refusal  # Outside the handler, since Dask keeps an error and all its frames.
