@@ -91,7 +91,8 @@ class Absolute(Step):
     @staticmethod
     @inline
     def add(total: Any, a: Any, b: Any, p: float) -> Any:
-        return total + abs(a - b)
+        # p is 1. This is an addition, on the multiply-add units, which would otherwise stand idle.
+        return simd.fma(abs(a - b), p, total)
 
     @staticmethod
     @inline

@@ -119,7 +119,6 @@ def differences(ctx: Context, x: Array, y: Array) -> Iterator[tuple[Tile, Array]
 def norms(metric: Metric, difference: Array) -> Array:
     """The metric of differences that lie along the last axis."""
     size, p = np.abs(difference), metric.p
-    result: Array
     if metric.name == "sqeuclidean":
         result = np.square(size, out=size).sum(-1, np.float64)
     elif p == 0:
@@ -135,8 +134,8 @@ def norms(metric: Metric, difference: Array) -> Array:
         scale = np.where((largest > 0) & (largest < np.inf), largest, 1)
         size /= scale
         size **= size.dtype.type(p)
-        result = size.sum(-1, np.float64) ** (1 / p) * scale[..., 0]
-    return result
+        result = np.power(size.sum(-1, np.float64), 1 / p) * scale[..., 0]
+    return np.asarray(result)
 
 
 def _from_differences(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
