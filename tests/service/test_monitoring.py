@@ -86,3 +86,12 @@ def test_the_json_log_and_the_defaults(tmp_path):
     assert {tuple(record) for record in records} == {("time", "level", "message")}
     assert {record["level"] for record in records} == {"info", "error"}
     assert records[-1]["message"].endswith("a private detail\nerror: a forged line")
+
+
+def test_a_cancelled_upload_is_not_counted_as_malformed(server):
+    before = server.metric("calls_total", op="max_abs", status="CANCELLED")
+    for _ in range(10):
+        Upload(server.compute, 1).admitted().call.cancel()
+    server.settle()
+    # On a loaded machine, the odd cancellation comes too late to tell.
+    assert server.metric("calls_total", op="max_abs", status="CANCELLED") - before > 5

@@ -21,6 +21,9 @@ from tensorwire_server.settings import Settings
 _TENSOR_OVERHEAD = 384
 # A streamed reply cannot split `values`, so they must fit what any client accepts by default.
 _USUAL_MESSAGE_BYTES = 4 << 20
+# A cancelled upload first looks like one that ended short. Waiting this long for the cancellation
+# keeps it from being counted as a malformed request.
+_CANCELLATION_LAG_SECONDS = 0.005
 
 
 class Call(Decoded):
@@ -128,6 +131,8 @@ class StreamedCall(Call):
         assembler = chunks.Assembler({key: item.host for key, item in self.streamed.items()})
         async for stream_id, data in self._chunks():
             assembler.add(stream_id, data)
+        if assembler.received < assembler.total:
+            await asyncio.sleep(_CANCELLATION_LAG_SECONDS)
         assembler.finish()
 
     async def receive_pieces(self) -> AsyncIterator[bytes | memoryview]:
