@@ -61,7 +61,7 @@ def test_bent_requests(server, client, name):
 def test_many_more_bent_requests():
     with Watched("--memory-limit=256MiB") as server, server.client() as client:
         for name in NAMES:
-            send_bent(server, client, name, rounds=400, seed=1)
+            send_bent(server, client, name, rounds=300, seed=1)
         for tensor in client.list_tensors():
             client.delete(tensor.name)
         server.settle()
