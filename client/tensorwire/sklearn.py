@@ -13,7 +13,7 @@ from tensorwire.client import Client
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.options import Metric, metric_fields
 from tensorwire.private_server import local
-from tensorwire.results import Neighbors
+from tensorwire.results import Floats, Neighbors
 
 __all__ = ["KNeighborsTransformer"]
 
@@ -31,6 +31,9 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     Without a ``client``, all transformers of a process share a private server. The fitted rows go
     with each call, so nothing is left on the server. A pickle leaves the client and its token out.
     """
+
+    n_samples_fit_: int
+    _rows: Floats
 
     def __init__(
         self,
