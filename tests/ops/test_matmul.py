@@ -47,6 +47,7 @@ def check_quantized(ops, x, y, codes, flags=(False, False), alpha=0.3):
         quantize=codes,
     )
     assert_array_equal(result, np.asarray(expected, np.float32), strict=True)
+    assert_array_equal(np.signbit(result), np.signbit(expected))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -189,6 +190,14 @@ def test_quantized_sums_past_what_float64_holds():
     y = np.concatenate([x[: half + 1], -x[half + 1 :]])
     result = InProcess(Backend("numba", 1)).matmul(x, y, quantize="int16")
     assert result == np.float32(32767.0**-2)
+
+
+@pytest.mark.parametrize("codes", CODES)
+@pytest.mark.parametrize("depth", [1, 2, 40])
+def test_a_quantized_sum_of_zero_has_no_sign_of_its_own(ops, codes, depth):
+    x, y = np.repeat([[0.0], [1.0]], depth, axis=1), np.full((depth, 40), -1.0)
+    for alpha in (1, -1):
+        check_quantized(ops, x, y, codes, alpha=alpha)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-21, 1e-40])

@@ -13,7 +13,7 @@ from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.jit import inline, jit
 from tensorwire_server.backends.operand import Array, DType
 from tensorwire_server.backends.vector import Definition, Vector, call, primitive
-from tensorwire_server.ops.matrix.product_on_numpy import product
+from tensorwire_server.ops.matrix.codes_on_numpy import through_floats
 
 # A block of sums is 4 rows by 2 vectors of 8 lanes: half of the registers.
 ROWS, LANES = 4, 8
@@ -31,7 +31,7 @@ def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | No
     (rows, depth), columns = x.shape[-2:], y.shape[-1]
     pays = min(rows, depth, columns) >= MIN_SIDE and rows * depth * columns >= MIN_WORK
     if not (pays and "avx2" in simd.FEATURES):
-        return product(ctx, x, y, dtype, out)
+        return through_floats(ctx, x, y, dtype, out)
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     left, right = _padded(x, ROWS, 2), _padded(y, 2, 2 * LANES)
     sums = np.zeros((*batch, left.shape[-2], right.shape[-1]))

@@ -12,4 +12,10 @@ def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | No
 
     ``out`` is None, since the sums are not the result yet.
     """
-    return product(ctx, x, y, dtype, out)
+    return through_floats(ctx, x, y, dtype, out)
+
+
+def through_floats(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+    sums = product(ctx, x, y, dtype, out)
+    sums += 0.0  # Zero times a negative code is -0, which some routines keep and integers lack.
+    return sums
