@@ -112,6 +112,14 @@ def test_the_paths_of_a_simple_code_are_the_same_tree(ops, rng):
     np.testing.assert_allclose(np.exp(by_paths.log_probs).sum(axis=1), 1, rtol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["simple", "huffman"])
+def test_same_bits_with_any_threads(cpu_ops, rng, kind):
+    """The threads decide which searches share a tile, and so which of them join up."""
+    shape, (x, weight, bias) = make_tree(rng, kind, 300), model(rng, 13, 300, 21, 0.1, F64)
+    alone = InProcess(Backend(cpu_ops.backend.name, threads=1))
+    np.testing.assert_equal(*(o.hsigmoid_topk(x, shape, weight, bias, 9) for o in (alone, cpu_ops)))
+
+
 def test_no_samples(ops):
     assert ops.hsigmoid_topk(np.ones((0, 2)), 4, np.ones((3, 2)), k=9).labels.shape == (0, 4)
 
@@ -142,6 +150,23 @@ def test_long_searches_that_join_up_give_the_same_bits(rng, monkeypatch, kind):
 def test_a_search_that_prunes_nothing_stays_in_its_scratch(cpu_ops, rng, k):
     x, weight, bias = model(rng, 24, 2000, 8, 1e-3)
     check(Traced(cpu_ops.backend), x, 2000, weight, bias, k)
+
+
+def test_a_long_path_without_branches_stays_in_its_scratch():
+    depth = 100_000
+    paths = Paths(np.arange(depth)[None], np.zeros((1, depth), bool))
+    ops, x, weight = Traced(Backend("numba", 1)), np.ones((16, 1)), np.zeros((depth, 1))
+    np.testing.assert_allclose(ops.hsigmoid_topk(x, paths, weight).log_probs, -depth * np.log(2))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_a_tree_without_parameters_needs_no_search(ops, dtype):
+    x = np.empty((2, 0), dtype)
+    for classes in (2, 5, 8, 11):
+        check(ops, x, classes, np.empty((classes - 1, 0), dtype), None, 7, dtype)
+    result = ops.hsigmoid_topk(x, 2**50 - 1, np.empty((2**50, 0), dtype), k=2)
+    assert result.labels.tolist() == [[0, 1]] * 2
+    np.testing.assert_allclose(result.log_probs, np.log([[2.0**-49, 2.0**-50]] * 2))
 
 
 def plan_for_a_vast_tree(bias):

@@ -1,6 +1,7 @@
 """The hierarchical sigmoid's ops. A step with logit ``u`` takes bit 1 with chance sigmoid(u)."""
 
 import functools
+import math
 
 from tensorwire.arguments import Fields
 from tensorwire.errors import InvalidArgumentError
@@ -12,7 +13,7 @@ from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
 from tensorwire_server.ops.bit_code.steps import by_samples
 from tensorwire_server.ops.hsigmoid import on_numpy, topk_on_numpy
 from tensorwire_server.ops.hsigmoid.search import Model, SearchSize
-from tensorwire_server.ops.hsigmoid.tree import parse_tree
+from tensorwire_server.ops.hsigmoid.tree import CompleteTree, parse_tree
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, converted_bytes, float_type
@@ -110,7 +111,11 @@ def hsigmoid_topk(
 
     def run(ctx: Context) -> Outputs:
         tree, result = source.load(ctx), {name: ctx.empty(spec) for name, spec in outputs.items()}
-        if size.samples:
+        if not size.samples:
+            return result
+        if isinstance(source, CompleteTree) and not features and bias is None:
+            _shallowest(ctx, size, *result.values())
+        else:
             biases = None if bias is None else ctx.load(bias).ravel()
             model = Model(tree, ctx.load(weight), biases)
             topk_on_numpy.likeliest(ctx, size, model, ctx.load(x), *result.values())
@@ -126,6 +131,16 @@ def hsigmoid_topk(
         gpu_scratch=size.gpu_scratch + widened,
         work=size.samples * source.classes * (features + 1) + source.classes * source.depth,
     )
+
+
+def _shallowest(ctx: Context, size: SearchSize, log_probs: Array, labels: Array) -> None:
+    """The answer for a complete tree without parameters, where each step has a chance of a half.
+
+    A search would visit every node, and an empty weight can stand for any number of them.
+    """
+    labels[...] = lowest = ctx.xp.arange(size.k)
+    short = lowest < (1 << size.depth) - size.classes
+    log_probs[...] = ctx.xp.where(short, size.depth - 1, size.depth) * -math.log(2)
 
 
 def _check_bias(bias: Operand | None, weight: Operand) -> None:

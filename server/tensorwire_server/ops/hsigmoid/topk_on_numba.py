@@ -67,7 +67,8 @@ def search(
         _, _, _, best, found = searches
         floors = best[:, 0].copy()
         searches.heights[party], best[party], found[party] = 0, np.nan, NO_CLASS
-        frames = (size.depth + 1, len(party) + CPU_BATCH)
+        # Besides the next subtree, at most one waits at each depth, and each holds a class.
+        frames = (min(size.depth, size.classes) + 1, len(party) + CPU_BATCH)
         tops, members = np.zeros((frames[0], 2), np.int64), np.zeros(frames, np.int64)
         tops[0], members[0, : len(party)] = (root, len(party)), party
         stack, height = (tops, members, np.zeros(frames)), 1
