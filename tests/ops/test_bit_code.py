@@ -5,8 +5,8 @@ import pytest
 
 from tensorwire import ClassCode, CustomCode, InvalidArgumentError, Paths, SimpleCode
 from tensorwire_server.backends.backend import Backend
-from tensorwire_server.ops import direct
-from tensorwire_server.ops.bit_code import steps
+from tensorwire_server.ops import direct, registry
+from tensorwire_server.ops.bit_code import plans, steps
 from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
 from tests.ops import bit_code_reference as reference
 from tests.ops.bit_code_reference import KINDS, assert_close, random_code
@@ -173,6 +173,39 @@ def test_same_bits_with_any_threads_and_within_the_planned_scratch(cpu_ops, rng)
     arrays = tmat, vec, weight.astype(np.float16), x
     alone = run_all(InProcess(Backend(cpu_ops.backend.name, threads=1)), code, *arrays)
     np.testing.assert_equal(run_all(Traced(cpu_ops.backend), code, *arrays), alone)
+
+
+def planned(op, code, **shapes):
+    """The plan alone: the zeros are never touched."""
+    fields = {name: np.zeros(shape, F32) for name, shape in shapes.items()}
+    return registry.plan(op, direct.with_operands(fields | {"code": code}))
+
+
+def test_a_sparse_result_is_not_planned_as_a_row_for_every_step():
+    op, shapes = "bit_code_mul_grad_weight_sparse", {"tmat": (100_000, 20), "x": (100_000, 256)}
+    tables = dict.fromkeys(Paths._fields, np.zeros((100_000, 20), np.int8))
+    assert planned(op, {"custom": tables}, **shapes).output_bytes <= 128 << 20
+    few_classes = {name: table[:10] for name, table in tables.items()}
+    code = {"by_class": {"labels": np.zeros(100_000, np.int8), "paths": few_classes}}
+    assert planned(op, code, **shapes).outputs["rows"].shape == (200,)
+
+
+def test_a_sparse_result_claims_the_rows_beyond_its_plan(cpu_ops, monkeypatch):
+    row_bytes = 8 + 5 * 4
+    monkeypatch.setattr(plans, "PLANNED_SPARSE_BYTES", 3 * row_bytes)
+    for nodes, claimed in [(2, 0), (7, 4)]:
+        table = np.arange(9)[:, None] % nodes
+        rows, _ = cpu_ops.bit_code_mul_grad_weight_sparse(
+            CustomCode(table, table), np.ones((9, 1), F32), np.ones((9, 5), F32)
+        )
+        assert (len(rows), cpu_ops.reserved) == (nodes, claimed * row_bytes)
+
+
+def test_copying_a_large_weight_counts_as_work():
+    """Or else the call would hold up the lane of small ones."""
+    code = {"simple": {"labels": np.array([0]), "num_classes": 2}}
+    plan = planned("bit_code_mul_grad_weight", code, tmat=(1, 1), weight=(10**6, 16), x=(1, 16))
+    assert plan.work >= 16 * 10**6
 
 
 TABLE = np.array([[1, 0], [0, -1]])

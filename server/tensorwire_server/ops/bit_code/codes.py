@@ -87,6 +87,9 @@ class Tabled(Code):
         self.bits = bits
         self.labels = labels
 
+    def most_touched(self, nodes: int) -> int:
+        return super().most_touched(min(nodes, self.table.size))
+
     def steps(self, ctx: Context, nodes: int = ANY_NODE) -> Steps:
         if self.labels is not None:
             check_range("labels", self.labels.host, self.table.shape[0])

@@ -8,12 +8,16 @@ from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.operand import Operand, Spec
 from tensorwire_server.ops.bit_code import by_node_on_numpy as by_node
 from tensorwire_server.ops.bit_code import on_numpy
-from tensorwire_server.ops.bit_code.codes import ANY_NODE, Code, Simple, parse_code, vector_length
+from tensorwire_server.ops.bit_code.codes import Code, Simple, parse_code, vector_length
 from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
 from tensorwire_server.ops.bit_code.steps import by_samples, copy_as
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, converted_bytes, float_type
+
+# Without a weight, shapes may allow a row for every step, where a few nodes are shared by all.
+# So a sparse result is planned up to this size, and claims the rest once its rows are counted.
+PLANNED_SPARSE_BYTES = 128 << 20
 
 
 @op
@@ -111,17 +115,20 @@ def bit_code_mul_grad_weight(code: Fields, tmat: Operand, weight: Operand, x: Op
 @op
 def bit_code_mul_grad_weight_sparse(code: Fields, tmat: Operand, x: Operand) -> Plan:
     paths, dtype = _parse(code, tmat), float_type(tmat, x)
-    features, touched = feature_count(x, None, paths), paths.most_touched(ANY_NODE)
+    features = feature_count(x, None, paths)
+    row_bytes = INT64.itemsize + features * dtype.itemsize
+    planned = paths.most_touched(PLANNED_SPARSE_BYTES // row_bytes)
 
     def run(ctx: Context) -> Outputs:
         terms = by_node.sort_by_node(ctx, paths.steps(ctx), ctx.load(tmat), dtype)
         rows, terms = by_node.compact(ctx, terms)
+        ctx.reserve(max(len(rows) - planned, 0) * row_bytes)
         return {
             "rows": rows,
             "values": by_node.sum_terms(ctx, terms, ctx.load(x, dtype), len(rows)),
         }
 
-    outputs = {"rows": Spec((touched,), INT64), "values": Spec((touched, features), dtype)}
+    outputs = {"rows": Spec((planned,), INT64), "values": Spec((planned, features), dtype)}
     scratch = by_node.by_node_scratch(paths.size, features, dtype) + converted_bytes(dtype, x)
     return plan_along(paths, dtype, outputs, run, features, scratch)
 

@@ -7,8 +7,9 @@ from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.operand import DType, Spec
 from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
 from tensorwire_server.ops.bit_code.codes import Code
-from tensorwire_server.ops.bit_code.steps import CPU_TILE, GPU_COPIED_TILE, STEP_COST, TILE_COPIES
+from tensorwire_server.ops.bit_code.steps import CPU_TILE, STEP_COST, TILE_COPIES
 from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.streaming import GPU_COPIED_TILE
 
 
 def feature_count(x: Spec, weight: Spec | None = None, code: Code | None = None) -> int:
@@ -51,5 +52,6 @@ def plan_along(
         scratch=code.scratch + scratch,
         thread_scratch=tile_bytes(CPU_TILE),
         gpu_scratch=tile_bytes(GPU_COPIED_TILE),
-        work=code.size * cost,
+        # A few samples may still copy or clear a whole weight.
+        work=code.size * cost + sum(spec.size for spec in outputs.values()),
     )

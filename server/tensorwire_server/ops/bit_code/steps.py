@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.operand import Array, DType, Spec
+from tensorwire_server.ops.streaming import GPU_COPIED_TILE
 
 # Work is counted in elements. A step costs its row's features, and this much for itself.
 STEP_COST = 16
@@ -12,9 +13,8 @@ STEP_COST = 16
 CPU_TILE = 1 << 20
 # Less than this is done about as soon as a second thread has woken.
 SHARED_FROM = 4 * CPU_TILE
-# Enough to fill a GPU, or as much as its scratch allows where a tile's operands are copied.
+# Enough to fill a GPU, where nothing is copied.
 GPU_TILE = 1 << 26
-GPU_COPIED_TILE = 1 << 22
 # The most copies of a tile's elements that any back end holds at once.
 TILE_COPIES = 4
 
