@@ -122,6 +122,14 @@ def test_huge_and_tiny_rows(ops, rng, dtype, exponents, min_squared_norm, width)
         check(ops, x, other, np.ones(len(x)), dtype, min_squared_norm, exact)
 
 
+@pytest.mark.parametrize(("dtype", "reach", "edge"), [(np.float32, 15, 9), (np.float64, 140, 75)])
+def test_huge_and_tiny_grad(ops, dtype, reach, edge):
+    """Rows just short of being rescaled leave it the least room."""
+    scales = 10.0 ** np.array([-edge, -edge, edge, edge])[:, None]
+    x, y = ((scales * row).astype(dtype) for row in ([0.9, 0.5], [0.5, 0.9]))
+    check(ops, x, y, 10.0 ** np.array([-reach, reach] * 2), dtype, 0, exact)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_ends_of_the_range(ops, dtype):
     largest = np.finfo(dtype).max
