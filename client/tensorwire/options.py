@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -51,9 +51,12 @@ def check_compute_mode(compute_mode: int | None) -> None:
         )
 
 
-def type_name(dtype: Any) -> Any:
-    """Lets ``np.int8`` stand for ``"int8"``."""
-    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+def code_type(op: str, name: str, dtype: Any) -> Any:
+    """Lets ``np.int8`` stand for ``"int8"``. The wire's own check would suggest every type."""
+    word = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+    if word not in (None, *get_args(CodeType)):
+        raise InvalidArgumentError(f"{op}: {name} must be int16 or int8, got {word!r}")
+    return word
 
 
 def warn_if_axis_is_ambiguous(op: str, axis: int | None, *tensors: TensorLike) -> None:

@@ -215,7 +215,7 @@ class SyncOps(ABC):
             "quantize",
             timeout,
             x=Input(x),
-            dtype=options.type_name(dtype),
+            dtype=options.code_type("quantize", "dtype", dtype),
             max_abs=Input(max_abs),
             channel_axis=channel_axis,
         )
@@ -271,7 +271,7 @@ class SyncOps(ABC):
             alpha=alpha,
             flatten_x=flatten_x,
             flatten_y=flatten_y,
-            quantize=options.type_name(quantize),
+            quantize=options.code_type("matmul", "quantize", quantize),
         )
 
     def bit_code_paths(
