@@ -10,7 +10,7 @@ import tensorwire
 from tensorwire import DeadlineExceededError, ResourceExhaustedError, UnavailableError
 from tests.cluster.harness import LAUNCHER
 from tests.service.harness import refused_start
-from tests.store.harness import assert_same, assert_search, refused, whole_numbers
+from tests.store.harness import assert_same, assert_search, refused, serving, whole_numbers
 from tests.support.servers import eventually
 
 pytestmark = pytest.mark.slow
@@ -117,3 +117,14 @@ def test_bad_settings_are_refused_at_start(tmp_path):
     for address in ("127.0.0.1:1", "tcp://127.0.0.1", "tcp://127.0.0.1:99999"):
         message = refused_start("--cluster", address, "--data-dir", tmp_path, module=LAUNCHER)
         assert "must be tcp://HOST:PORT" in message
+
+
+def test_only_a_cluster_needs_dask(tmp_path):
+    for package in ("dask", "distributed"):
+        (tmp_path / f"{package}.py").write_text("raise ImportError('not installed')")
+    flags = "--data-dir", tmp_path / "data"
+    with serving(*flags, env={"PYTHONPATH": str(tmp_path)}) as client:
+        client.put("t", [[1.0], [0.0]], persistent=True)
+        assert client.knn([0.0], "t", 1).indices == 1
+    message = refused_start("--cluster=tcp://127.0.0.1:1", *flags, PYTHONPATH=str(tmp_path))
+    assert "needs the extra [dask]" in message
