@@ -134,6 +134,14 @@ def test_only_doubtful_entries_are_redone(rng, monkeypatch):
     assert doubts[on_cuda.DIRECT] == 64
 
 
+@pytest.mark.parametrize(
+    ("distance", "weight"), [(3e38, 1e-30), (3e38, 3e38), (2e-38, 1e-30), (2e-38, 3e38)]
+)
+def test_a_euclidean_slope_is_its_weight_at_any_distance(cuda_ops, distance, weight):
+    dx, _ = cuda_ops.cdist_grad(*np.float32([distance, 0, weight]).reshape(3, 1, 1), wrt="x")
+    np.testing.assert_allclose(dx, [[weight]], rtol=1e-6)
+
+
 def test_long_sums_of_slopes(cuda_ops, monkeypatch):
     monkeypatch.setattr(grad_on_cuda, "ENOUGH_BLOCKS", 1)
     x, y = np.float32([[0.1]]), np.zeros((20_000, 1), np.float32)

@@ -29,13 +29,14 @@ template <typename T> DEVICE T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 // p = 2, or without distances its square.
 struct LinearSlope {
     static constexpr bool LONG = false;
-    // Weight over distance might leave the range, so each factor gets the root of the distance.
+    // Weight over distance might leave the range, but a gap over its distance is at most 1. The few
+    // distances with no normal reciprocal hand a power of two to the weight.
     template <typename T> static DEVICE Link<T> link(T weight, const T* distance) {
         if (!distance) return {weight, 2};
         const Link<T> pair = UsesDistance::link(weight, distance);
-        if (isinf(pair.scale)) return {pair.weight, 0};
-        const T scale = rsqrt(pair.scale);
-        return {pair.weight / (pair.scale * scale), scale};
+        constexpr T LEAST = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+        const T shift = pair.scale < LEAST ? T(0x1p52) : pair.scale > 1 / LEAST ? T(0.25) : T(1);
+        return {pair.weight * shift, 1 / (pair.scale * shift)};
     }
     template <typename T> static DEVICE T add(T sum, T own, T other, Link<T> pair, T p) {
         return fma((own - other) * pair.scale, pair.weight, sum);
