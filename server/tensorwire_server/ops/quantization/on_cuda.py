@@ -29,7 +29,7 @@ SOURCE = Source(
     INFINITY_BITS=INFINITY,
     LEAST_NORMAL=LEAST_NORMAL,
 )
-NARROW = Kernel(SOURCE, "narrow")
+TO_FLOAT32 = Kernel(SOURCE, "to_float32", (np.uint16, np.uint64))
 RUN_MAXIMA = Kernel(SOURCE, "run_maxima")
 COLUMN_MAXIMA = Kernel(SOURCE, "column_maxima")
 ENCODE = Kernel(SOURCE, "encode", (np.int16, np.int8))
@@ -37,11 +37,12 @@ DECODE = Kernel(SOURCE, "decode", (np.int16, np.int8))
 
 
 def as_float32(ctx: Context, x: Array) -> Array:
-    if x.dtype != np.float64:  # No other type rounds to a subnormal number.
+    if x.dtype not in (np.float16, np.float64):  # No NaN or subnormal number is converted.
         return x.astype(np.float32, copy=False)
-    out: Array = ctx.xp.empty(x.shape, np.float32)
-    NARROW(ctx, blocks(x.size, THREADS * PACK), THREADS, x, x.size, out)
-    return out
+    bits = x.view(f"u{x.itemsize}")
+    out: Array = ctx.xp.empty(x.shape, np.uint32)
+    TO_FLOAT32[bits.dtype](ctx, blocks(x.size, THREADS * PACK), THREADS, bits, x.size, out)
+    return out.view(np.float32)
 
 
 def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lock) -> None:

@@ -18,13 +18,22 @@ DEVICE float narrowed(double value) {
     return __uint_as_float(sign | u32(rint(fabs(value) * 0x1p149)));
 }
 
-__global__ void __launch_bounds__(THREADS) narrow(const double* __restrict__ x, i64 size, float* out) {
+// A conversion need not keep the sign of a NaN, which decides its code. So values come as bits.
+DEVICE float value_of(u16 bits) { return f16{bits}; }
+DEVICE float value_of(u64 bits) { return narrowed(__longlong_as_double(bits)); }
+
+template <typename Bits>
+__global__ void __launch_bounds__(THREADS)
+    to_float32(const Bits* __restrict__ x, i64 size, u32* out) {
     const i64 at = grid_thread() * 4;
     if (at >= size) return;
-    const Pack<double, 4> values = load_up_to<double, 4>(x + at, size - at);
-    Pack<float> results;
+    const Pack<Bits, 4> values = load_up_to<Bits, 4>(x + at, size - at);
+    Pack<u32> results;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) results[i] = narrowed(values[i]);
+    for (int i = 0; i < 4; ++i) {
+        const u32 sign = values[i] >> (8 * sizeof(Bits) - 1) ? SIGN : 0;
+        results[i] = sign | magnitude_of(value_of(values[i]));
+    }
     store_up_to(out + at, size - at, results);
 }
 
