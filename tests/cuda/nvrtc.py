@@ -16,8 +16,8 @@ from tensorwire_server.ops import cuda_kernels
 
 ROOT = Path(tensorwire_server.__file__).parent
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
-# CuPy always adds -ftz.
-OPTIONS = (*COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v")
+ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
+OPTIONS = (*COMPILE_OPTIONS, *ADDED_BY_CUPY, "--ptxas-options=-v")
 
 
 class Resources(NamedTuple):

@@ -16,7 +16,7 @@ PASS_ON = Kernel(SOURCE, "pass_on")
 READ_SHARED = Kernel(SOURCE, "read_shared")
 LOAD_WIDE = Kernel(SOURCE, "load_wide")
 COLLECTIVES = Kernel(SOURCE, "collectives")
-WIDEN = Kernel(SOURCE, "widen", [np.float16, np.int8])
+WIDEN = Kernel(SOURCE, "widen", [np.float16, np.int8, np.float32])
 
 
 def context(target):
@@ -63,6 +63,18 @@ def test_every_narrow_value_widens_exactly(any_ctx, dtype, offset):
     WIDEN[dtype](any_ctx, blocks(out.size, 4 * THREADS), THREADS, device, out, out.size)
     np.testing.assert_array_equal(any_ctx.backend.to_host(out), x[offset:])
     assert packed(16, device) == (offset == 0)
+
+
+@pytest.mark.parametrize(
+    "target", ["emulated-reversed", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_kernels_flush_subnormal_numbers(target):
+    ctx, x = context(target), np.float32([2.0**-127, 2.0**-126])
+    with ctx.backend.running():
+        out = ctx.xp.empty(2, np.float64)
+        WIDEN[x.dtype](ctx, 1, THREADS, ctx.backend.to_device(x), out, 2)
+        assert ctx.backend.to_host(out).tolist() == [0, 2.0**-126]
+    assert x.tolist() == [2.0**-127, 2.0**-126]
 
 
 @pytest.mark.parametrize(("step", "caught_by"), [(1, "emulated"), (-1, "emulated-reversed")])

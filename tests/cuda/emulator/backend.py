@@ -25,7 +25,7 @@ class KernelFaultError(AssertionError):
 
 
 class EmulatedBackend(CudaBackend):
-    """``reverse`` turns round the order of blocks, warps and lanes."""
+    """``reverse`` turns round the order of blocks, warps and lanes, and flushes subnormals."""
 
     def __init__(self, reverse):
         # One poison reads as NaN and -1, which a comparison may let by, and the other as huge.

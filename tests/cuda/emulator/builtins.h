@@ -130,7 +130,11 @@ inline int __float_as_int(float x) { return bits_as<int>(x); }
 inline unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return bits_as<double>(x); }
 inline long long __double_as_longlong(double x) { return bits_as<long long>(x); }
-inline float half_bits_to_float(unsigned short bits) { return bits_as<_Float16>(bits); }
+
+// A GPU need not keep the sign of a NaN.
+inline float half_bits_to_float(unsigned short bits) {
+    return (bits & 0x7fff) > 0x7c00 ? __int_as_float(0x7fffffff) : bits_as<_Float16>(bits);
+}
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }

@@ -152,6 +152,22 @@ bool run_block() {
     return true;
 }
 
+// Flushes subnormal numbers to zero while it lives. A GPU does that to float32 alone, and a CPU
+// cannot spare float64, so only the reversed order does it.
+struct Flushing {
+#ifdef __aarch64__
+    static constexpr unsigned BITS = 1 << 24;
+    const unsigned before = __builtin_aarch64_get_fpcr();
+    static void set(unsigned mode) { __builtin_aarch64_set_fpcr(mode); }
+#else
+    static constexpr unsigned BITS = 1 << 15 | 1 << 6;  // Results, and operands.
+    const unsigned before = __builtin_ia32_stmxcsr();
+    static void set(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+#endif
+    Flushing() { set(reversed ? before | BITS : before); }
+    ~Flushing() { set(before); }
+};
+
 Dim3 unravel(unsigned long long i, Dim3 extent) {
     return {unsigned(i % extent.x), unsigned(i / extent.x % extent.y),
             unsigned(i / extent.x / extent.y)};
@@ -194,6 +210,7 @@ extern "C" const char* emulator_launch(void (*entry)(void**), void** given, cons
     }
     kernel = entry, arguments = given, gridDim = *grid, blockDim = *block;
     reversed = in_reverse, emulator_poison = poison;
+    const Flushing flushing;
     threads = block->x * block->y * block->z;
     for (int thread = 0; thread < threads; ++thread) fibers[thread].index = unravel(thread, *block);
     const unsigned long long count = 1ull * grid->x * grid->y * grid->z;
