@@ -91,7 +91,9 @@ class Source:
             for name, value in self._constants.items()
         ]
         common = read(Path(__file__).with_name("common.cuh"))
-        return "\n".join([common, *constants, *map(read, self.paths)])
+        text = "\n".join([common, *constants, *map(read, self.paths)])
+        # CuPy writes it to a file in the locale's encoding, which may lack a comment's symbols.
+        return text.encode("ascii", "replace").decode()
 
 
 class Kernel:
