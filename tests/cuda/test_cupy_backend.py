@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,7 +13,12 @@ import pytest
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.backends.backend import BackendBrokenError
-from tensorwire_server.ops import cuda_kernels
+from tensorwire_server.backends.context import Context
+from tensorwire_server.backends.memory import Budget
+from tensorwire_server.backends.operand import Operand
+from tensorwire_server.ops import cuda_kernels, direct
+from tensorwire_server.ops.hsigmoid.tree import TabledTree
+from tensorwire_server.store.attachments import Attachments
 from tests.cuda import lazy_cupy
 from tests.cuda.backends import cuda_backend
 from tests.cuda.test_emulator import COPY
@@ -94,6 +100,37 @@ def test_concurrent_calls_have_streams_of_their_own_and_later_calls_reuse_them(l
         first, second = stream_of_a_call(), pool.submit(stream_of_a_call).result()
     assert first is not second
     assert stream_of_a_call() is first
+
+
+def stored(array):
+    operand = Operand.of(array)
+    operand.stored, operand.attachments = "name", Attachments(Budget(1 << 20))
+    return operand
+
+
+def test_a_deleted_tensor_outlives_the_work_that_reads_it(lazy):
+    """Its memory goes back on the stream that took it, which does not wait for this call's."""
+    operand, alive = stored(np.arange(9)), []
+    with direct.running(ctx := Context(lazy, 1)):
+        memory = weakref.ref(ctx.load(operand).base)
+        queue(lazy, lambda: alive.append(memory() is not None))
+        operand.attachments.close()
+    assert alive == [True]
+    assert memory() is None
+
+
+def test_what_other_calls_can_see_has_arrived(lazy):
+    """Their streams do not wait for this call's."""
+    paths = {"path_table": stored(np.array([[0], [0]])), "path_code": stored(np.array([[1], [0]]))}
+    with direct.running(ctx := Context(lazy, 1)):
+        assert TabledTree(paths, 1).load(ctx).children.tolist() == [1, 0]
+
+
+def test_cupy_is_given_ascii(lazy):
+    """It writes the source to a file, in the locale's encoding."""
+    for variant in cuda_kernels.variants():
+        lazy.compile(variant)
+    assert all(call.kwargs["code"].isascii() for call in lazy.xp.RawModule.call_args_list)
 
 
 def test_warming_compiles_every_kernel(lazy, monkeypatch):

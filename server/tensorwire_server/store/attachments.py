@@ -52,6 +52,7 @@ class Attachments:
                 return None
             if entry.attachment is None:
                 entry.attachment = recipe.allocate(ctx, tensor, entry.capacity)
+                ctx.backend.synchronize()
             if entry.stale is not None or entry.filled < len(tensor):
                 self._update(ctx, entry, tensor)
             attachment: A = entry.attachment
@@ -102,6 +103,8 @@ class Attachments:
             budget.evictable.pop(entry.claim, None)
             budget.evictable[entry.claim] = lambda: self._drop(recipe)
             ctx.cleanup.enter_context(entry.claim.retain())
+            # A GPU may still be reading the arrays when the op has let go of them.
+            ctx.cleanup.callback(lambda: entry)
             return entry
 
     def _update(self, ctx: Context, entry: _Entry, tensor: Array) -> None:

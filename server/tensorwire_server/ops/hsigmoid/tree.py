@@ -146,7 +146,9 @@ def _derive(ctx: Context, table: Operand, bits: Operand, nodes: int) -> Tree:
             first, second = (_name_vertex(vertex, nodes) for vertex in vertices)
             raise _not_a_tree(f"both {first} and {second} are {_name_edge(edge)}")
     assert root is not None
-    return Tree(root, nodes, ctx.backend.to_device(children))
+    tree = Tree(root, nodes, ctx.backend.to_device(children))
+    ctx.backend.synchronize()  # Other calls may use a kept tree at once.
+    return tree
 
 
 def _assign(mapping: Array, keys: Array, values: Array) -> tuple[int, int, int] | None:
