@@ -6,6 +6,8 @@ import math
 import numpy as np
 import pytest
 
+pytest.importorskip("numba")  # The GPU tests are collected without it.
+
 from tensorwire_server.backends.backend import Backend
 from tensorwire_server.backends.operand import Spec
 from tensorwire_server.ops.search import (

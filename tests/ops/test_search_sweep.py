@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+pytest.importorskip("numba")  # The GPU tests are collected without it.
+
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.backends.backend import Backend
 from tensorwire_server.backends.context import CallCancelledError, Context

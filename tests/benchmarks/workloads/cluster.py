@@ -8,11 +8,12 @@ from pathlib import Path
 from tests.benchmarks.data import gaussian
 from tests.benchmarks.workload import Workload
 from tests.benchmarks.workloads.search import CHECKED, FEATURES, ROWS, K, exact_distances
-from tests.cluster.harness import Cluster
 
 
 @contextmanager
 def sharded_search(d, workers):
+    from tests.cluster.harness import Cluster
+
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
         cluster.start_scheduler()
         cluster.start_workers(workers, "numba")
