@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from tensorwire import InvalidArgumentError
 from tensorwire_server.backends.backend import Backend
+from tensorwire_server.ops import direct
 from tests.ops import quantization_reference as reference
 from tests.support.in_process import Traced
 
@@ -97,6 +98,13 @@ def test_halves_round_to_even(ops, dtype):
     assert codes.tolist() == [-2, -2, 0, 0, 2, 2, 126, 126]
 
 
+@pytest.mark.parametrize("stored_as", [np.float16, np.float64])
+def test_a_converted_nan_keeps_its_sign(ops, stored_as):
+    x = np.copysign([np.nan, np.nan, 2.0**-24, 0, 1], [1, -1, -1, -1, -1]).astype(stored_as)
+    assert ops.quantize(x, dtype="int8").codes.tolist() == [127, -127, 0, 0, -127]
+    check(ops, x, "int16", 0)
+
+
 def test_float64_is_rounded_first(ops):
     x = np.array([1e300, -1e-300, 2.0**-150, 1.5 * 2.0**-149, -1e-40, 2.0**-126 * (1 - 1e-9)])
     expected = np.array([np.inf, 0, 0, 2.0**-148, 1e-40, 2.0**-126], np.float32)
@@ -146,6 +154,7 @@ def test_scratch(backend, stored_as, axis):
     [
         ("max_abs", {"channel_axis": 2}, r"channel_axis must be an axis of shape \(4, 3\), got 2"),
         ("quantize", {"dtype": "int32"}, "dtype must be int16 or int8, got 'int32'"),
+        ("quantize", {"dtype": "short"}, "dtype must be int16 or int8, got 'short'"),
         ("quantize", {"max_abs": [1, 2]}, r"max_abs must have shape \(\), got \(2,\)"),
         (
             "quantize",
@@ -158,3 +167,8 @@ def test_scratch(backend, stored_as, axis):
 def test_refusals(ops, op, arguments, message):
     with pytest.raises(InvalidArgumentError, match=f"{op}: {message}"):
         getattr(ops, op)(np.ones((4, 3)), **arguments)
+
+
+def test_refuses_a_code_type_from_another_client():
+    with pytest.raises(InvalidArgumentError, match="dtype must be int16 or int8, got 'int32'"):
+        direct.call(Backend("numpy", 1), "quantize", {"x": np.ones(1), "dtype": "int32"})
