@@ -37,7 +37,7 @@ class Server:
 
     def __init__(self, *flags, listen="127.0.0.1:0", backend="numpy", env=None, **popen):
         self.process = subprocess.Popen(
-            server_command("--listen", listen, "--backend", backend, *flags, module=self.module),
+            self.command(listen, backend, flags),
             env=clean_environment(**(env or {})),
             stderr=subprocess.PIPE,
             text=True,
@@ -53,6 +53,9 @@ class Server:
         except BaseException:
             self.kill()
             raise
+
+    def command(self, listen, backend, flags):
+        return server_command("--listen", listen, "--backend", backend, *flags, module=self.module)
 
     def _read_log(self):
         with self.process.stderr as stream:
