@@ -1,9 +1,11 @@
 # Each target sets up what it needs in .venv, from Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --timeout 900
+PYTEST_FLAGS := -n auto --maxprocesses 4 --timeout 900
+PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 NUMBA_KERNELS := tests/ops tests/test_simd.py -m "not slow" -k "not (numpy or emulated or server or gpu)"
 GENERATOR := .venv-generator
+OLDEST := .venv-oldest
 
 .PHONY: demo test test-all lint bench generate clean
 
@@ -13,7 +15,7 @@ demo: .venv/installed-demo  ## Exact search on real data, through a private serv
 test: .venv/installed-dev  ## Needs only Python and a C++ compiler.
 	$(PYTEST) -m "not slow"
 
-test-all: test test-slow  ## Also needs the tools that .ci/run installs.
+test-all: test test-slow test-oldest  ## Also needs the tools that .ci/run installs.
 
 .PHONY: test-slow
 test-slow: .venv/installed-test-all $(GENERATOR)/installed
@@ -21,12 +23,22 @@ test-slow: .venv/installed-test-all $(GENERATOR)/installed
 	NUMBA_BOUNDSCHECK=1 $(PYTEST) $(NUMBA_KERNELS)
 	NUMBA_CPU_NAME=generic $(PYTEST) $(NUMBA_KERNELS)
 
+.PHONY: test-oldest
+test-oldest: $(OLDEST)/installed  ## `make test` with each dependency at its floor. Python 3.11 or 3.12.
+	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) -m "not slow"
+
 lint: .venv/installed-test-all  ## Needs buf.
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	buf lint protos
+	buf breaking protos --against protos/baseline.binpb
+
+.PHONY: baseline
+baseline:  ## After adding to the protos, so that `make lint` guards the additions too.
+	buf breaking protos --against protos/baseline.binpb
+	buf build protos --exclude-source-info --output protos/baseline.binpb
 
 bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn" picks some.
 	$(BIN)/python -m tests.benchmarks $(BENCH)
@@ -36,7 +48,7 @@ generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto o
 	$(BIN)/python scripts/derive_sync.py
 
 clean:
-	rm -rf .venv $(GENERATOR) build
+	rm -rf .venv $(GENERATOR) $(OLDEST) build
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
@@ -49,4 +61,10 @@ $(BIN)/python:
 $(GENERATOR)/installed: scripts/generator-requirements.txt
 	$(PYTHON) -m venv $(GENERATOR)
 	$(GENERATOR)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml scripts/floors.py
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) scripts/floors.py > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[dev]"
 	touch $@

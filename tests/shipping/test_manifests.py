@@ -1,0 +1,69 @@
+"""The Compose files and Kubernetes manifests, checked with no engine and no cluster."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tensorwire_server.main import main
+from tests.shipping.commands import ROOT, attempt, run
+
+DOCKER = ROOT / "docker"
+MANIFESTS = sorted((DOCKER / "kubernetes").glob("*.yaml"))
+OPTIONS = {option.envvar: option for option in main.params}
+TOKEN = {"TENSORWIRE_TOKEN": "compose-token"}
+
+
+def services(file, *flags):
+    """Those that would start, as Compose understands them."""
+    config = run("docker-compose", "--file", file, *flags, "config", "--format=json", env=TOKEN)
+    return json.loads(config)["services"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", sorted(DOCKER.glob("compose*.yaml")), ids=lambda file: file.name)
+def test_a_compose_file_is_valid_and_needs_a_token(file):
+    for service in services(file, "--profile=*").values():
+        assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
+        if not service.get("entrypoint"):
+            main.make_context("tensorwire-server", service.get("command") or [])
+            assert service["environment"] == TOKEN
+            assert "/data" in {volume["target"] for volume in service["volumes"]}
+    assert "TENSORWIRE_TOKEN" in attempt("docker-compose", "--file", file, "config").stderr
+
+
+@pytest.mark.slow
+def test_compose_asks_for_a_gpu_only_in_its_profile():
+    assert list(services(DOCKER / "compose.yaml")) == ["cpu"]
+    gpu = services(DOCKER / "compose.yaml", "--profile=gpu")["gpu"]
+    assert "cuda" in gpu["build"]["args"]["EXTRAS"]
+    assert gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+@pytest.mark.slow
+def test_the_manifests_fit_the_schemas_of_kubernetes():
+    validator = Path(sys.executable).with_name("kubernetes-validate")
+    # It only warns of a kind that it has no schema for.
+    assert run(validator, "--strict", *MANIFESTS).count("passed for resource") == len(MANIFESTS)
+
+
+def test_the_manifests_fit_the_server_and_each_other():
+    kinds = {each["kind"]: each for each in (yaml.safe_load(m.read_text()) for m in MANIFESTS)}
+    pod, service = kinds["Deployment"]["spec"]["template"], kinds["Service"]["spec"]
+    (container,) = pod["spec"]["containers"]
+    env = {variable["name"]: variable["value"] for variable in container["env"]}
+    volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+
+    assert env.keys() <= OPTIONS.keys()
+    assert "secret" in mounts[env["TENSORWIRE_TOKEN_FILE"].removesuffix("/token")]
+    claim = kinds["PersistentVolumeClaim"]["metadata"]["name"]
+    assert mounts["/data"]["persistentVolumeClaim"]["claimName"] == claim
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert env["TENSORWIRE_HEALTH_LISTEN"] == f"0.0.0.0:{container[probe]['grpc']['port']}"
+    grace_period = OPTIONS["TENSORWIRE_GRACE_PERIOD"].default
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
+    assert pod["spec"]["terminationGracePeriodSeconds"] > pause + grace_period
+    assert (service["clusterIP"], service["selector"]) == ("None", pod["metadata"]["labels"])
