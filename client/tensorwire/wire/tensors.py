@@ -42,15 +42,16 @@ def write_values(tensor: Tensor, array: Array) -> None:
 
 def read_spec(name: str, tensor: Tensor) -> tuple[tuple[int, ...], DType]:
     """The shape and type of ``tensor``, once they are known to make an array."""
-    if len(tensor.shape) > MAX_RANK:
-        raise malformed(f"{name} may have at most {MAX_RANK} axes, got {len(tensor.shape)}")
-    shape = tuple(tensor.shape)
-    if min(shape, default=0) < 0:
+    extents = tensor.shape
+    if len(extents) > MAX_RANK:
+        raise malformed(f"{name} may have at most {MAX_RANK} axes, got {len(extents)}")
+    shape = tuple(extents[:])  # Iterating over the field itself ends in a costly exception.
+    if shape and min(shape) < 0:
         raise malformed(f"{name} may have no negative extent, got shape {shape}")
-    if tensor.dtype == DataType.DATA_TYPE_UNSPECIFIED and (tensor.values or 0 in shape):
-        dtype: DType = np.dtype(np.float64)
-    elif tensor.dtype in DTYPES:
-        dtype = DTYPES[tensor.dtype]
+    if tensor.dtype in DTYPES:
+        dtype: DType = DTYPES[tensor.dtype]
+    elif tensor.dtype == DataType.DATA_TYPE_UNSPECIFIED and (tensor.values or 0 in shape):
+        dtype = np.dtype(np.float64)
     else:
         raise malformed(f"{name} must have a known dtype, got {tensor.dtype}")
     check_addressable(name, shape)
@@ -79,5 +80,5 @@ def read_inline(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: DType)
 def to_native(array: Array) -> Array:
     """Makes the wire's bytes valid elements on this machine, in place."""
     if array.dtype == np.bool_:
-        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+        np.minimum(array.view(np.uint8), np.uint8(1), out=array.view(np.uint8))
     return array if sys.byteorder == "little" else array.byteswap(inplace=True)
