@@ -1,5 +1,6 @@
 """`local`: a server in a child process, for this process alone."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -7,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tensorwire.client import Client
 from tensorwire.errors import InvalidArgumentError, UnavailableError
+
+if TYPE_CHECKING:
+    from tensorwire.local_client import LocalClient
 
 # What the child prints once it serves.
 READY = "tensorwire-server: ready"
@@ -20,21 +23,7 @@ READY = "tensorwire-server: ready"
 _NOT_INHERITED = ("LISTEN", "HEALTH_LISTEN", "METRICS_LISTEN", "TOKEN", "TLS_")
 
 
-class LocalClient(Client):
-    """A `Client` whose server, process ``pid`` at ``address``, ends when it is closed."""
-
-    def __init__(self, address: str, server: "subprocess.Popen[str]", folder: Path) -> None:
-        self._stop = weakref.finalize(self, _stop, server, folder, os.getpid())
-        super().__init__(address)
-        self.address = address
-        self.pid = server.pid
-
-    def close(self) -> None:
-        super().close()
-        self._stop()
-
-
-def local(**settings: object) -> LocalClient:
+def local(**settings: object) -> "LocalClient":
     """Starts a private server and gives its client.
 
     Settings are the flags of ``tensorwire-server``, as in ``local(memory_limit="2GiB")``. The
@@ -63,12 +52,15 @@ def local(**settings: object) -> LocalClient:
         # Ctrl-C in a terminal or a notebook interrupts a call, and must not end the server.
         start_new_session=True,
     )
+    stop = functools.partial(_stop, server, folder, os.getpid())
     try:
+        from tensorwire.local_client import LocalClient  # gRPC loads while the server starts.
+
         _await_ready(server)
     except BaseException:
-        _stop(server, folder, os.getpid())
+        stop()
         raise
-    return LocalClient(address, server, folder)
+    return LocalClient(address, server.pid, stop)
 
 
 def _flags(settings: dict[str, object]) -> Iterable[str]:

@@ -12,7 +12,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array
 from tensorwire.v1.tensor_pb2 import Operand
 from tensorwire.wire import chunks, tensors
-from tensorwire.wire.schema import enum_words
+from tensorwire.wire.schema import enum_numbers
 
 # Called with the bytes moved so far, and the bytes in all.
 Progress: TypeAlias = Callable[[int, int], object]
@@ -29,8 +29,13 @@ _KINDS = {
 
 def tensor_bytes(fields: Fields) -> int:
     """The bytes of all arrays in ``fields``."""
-    nested = sum(tensor_bytes(value) for value in fields.values() if isinstance(value, dict))
-    return nested + sum(v.nbytes for v in fields.values() if isinstance(v, np.ndarray))
+    total = 0
+    for value in fields.values():
+        if isinstance(value, np.ndarray):
+            total += value.nbytes
+        elif isinstance(value, dict):
+            total += tensor_bytes(value)
+    return total
 
 
 class Request:
@@ -91,7 +96,7 @@ class Request:
     def _set_scalar(self, message: Message, field: Any, value: Any) -> None:
         name = field.name
         if field.enum_type is not None:
-            numbers = {word: number for number, word in enum_words(field.enum_type).items()}
+            numbers = enum_numbers(field.enum_type)
             if not isinstance(value, str) or value not in numbers:
                 raise self._refusal(name, f"one of {', '.join(numbers)}", value)
             value = numbers[value]

@@ -63,3 +63,8 @@ def enum_words(enum: Any) -> Mapping[int, str]:
     """An enum's values as lower-case words, less the prefix and the unspecified one."""
     prefix = _snake_case(enum.name) + "_"
     return {v.number: v.name.lower().removeprefix(prefix) for v in enum.values if v.number}
+
+
+@functools.cache
+def enum_numbers(enum: Any) -> Mapping[str, int]:
+    return {word: number for number, word in enum_words(enum).items()}

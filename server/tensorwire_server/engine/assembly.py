@@ -1,6 +1,9 @@
 """Builds everything below the gRPC layer from the settings."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from threadpoolctl import threadpool_limits
@@ -32,12 +35,24 @@ def assemble(settings: Settings) -> Parts:
     if settings.data_dir is not None:
         folder = Folder(settings.data_dir, settings.read_only, sharded=cluster is not None)
     threads = settings.threads or machine.cpu_count()
-    backend, budgets = _equip(
-        settings.backend, threads, settings.memory_limit, settings.device_memory_limit
-    )
+    with _never_collected():
+        backend, budgets = _equip(
+            settings.backend, threads, settings.memory_limit, settings.device_memory_limit
+        )
     admission = Admission(budgets, settings.max_queue)
     store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors)
     return Parts(backend, admission, Engine(backend, admission, store), Storage(admission, store))
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """A back end's libraries stay for good. Searching them for cycles would only pause calls."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _equip(

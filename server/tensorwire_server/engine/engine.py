@@ -1,6 +1,6 @@
 """The path of an op's call: plan, reserve memory, receive, check and run, send."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tensorwire import __version__
 from tensorwire.casting import check_addressable
@@ -33,8 +33,8 @@ class Engine:
 
     async def call(self, op: str, exchange: Exchange) -> None:
         bind_specs(self._store, exchange.stored)
-        plan = self._plan(op, exchange)
-        async with self._admission.admit(self._needs(plan, exchange), exchange.timing) as claims:
+        plan, needs = self._plan(op, exchange)
+        async with self._admission.admit(needs, exchange.timing) as claims:
             try:
                 await exchange.receive()
                 outputs = await self._run(op, plan, exchange, claims)
@@ -46,15 +46,16 @@ class Engine:
                 claim.try_resize(nbytes)
             await exchange.send(outputs)
 
-    def _plan(self, op: str, exchange: Exchange) -> Plan:
+    def _plan(self, op: str, exchange: Exchange) -> tuple[Plan, list[int]]:
         plan = registry.plan(op, exchange.fields)
+        needs = self._needs(plan, exchange)
         # First, so that a call that can never fit is not sent off to try again as a stream.
-        for budget, need in zip(self._admission.budgets, self._needs(plan, exchange), strict=True):
+        for budget, need in zip(self._admission.budgets, needs, strict=True):
             budget.check_possible(need)
         for name, spec in plan.outputs.items():
             check_addressable(name, spec.shape)
         exchange.expect(plan.outputs)
-        return plan
+        return plan, needs
 
     def _needs(self, plan: Plan, exchange: Exchange) -> list[int]:
         """The bytes of host memory and, with a GPU, those of device memory."""
@@ -66,18 +67,25 @@ class Engine:
     async def _run(
         self, op: str, plan: Plan, exchange: Exchange, claims: Sequence[Claim]
     ) -> HostOutputs:
+        if not exchange.stored:
+            return await self._compute(op, plan, exchange, claims, ())
         # Stored tensors are pinned only now, so that a slow upload never holds up a write.
         async with bind(self._store, exchange.stored) as bound:
             if bound.reshaped:
-                plan = self._plan(op, exchange)
-                for claim, need in zip(claims, self._needs(plan, exchange), strict=True):
+                plan, needs = self._plan(op, exchange)
+                for claim, need in zip(claims, needs, strict=True):
                     claim.resize(need)
             await read_from_files(self._store, _on_disk(plan, exchange))
-            specs = (*exchange.sent, *exchange.stored, *plan.outputs.values())
-            job = Job(plan, claims, plan.work or sum(spec.size for spec in specs), exchange.timing)
-            if plan.sharing is None:
-                return await self._workers.run(job)
-            return await self._passes.run((op, plan.sharing.key, bound.versions), job)
+            return await self._compute(op, plan, exchange, claims, bound.versions)
+
+    async def _compute(
+        self, op: str, plan: Plan, exchange: Exchange, claims: Sequence[Claim], versions: Hashable
+    ) -> HostOutputs:
+        specs = (*exchange.sent, *exchange.stored, *plan.outputs.values())
+        job = Job(plan, claims, plan.work or sum(spec.size for spec in specs), exchange.timing)
+        if plan.sharing is None:
+            return await self._workers.run(job)
+        return await self._passes.run((op, plan.sharing.key, versions), job)
 
 
 def _on_disk(plan: Plan, exchange: Exchange) -> list[Operand]:

@@ -6,6 +6,7 @@ during a pass go together in the next.
 
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tensorwire.errors import TensorwireError
@@ -63,7 +64,7 @@ class SharedPasses:
             shares = [job.plan.sharing for job in jobs if job.plan.sharing]
             return shares[0].run(ctx, [share.member for share in shares])
 
-        def arrive(done: "asyncio.Future[list[HostOutputs]]") -> None:
+        def arrive(done: Future[list[HostOutputs]]) -> None:
             self._depart(key)
             error = CallCancelledError() if done.cancelled() else done.exception()
             for seat, rider in enumerate(riders):
@@ -75,6 +76,10 @@ class SharedPasses:
                     rider.outputs.set_exception(error)
 
         started = self._workers.start(jobs, run)
-        asyncio.wrap_future(started).add_done_callback(arrive)
+        if started.done():
+            arrive(started)
+            return
+        loop = asyncio.get_running_loop()
+        started.add_done_callback(lambda done: loop.call_soon_threadsafe(arrive, done))
         for rider in riders:
             rider.withdraw = lambda: all(job.cancelled for job in jobs) and started.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,11 @@ from tensorwire_server.ops.plan import Outputs, Plan
 # Calls wait only behind others of their kind: up to a millisecond or so of steps, up to a
 # fraction of a second (one search of a large corpus), and the rest.
 LANE_LIMITS = (1 << 21, 1 << 29)
+# A pass of so few steps is nearly all Python, so the event loop could not run beside it anyway.
+# Waiting for it in place is quicker than being called back. The wait is bounded, since any call
+# may turn out to compile a kernel.
+BRIEF_WORK = 1 << 18
+BRIEF_SECONDS = 0.001
 
 HostOutputs: TypeAlias = dict[str, Array]
 
@@ -52,9 +58,13 @@ class Workers:
         threads = max(backend.threads.count, 2)
         # The smallest calls mostly hold the GIL, so more threads would not help them.
         self._lanes = [ThreadPoolExecutor(n, "tensorwire-call") for n in (2, threads, threads)]
+        # The passes that the event loop has left to run. While there are any, it waits for none.
+        self._background: set[Future[list[HostOutputs]]] = set()
 
     async def run(self, job: Job) -> HostOutputs:
         started = self.start([job], lambda ctx: [job.plan.run(ctx)])
+        if started.done():
+            return started.result()[0]
 
         def cancel() -> None:
             job.cancelled = True
@@ -65,7 +75,10 @@ class Workers:
     def start(
         self, jobs: Sequence[Job], run: Callable[[Context], Sequence[Outputs]]
     ) -> Future[list[HostOutputs]]:
-        """Submits one pass for ``jobs`` of one lane. It stops early only if all are cancelled."""
+        """Submits one pass for ``jobs`` of one lane. It stops early only if all are cancelled.
+
+        A brief pass is usually done when this returns.
+        """
         backend = self._backend
         threads = min(job.plan.threads_on(backend) for job in jobs)
         ctx = Context(backend, threads, lambda: all(job.cancelled for job in jobs), jobs[0].reserve)
@@ -81,4 +94,12 @@ class Workers:
                     job.timing.queued += start - job.since
                     job.timing.computing += time.perf_counter() - start
 
-        return self._lanes[jobs[0].lane].submit(work)
+        brief = not self._background and sum(job.work for job in jobs) <= BRIEF_WORK
+        started = self._lanes[jobs[0].lane].submit(work)
+        if brief:
+            with contextlib.suppress(TimeoutError):
+                started.exception(BRIEF_SECONDS)
+                return started
+        self._background.add(started)
+        started.add_done_callback(self._background.discard)
+        return started

@@ -5,7 +5,7 @@ import functools
 import logging
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -18,9 +18,11 @@ from tensorwire.errors import (
 )
 from tensorwire.wire.schema import METHODS, REASON_TRAILER, Method
 from tensorwire_server.backends.backend import BackendBrokenError
-from tensorwire_server.rpc.metrics import Metrics
 from tensorwire_server.rpc.services import Route
 from tensorwire_server.settings import Settings
+
+if TYPE_CHECKING:
+    from tensorwire_server.rpc.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class Handlers(grpc.GenericRpcHandler):
         self,
         routes: Mapping[str, Route],
         settings: Settings,
-        metrics: Metrics,
+        metrics: "Metrics | None",
         on_broken: Callable[[], None],
     ) -> None:
         self._settings = settings
@@ -67,7 +69,8 @@ class Handlers(grpc.GenericRpcHandler):
         self._on_broken = on_broken
         # gRPC's own cap would also turn health checks away.
         self._open: set[Any] = set()
-        metrics.open_calls.set_function(self._open.__len__)
+        if metrics:
+            metrics.open_calls.set_function(self._open.__len__)
         self._by_path: dict[str, Any] = {}
         for method in METHODS.values():
             serve: Any = functools.partial(self._serve, method, routes[method.name])
@@ -112,7 +115,8 @@ class Handlers(grpc.GenericRpcHandler):
             status = error.code
         finally:
             self._open.remove(task)
-            self._metrics.record(call, status)
+            if self._metrics:
+                self._metrics.record(call, status)
             log.debug("%s: %s in %.1f ms", call.name, status, 1e3 * call.timing.computing)
         await abort(context, error)
         return None

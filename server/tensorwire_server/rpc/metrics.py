@@ -1,18 +1,33 @@
-"""Prometheus metrics. Labels come from the protos, never from a client's text."""
+"""Prometheus metrics. Labels come from the protos, never from a client's text.
+
+Only a server with ``--metrics-listen`` imports this, and pays for counting.
+"""
 
 import functools
+import logging
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    start_http_server,
+)
 
 from tensorwire_server.engine.admission import Admission
+from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.exchanges import Call
+from tensorwire_server.settings import StartupError
+
+log = logging.getLogger(__name__)
 
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
 class Metrics:
     def __init__(self, admission: Admission) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         counter = functools.partial(Counter, namespace="tensorwire", registry=registry)
         gauge = functools.partial(Gauge, namespace="tensorwire", registry=registry)
@@ -35,6 +50,13 @@ class Metrics:
             family = gauge(f"memory_{figure}_bytes", text, ["memory"])
             for memory, budget in zip(("host", "device"), admission.budgets, strict=False):
                 family.labels(memory).set_function(functools.partial(getattr, budget, figure))
+
+    def serve(self, address: Address) -> None:
+        try:
+            http, _ = start_http_server(address.port or 0, address.host, self._registry)
+        except OSError as error:
+            raise StartupError(f"cannot listen on {address}: {error.strerror}") from None
+        log.info("metrics on %s", Address(address.host, http.server_port))
 
     def record(self, call: Call, status: str) -> None:
         self.count(call.name, status)

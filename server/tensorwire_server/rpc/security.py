@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import ssl
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 from grpc_health.v1 import health
@@ -12,8 +12,10 @@ from tensorwire.errors import UnauthenticatedError
 from tensorwire.wire.schema import METHODS
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import abort
-from tensorwire_server.rpc.metrics import Metrics
 from tensorwire_server.settings import Settings, StartupError
+
+if TYPE_CHECKING:
+    from tensorwire_server.rpc.metrics import Metrics
 
 _NAMES = {method.path: method.name for method in METHODS.values()}
 
@@ -55,7 +57,7 @@ def credentials(settings: Settings) -> grpc.ServerCredentials | None:
 class TokenCheck(grpc.aio.ServerInterceptor):
     """Turns a call away on its headers, before any of its body is read. Only health is exempt."""
 
-    def __init__(self, token: str, metrics: Metrics) -> None:
+    def __init__(self, token: str, metrics: "Metrics | None") -> None:
         self._digest = _digest(token)
         self._metrics = metrics
 
@@ -67,7 +69,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         if valid or path.startswith(f"/{health.SERVICE_NAME}/"):
             return await continuation(handler_call_details)
         problem = "the token is wrong" if header else "this server needs a bearer token"
-        self._metrics.count(_NAMES.get(path, "other"), UnauthenticatedError.code)
+        if self._metrics:
+            self._metrics.count(_NAMES.get(path, "other"), UnauthenticatedError.code)
 
         async def refuse(_: Any, context: Any) -> None:
             await abort(context, UnauthenticatedError(problem))

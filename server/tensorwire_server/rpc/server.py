@@ -8,10 +8,9 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
-import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -19,13 +18,16 @@ from tensorwire.private_server import READY
 from tensorwire.wire.chunks import MAX_CHUNK_BYTES
 from tensorwire.wire.schema import COMPUTE_SERVICE, STORE_SERVICE
 from tensorwire_server.engine import selection
+from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.assembly import assemble
 from tensorwire_server.rpc import security
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import Handlers
-from tensorwire_server.rpc.metrics import Metrics
 from tensorwire_server.rpc.services import routes
-from tensorwire_server.settings import Settings, StartupError
+from tensorwire_server.settings import Settings
+
+if TYPE_CHECKING:
+    from tensorwire_server.rpc.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +72,7 @@ async def serve(settings: Settings) -> int:
         threading.Thread(target=_follow, args=(settings.parent, address), daemon=True).start()
 
     parts = assemble(settings)
-    metrics = Metrics(parts.admission)
+    metrics = _metrics_port(settings, parts.admission)
     handlers = Handlers(routes(parts.engine, parts.storage), settings, metrics, lambda: stop(1))
     checks = [security.TokenCheck(settings.token, metrics)] if settings.token else []
     server = grpc.aio.server(handlers=[handlers], interceptors=checks, options=_options(settings))
@@ -79,7 +81,6 @@ async def serve(settings: Settings) -> int:
     )
     address = address.bind(server, credentials)
     servers = [server, *_health_port(settings)]
-    _serve_metrics(settings, metrics)
 
     probe = health.aio.HealthServicer()
     await _set_health(probe, health_pb2.HealthCheckResponse.NOT_SERVING)
@@ -134,17 +135,14 @@ def _health_port(settings: Settings) -> list[grpc.aio.Server]:
     return [server]
 
 
-def _serve_metrics(settings: Settings, metrics: Metrics) -> None:
+def _metrics_port(settings: Settings, admission: Admission) -> "Metrics | None":
     if settings.metrics_listen is None:
-        return
-    address = Address.parse("--metrics-listen", settings.metrics_listen, allow_unix=False)
-    try:
-        http, _ = prometheus_client.start_http_server(
-            address.port or 0, address.host, metrics.registry
-        )
-    except OSError as error:
-        raise StartupError(f"cannot listen on {address}: {error.strerror}") from None
-    log.info("metrics on %s", Address(address.host, http.server_port))
+        return None
+    from tensorwire_server.rpc.metrics import Metrics
+
+    metrics = Metrics(admission)
+    metrics.serve(Address.parse("--metrics-listen", settings.metrics_listen, allow_unix=False))
+    return metrics
 
 
 def _follow(parent: int, address: Address) -> None:
