@@ -10,7 +10,7 @@ from tensorwire.cli.inputs import Inputs
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.tables.records import SAMPLE_LINES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*read as a title and a header")
+pytestmark = pytest.mark.filterwarnings("ignore:.*read as (a title|comments|rows)")
 
 POINTS = [[500012.25, -4200031.123456], [3.0, 0.5]]
 CLEAN = "500012.25,-4200031.123456\n3,0.5\n"
@@ -91,6 +91,15 @@ def test_every_spelling_gives_the_same_float64_values(text):
         ("town,x,y\n,m,m\nElm,1,2\n", {"columns": "x,y"}, [[1, 2]]),
         ('n,x\n"two\n# lines",1\nb,2\n', {"columns": "x"}, [[1], [2]]),
         ("c,x\nred,1\n#ff0000,2\nShop #3,3\n", {"columns": "x"}, [[1], [2], [3]]),
+        ("n,x,y\nFlat # 3,1,2\nOak,3,4 # was 5,6\n", {"columns": "x,y"}, [[1, 2], [3, 4]]),
+        ("#,x\n1,5\n2,6\n", {"columns": "x"}, [[5], [6]]),
+        ("x,y,tags\n1,2,a;b\n3,4,c|d;e\n", {"columns": "x,y"}, [[1, 2], [3, 4]]),
+        ("1,5\n2,25\n", {"decimal": "comma"}, [[1.5], [2.25]]),
+        ("1,5 2\n2,5e1 3\n", {"decimal": "comma"}, [[1.5, 2], [25, 3]]),
+        ('"1,5",2\n3,4\n', {"decimal": "comma"}, [[1.5, 2], [3, 4]]),
+        ("Survey\n0,1\n0.5,2\n", {"header": True, "skip_lines": 1}, [[0.5, 2]]),
+        (",0,1\n0,5,6\n", {"header": True, "columns": "0,3"}, [[5, 6]]),
+        ("9007199254740992,1.2345678901234567e30\n", {}, [[2**53, 1.2345678901234567e30]]),
     ],
 )
 def test_small_cases_and_options(text, options, expected):
@@ -118,6 +127,9 @@ def test_small_cases_and_options(text, options, expected):
         ("1\n#N/A\n#DIV/0!\n", {}, "line 2, column 1: '#N/A' is not a number"),
         ("#DIV/0!\n1\n", {}, "line 1, column 1: '#DIV/0!' is not a number"),
         ('"1,234.5","2,345.5"\n1,2\n', {}, "line 1, column 1: * without thousands separators"),
+        ("t,x,y\nElm,,\nOak,3,4\n", {"columns": "x,y"}, "line 2, column 2 has no number"),
+        ("t,x,y\nElm,?,-\nOak,3,4\n", {"columns": "x,y"}, "line 2, column 2 has no number"),
+        ("nan,9007199254740993\n", {}, "line 1, column 2: float64 would round 9007199254740993"),
         ("1_0,2\n", {}, "line 1, column 1: '1_0' is not a number"),
         ("1,2\n3\x00,4\n", {}, r"line 2, column 1: '3\x00' is not a number"),
         ('1,2\n"3,4\n5,6\n', {}, "line 2: it cannot be split into cells * check its quotes"),
@@ -126,8 +138,14 @@ def test_small_cases_and_options(text, options, expected):
         ("1.234;2\n", {}, "line 1, column 1: '1.234' may have * pass --decimal point"),
         ("1,5;2\n3;1.000\n", {}, "line 2, column 2: '1.000' has a point, but * is a comma"),
         ("1.5;2\n", {"decimal": "comma"}, "line 1, column 1: '1.5' has a point"),
-        ("height\n1,5\n2,25\n", {}, "line 2: '1,5' may be two columns or a decimal comma"),
+        ("height\n1,5\n2,25\n", {}, "line 2: '1,5' may be two columns or one number"),
         ("0,1,2\n0.5,1.5,2.5\n", {}, "line 1 (0, 1, ...) may be a header or a row"),
+        ("h\n1,234.5\n3,456.5\n", {}, "line 2: '1,234.5' may be two columns or one number"),
+        ("h\n1.234,5\n3,5E-3\n", {}, "line 2: '1.234,5' may be two columns or one number"),
+        (",0,1\n0,5,6\n", {"columns": "2-3"}, "line 1 (0, 1, ...) may be a header or a row"),
+        ("Survey\n0,1\n0.5,2\n", {}, "line 2 (0, 1, ...) * pass --skip-lines 1, and --header"),
+        ("Survey\n0,1\n0.5,2\n", {"header": True}, "line 1 has 1 cell * pass --skip-lines 1"),
+        (",0,1\n0,5,6\n", {"header": True, "columns": "0,1"}, "--columns 1 may be a name* 3-3"),
         ("town,2019,2021\nElm,5,6\n", {"columns": "2-3"}, "line 1 (2019, 2021, ...) may be"),
         (",a,b\n0,1.5,2\n", {}, "line 1, column 1 has no name* --columns 2-3"),
         ("t,x\nElm,1\nTotal,1\n", {"columns": "x"}, "line 3: 'Total' looks like a row of totals"),
@@ -156,9 +174,20 @@ def test_rows_past_the_sample_keep_every_digit_and_their_line_numbers(rng):
         read(text + "1;;3\n")
 
 
-def test_more_than_a_header_above_the_rows_is_noted():
-    with pytest.warns(UserWarning, match="t.csv: the rows start at line 3"):
-        read("x,y\nnone yet,unknown\n1,2\n")
+@pytest.mark.parametrize(
+    ("text", "options", "note"),
+    [
+        ("x,y\nnone yet,unknown\n1,2\n", {}, "the rows start at line 3"),
+        ("Elm,,\nOak,1,2\n", {"columns": "2-3"}, "the rows start at line 2"),
+        ("# x,y\n0.5,7\n1,2\n", {"header": True}, "line 2 holds numbers, and --header left it out"),
+        ("#1,5,6\n#2,7,8\n3,1,2\n", {"columns": "2-3"}, "line 1 starts with # .* as comments"),
+        ("t,x1,x2\n#Elm,1,2\n", {"columns": "2-3"}, "line 2 starts with # .* as rows"),
+    ],
+)
+def test_a_line_that_may_be_a_row_is_noted(text, options, note):
+    with pytest.warns(UserWarning, match=f"t.csv: {note}") as notes:
+        assert read(text, **options).tolist() == [[1, 2]]
+    assert len(notes) == 1
 
 
 def test_two_tables_with_their_columns_in_different_orders_need_names():

@@ -1,5 +1,6 @@
 """Finds where a table's rows start, how wide they are, and which columns to read."""
 
+import itertools
 import re
 import warnings
 from collections import Counter
@@ -11,6 +12,12 @@ from tensorwire.cli.tables.records import Record, is_value
 
 _YEAR = re.compile(r"(19|20)\d\d")
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_MISSING = re.compile(r"[-\u2013.?]*")
+# One number that a comma would split: 1,5 or 1.234,5 or 1,234.5.
+_ONE_NUMBER = re.compile(
+    r"[-+]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?|\d{1,3}(,\d{3})*(\.\d+)?)(e[-+]?\d+)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ def find(sample: list[Record], delimiter: str, options: TableOptions, source: st
     above, rows = sample[:start], sample[start:]
     if not rows:
         raise CommandError("it holds no row of numbers")
+    _refuse_gaps_above(above, rows[0])
     model = rows[0]
     width = max(row.filled for row in rows if len(row.cells) == len(model.cells))
     # One cell above wider rows is a title. Between spaces, words and columns need not match.
@@ -43,12 +51,14 @@ def find(sample: list[Record], delimiter: str, options: TableOptions, source: st
 
     if options.header is None:
         _refuse_numbered_header(above, rows)
+    elif options.header:
+        _check_header(above[0], width, source)
     if above and not headers and delimiter == "," and options.delimiter is None:
         _refuse_split_decimals(rows)
-    if len(above) > 1:
+    if len(above) > bool(headers):
         warnings.warn(
             f"{source}: the rows start at line {rows[0].line}; "
-            "what is above was read as a title and a header",
+            f"what is above was read as a title{' and a header' * bool(headers)}",
             stacklevel=1,
         )
     if options.columns is not None:
@@ -79,6 +89,38 @@ def _first_row(sample: list[Record], header: bool | None) -> int:
     return len(sample)
 
 
+def _refuse_gaps_above(above: list[Record], first: Record) -> None:
+    """Below a header, a label whose numbers are all missing is a row, not more of the header."""
+    numeric = [index for index, cell in enumerate(first.cells) if is_value(cell)]
+    below = itertools.dropwhile(lambda record: record.filled < first.filled, above)
+    for record in itertools.islice(below, 1, None):
+        gaps = [index for index, cell in enumerate(record.cells) if _MISSING.fullmatch(cell)]
+        if numeric and set(numeric) <= set(gaps) and len(gaps) < len(record.cells):
+            raise CommandError(
+                f"line {record.line}, column {numeric[0] + 1} has no number; fill it, "
+                f"or pass --skip-lines {record.line} if this is no row"
+            )
+
+
+def _check_header(header: Record, width: int, source: str) -> None:
+    """``--header`` takes the first line of every table, which may be a title or a row."""
+    if header.filled == 1 < width:
+        raise CommandError(
+            f"line {header.line} has 1 cell above {width} columns, so it is no header; "
+            f"pass --skip-lines {header.line} if it is a title"
+        )
+    cells = header.cells[: header.filled]
+    if all(map(is_value, cells)) and not (_counted(cells) or all(map(_YEAR.fullmatch, cells))):
+        warnings.warn(
+            f"{source}: line {header.line} holds numbers, and --header left it out of the rows",
+            stacklevel=1,
+        )
+
+
+def _counted(cells: list[str]) -> bool:
+    return cells == [str(number) for number in range(len(cells))]
+
+
 def _refuse_numbered_header(above: list[Record], rows: list[Record]) -> None:
     """pandas names columns 0, 1, 2, ..., and people name them by years."""
     first = rows[0]
@@ -86,13 +128,14 @@ def _refuse_numbered_header(above: list[Record], rows: list[Record]) -> None:
     if (above and above[-1].filled >= first.filled) or len(cells) < 2:
         return
     later = [cell for row in rows[1:] for cell in row.cells if is_value(cell)]
-    counted = cells == [str(number) for number in range(len(cells))]
-    if (counted and not all(cell.lstrip("-").isdigit() for cell in later)) or (
+    fractions = not all(cell.lstrip("-").isdigit() for cell in later)
+    if (_counted(cells) and (fractions or not first.cells[0])) or (
         all(map(_YEAR.fullmatch, cells)) and not all(map(_YEAR.fullmatch, later))
     ):
+        skip = f"--skip-lines {first.line - 1}, and " if above else ""
         raise CommandError(
             f"line {first.line} ({cells[0]}, {cells[1]}, ...) may be a header or a row; "
-            "pass --header or --no-header"
+            f"pass {skip}--header or --no-header"
         )
 
 
@@ -106,11 +149,11 @@ def refuse_totals(last: Record) -> None:
 
 
 def _refuse_split_decimals(rows: list[Record]) -> None:
-    if all(re.fullmatch(r"[-+]?\d+(,\d+)?", ",".join(row.cells)) for row in rows):
+    if all(_ONE_NUMBER.fullmatch(",".join(row.cells)) for row in rows):
         row = next(row for row in rows if len(row.cells) > 1)
         raise CommandError(
-            f"line {row.line}: {quoted(','.join(row.cells))} may be two columns or a decimal "
-            "comma; pass --delimiter comma for two columns, or --delimiter semicolon for one"
+            f"line {row.line}: {quoted(','.join(row.cells))} may be two columns or one "
+            "number; pass --delimiter comma for two columns, or --delimiter semicolon for one"
         )
 
 
@@ -131,6 +174,12 @@ def _columns(item: str, names: list[str], width: int) -> list[int]:
         first = int(span[1])
         last = int(span[3] or width) if span[2] else first
         if 1 <= first <= last <= width:
+            if named and not span[2] and named != [first - 1]:
+                other = named[0] + 1
+                raise CommandError(
+                    f"--columns {item} may be a name or a number; write {other}-{other} for the "
+                    f"column of that name, or {item}-{item} for column {item}"
+                )
             return list(range(first - 1, last))
         if not named:
             raise CommandError(f"--columns {item} is not within its columns, 1 to {width}")

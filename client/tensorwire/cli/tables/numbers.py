@@ -1,5 +1,6 @@
 """Turns cells into float64, and holds a file to one decimal mark."""
 
+import math
 import re
 
 from tensorwire.cli.problem import CommandError, quoted
@@ -11,6 +12,7 @@ _MARK_NAMES = {mark: name for name, mark in DECIMAL_MARKS.items()}
 _LIKE_THOUSANDS = re.compile(r"\W?[1-9]\d{0,2}[.,]\d{3}")
 # Python's float takes "1_0" for 10, so an underscore becomes something that it refuses.
 _FOR_FLOAT = str.maketrans({",": ".", "−": "-", "_": "?"})
+_LONG_INTEGER = re.compile(r"[-+]?\d{16,20}")
 
 
 class Numbers:
@@ -41,6 +43,8 @@ class Numbers:
             raise self._not_a_number(row) from None
         if self._doubt or any(mark in joined for mark in _MARK_NAMES if mark != self._mark):
             self._check_marks(row)
+        if not math.hypot(*values) < 2**53:
+            self._check_integers(row)
         return values
 
     def finish(self) -> None:
@@ -68,6 +72,16 @@ class Numbers:
                 )
             if not _LIKE_THOUSANDS.fullmatch(cell):
                 self._doubt = None
+
+    def _check_integers(self, row: Record) -> None:
+        """A rounded ID would pass for an exact one when it is stored as an integer."""
+        for index in self._layout.columns:
+            cell = row.cells[index]
+            if _LONG_INTEGER.fullmatch(cell) and int(cell) != float(cell):
+                raise CommandError(
+                    f"{self._place(row, index)}: float64 would round {cell}; use a .npy file, "
+                    "or pick other columns with --columns"
+                )
 
     def _not_a_number(self, row: Record) -> CommandError:
         index = next(i for i in self._layout.columns if not _is_number(row.cells[i]))

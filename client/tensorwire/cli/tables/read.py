@@ -21,7 +21,7 @@ class Table(NamedTuple):
 
 
 def read_table(text: Iterable[str], options: TableOptions, source: str) -> Table:
-    delimiter, rows = records.split(text, options)
+    delimiter, rows = records.split(text, options, source)
     sample = list(itertools.islice(rows, records.SAMPLE_LINES))
     found = layout.find(sample, delimiter, options, source)
     numbers = Numbers(found, delimiter, options.decimal)

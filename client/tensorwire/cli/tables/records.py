@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _VALUE = re.compile(
 _QUOTED = re.compile(r'"[^"]*"')
 _TRAILING_COMMENT = re.compile(r'\s#\s[^"]*$')
 _SPACED_DECIMAL_COMMAS = re.compile(r"\s*(-?\d+(,\d+)? +)*-?\d+,\d+ +-?\d+,\d+( +-?\d+(,\d+)?)*\s*")
+_BARE_NUMBERS = re.compile(r"\s*([-+]?\d+(,\d+)?(e[-+]?\d+)?(\s+|$))+", re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -39,7 +41,7 @@ def is_value(cell: str) -> bool:
     return _VALUE.fullmatch(cell) is not None
 
 
-def split(text: Iterable[str], options: TableOptions) -> tuple[str, Iterator[Record]]:
+def split(text: Iterable[str], options: TableOptions, source: str) -> tuple[str, Iterator[Record]]:
     """The delimiter, and the records."""
     lines = itertools.dropwhile(lambda line: line[0] <= options.skip_lines, enumerate(text, 1))
     sample: list[tuple[int, str]] = []
@@ -50,29 +52,48 @@ def split(text: Iterable[str], options: TableOptions) -> tuple[str, Iterator[Rec
             evidence.append(_QUOTED.sub("q", _TRAILING_COMMENT.sub("", line)))
         if len(evidence) == SAMPLE_LINES:
             break
-    delimiter = DELIMITERS[options.delimiter] if options.delimiter else _delimiter(evidence)
-    return delimiter, _records(itertools.chain(sample, lines), delimiter)
+    named = DELIMITERS.get(options.delimiter or "")
+    delimiter = named or _delimiter(evidence, options.decimal)
+    return delimiter, _records(itertools.chain(sample, lines), delimiter, source)
 
 
-def _delimiter(lines: list[str]) -> str:
+def _delimiter(lines: list[str], decimal: str | None) -> str:
     rows = lines[(len(lines) - 1) // 2 :]  # The later half, which is past any title.
     if any(map(_SPACED_DECIMAL_COMMAS.fullmatch, rows)):
         return " "
-    common = (
-        d for d in DELIMITERS.values() if 2 * sum(d in row.strip() for row in rows) >= len(rows)
-    )
-    delimiter = next(common, "\t")  # With none there is one column, which a tab does not split.
+    candidates = list(DELIMITERS.values())
+    if decimal == "comma" and all(map(_BARE_NUMBERS.fullmatch, rows)):
+        candidates.remove(",")
+    common = [d for d in candidates if 2 * sum(d in row.strip() for row in rows) >= len(rows)]
+    parting = [d for d in common if any(_parts(d, row) for row in rows)]
+    # With none there is one column, which a tab does not split.
+    delimiter = (parting or common or ["\t"])[0]
     uneven_tabs = len({row.count("\t") for row in rows}) > 1
     even_words = len({len(row.split()) for row in rows}) == 1
     return " " if delimiter == "\t" and uneven_tabs and even_words else delimiter
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[Record]:
+def _parts(delimiter: str, row: str) -> bool:
+    """Whether it sets off a value or a quoted cell, as one inside a text like ``a;b`` does not."""
+    cells = [cell.strip() for cell in row.strip().split(delimiter)]
+    return len(cells) > 1 and any(cell == "q" or is_value(cell) for cell in cells)
+
+
+def _records(lines: Iterator[tuple[int, str]], delimiter: str, source: str) -> Iterator[Record]:
+    noted = set()
     for number, line in lines:
         if "#" in line:
-            if _is_comment(line.strip(), delimiter):
+            comment = _is_comment(line.strip(), delimiter)
+            if comment not in noted and _is_marked_row(line.strip(), delimiter):
+                noted.add(comment)
+                warnings.warn(
+                    f"{source}: line {number} starts with # and holds numbers; "
+                    f"lines like it are read as {'comments' if comment else 'rows'}",
+                    stacklevel=1,
+                )
+            if comment:
                 continue
-            line = _TRAILING_COMMENT.sub("", line)
+            line = _without_comment(line, delimiter)
         if delimiter == " ":
             line = line.replace("\t", " ").strip()
         # The reader takes more lines only to finish a quoted cell.
@@ -88,11 +109,27 @@ def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[Recor
             yield Record(number, cells)
 
 
+def _without_comment(line: str, delimiter: str) -> str:
+    """In ``Flat # 3,1,2`` the mark is part of a label, since the row's numbers follow it."""
+    kept = _TRAILING_COMMENT.sub("", line)
+    last, later = kept.split(delimiter)[-1].strip(), line[len(kept) :].split(delimiter)[1:]
+    in_label = delimiter != " " and last and not is_value(last.strip('"'))
+    return line if in_label and any(is_value(cell.strip()) for cell in later) else kept
+
+
+def _is_marked_row(line: str, delimiter: str) -> bool:
+    """Like ``#1,5,6``, which may be a row that is commented out, or one with a label."""
+    first, *others = (cell.strip() for cell in line.split(delimiter))
+    return first.startswith("#") and first[1:2].isalnum() and any(map(is_value, others))
+
+
 def _is_comment(line: str, delimiter: str) -> bool:
     """A row whose first cell is like ``#N/A`` or ``#ff0000`` is not a comment, and is kept."""
     if not line.startswith("#"):
         return False
     first, *others = (cell.strip() for cell in line.split(delimiter))
+    if first == "#" and not delimiter.isspace() and any(others):  # It heads the rows' numbers.
+        return any(map(is_value, others))
     if not first[1:2].isalnum() or is_value(first[1:].removeprefix("N/")):
         return True
     return not (is_value(first) or (delimiter != " " and any(map(is_value, others))))
