@@ -75,6 +75,22 @@ def test_knn_inputs_and_filters(cli, line, served, arguments, nearest):
     assert [int(row.split(",")[2]) for row in rows] == nearest
 
 
+def test_a_stored_table_serves_as_a_mask_or_as_row_numbers(cli, line):
+    Path("marks.csv").write_text("1\n1\n0\n1\n")
+    cli.ok("put marks marks.csv")
+    assert cli.ok("knn queries.npy corpus.npy -k 1 --mask @marks").splitlines()[1] == "0,1,1,1.5"
+    assert cli.ok("knn corpus.npy -k 1 --exclude @marks").splitlines()[1] == "0,1,2,3.0"
+    assert cli.ok("get marks --rows @marks") == "1.0\n" * 4
+
+
+def test_columns_of_a_binary_file_are_not_ignored_silently(cli, line):
+    assert cli.call("transpose queries.npy --columns 2") == (
+        0,
+        "2.5,7.0\n",
+        "tensorwire: note: queries.npy: --columns is for text tables, so all of it is read\n",
+    )
+
+
 def test_radius_search(cli, line):
     assert cli.ok("radius-search queries.npy corpus.npy -r 1.5").splitlines()[1:] == [
         *("0,1,2,0.5", "0,2,1,1.5", "1,1,3,0.0")
@@ -189,6 +205,7 @@ def test_quantize_never_loses_its_scale(cli, served):
         "tensorwire: max_abs: 127.0\n",
     )
     cli.ok("quantize x.npy --channel-axis 0 -o q.safetensors")
+    assert "pass the --channel-axis that quantize had" in cli.error("dequantize q.safetensors")
     back = table(cli.ok("dequantize q.safetensors --channel-axis 0"))
     np.testing.assert_allclose(back, np.load("x.npy"), rtol=1e-4)
 

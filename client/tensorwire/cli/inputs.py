@@ -52,6 +52,8 @@ class Inputs:
                     raise CommandError(f"it cannot be read as {kind}: {error}") from None
         except CommandError as error:
             raise CommandError(f"{source}: {error}") from None
+        if self._options.columns is not None:
+            progress.say(f"note: {source}: --columns is for text tables, so all of it is read")
         return as_array(source, "it", array)
 
     def vector(self, server: Server, argument: str, dtype: type) -> Tensor:
@@ -59,7 +61,9 @@ class Inputs:
         plain = Inputs(encoding=self._options.encoding)
         tensor = plain.load(server, argument)
         if isinstance(tensor, StoredTensor):
-            return tensor
+            if len(tensor.shape) == 1 and tensor.dtype == dtype:
+                return tensor
+            tensor = server.values(tensor)  # `put` stores a table as a matrix.
         flat = tensor.reshape(-1) if tensor.ndim == 2 and 1 in tensor.shape else tensor
         if flat.dtype == bool and dtype is not bool:
             raise CommandError(f"{argument}: it holds a mask, where row numbers are needed")

@@ -20,7 +20,7 @@ filter_flags = flag_set(
     Flag.heading,
     "filters",
     dict,
-    Flag(["--mask"], metavar="INPUT", help="Search only the rows marked 1 or true."),
+    Flag(["--mask"], metavar="INPUT", help="Search only the rows marked 1, not 0."),
     Flag(["--exclude"], metavar="ROWS", help="Leave these out: a list like 3,10-19, or an input."),
 )
 

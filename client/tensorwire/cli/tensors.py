@@ -57,6 +57,10 @@ def dequantize(job: Job, archive: str, channel_axis: int | None) -> None:
             f"{archive}: it must be a .npz or .safetensors file of codes and max_abs"
         )
     codes, max_abs = job.load(f"{archive}:codes"), job.load(f"{archive}:max_abs")
+    if channel_axis is None and len(max_abs.shape) == 1:
+        raise CommandError(
+            f"{archive}: it has a scale for each channel; pass the --channel-axis that quantize had"
+        )
     values = job.server.compute("dequantize", codes, max_abs, channel_axis=channel_axis)
     job.output.tensors({"result": values})
 
