@@ -78,7 +78,7 @@ def hsigmoid_loss(
         def spread(values: Any, like: Any) -> Any:
             if grads.rows is None:
                 return values
-            if values.shape[0] != len(grads.rows):  # A bias of shape (1, nodes).
+            if values.shape != (len(grads.rows), *like.shape[1:]):  # A bias of shape (1, nodes).
                 places = torch.from_numpy(grads.rows)
                 indices, values = torch.stack([torch.zeros_like(places), places]), values[0]
             else:

@@ -57,6 +57,13 @@ def test_hsigmoid_gradcheck_and_sparse_gradients(client, torch, leaves, bias):
         torch.testing.assert_close(ours.to_dense(), expected)
 
 
+def test_a_sparse_bias_of_one_row_when_one_node_is_touched(client, torch):
+    x, weight, bias = torch.zeros(1, 2), torch.zeros(2, 2), torch.zeros(1, 2, requires_grad=True)
+    code = tensorwire.SimpleCode([0], 3)
+    tensorwire.torch.hsigmoid_loss(client, x, code, weight, bias, sparse=True).backward()
+    assert bias.grad.to_dense().tolist() == [[-0.5, 0]]
+
+
 def test_stored_and_plain_arguments_are_constants(client, torch, leaves):
     x, y = leaves((3, 4), (5, 4))
     expected = torch.autograd.grad(torch.cdist(x, y).sum(), (x, y))
