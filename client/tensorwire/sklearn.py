@@ -52,6 +52,8 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def fit(self, X: Any, y: Any = None) -> Self:  # noqa: N803
         """Keeps ``X`` as the rows to search."""
+        if not isinstance(self.client, Client | None):
+            raise InvalidArgumentError(f"client must be a tensorwire.Client, got {self.client!r}")
         if self.mode not in ("distance", "connectivity"):
             raise InvalidArgumentError(f"mode must be distance or connectivity, got {self.mode!r}")
         if not isinstance(self.n_neighbors, Integral) or self.n_neighbors < 1:

@@ -60,6 +60,11 @@ def test_a_clone_shares_the_client_and_a_pickle_leaves_it_out(client):
     assert transformer.client is client
 
 
+def test_an_address_is_no_client():
+    with pytest.raises(ValueError, match=r"client must be a tensorwire\.Client, got 'host:1'"):
+        KNeighborsTransformer("host:1").fit(np.eye(5))
+
+
 def test_too_few_fitted_rows(client):
     with pytest.raises(ValueError, match=r"6 neighbours need more fitted rows, got .* 5"):
         KNeighborsTransformer(client).fit_transform(np.eye(5))
