@@ -1,5 +1,6 @@
 """The memory budget, its queue and the cap on calls. The shared server has 256 MiB."""
 
+import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,9 @@ import pytest
 
 import tensorwire
 from tensorwire.v1 import compute_pb2, compute_pb2_grpc
+from tensorwire_server.backends.memory import Budget, Claim
+from tensorwire_server.engine.admission import Admission
+from tensorwire_server.engine.exchange import Timing
 from tests.service.harness import (
     MIB,
     SERVING,
@@ -92,6 +96,26 @@ def test_small_calls_pass_the_queue_but_cannot_starve_it(server, client):
     large.admitted().call.cancel()
     passing.finish()
     waiting.finish()
+
+
+def test_small_calls_cannot_starve_the_queue_by_keeping_an_attachment_in_use():
+    async def scene():
+        budget, admitted = Budget(1000), []
+        admission, attachment = Admission([budget], 2), Claim(budget)
+        attachment.resize(300)
+        budget.evictable[attachment] = attachment.release
+
+        async def call(need):
+            async with admission.admit([need], Timing()):
+                admitted.append(need)
+
+        with attachment.retain():
+            calls = asyncio.gather(call(800), call(10))
+            await asyncio.sleep(0.01)
+        await calls
+        return admitted
+
+    assert asyncio.run(scene()) == [800, 10]
 
 
 def test_a_waiting_call_is_refused_once_the_store_leaves_it_no_room(server, client):

@@ -72,6 +72,8 @@ class Admission:
         for budget in self.budgets:
             need = ticket.need(budget)
             promised = sum(other.need(budget) for other in (first, *self._passed))
+            with budget.lock:  # Passing calls could take turns to keep an attachment in use.
+                promised += sum(claim.nbytes for claim in budget.evictable if claim.holders > 1)
             room = min(budget.limit * SMALL_SHARE, budget.limit - budget.stored - promised)
             if need > max(room, 0):
                 return False
