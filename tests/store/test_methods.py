@@ -132,6 +132,10 @@ def test_repeated_indices_add_up(client, rng, dtype):
         ("int32", 0, [0.5], 1, None),
         ("int32", 0, [1], 0.5, None),
         ("float16", 60_000, [60_000.0], 1, None),
+        ("float64", 1e308, [1e308], 1, None),
+        ("float64", 0, [1e308, 1e308], 1, None),
+        ("float32", 0, [1e30], 1e300, None),
+        ("float64", 1, [np.inf], 1, np.inf),
     ],
 )
 def test_sums_are_exact_or_refused(client, dtype, start, values, scale, total):

@@ -42,7 +42,13 @@ def added(array: Array, indices: Array, values: Array, scale: float) -> tuple[Ar
         return sums
 
     with np.errstate(all="ignore"):
-        rounded = total(values, np.float64(scale))
+        try:
+            with np.errstate(over="raise"):
+                rounded = total(values, np.float64(scale))
+        except FloatingPointError:
+            raise InvalidArgumentError(
+                f"the sums must fit {array.dtype}, got one past the range of float64"
+            ) from None
         if array.dtype.kind == "f":
             return rows, cast("the sums", rounded, array.dtype)
         # Integers are summed modulo 2**64, and the float sum tells whether they wrapped. With a
