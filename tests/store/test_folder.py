@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 from tensorwire import FailedPreconditionError, NotFoundError
+from tensorwire_server.backends.memory import Budget
+from tensorwire_server.store import npy
 from tensorwire_server.store.folder import Folder
+from tensorwire_server.store.store import Store
 from tests.service.harness import refused_start
-from tests.store.harness import assert_same, contents, names, refused, serving
+from tests.store.harness import MIB, assert_same, contents, names, refused, serving
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -61,6 +64,35 @@ def test_one_writer_and_a_replica_share_a_folder(tmp_path):
             writer.get("passing")
         with refused(FailedPreconditionError, "if_version", "VERSION_MISMATCH"):
             writer.delete("kept", if_version=old.version)
+
+
+@pytest.mark.parametrize("write", ["append", "put", "delete"])
+@pytest.mark.parametrize("step", ["open", "pread", "read_into"])
+def test_a_replica_may_start_while_the_writer_writes(client, server, monkeypatch, write, step):
+    """It writes just before the replica opens the file, reads the header, or reads the rows."""
+    client.put("t", TABLE, persistent=True)
+    after = {"append": np.vstack([TABLE, -TABLE[:1]]), "put": -TABLE[:1], "delete": None}[write]
+    folder = Folder(server.data, read_only=True)
+
+    def interfere():
+        getattr(client, write)("t", *([] if write == "delete" else [-TABLE[:1]]))
+
+    def late(*arguments):
+        monkeypatch.undo()
+        interfere()
+        return getattr(owner, step)(*arguments)
+
+    if owner := {"pread": os, "read_into": npy}.get(step):
+        monkeypatch.setattr(owner, step, late)
+    else:
+        interfere()
+    replica = Store([Budget(MIB)], folder, None, read_only=True, max_tensors=1)
+    expected = after if step == "open" or (step, write) == ("pread", "append") else TABLE
+    if expected is None:
+        with refused(NotFoundError, "'t'"):
+            replica.current("t")
+    else:
+        assert_same(replica.current("t").resident.array, expected)
 
 
 def test_a_replica_makes_no_folder_and_no_lock(tmp_path):

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from tensorwire import ResourceExhaustedError
+from tensorwire.v1 import store_pb2, store_pb2_grpc
+from tests.service.harness import operand
 from tests.store.harness import (
     MIB,
     assert_same,
@@ -34,6 +36,18 @@ def test_a_full_store_refuses_and_evicts_nothing(client):
     client.delete("a")
     client.put("c", block)
     assert_same(client.get("b"), block)
+
+
+def test_a_slow_download_of_some_rows_does_not_keep_a_deleted_tensor():
+    with serving() as client, client.server.channel() as channel:
+        client.put("t", np.ones((100, MIB), np.uint8))
+        request = store_pb2.GetRequest(header={"name": "t", "indices": operand(np.arange(30))})
+        download = store_pb2_grpc.StoreServiceStub(channel).Get(iter([request]))
+        next(download)
+        before = client.server.resident_bytes()
+        client.delete("t")
+        assert 30 * MIB <= client.info().memory_used < 50 * MIB
+        eventually(lambda: before - client.server.resident_bytes() > 80 * MIB, 5)
 
 
 def test_appends_copy_the_tensor_seldom(client):

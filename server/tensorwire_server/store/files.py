@@ -89,15 +89,19 @@ class TensorFile:
         self.modified_ns = status.st_mtime_ns
         # How the store last left it, or None during an append.
         self._stamp: tuple[int, ...] | None = _stamp(status)
+        # For good, even if the file is put back: a worker may have kept the other one's rows.
+        self._changed = False
 
     @classmethod
-    def open(cls, path: Path) -> "TensorFile":
+    @contextmanager
+    def open(cls, path: Path) -> Iterator[tuple["TensorFile", int]]:
+        """Also gives a descriptor, whose rows no put, append or delete will change."""
         with reporting(path):
             if not path.is_file():  # Opening a pipe would wait for ever.
                 raise npy.FormatError("is not a regular file")
             with opened(path) as fd:
                 status = os.fstat(fd)
-                return cls(path, npy.read_layout(fd), status)
+                yield cls(path, npy.read_layout(fd), status), fd
 
     def check_unchanged(self) -> None:
         """Refuses to go on with a file that another program has changed or removed."""
@@ -105,6 +109,8 @@ class TensorFile:
         with reporting(self.path):
             # An append may also begin between the first look at the stamp and the second.
             if stamp and _stamp(self.path.stat()) != stamp and self._stamp is stamp:
+                self._changed = True
+            if self._changed:
                 raise npy.FormatError(
                     "was changed by another program; restart the server to read it"
                 )

@@ -52,8 +52,8 @@ class Folder:
             _sync_folder(folder)
 
     def found(self) -> Iterator[tuple[str, Path]]:
-        """Each name that had a file at the start."""
-        for path in self._found:
+        """Each name that had a file at the start, unless the writer has deleted it since."""
+        for path in filter(os.path.lexists, self._found):
             if path.suffix == SUFFIX and NAME.fullmatch(path.stem):
                 yield path.stem, path
             elif not path.name.startswith(".") and not path.is_dir():

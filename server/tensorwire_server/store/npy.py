@@ -67,8 +67,8 @@ def header(spec: Spec) -> bytes:
 
 def read_layout(fd: int) -> Layout:
     """Checks the header, and that the elements are all there. Bytes after them are ignored."""
-    size = os.fstat(fd).st_size
-    start = io.BytesIO(os.pread(fd, min(size, MAX_HEADER_BYTES), 0))
+    start = io.BytesIO(os.pread(fd, MAX_HEADER_BYTES, 0))
+    size = os.fstat(fd).st_size  # After the header, which an append writes last.
     try:
         read = _HEADER_READERS[npy_format.read_magic(start)]
         shape, fortran_order, dtype = read(start, max_header_size=MAX_HEADER_BYTES)

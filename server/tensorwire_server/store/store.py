@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from tensorwire.errors import (
     FailedPreconditionError,
     NotFoundError,
@@ -20,6 +22,7 @@ from tensorwire.results import StoredTensor
 from tensorwire_server.backends.memory import Budget, Claim
 from tensorwire_server.backends.operand import Spec
 from tensorwire_server.backends.waiting import outlast
+from tensorwire_server.store import npy
 from tensorwire_server.store.access import Access
 from tensorwire_server.store.files import InDoubtError, TensorFile
 from tensorwire_server.store.folder import Folder
@@ -97,6 +100,7 @@ class Store:
                 for version in versions.values():
                     if version.resident:
                         claims.enter_context(version.resident.claim.retain())
+                claims.callback(versions.clear)  # Or the caller would keep what no claim covers.
                 yield versions
 
     def slot(self, name: str) -> Slot:
@@ -204,11 +208,13 @@ class Store:
 
     def _load(self, folder: Folder, name: str, path: Path) -> Version:
         self._check_count(name)
-        file = TensorFile.open(path)
-        spec = file.layout.spec
-        if folder.is_sharded(spec):
-            return Version(name, spec, None, file)
-        with Claim(self._budget) as claim:
+        with TensorFile.open(path) as (file, fd), Claim(self._budget) as claim:
+            spec = file.layout.spec
+            if folder.is_sharded(spec):
+                return Version(name, spec, None, file)
             claim.resize(spec.nbytes)
-            resident = Resident.of(file.read(spec), claim, self._attachment_budget)
-        return Version(name, spec, resident, file)
+            array = np.empty(spec.shape, spec.dtype)
+            npy.read_into(fd, file.layout, array)
+            if not self._read_only:  # A replica's writer may be at work.
+                file.check_unchanged()
+            return Version(name, spec, Resident.of(array, claim, self._attachment_budget), file)
