@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 
 import tensorwire
-from tensorwire import DeadlineExceededError, ResourceExhaustedError, UnavailableError
+from tensorwire import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from tests.cluster.harness import LAUNCHER
 from tests.service.harness import refused_start
 from tests.store.harness import assert_same, assert_search, refused, serving, whole_numbers
@@ -112,11 +117,34 @@ def test_a_worker_refuses_more_than_it_can_hold(cluster):
     assert client.knn([0.0], "t", 1).indices == 1
 
 
+def test_rows_of_a_file_that_was_swapped_in_never_answer(shared_cluster, sharded, tmp_path):
+    sharded.put("t", [[0.0], [1.0]], persistent=True)
+    path, aside = shared_cluster.cluster.data / "t.npy", tmp_path / "aside"
+    path.rename(aside)
+    np.save(path, [[7.0], [5.0]])
+    with refused(FailedPreconditionError, "changed by another program", "DAMAGED_FILE"):
+        sharded.knn([0.0], "t", 2)
+    aside.replace(path)  # The workers still hold the other file's rows.
+    with refused(FailedPreconditionError, "changed by another program", "DAMAGED_FILE"):
+        sharded.knn([0.0], "t", 2)
+    sharded.put("t", [[0.0], [1.0]])
+    assert_same(sharded.knn([0.0], "t", 2).distances, [0.0, 1.0])
+
+
 def test_bad_settings_are_refused_at_start(tmp_path):
     assert "needs --data-dir" in refused_start("--cluster=tcp://127.0.0.1:1", module=LAUNCHER)
     for address in ("127.0.0.1:1", "tcp://127.0.0.1", "tcp://127.0.0.1:99999"):
         message = refused_start("--cluster", address, "--data-dir", tmp_path, module=LAUNCHER)
         assert "must be tcp://HOST:PORT" in message
+    flags = "--cluster=tls://127.0.0.1:1", "--data-dir", tmp_path
+    missing = {
+        f"DASK_DISTRIBUTED__COMM__TLS__{key}": str(tmp_path / "missing.pem")
+        for key in ("CA_FILE", "CLIENT__CERT")
+    }
+    for variables, cause in (({}, "ca-file and client.cert"), (missing, "No such file")):
+        message = refused_start(*flags, module=LAUNCHER, **variables)
+        assert "distributed.comm.tls" in message
+        assert cause in message
 
 
 def test_only_a_cluster_needs_dask(tmp_path):

@@ -8,7 +8,7 @@ import re
 import time
 from dataclasses import dataclass
 
-from distributed import Client
+from distributed import Client, Security
 
 from tensorwire.errors import UnavailableError
 from tensorwire_server.settings import StartupError
@@ -33,6 +33,17 @@ class Members:
     workers: frozenset[str]
 
 
+def _check_tls() -> None:
+    """Dask would find out only when a search connects."""
+    try:
+        if Security().get_connection_args("client")["ssl_context"] is None:
+            raise ValueError("it must have ca-file and client.cert")
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"--cluster cannot use distributed.comm.tls in Dask's configuration: {error}"
+        ) from None
+
+
 class Link:
     """Connects when it is first asked, and again after any failure."""
 
@@ -42,6 +53,8 @@ class Link:
             raise StartupError(
                 f"--cluster must be tcp://HOST:PORT or tls://HOST:PORT, got {address!r}"
             )
+        if address.startswith("tls:"):
+            _check_tls()
         self.address = address
         self._client: Client | None = None
         self._asking: asyncio.Task[Members] | None = None
