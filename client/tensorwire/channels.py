@@ -51,6 +51,10 @@ class TLS:
 
 def open_channels(api: Any, addresses: Sequence[str], tls: TLS | bool | None) -> list[Any]:
     """A channel to each address. ``api`` is ``grpc`` or ``grpc.aio``."""
+    if not isinstance(tls, TLS | bool | None):
+        raise InvalidArgumentError(
+            f"tls must be True or a tensorwire.TLS, such as TLS(ca=PATH), got {type(tls).__name__}"
+        )
     channels = []
     for address in addresses:
         options: dict[str, Any] = dict(_OPTIONS)
@@ -67,11 +71,17 @@ def open_channels(api: Any, addresses: Sequence[str], tls: TLS | bool | None) ->
 
 def _credentials(tls: TLS | bool) -> grpc.ChannelCredentials:
     tls = tls if isinstance(tls, TLS) else TLS()
-    return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+    return grpc.ssl_channel_credentials(*(_read(tls, name) for name in ("ca", "key", "cert")))
 
 
-def _read(pem: Pem | None) -> bytes | None:
-    return pem if pem is None or isinstance(pem, bytes) else Path(pem).read_bytes()
+def _read(tls: TLS, name: str) -> bytes | None:
+    pem: Pem | None = getattr(tls, name)
+    if pem is None:
+        return None
+    data, origin = (pem, "its bytes") if isinstance(pem, bytes) else (Path(pem).read_bytes(), pem)
+    if b"-----BEGIN " not in data:  # gRPC would only fail to connect.
+        raise InvalidArgumentError(f"TLS: {name} must be PEM, and there is none in {origin}")
+    return data
 
 
 def authorization(token: str | None) -> tuple[tuple[str, str], ...]:

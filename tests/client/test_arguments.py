@@ -127,3 +127,15 @@ def test_cross_warns_only_when_its_default_axis_differs_from_numpys(client):
 def test_missing_name(client):
     with pytest.raises(tensorwire.NotFoundError, match="knn: no tensor is stored as 'nothing'"):
         client.knn(ROWS, "nothing", 1)
+
+
+@pytest.mark.parametrize("tls", ["ca.pem", b"-----BEGIN CERTIFICATE-----", 1])
+def test_an_authority_given_as_tls_is_not_taken_for_the_systems_roots(tls):
+    with pytest.raises(tensorwire.InvalidArgumentError, match=r"TLS\(ca=PATH\)"):
+        tensorwire.Client("127.0.0.1:1", tls=tls)
+
+
+def test_a_certificate_that_is_not_pem_is_named(tmp_path):
+    (path := tmp_path / "ca.der").write_bytes(b"\x30\x82")
+    with pytest.raises(tensorwire.InvalidArgumentError, match=r"ca must be PEM.*ca\.der"):
+        tensorwire.Client("127.0.0.1:1", tls=tensorwire.TLS(ca=path))
