@@ -34,9 +34,9 @@ def clustered(rows, features, *, seed=0, clusters=10, spread=0.01):
 
 
 def sentence_embeddings():
-    """Unit vectors of 20,000 distinct real sentences, ``(20000, 384)``, in random order.
+    """Unit vectors of 100,000 distinct lines of real text, ``(100000, 384)``, in random order.
 
-    Hold some rows out as queries. The first use downloads the model and takes a minute or two.
+    Hold some rows out as queries. The first use downloads the model and takes a few minutes.
     """
     path = embeddings.cache_file()
     if not path.exists():

@@ -1,4 +1,4 @@
-"""Embeds sentences from the docstrings of the installed Python with all-MiniLM-L6-v2."""
+"""Embeds lines of prose from the source of the installed Python with all-MiniLM-L6-v2."""
 
 import importlib.util
 import random
@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 MODEL = "Xenova/all-MiniLM-L6-v2"  # The ONNX form of sentence-transformers/all-MiniLM-L6-v2.
-COUNT = 20_000
+COUNT = 100_000
 BATCH = 64
 # Installed with the `bench` extra. They make up what the standard library lacks.
 PACKAGES = ("numpy", "scipy", "sklearn", "matplotlib", "torch")
 
-_DOCSTRING = re.compile(r'"""(.*?)"""', re.DOTALL)
-_PLAIN_SENTENCE = re.compile(r"[A-Z][a-z]*(?: [A-Za-z][A-Za-z'-]*,?){4,15}\.")
+# 4 to 16 plain words, as in a docstring or a comment.
+_PROSE = re.compile(r"(?m)^[ \t#]*([A-Za-z][a-z']*,?(?: [A-Za-z][A-Za-z'-]*[,.]?){3,15})$")
 
 
 def cache_file():
@@ -37,15 +37,14 @@ def _source_files():
         yield from sorted(Path(spec.origin).parent.rglob("*.py"))
 
 
-def sentences():
+def prose():
     found = {}
     for path in _source_files():
-        for docstring in _DOCSTRING.findall(path.read_text("utf-8", errors="replace")):
-            for sentence in _PLAIN_SENTENCE.findall(" ".join(docstring.split())):
-                found.setdefault(sentence.lower(), sentence)  # The model ignores case.
+        for line in _PROSE.findall(path.read_text("utf-8", errors="replace")):
+            found.setdefault(line.lower(), line)  # The model ignores case.
         if len(found) >= COUNT:
             return random.Random(0).sample(list(found.values()), COUNT)
-    raise RuntimeError(f"found only {len(found)} of {COUNT} sentences; install the bench extra")
+    raise RuntimeError(f"found only {len(found)} of {COUNT} lines; install the bench extra")
 
 
 def embed(texts):
@@ -75,5 +74,5 @@ if __name__ == "__main__":
     target = cache_file()
     target.parent.mkdir(parents=True, exist_ok=True)
     unfinished = target.with_suffix(".partial.npy")
-    np.save(unfinished, embed(sentences()))
+    np.save(unfinished, embed(prose()))
     unfinished.replace(target)

@@ -120,9 +120,9 @@ def made(make, count, rows=ROWS, features=FEATURES):
     }
 
 
-def held_out(count):
+def held_out(count, size):
     def data(scale):
-        rows = sentence_embeddings()
+        rows = sentence_embeddings()[:size]
         return {"corpus": rows[max(TARGETS) :], "queries": rows[:count]}
 
     return data
@@ -227,13 +227,14 @@ WORKLOADS = [
     *(
         knn(
             count,
-            ", 20k sentence embeddings",
-            rows=20_000 - max(TARGETS),
-            data=held_out(count),
+            f", {size // 1000}k sentence embeddings",
+            rows=size - max(TARGETS),
+            data=held_out(count, size),
             metric="cosine",
             target=target / 2,
             **OTHER_DATA,
         )
+        for size in (100_000, 20_000)
         for count, target in TARGETS.items()
     ),
     *(
