@@ -105,6 +105,23 @@ def test_a_call_that_is_given_up_frees_the_workers(shared_cluster, sharded, rng)
         assert sharded.knn(corpus[5], "t", 1, timeout=30).distances == 0
 
 
+def test_searches_that_wait_for_a_worker_hold_up_no_other_op(cluster):
+    cluster.start_scheduler()
+    (worker,) = cluster.start_workers(1)
+    client = cluster.start_server()
+    client.put("t", [[1.0], [0.0]], persistent=True)
+    (worker.folder / "hold").touch()
+    with ThreadPoolExecutor() as pool:
+        # Each has a filter of its own, so they share no pass.
+        searches = [pool.submit(client.knn, [0.0], "t", 1, exclude=[0]) for _ in range(4)]
+        try:
+            eventually(worker.computed)
+            assert client.max_abs([-2.0], timeout=20) == 2
+        finally:
+            (worker.folder / "hold").unlink()
+    assert [search.result().indices for search in searches] == [1] * 4
+
+
 def test_a_worker_refuses_more_than_it_can_hold(cluster):
     cluster.start_scheduler()
     cluster.start_workers(1, memory_limit="400MiB")

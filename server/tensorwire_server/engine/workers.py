@@ -21,6 +21,8 @@ from tensorwire_server.ops.plan import Outputs, Plan
 # Calls wait only behind others of their kind: up to a millisecond or so of steps, up to a
 # fraction of a second (one search of a large corpus), and the rest.
 LANE_LIMITS = (1 << 21, 1 << 29)
+# Searches on a cluster wait for other machines, perhaps for minutes, so they have a last lane.
+REMOTE_LANE, REMOTE_THREADS = -1, 16
 # A pass of so few steps is nearly all Python, so the event loop could not run beside it anyway.
 # Waiting for it in place is quicker than being called back. The wait is bounded, since any call
 # may turn out to compile a kernel.
@@ -43,7 +45,7 @@ class Job:
 
     @property
     def lane(self) -> int:
-        return bisect.bisect_left(LANE_LIMITS, self.work)
+        return REMOTE_LANE if self.plan.remote else bisect.bisect_left(LANE_LIMITS, self.work)
 
     def reserve(self, nbytes: int) -> None:
         """For a result, which is on the device and then on the host."""
@@ -57,7 +59,8 @@ class Workers:
         # At least two, so that one long call does not hold up every other.
         threads = max(backend.threads.count, 2)
         # The smallest calls mostly hold the GIL, so more threads would not help them.
-        self._lanes = [ThreadPoolExecutor(n, "tensorwire-call") for n in (2, threads, threads)]
+        sizes = 2, threads, threads, REMOTE_THREADS
+        self._lanes = [ThreadPoolExecutor(size, "tensorwire-call") for size in sizes]
         # The passes that the event loop has left to run. While there are any, it waits for none.
         self._background: set[Future[list[HostOutputs]]] = set()
 

@@ -131,16 +131,14 @@ class StreamedCall(Call):
         assembler = chunks.Assembler({key: item.host for key, item in self.streamed.items()})
         async for stream_id, data in self._chunks():
             assembler.add(stream_id, data)
-        if assembler.received < assembler.total:
-            await asyncio.sleep(_CANCELLATION_LAG_SECONDS)
-        assembler.finish()
+        await _finish(assembler)
 
     async def receive_pieces(self) -> AsyncIterator[bytes | memoryview]:
         tally = chunks.Tally(self.streamed)
         async for stream_id, data in self._chunks():
             tally.count(stream_id, len(data))
             yield data
-        tally.finish()
+        await _finish(tally)
         for operand in () if self.streamed else self.sent:
             yield operand.host.astype(operand.dtype.newbyteorder("<"), copy=False).tobytes()
 
@@ -188,3 +186,9 @@ class StreamedCall(Call):
     async def _write_chunks(self, stream_id: int, array: Array) -> None:
         for message, _ in chunks.encode(stream_id, array):
             await self.write(message)
+
+
+async def _finish(tally: chunks.Tally) -> None:
+    if tally.received < tally.total:
+        await asyncio.sleep(_CANCELLATION_LAG_SECONDS)
+    tally.finish()
