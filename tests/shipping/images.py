@@ -50,16 +50,14 @@ class Container:
         self.config = json.loads(image)["Docker"]["config"]
         self.name = run(*self.buildah, "from", "--pull-never", "localhost/tensorwire").strip()
         self.root = Path(run(*self.buildah, "mount", self.name).strip())
-        # As with an engine, a new volume starts as a copy of the image's folder, owner included.
-        self.volumes = {inside: folder / Path(inside).name for inside in self.config["Volumes"]}
-        for inside, outside in self.volumes.items():
-            run("cp", "--archive", f"{self.root}{inside}", outside)
+        # Mounted at /secrets. buildah itself keeps the image's volumes from one run to the next.
+        self.secrets = folder / "secrets"
+        self.secrets.mkdir()
 
     def command(self, *words, **variables):
         """What runs ``words`` as the image's user, with its environment and ``variables``."""
         return [
-            *(*self.buildah, "run", "--isolation=chroot"),
-            *(f"--volume={outside}:{inside}" for inside, outside in self.volumes.items()),
+            *(*self.buildah, "run", "--isolation=chroot", f"--volume={self.secrets}:/secrets:ro"),
             *(f"--env={name}={value}" for name, value in variables.items()),
             *(self.name, "--", *words),
         ]

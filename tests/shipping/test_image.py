@@ -54,8 +54,8 @@ def check_first_start(container, corpus):
 def check_restart_with_tls(container, corpus):
     authority = trustme.CA()
     for_server, for_client = authority.issue_cert("127.0.0.1"), authority.issue_cert("client")
-    authority.cert_pem.write_to_path(container.volumes["/cache"] / "ca.pem")
-    for_server.private_key_and_cert_chain_pem.write_to_path(container.volumes["/cache"] / "me.pem")
+    authority.cert_pem.write_to_path(container.secrets / "ca.pem")
+    for_server.private_key_and_cert_chain_pem.write_to_path(container.secrets / "me.pem")
     tls = tensorwire.TLS(
         authority.cert_pem.bytes(),
         for_client.cert_chain_pems[0].bytes(),
@@ -64,9 +64,9 @@ def check_restart_with_tls(container, corpus):
     with (
         ContainedServer(
             container,
-            TENSORWIRE_TLS_CERT="/cache/me.pem",
-            TENSORWIRE_TLS_KEY="/cache/me.pem",
-            TENSORWIRE_TLS_CLIENT_CA="/cache/ca.pem",
+            TENSORWIRE_TLS_CERT="/secrets/me.pem",
+            TENSORWIRE_TLS_KEY="/secrets/me.pem",
+            TENSORWIRE_TLS_CLIENT_CA="/secrets/ca.pem",
         ) as server,
         server.client(tls=tls) as client,
     ):

@@ -39,7 +39,8 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    git = f"git+file://localhost{ROOT}"  # Before version 24, pip wants a host here.
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": git}
 
 
 @pytest.fixture(scope="module")
