@@ -62,8 +62,11 @@ def test_lists_memory_maps_and_dlpack(echo, tmp_path):
     np.save(tmp_path / "a.npy", array)
 
     class OnlyDLPack:
-        __dlpack__ = array.__dlpack__
-        __dlpack_device__ = array.__dlpack_device__
+        def __dlpack__(self, **options):
+            return array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return array.__dlpack_device__()
 
     assert_same(echo(np.load(tmp_path / "a.npy", mmap_mode="r")), array)
     assert_same(echo(OnlyDLPack()), array)

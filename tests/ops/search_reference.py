@@ -66,7 +66,9 @@ def assert_nearest(result, queries, corpus, k, metric=EUCLIDEAN, allowed=None):
     for found, indices, true, near, mine in zip(*result, expected, slack, allowed, strict=True):
         assert mine[indices].all()
         assert_in_order(found, indices)
-        close = np.isclose(found, true[indices], rtol=0, atol=near[indices], equal_nan=True)
+        close = np.isclose(found, true[indices], rtol=0, atol=0, equal_nan=True)
+        with np.errstate(invalid="ignore"):  # NumPy 1 takes no array as atol beside a NaN.
+            close |= np.isfinite(true[indices]) & (abs(found - true[indices]) <= near[indices])
         assert close.all(), (found[~close], true[indices][~close])
         others = mine.copy()
         others[indices] = False
