@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -31,6 +32,8 @@ class Client(SyncStore):
     ) -> None:
         super().__init__(address, token, timeout)
         self._channels = open_channels(grpc, self._addresses, tls)
+        # Making a stub anew would add a few percent to a small call.
+        self._unary = [functools.cache(channel.unary_unary) for channel in self._channels]
 
     def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
@@ -54,10 +57,9 @@ class Client(SyncStore):
     def _exchange(
         self, replica: int, method: Method, request: Request, reply: Reply, timeout: float | None
     ) -> None:
-        channel = self._channels[replica]
         # On the wire a stream of one message is a unary call, and that needs no second thread.
         if not request.arrays and not method.streams_reply:
-            reply.add(channel.unary_unary(method.path)(request.header, timeout, self._metadata))
+            reply.add(self._unary[replica](method.path)(request.header, timeout, self._metadata))
             request.report(0)
             return
         failures: list[Exception] = []
@@ -70,7 +72,7 @@ class Client(SyncStore):
                 # From the progress callback. gRPC would hide it, so the stream just ends short.
                 failures.append(failure)
 
-        call = channel.stream_stream(method.path)(messages(), timeout, self._metadata)
+        call = self._channels[replica].stream_stream(method.path)(messages(), timeout, self._metadata)
         try:
             for message in call:
                 reply.add(message)

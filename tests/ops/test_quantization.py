@@ -172,3 +172,12 @@ def test_refusals(ops, op, arguments, message):
 def test_refuses_a_code_type_from_another_client():
     with pytest.raises(InvalidArgumentError, match="dtype must be int16 or int8, got 'int32'"):
         direct.call(Backend("numpy", 1), "quantize", {"x": np.ones(1), "dtype": "int32"})
+
+
+def test_the_largest_value_is_found_anywhere_in_a_long_row(cpu_ops):
+    """Long rows are read in parts, with whole vectors and a partial one left over."""
+    length = 4096 + 29
+    places = [*range(0, length, 512), *range(1015, 1035), *range(length - 40, length)]
+    x = np.ones((len(places), length), np.float32)
+    x[np.arange(len(places)), places] = -7
+    assert cpu_ops.max_abs(x, channel_axis=0).tolist() == [7] * len(places)

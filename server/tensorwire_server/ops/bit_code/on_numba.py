@@ -10,7 +10,7 @@ from tensorwire_server.ops.bit_code.rows import dot, path_length, prefetch_row, 
 from tensorwire_server.ops.bit_code.steps import Steps
 
 # Prefetching more rows in one go fills the CPU's queue of misses, and stalls the arithmetic.
-ROWS_AT_ONCE = 4
+ROWS_AT_ONCE = 2
 
 
 def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:

@@ -18,6 +18,8 @@ from tensorwire_server.ops.quantization.on_numpy import INFINITY, LEAST_NORMAL, 
 LANES = simd.REGISTER_BYTES // 4
 # In elements: far enough ahead to cover the latency of memory.
 PREFETCH_DISTANCE = 1024
+# A core reads a third faster from several places at once, if each lasts for a page or more.
+STREAMS, LONG_ROW = 4, 4096
 # Floats near 1.5 * 2^23 are 1 apart, so adding it rounds half to even, and leaves the integer in
 # the low bits, in two's complement.
 ROUNDER = 1.5 * 2**23
@@ -54,6 +56,7 @@ def _maxima(x: Array, ceiling: int) -> Array:
     channels, length = x.shape[1], _row_length(x)
     maxima = np.zeros(channels + LANES, np.int32)
     whole, channel = length - length % LANES, 0
+    stride = length // (STREAMS * LANES) * LANES if length >= LONG_ROW else 0
     for at in range(0, x.size, length):
         simd.prefetch(x, at + length + PREFETCH_DISTANCE)
         rest = _magnitudes(simd.load_first(x, at + whole, length - whole), ceiling)
@@ -64,7 +67,11 @@ def _maxima(x: Array, ceiling: int) -> Array:
                 simd.store(maxima, j, simd.maximum(found, simd.load(maxima, j)))
             simd.store(maxima, whole, simd.maximum(rest, simd.load(maxima, whole)))
         else:
-            for j in range(0, whole, LANES):
+            for j in range(0, stride, LANES):
+                for stream in range(STREAMS):
+                    found = _magnitudes(simd.load(x, at + stream * stride + j), ceiling)
+                    rest = simd.maximum(rest, found)
+            for j in range(STREAMS * stride, whole, LANES):
                 simd.prefetch(x, at + j + PREFETCH_DISTANCE)
                 rest = simd.maximum(rest, _magnitudes(simd.load(x, at + j), ceiling))
             maxima[channel] = max(maxima[channel], simd.max_lanes(rest))
