@@ -72,7 +72,8 @@ class Client(SyncStore):
                 # From the progress callback. gRPC would hide it, so the stream just ends short.
                 failures.append(failure)
 
-        call = self._channels[replica].stream_stream(method.path)(messages(), timeout, self._metadata)
+        channel = self._channels[replica]
+        call = channel.stream_stream(method.path)(messages(), timeout, self._metadata)
         try:
             for message in call:
                 reply.add(message)
