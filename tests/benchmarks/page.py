@@ -12,6 +12,18 @@ PACKAGES = (
     *("paddlepaddle", "pyarrow", "cupy-cuda12x", "cupy-cuda13x"),
 )
 
+# Sections whose headings start with these come first, and the rest as they are declared.
+FIRST = ("Search", "Distances", "Memory", "Hierarchical", "Matrix", "The wire")
+
+CAUSES = """\
+- Euclidean distances take a subtraction and a multiply-add for each coordinate, and then a root.
+  The peers take one matrix product, which is why they are wrong far from the origin. Our kernel
+  loses most when another program shares its core. FAISS's time leaves out the roots.
+- PyTorch's backward pass is given the distances. `cdist_grad` has to compute them again.
+- A search pays for a call to the server, and the peers do not. On a small corpus that is much of
+  the time. On tight clusters the screens rule out few rows, and the rest are scored in float64.
+- A large `matmul` calls the same BLAS as NumPy, so it can only be level."""
+
 METHOD = f"""\
 ## Method
 
@@ -22,6 +34,7 @@ METHOD = f"""\
   take {runner.ROUNDS} turns each, of at least {runner.TURN_SECONDS * 1000:.0f} ms.
   A turn starts once the last one's threads are idle. A time is the median of all calls. A peer
   more than {runner.OUT_OF_THE_RACE:g} times slower than the fastest stops taking turns.
+- On a virtual machine that shares its cores, ratios move by a quarter from one run to the next.
 - **Peer** is the fastest other library, unless the target is set against a particular one.
   **Ratio** is its time over ours, so below 1 we lose.
 - **Of floor** is the time that the machine's rates above allow for a plain implementation's bytes
@@ -40,6 +53,7 @@ def write(workloads, results, folder):
         raise SystemExit(f"No page is written while rows fail: {'; '.join(broken)}")
     for workload, row in rows:  # A later run of other rows may have raised the rates.
         row.floor = Rates(**results.rates[workload.device]).floor(workload)
+    rows.sort(key=lambda pair: [not pair[0].section.startswith(start) for start in FIRST])
     cpu = [(workload, row) for workload, row in rows if workload.on != "gpu"]
     gpu = [(workload, row) for workload, row in rows if workload.on == "gpu"]
     unmeasured = [w.name for w in workloads if w.on != "gpu" and w.key not in results.rows]
@@ -52,6 +66,7 @@ def write(workloads, results, folder):
         *([f"Not measured: {'; '.join(unmeasured)}."] if unmeasured else []),
         *_machine(results),
         *_sections(cpu),
+        *_shortfalls(cpu),
         *_remote_calls(cpu),
         *_growth(cpu),
         *_gpu(gpu, results),
@@ -63,18 +78,24 @@ def write(workloads, results, folder):
 
 
 def _summary(rows):
-    raced = [(w, ratio) for w, row in rows if (ratio := row.lead()) is not None]
-    judged = [(w, met) for w, row in rows if (met := row.met(w)) is not None]
-    lost = [f"{workload.name} ({cells.times(ratio)})" for workload, ratio in raced if ratio < 1]
-    missed = [workload.name for workload, met in judged if not met]
+    won = [ratio >= 1 for _, row in rows if (ratio := row.lead()) is not None]
+    met = [met for workload, row in rows if (met := row.met(workload)) is not None]
     yield (
-        f"Tensorwire is faster than every peer in {len(raced) - len(lost)} of {len(raced)} rows, "
-        f"and meets {len(judged) - len(missed)} of {len(judged)} targets."
+        f"Tensorwire is faster than every peer in {sum(won)} of {len(won)} rows, "
+        f"and meets {sum(met)} of {len(met)} targets."
     )
-    if lost:
-        yield f"Slower than a peer: {'; '.join(lost)}."
-    if missed:
-        yield f"Short of the target: {'; '.join(missed)}."
+
+
+def _shortfalls(rows):
+    lines = [
+        (w, {"against the fastest peer": cells.times(row.lead()), "target": cells.target(w, row)})
+        for w, row in rows
+        if row.met(w) is False or (row.lead() or 1) < 1
+    ]
+    if lines:
+        yield "## Rows that lose, or miss their target"
+        yield _table(lines)
+        yield CAUSES
 
 
 def _machine(results):

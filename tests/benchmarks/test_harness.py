@@ -128,6 +128,7 @@ def test_the_page_keeps_lost_rows_and_judges_remote_calls(monkeypatch, tmp_path)
     assert "faster than every peer in 1 of 2 rows, and meets 1 of 2 targets" in text
     assert "| won | 2 ms | Fast 10 ms | 5.00× | 2×, met | 1e-7 | 2e-3 | Slow 500 ms (0) |" in text
     assert "| lost | 20 ms | Fast 10 ms | 0.50× | 2×, **missed** |" in text
+    assert "| --- |\n| lost | 0.50× | 2×, **missed** |\n\n" in text
     assert "| won | 2 ms | 3 ms | the work | Fast 10 ms | 3.33× | yes |" in text
     assert "| lost | 20 ms | 50 ms | the wire | Fast 10 ms | 0.20× | no |" in text
 

@@ -18,7 +18,8 @@ from tensorwire_server.ops.distance.tile_on_numpy import SUM_BLOCK
 # No p-norm is negative.
 DOUBTFUL = -1
 # The register tile is 4 rows of x by 2 registers of rows of y. Eight totals keep two multiply-add
-# units of latency 4 busy, and leave room for the operands in 16 registers.
+# units of latency 4 busy, and leave room for the operands in 16 registers. Six rows suit products,
+# but make p = 1 spill.
 TILE_ROWS, TILE_REGISTERS = 4, 2
 # The packed rows of y are read once for every TILE_ROWS rows of x, so they should stay in L2.
 _PANEL_BYTES = 192 << 10
