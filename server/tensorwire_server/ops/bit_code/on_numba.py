@@ -9,9 +9,6 @@ from tensorwire_server.backends.operand import Array
 from tensorwire_server.ops.bit_code.rows import dot, path_length, prefetch_row, weighted_sum
 from tensorwire_server.ops.bit_code.steps import Steps
 
-# Prefetching more rows in one go fills the CPU's queue of misses, and stalls the arithmetic.
-ROWS_AT_ONCE = 2
-
 
 def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:
     _simple_steps(labels, classes, steps.nodes, steps.bits)
@@ -103,10 +100,8 @@ def _add_dots(nodes: Array, weight: Array, x: Array, tmat: Array) -> None:
 
 @jit
 def _add_rows(nodes: Array, weight: Array, tmat: Array, x: Array) -> None:
+    width = nodes.shape[1]
     for i in range(len(nodes)):
-        start, length = i * nodes.shape[1], path_length(nodes, i)
-        for first in range(0, length, ROWS_AT_ONCE):
-            last = min(first + ROWS_AT_ONCE, length)
-            for j in range(first, last):
-                prefetch_row(weight, nodes[min(i + 1, len(nodes) - 1), j])
-            weighted_sum((nodes, tmat, start + first, start + last), weight, x, i, True)
+        start, length = i * width, path_length(nodes, i)
+        if length > 0:  # Adding an empty sum would turn -0 into 0.
+            weighted_sum((nodes, tmat, start, start + length), weight, x, i, True, width)

@@ -1,6 +1,6 @@
 """The pieces of Numba kernels that read rows of a matrix: dot products and weighted sums."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorwire_server.backends import simd
 from tensorwire_server.backends.jit import inline
@@ -11,6 +11,9 @@ CHAINS = 4
 REGISTERS_PER_LINE = 64 // simd.REGISTER_BYTES
 # 512 bytes from any alignment. The CPU's own prefetcher picks up a longer row from there.
 PREFETCHED_LINES = 9
+
+# ``(sources, factors, start, stop)``, with flat offsets into the two arrays.
+Terms: TypeAlias = tuple[Array, Array, int, int]
 
 
 @inline
@@ -51,38 +54,50 @@ def dot(weight: Array, node: int, x: Array, sample: int) -> Any:
 
 @inline
 def weighted_sum(
-    terms: tuple[Array, Array, int, int], matrix: Array, out: Array, row: int, keep: bool
+    terms: Terms, matrix: Array, out: Array, row: int, keep: bool, ahead: int | None = None
 ) -> None:
     """``out[row] = Σ factors[t] * matrix[sources[t]]``, plus what it held if ``keep``.
 
-    ``terms`` is ``(sources, factors, start, stop)``, with flat offsets into the two arrays.
+    Each term prefetches the row of the one that is ``ahead`` of it, a piece at a time. Fetching
+    many rows in one go would fill the CPU's queue of misses, and stall the arithmetic.
     """
-    at = _sum_columns(terms, matrix, out, row, keep, 0, simd.zeros(out, simd.lanes(out, CHAINS)))
-    at = _sum_columns(terms, matrix, out, row, keep, at, simd.zeros(out))
-    _sum_columns(terms, matrix, out, row, keep, at, simd.zeros(out, 1))
+    wide = simd.zeros(out, simd.lanes(out, CHAINS))
+    at = _sum_columns(terms, matrix, out, row, keep, ahead, 0, wide)
+    at = _sum_columns(terms, matrix, out, row, keep, ahead, at, simd.zeros(out))
+    _sum_columns(terms, matrix, out, row, keep, ahead, at, simd.zeros(out, 1))
 
 
 @inline
 def _sum_columns(
-    terms: tuple[Array, Array, int, int],
+    terms: Terms,
     matrix: Array,
     out: Array,
     row: int,
     keep: bool,
+    ahead: int | None,
     column: int,
     zeros: Any,
 ) -> int:
     """Goes on from ``column`` in whole vectors like ``zeros``, and tells where they end."""
     sources, factors, start, stop = terms
     features, width = out.shape[1], simd.lanes(zeros)
+    per_line = simd.lanes(matrix, REGISTERS_PER_LINE)
     while column + width <= features:
         total = zeros
         for term in range(start, stop):
-            source = simd.lane(simd.load(sources, term, 1), 0)
-            values = simd.load(matrix, source * features + column, width)
+            if ahead is not None:
+                later = _entry(sources, min(term + ahead, sources.size - 1)) * features + column
+                for offset in range(0, width + 1, per_line):
+                    simd.prefetch(matrix, later + offset)
+            values = simd.load(matrix, _entry(sources, term) * features + column, width)
             total = simd.fma(simd.broadcast(factors, term, width), values, total)
         if keep:
             total = total + simd.load(out, row * features + column, width)
         simd.store(out, row * features + column, total)
         column += width
     return column
+
+
+@inline
+def _entry(array: Array, offset: int) -> Any:
+    return simd.lane(simd.load(array, offset, 1), 0)
