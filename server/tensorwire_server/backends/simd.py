@@ -61,9 +61,9 @@ from tensorwire_server.backends.vector_memory import (
 __all__ = [
     "FEATURES", "REGISTER_BYTES", "any_lane", "barrier", "bitcast", "broadcast", "convert",
     "copysign", "fence", "fma", "from_half", "iota", "join", "lane", "lanes", "load", "load_first",
-    "mask_bits", "max_lanes", "maximum", "min_lanes", "minimum", "part", "polynomial", "prefetch",
-    "rint", "select", "shuffle", "shuffler", "splat", "sqrt", "store", "store_first", "stream",
-    "sum_lanes", "to_bits", "until_aligned", "zeros",
+    "mask_bits", "max_lanes", "maximum", "min_lanes", "minimum", "pair_products", "part",
+    "polynomial", "prefetch", "rint", "select", "shuffle", "shuffler", "splat", "sqrt", "store",
+    "store_first", "stream", "sum_lanes", "to_bits", "until_aligned", "zeros",
 ]  # fmt: skip
 
 # Making vectors
@@ -284,6 +284,32 @@ def lane(vector: Any, index: Any) -> Definition:
         return builder.extract_element(value, index)
 
     return common(vector).dtype(vector, types.intp), emit
+
+
+@primitive
+def pair_products(a: Any, b: Any) -> Definition:
+    """``a[2 i] * b[2 i] + a[2 i + 1] * b[2 i + 1]`` of 16 or 32 int16 lanes, as int32."""
+    vector = common(a, b)
+    if vector.dtype != types.int16 or vector.count not in (16, 32):
+        raise TypingError(f"expected 16 or 32 lanes of int16, got {vector}")
+    sums, register = Vector(types.int32, vector.count // 2), Vector(types.int32, 8)
+
+    def with_avx2(context: Any, builder: Any, *operands: Any) -> Any:
+        def sixteen(at: int) -> Any:
+            parts = (pick(builder, value, value, range(at, at + 16)) for value in operands)
+            return call(builder, "llvm.x86.avx2.pmadd.wd", register.llvm, *parts)
+
+        first = sixteen(0)
+        return first if vector.count == 16 else pick(builder, first, sixteen(16), range(16))
+
+    def portably(context: Any, builder: Any, *operands: Any) -> Any:
+        def every_other(at: int) -> Any:
+            parts = (pick(builder, value, value, range(at, vector.count, 2)) for value in operands)
+            return builder.mul(*(builder.sext(part, sums.llvm) for part in parts))
+
+        return builder.add(every_other(0), every_other(1))
+
+    return sums(vector, vector), with_avx2 if "avx2" in FEATURES else portably
 
 
 def _fold(vector: Vector, combine: Callable[..., Any]) -> Definition:

@@ -6,13 +6,11 @@ Other CPUs, and matrices too small to repay packing, use the floats.
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from tensorwire_server.backends import simd
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.jit import inline, jit
 from tensorwire_server.backends.operand import Array, DType
-from tensorwire_server.backends.vector import Definition, Vector, call, primitive
 from tensorwire_server.ops.matrix.codes_on_numpy import through_floats
 
 # A block of sums is 4 rows by 2 vectors of 8 lanes: half of the registers.
@@ -49,18 +47,6 @@ def _padded(codes: Array, row_multiple: int, column_multiple: int) -> Array:
     return padded
 
 
-@primitive
-def _pair_products(a: Any, b: Any) -> Definition:
-    """Each lane holds two int16: the sum of the product of the low ones and of the high ones."""
-    halves = Vector(types.int16, 2 * LANES).llvm
-
-    def emit(context: Any, builder: Any, *operands: Any) -> Any:
-        pairs = (builder.bitcast(operand, halves) for operand in operands)
-        return call(builder, "llvm.x86.avx2.pmadd.wd", a.llvm, *pairs)
-
-    return a(a, b), emit
-
-
 @inline
 def _bytes(y: Array, at: int, split: bool) -> tuple[Any, Any]:
     """Two vectors of columns; or with ``split``, one as ``low + 256 * high``."""
@@ -73,8 +59,9 @@ def _bytes(y: Array, at: int, split: bool) -> tuple[Any, Any]:
 
 @inline
 def _step(sums: tuple[Any, Any], x: Array, at: int, panel: tuple[Any, Any]) -> tuple[Any, Any]:
-    pair = simd.broadcast(x, at, LANES)
-    return sums[0] + _pair_products(pair, panel[0]), sums[1] + _pair_products(pair, panel[1])
+    pair = simd.bitcast(simd.broadcast(x, at, LANES), np.int16)
+    first, second = simd.bitcast(panel[0], np.int16), simd.bitcast(panel[1], np.int16)
+    return sums[0] + simd.pair_products(pair, first), sums[1] + simd.pair_products(pair, second)
 
 
 @inline

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
 from tensorwire_server.backends import simd
 from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.jit import inline, jit
 from tensorwire_server.backends.operand import Array, Spec
-from tensorwire_server.backends.vector import Definition, Vector, call, pick, primitive
 from tensorwire_server.ops.search.bounds import FLOOR, Frame, Probes
 from tensorwire_server.ops.search.product_on_numba import (
     STEP,
@@ -133,35 +131,13 @@ class CompactScreen:
         return hit_pairs(hits, tile.panels)
 
 
-@primitive
-def _pair_products(a: Any, b: Any) -> Definition:
-    """``a[2 i] * b[2 i] + a[2 i + 1] * b[2 i + 1]`` of int16 lanes, as int32."""
-    sums = Vector(types.int32, a.count // 2)
-
-    def with_avx2(context: Any, builder: Any, a: Any, b: Any) -> Any:
-        def half(at: int) -> Any:
-            operands = (pick(builder, value, value, range(at, at + 16)) for value in (a, b))
-            return call(builder, "llvm.x86.avx2.pmadd.wd", Vector(types.int32, 8).llvm, *operands)
-
-        return pick(builder, half(0), half(16), range(16))
-
-    def portably(context: Any, builder: Any, a: Any, b: Any) -> Any:
-        def every_other(at: int) -> Any:
-            operands = (pick(builder, value, value, range(at, 32, 2)) for value in (a, b))
-            return builder.mul(*(builder.sext(operand, sums.llvm) for operand in operands))
-
-        return builder.add(every_other(0), every_other(1))
-
-    return sums(a, b), with_avx2 if "avx2" in simd.FEATURES else portably
-
-
 @inline
 def _times(codes: Array, panel: int, pairs: Array, query: int, j: int) -> Any:
     """Pair ``j`` of a panel's rows times that of a query."""
     depth = pairs.shape[1]
     rows = simd.bitcast(simd.load(codes, (panel * depth + j) * PANEL, PANEL), np.int8)
     pair = simd.bitcast(simd.broadcast(pairs, query * depth + j, PANEL), np.int16)
-    return _pair_products(simd.convert(rows, np.int16), pair)
+    return simd.pair_products(simd.convert(rows, np.int16), pair)
 
 
 @inline
