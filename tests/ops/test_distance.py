@@ -17,6 +17,17 @@ def each(measures):
 
 
 both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+each_broadcast = pytest.mark.parametrize(
+    ("x_batch", "y_batch"),
+    [
+        ((3,), (3,)),
+        ((3,), ()),
+        ((), (3,)),
+        ((2, 1), (3,)),
+        ((1, 3), (2, 1)),
+        ((2, 3, 2), (2, 1, 1)),
+    ],
+)
 wide_floats_if_slow = pytest.mark.parametrize(
     "dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)]
 )
@@ -69,17 +80,7 @@ def test_both_sides_of_every_edge(cpu_ops, rng, measure):
 
 
 @each([{"p": 1}, {"p": 2}, {"metric": "cosine"}])
-@pytest.mark.parametrize(
-    ("x_batch", "y_batch"),
-    [
-        ((3,), (3,)),
-        ((3,), ()),
-        ((), (3,)),
-        ((2, 1), (3,)),
-        ((1, 3), (2, 1)),
-        ((2, 3, 2), (2, 1, 1)),
-    ],
-)
+@each_broadcast
 def test_batch_axes_broadcast(ops, rng, measure, x_batch, y_batch):
     check(ops, rng.normal(size=(*x_batch, 9, 4)), rng.normal(size=(*y_batch, 10, 4)), measure)
 

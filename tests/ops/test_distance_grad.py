@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tensorwire.errors import InvalidArgumentError
 from tests.ops import distance_reference as reference
-from tests.ops.test_distance import METRICS, NORMS, TOLERANCE, both_floats, each
+from tests.ops.test_distance import METRICS, NORMS, TOLERANCE, both_floats, each, each_broadcast
 
 SOME = [{"p": 1}, {"p": 2}, {"metric": "cosine"}]
 
@@ -50,17 +50,7 @@ def test_agrees_with_finite_differences(ops, rng, measure):
 
 
 @each(SOME)
-@pytest.mark.parametrize(
-    ("x_batch", "y_batch"),
-    [
-        ((3,), (3,)),
-        ((3,), ()),
-        ((), (3,)),
-        ((2, 1), (3,)),
-        ((1, 3), (2, 1)),
-        ((2, 3, 2), (2, 1, 1)),
-    ],
-)
+@each_broadcast
 def test_broadcast_axes_are_summed(ops, rng, measure, x_batch, y_batch):
     check(ops, *operands(rng, (*x_batch, 5, 4), (*y_batch, 6, 4)), measure, (None, "y"))
 
