@@ -17,8 +17,8 @@ FIRST = ("Search", "Distances", "Memory", "Hierarchical", "Matrix", "The wire")
 
 CAUSES = """\
 - Euclidean distances take a subtraction and a multiply-add for each coordinate, and then a root.
-  The peers take one matrix product, which is why they are wrong far from the origin. Our kernel
-  loses most when another program shares its core. FAISS's time leaves out the roots.
+  The peers take one matrix product, which is why they are wrong far from the origin. FAISS's
+  time leaves out the roots.
 - PyTorch's backward pass is given the distances. `cdist_grad` has to compute them again.
 - A search pays for a call to the server, and the peers do not. On a small corpus that is much of
   the time. On tight clusters the screens rule out few rows, and the rest are scored in float64.

@@ -19,7 +19,7 @@ from tensorwire_server.ops.distance.tile_on_numpy import SUM_BLOCK
 DOUBTFUL = -1
 # The register tile is 4 rows of x by 2 registers of rows of y. Eight totals keep two multiply-add
 # units of latency 4 busy, and leave room for the operands in 16 registers. Six rows suit products,
-# but make p = 1 spill.
+# but slow p = 1 by a third.
 TILE_ROWS, TILE_REGISTERS = 4, 2
 # The packed rows of y are read once for every TILE_ROWS rows of x, so they should stay in L2.
 _PANEL_BYTES = 192 << 10
