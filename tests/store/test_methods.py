@@ -96,6 +96,21 @@ def test_append_creates_a_tensor_in_memory(client):
     assert_same(client.get("t"), TABLE)
 
 
+def test_persistent_applies_only_to_a_tensor_that_append_creates(client, server):
+    client.put("memory", TABLE)
+    assert not client.append("memory", TABLE, persistent=True).persistent
+    assert client.append("file", TABLE, persistent=True).persistent
+    assert client.append("file", TABLE, persistent=False).persistent
+    assert_same(np.load(server.data / "file.npy"), np.vstack([TABLE, TABLE]))
+
+
+def test_stat_describes_one_tensor(client):
+    stored = client.put("t", TABLE)
+    assert client.stat("t") == client.stat(stored) == stored
+    with refused(NotFoundError, "stat: no tensor is stored as 'other'"):
+        client.stat("other")
+
+
 def test_the_last_of_repeated_indices_is_set(client):
     client.put("t", np.zeros(4, np.int16))
     client.set_rows("t", [3, 1, 3, 3], [5, 6, 7, 8.0])

@@ -72,12 +72,8 @@ def append(server: Server, inputs: Inputs, name: str, source: str, if_version: s
     """Add INPUT's rows to the stored NAME, or create it."""
     server.require_store()
     rows = inputs.load(server, source)
-    if server.private and all(tensor.name != name for tensor in server.call("list_tensors")):
-        # A tensor that `append` creates is in memory, and would end with the private server.
-        stored = server.transfer("put", name, rows, persistent=True, if_version=if_version)
-    else:
-        stored = server.transfer("append", name, rows, if_version=if_version)
-    _describe([stored])
+    persistent = server.private or None  # A tensor in memory would end with a private server.
+    _describe([server.transfer("append", name, rows, persistent=persistent, if_version=if_version)])
 
 
 @op_command

@@ -47,13 +47,23 @@ class AsyncStore(AsyncCalls):
         name: str | StoredTensor,
         values: TensorLike,
         *,
+        persistent: bool | None = None,
         if_version: str | None = None,
         progress: Progress | None = None,
         timeout: float | None = None,
     ) -> StoredTensor:
-        """Adds rows at the end, cast to the stored type, or creates a missing tensor."""
+        """Adds rows at the end, cast to the stored type, or creates a missing tensor.
+
+        ``persistent`` is as in `put`, and applies only to a tensor that this call creates.
+        """
         return await self._upload(
-            "append", name, timeout, progress, values=Input(values), if_version=if_version
+            "append",
+            name,
+            timeout,
+            progress,
+            values=Input(values),
+            persistent=persistent,
+            if_version=if_version,
         )
 
     async def set_rows(
@@ -112,6 +122,12 @@ class AsyncStore(AsyncCalls):
         request = Request("get", METHODS["get"].request, {"header": fields}, stream_large=True)
         reply = await self._read(METHODS["get"], request, self._attempts("get", timeout), progress)
         return reply.tensors["tensor"]
+
+    async def stat(self, name: str | StoredTensor, *, timeout: float | None = None) -> StoredTensor:
+        """A stored tensor's description, or the error that any use of its name would give."""
+        request = Request("stat", METHODS["stat"].request, resolve("stat", {"name": _name(name)}))
+        reply = await self._read(METHODS["stat"], request, self._attempts("stat", timeout))
+        return stored_tensor(reply.messages[0].stored)
 
     async def list_tensors(self, *, timeout: float | None = None) -> list[StoredTensor]:
         """Every stored tensor, sorted by name."""

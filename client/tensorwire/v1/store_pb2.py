@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tensorwire.v1 import tensor_pb2 as tensorwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorwire/v1/store.proto\x12\rtensorwire.v1\x1a\x1atensorwire/v1/tensor.proto\"x\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05\x64type\x18\x02 \x01(\x0e\x32\x17.tensorwire.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x12\n\npersistent\x18\x04 \x01(\x08\x12\x0f\n\x07version\x18\x05 \x01(\t\"g\n\nPutRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12*\n\x06header\x18\x02 \x01(\x0b\x32\x18.tensorwire.v1.PutHeaderH\x00\x42\x06\n\x04part\"\x91\x01\n\tPutHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06tensor\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\npersistent\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\nif_version\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\r\n\x0b_persistentB\r\n\x0b_if_version\":\n\x0bPutResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"m\n\rAppendRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorwire.v1.AppendHeaderH\x00\x42\x06\n\x04part\"l\n\x0c\x41ppendHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06values\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\nif_version\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_if_version\"=\n\x0e\x41ppendResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"o\n\x0eSetRowsRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.tensorwire.v1.SetRowsHeaderH\x00\x42\x06\n\x04part\"\x96\x01\n\rSetRowsHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07indices\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12&\n\x06values\x18\x03 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\nif_version\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_if_version\">\n\x0fSetRowsResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"s\n\x10\x41\x64\x64ToRowsRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12\x30\n\x06header\x18\x02 \x01(\x0b\x32\x1e.tensorwire.v1.AddToRowsHeaderH\x00\x42\x06\n\x04part\"\xb6\x01\n\x0f\x41\x64\x64ToRowsHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07indices\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12&\n\x06values\x18\x03 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x12\n\x05scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nif_version\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_scaleB\r\n\x0b_if_version\"@\n\x11\x41\x64\x64ToRowsResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"g\n\nGetRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12*\n\x06header\x18\x02 \x01(\x0b\x32\x18.tensorwire.v1.GetHeaderH\x00\x42\x06\n\x04part\"[\n\tGetHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07indices\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\x0freply_as_values\x18\x0f \x01(\x08\"e\n\x0bGetResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.tensorwire.v1.TensorH\x00\x42\x06\n\x04part\"\x14\n\x12ListTensorsRequest\"C\n\x13ListTensorsResponse\x12,\n\x07tensors\x18\x01 \x03(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"E\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\nif_version\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_if_version\"\x10\n\x0e\x44\x65leteResponse2\x96\x04\n\x0cStoreService\x12>\n\x03Put\x12\x19.tensorwire.v1.PutRequest\x1a\x1a.tensorwire.v1.PutResponse(\x01\x12G\n\x06\x41ppend\x12\x1c.tensorwire.v1.AppendRequest\x1a\x1d.tensorwire.v1.AppendResponse(\x01\x12J\n\x07SetRows\x12\x1d.tensorwire.v1.SetRowsRequest\x1a\x1e.tensorwire.v1.SetRowsResponse(\x01\x12P\n\tAddToRows\x12\x1f.tensorwire.v1.AddToRowsRequest\x1a .tensorwire.v1.AddToRowsResponse(\x01\x12@\n\x03Get\x12\x19.tensorwire.v1.GetRequest\x1a\x1a.tensorwire.v1.GetResponse(\x01\x30\x01\x12V\n\x0bListTensors\x12!.tensorwire.v1.ListTensorsRequest\x1a\".tensorwire.v1.ListTensorsResponse0\x01\x12\x45\n\x06\x44\x65lete\x12\x1c.tensorwire.v1.DeleteRequest\x1a\x1d.tensorwire.v1.DeleteResponseBL\n\x10io.tensorwire.v1B\nStoreProtoP\x01Z\x1atensorwire/v1;tensorwirev1\xaa\x02\rTensorwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorwire/v1/store.proto\x12\rtensorwire.v1\x1a\x1atensorwire/v1/tensor.proto\"x\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05\x64type\x18\x02 \x01(\x0e\x32\x17.tensorwire.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x12\n\npersistent\x18\x04 \x01(\x08\x12\x0f\n\x07version\x18\x05 \x01(\t\"g\n\nPutRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12*\n\x06header\x18\x02 \x01(\x0b\x32\x18.tensorwire.v1.PutHeaderH\x00\x42\x06\n\x04part\"\x91\x01\n\tPutHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06tensor\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\npersistent\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\nif_version\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\r\n\x0b_persistentB\r\n\x0b_if_version\":\n\x0bPutResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"m\n\rAppendRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorwire.v1.AppendHeaderH\x00\x42\x06\n\x04part\"\x94\x01\n\x0c\x41ppendHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06values\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\nif_version\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x17\n\npersistent\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0b_if_versionB\r\n\x0b_persistent\"=\n\x0e\x41ppendResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"o\n\x0eSetRowsRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.tensorwire.v1.SetRowsHeaderH\x00\x42\x06\n\x04part\"\x96\x01\n\rSetRowsHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07indices\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12&\n\x06values\x18\x03 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\nif_version\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_if_version\">\n\x0fSetRowsResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"s\n\x10\x41\x64\x64ToRowsRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12\x30\n\x06header\x18\x02 \x01(\x0b\x32\x1e.tensorwire.v1.AddToRowsHeaderH\x00\x42\x06\n\x04part\"\xb6\x01\n\x0f\x41\x64\x64ToRowsHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07indices\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12&\n\x06values\x18\x03 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x12\n\x05scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nif_version\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_scaleB\r\n\x0b_if_version\"@\n\x11\x41\x64\x64ToRowsResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"g\n\nGetRequest\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12*\n\x06header\x18\x02 \x01(\x0b\x32\x18.tensorwire.v1.GetHeaderH\x00\x42\x06\n\x04part\"[\n\tGetHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07indices\x18\x02 \x01(\x0b\x32\x16.tensorwire.v1.Operand\x12\x17\n\x0freply_as_values\x18\x0f \x01(\x08\"e\n\x0bGetResponse\x12%\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.tensorwire.v1.ChunkH\x00\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.tensorwire.v1.TensorH\x00\x42\x06\n\x04part\"\x1b\n\x0bStatRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x0cStatResponse\x12+\n\x06stored\x18\x01 \x01(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"\x14\n\x12ListTensorsRequest\"C\n\x13ListTensorsResponse\x12,\n\x07tensors\x18\x01 \x03(\x0b\x32\x1b.tensorwire.v1.StoredTensor\"E\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\nif_version\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_if_version\"\x10\n\x0e\x44\x65leteResponse2\xd7\x04\n\x0cStoreService\x12>\n\x03Put\x12\x19.tensorwire.v1.PutRequest\x1a\x1a.tensorwire.v1.PutResponse(\x01\x12G\n\x06\x41ppend\x12\x1c.tensorwire.v1.AppendRequest\x1a\x1d.tensorwire.v1.AppendResponse(\x01\x12J\n\x07SetRows\x12\x1d.tensorwire.v1.SetRowsRequest\x1a\x1e.tensorwire.v1.SetRowsResponse(\x01\x12P\n\tAddToRows\x12\x1f.tensorwire.v1.AddToRowsRequest\x1a .tensorwire.v1.AddToRowsResponse(\x01\x12@\n\x03Get\x12\x19.tensorwire.v1.GetRequest\x1a\x1a.tensorwire.v1.GetResponse(\x01\x30\x01\x12?\n\x04Stat\x12\x1a.tensorwire.v1.StatRequest\x1a\x1b.tensorwire.v1.StatResponse\x12V\n\x0bListTensors\x12!.tensorwire.v1.ListTensorsRequest\x1a\".tensorwire.v1.ListTensorsResponse0\x01\x12\x45\n\x06\x44\x65lete\x12\x1c.tensorwire.v1.DeleteRequest\x1a\x1d.tensorwire.v1.DeleteResponseBL\n\x10io.tensorwire.v1B\nStoreProtoP\x01Z\x1atensorwire/v1;tensorwirev1\xaa\x02\rTensorwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,36 +43,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUTRESPONSE']._serialized_end=505
   _globals['_APPENDREQUEST']._serialized_start=507
   _globals['_APPENDREQUEST']._serialized_end=616
-  _globals['_APPENDHEADER']._serialized_start=618
-  _globals['_APPENDHEADER']._serialized_end=726
-  _globals['_APPENDRESPONSE']._serialized_start=728
-  _globals['_APPENDRESPONSE']._serialized_end=789
-  _globals['_SETROWSREQUEST']._serialized_start=791
-  _globals['_SETROWSREQUEST']._serialized_end=902
-  _globals['_SETROWSHEADER']._serialized_start=905
-  _globals['_SETROWSHEADER']._serialized_end=1055
-  _globals['_SETROWSRESPONSE']._serialized_start=1057
-  _globals['_SETROWSRESPONSE']._serialized_end=1119
-  _globals['_ADDTOROWSREQUEST']._serialized_start=1121
-  _globals['_ADDTOROWSREQUEST']._serialized_end=1236
-  _globals['_ADDTOROWSHEADER']._serialized_start=1239
-  _globals['_ADDTOROWSHEADER']._serialized_end=1421
-  _globals['_ADDTOROWSRESPONSE']._serialized_start=1423
-  _globals['_ADDTOROWSRESPONSE']._serialized_end=1487
-  _globals['_GETREQUEST']._serialized_start=1489
-  _globals['_GETREQUEST']._serialized_end=1592
-  _globals['_GETHEADER']._serialized_start=1594
-  _globals['_GETHEADER']._serialized_end=1685
-  _globals['_GETRESPONSE']._serialized_start=1687
-  _globals['_GETRESPONSE']._serialized_end=1788
-  _globals['_LISTTENSORSREQUEST']._serialized_start=1790
-  _globals['_LISTTENSORSREQUEST']._serialized_end=1810
-  _globals['_LISTTENSORSRESPONSE']._serialized_start=1812
-  _globals['_LISTTENSORSRESPONSE']._serialized_end=1879
-  _globals['_DELETEREQUEST']._serialized_start=1881
-  _globals['_DELETEREQUEST']._serialized_end=1950
-  _globals['_DELETERESPONSE']._serialized_start=1952
-  _globals['_DELETERESPONSE']._serialized_end=1968
-  _globals['_STORESERVICE']._serialized_start=1971
-  _globals['_STORESERVICE']._serialized_end=2505
+  _globals['_APPENDHEADER']._serialized_start=619
+  _globals['_APPENDHEADER']._serialized_end=767
+  _globals['_APPENDRESPONSE']._serialized_start=769
+  _globals['_APPENDRESPONSE']._serialized_end=830
+  _globals['_SETROWSREQUEST']._serialized_start=832
+  _globals['_SETROWSREQUEST']._serialized_end=943
+  _globals['_SETROWSHEADER']._serialized_start=946
+  _globals['_SETROWSHEADER']._serialized_end=1096
+  _globals['_SETROWSRESPONSE']._serialized_start=1098
+  _globals['_SETROWSRESPONSE']._serialized_end=1160
+  _globals['_ADDTOROWSREQUEST']._serialized_start=1162
+  _globals['_ADDTOROWSREQUEST']._serialized_end=1277
+  _globals['_ADDTOROWSHEADER']._serialized_start=1280
+  _globals['_ADDTOROWSHEADER']._serialized_end=1462
+  _globals['_ADDTOROWSRESPONSE']._serialized_start=1464
+  _globals['_ADDTOROWSRESPONSE']._serialized_end=1528
+  _globals['_GETREQUEST']._serialized_start=1530
+  _globals['_GETREQUEST']._serialized_end=1633
+  _globals['_GETHEADER']._serialized_start=1635
+  _globals['_GETHEADER']._serialized_end=1726
+  _globals['_GETRESPONSE']._serialized_start=1728
+  _globals['_GETRESPONSE']._serialized_end=1829
+  _globals['_STATREQUEST']._serialized_start=1831
+  _globals['_STATREQUEST']._serialized_end=1858
+  _globals['_STATRESPONSE']._serialized_start=1860
+  _globals['_STATRESPONSE']._serialized_end=1919
+  _globals['_LISTTENSORSREQUEST']._serialized_start=1921
+  _globals['_LISTTENSORSREQUEST']._serialized_end=1941
+  _globals['_LISTTENSORSRESPONSE']._serialized_start=1943
+  _globals['_LISTTENSORSRESPONSE']._serialized_end=2010
+  _globals['_DELETEREQUEST']._serialized_start=2012
+  _globals['_DELETEREQUEST']._serialized_end=2081
+  _globals['_DELETERESPONSE']._serialized_start=2083
+  _globals['_DELETERESPONSE']._serialized_end=2099
+  _globals['_STORESERVICE']._serialized_start=2102
+  _globals['_STORESERVICE']._serialized_end=2701
 # @@protoc_insertion_point(module_scope)

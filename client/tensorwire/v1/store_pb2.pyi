@@ -176,11 +176,16 @@ class AppendHeader(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
     IF_VERSION_FIELD_NUMBER: builtins.int
+    PERSISTENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The tensor's name."""
     if_version: builtins.str
     """If set, the write happens only while this is the version of the tensor, and otherwise fails
     with FAILED_PRECONDITION. The empty string stands for no tensor.
+    """
+    persistent: builtins.bool
+    """For a tensor that this call creates: whether it is kept on disk, which needs a data folder.
+    A tensor that exists stays as it is.
     """
     @property
     def values(self) -> tensorwire.v1.tensor_pb2.Operand:
@@ -192,10 +197,14 @@ class AppendHeader(google.protobuf.message.Message):
         name: builtins.str = ...,
         values: tensorwire.v1.tensor_pb2.Operand | None = ...,
         if_version: builtins.str | None = ...,
+        persistent: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_if_version", b"_if_version", "if_version", b"if_version", "values", b"values"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_if_version", b"_if_version", "if_version", b"if_version", "name", b"name", "values", b"values"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_if_version", b"_if_version", "_persistent", b"_persistent", "if_version", b"if_version", "persistent", b"persistent", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_if_version", b"_if_version", "_persistent", b"_persistent", "if_version", b"if_version", "name", b"name", "persistent", b"persistent", "values", b"values"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_if_version", b"_if_version"]) -> typing.Literal["if_version"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_persistent", b"_persistent"]) -> typing.Literal["persistent"] | None: ...
 
 global___AppendHeader = AppendHeader
 
@@ -485,6 +494,45 @@ class GetResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "tensor"] | None: ...
 
 global___GetResponse = GetResponse
+
+@typing.final
+class StatRequest(google.protobuf.message.Message):
+    """The request of Stat."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The tensor's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___StatRequest = StatRequest
+
+@typing.final
+class StatResponse(google.protobuf.message.Message):
+    """The response of Stat."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STORED_FIELD_NUMBER: builtins.int
+    @property
+    def stored(self) -> global___StoredTensor:
+        """The tensor as it is now."""
+
+    def __init__(
+        self,
+        *,
+        stored: global___StoredTensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["stored", b"stored"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["stored", b"stored"]) -> None: ...
+
+global___StatResponse = StatResponse
 
 @typing.final
 class ListTensorsRequest(google.protobuf.message.Message):

@@ -65,6 +65,11 @@ class StoreServiceStub(object):
                 request_serializer=tensorwire_dot_v1_dot_store__pb2.GetRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_store__pb2.GetResponse.FromString,
                 _registered_method=True)
+        self.Stat = channel.unary_unary(
+                '/tensorwire.v1.StoreService/Stat',
+                request_serializer=tensorwire_dot_v1_dot_store__pb2.StatRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_store__pb2.StatResponse.FromString,
+                _registered_method=True)
         self.ListTensors = channel.unary_stream(
                 '/tensorwire.v1.StoreService/ListTensors',
                 request_serializer=tensorwire_dot_v1_dot_store__pb2.ListTensorsRequest.SerializeToString,
@@ -121,6 +126,13 @@ class StoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Stat(self, request, context):
+        """Describes one tensor, or fails with the error that any use of its name would give.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListTensors(self, request, context):
         """Describes every stored tensor, sorted by name.
         """
@@ -162,6 +174,11 @@ def add_StoreServiceServicer_to_server(servicer, server):
                     servicer.Get,
                     request_deserializer=tensorwire_dot_v1_dot_store__pb2.GetRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_store__pb2.GetResponse.SerializeToString,
+            ),
+            'Stat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stat,
+                    request_deserializer=tensorwire_dot_v1_dot_store__pb2.StatRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_store__pb2.StatResponse.SerializeToString,
             ),
             'ListTensors': grpc.unary_stream_rpc_method_handler(
                     servicer.ListTensors,
@@ -315,6 +332,33 @@ class StoreService(object):
             '/tensorwire.v1.StoreService/Get',
             tensorwire_dot_v1_dot_store__pb2.GetRequest.SerializeToString,
             tensorwire_dot_v1_dot_store__pb2.GetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.StoreService/Stat',
+            tensorwire_dot_v1_dot_store__pb2.StatRequest.SerializeToString,
+            tensorwire_dot_v1_dot_store__pb2.StatResponse.FromString,
             options,
             channel_credentials,
             insecure,

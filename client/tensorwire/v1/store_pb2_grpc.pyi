@@ -57,6 +57,12 @@ class StoreServiceStub:
     ]
     """Downloads a tensor, or some of its rows."""
 
+    Stat: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.store_pb2.StatRequest,
+        tensorwire.v1.store_pb2.StatResponse,
+    ]
+    """Describes one tensor, or fails with the error that any use of its name would give."""
+
     ListTensors: grpc.UnaryStreamMultiCallable[
         tensorwire.v1.store_pb2.ListTensorsRequest,
         tensorwire.v1.store_pb2.ListTensorsResponse,
@@ -107,6 +113,12 @@ class StoreServiceAsyncStub:
         tensorwire.v1.store_pb2.GetResponse,
     ]
     """Downloads a tensor, or some of its rows."""
+
+    Stat: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.store_pb2.StatRequest,
+        tensorwire.v1.store_pb2.StatResponse,
+    ]
+    """Describes one tensor, or fails with the error that any use of its name would give."""
 
     ListTensors: grpc.aio.UnaryStreamMultiCallable[
         tensorwire.v1.store_pb2.ListTensorsRequest,
@@ -168,6 +180,14 @@ class StoreServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tensorwire.v1.store_pb2.GetResponse], collections.abc.AsyncIterator[tensorwire.v1.store_pb2.GetResponse]]:
         """Downloads a tensor, or some of its rows."""
+
+    @abc.abstractmethod
+    def Stat(
+        self,
+        request: tensorwire.v1.store_pb2.StatRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.store_pb2.StatResponse, collections.abc.Awaitable[tensorwire.v1.store_pb2.StatResponse]]:
+        """Describes one tensor, or fails with the error that any use of its name would give."""
 
     @abc.abstractmethod
     def ListTensors(

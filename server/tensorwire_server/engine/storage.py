@@ -28,6 +28,9 @@ class Storage:
     def describe_all(self) -> list[StoredTensor]:
         return self._store.describe_all()
 
+    def describe(self, name: str) -> StoredTensor:
+        return self._store.current(name).describe()
+
     async def write(self, op: str, exchange: Exchange) -> StoredTensor | None:
         for field in dataclasses.fields(WRITES[op]):
             if field.default is dataclasses.MISSING and field.name not in exchange.fields:

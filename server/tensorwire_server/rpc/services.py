@@ -40,6 +40,10 @@ def routes(engine: Engine, storage: Storage) -> dict[str, Route]:
         stored = await storage.write(call.name, call)
         return call.method.response(**({"stored": _message(stored)} if stored else {}))
 
+    async def stat(call: UnaryCall) -> Message:
+        stored = storage.describe(call.fields.get("name", ""))
+        return store_pb2.StatResponse(stored=_message(stored))
+
     async def list_tensors(call: UnaryCall) -> None:
         everything = storage.describe_all()
         for start in range(0, len(everything), TENSORS_PER_PAGE):
@@ -53,6 +57,7 @@ def routes(engine: Engine, storage: Storage) -> dict[str, Route]:
         **dict.fromkeys(("put", "append", "set_rows", "add_to_rows"), (StreamedCall, write)),
         "delete": (UnaryCall, write),
         "get": (StreamedCall, storage.get),
+        "stat": (UnaryCall, stat),
         "list_tensors": (UnaryCall, list_tensors),
     }
 

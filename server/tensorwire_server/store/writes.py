@@ -132,6 +132,7 @@ class Delete(Write):
 @dataclass(frozen=True, kw_only=True)
 class Append(Write):
     values: Operand
+    persistent: bool | None = None
 
     creates = True
 
@@ -140,7 +141,7 @@ class Append(Write):
             raise InvalidArgumentError("values must have an axis of rows, got shape ()")
         current = slot.current
         if current is None:
-            return 0
+            return self._as_put().plan(slot)
         spec = self._result(current)
         if self.values.shape[1:] != spec.shape[1:]:
             raise InvalidArgumentError(
@@ -158,7 +159,7 @@ class Append(Write):
     def apply(self, slot: Slot, claim: Claim) -> Version:
         current = slot.current
         if current is None:
-            return Put(name=self.name, tensor=self.values).apply(slot, claim)
+            return self._as_put().apply(slot, claim)
         spec = self._result(current)
         blocks = self._cast_blocks(spec)
         if current.resident is None:
@@ -174,6 +175,9 @@ class Append(Write):
         held = resident.claim if buffer is resident.buffer else claim.split(buffer.nbytes)
         grown = Resident(buffer[: spec.shape[0]], buffer, held, resident.attachments)
         return Version(self.name, spec, grown, file)
+
+    def _as_put(self) -> Put:
+        return Put(name=self.name, tensor=self.values, persistent=self.persistent)
 
     def _result(self, current: Version) -> Spec:
         return current.with_rows(current.rows + self.values.shape[0])
