@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_FLAGS := -n auto --maxprocesses 4 --timeout 900
 PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
-NUMBA_KERNELS := tests/ops tests/test_simd.py -m "not slow" -k "not (numpy or emulated or server or gpu)"
+NUMBA_KERNELS := tests/ops tests/backends/cpu/test_simd.py -m "not slow" -k "not (numpy or emulated or server or gpu)"
 GENERATOR := .venv-generator
 OLDEST := .venv-oldest
 
@@ -32,6 +32,7 @@ lint: .venv/installed-test-all  ## Needs buf.
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_overrides.py
 	buf lint protos
 	buf breaking protos --against protos/baseline.binpb
 

@@ -7,8 +7,8 @@ import os
 import numpy as np
 import pytest
 
-from tensorwire_server.backends.backend import Backend
-from tests.cuda import sanitizers
+from tensorwire_server.core.backend import Backend
+from tests.backends.cuda import sanitizers
 from tests.support.in_process import InProcess
 
 CPU = ["numpy", "numba"]
@@ -32,7 +32,7 @@ def pytest_runtest_makereport(item):
 def in_process(target):
     if target in CPU:
         return InProcess(Backend(target, threads=2))
-    from tests.cuda.backends import cuda_backend
+    from tests.backends.cuda.backends import cuda_backend
 
     return InProcess(cuda_backend(target))
 

@@ -8,7 +8,7 @@ import os
 import numpy as np
 
 import tensorwire
-from tensorwire_server.backends.backend import Backend
+from tensorwire_server.core.backend import Backend
 from tests.benchmarks.kernels import Kernels
 from tests.benchmarks.meters import GpuMeter, HostMeter, ServerMeter
 from tests.benchmarks.workload import THREADS, Data

@@ -2,8 +2,8 @@
 
 from tensorwire.arguments import resolve
 from tensorwire.methods.sync_ops import SyncOps
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Operand
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import direct, registry
 
 
@@ -15,7 +15,7 @@ class Kernels(SyncOps):
         self._stored = {}
         for array in stored:
             operand = self._stored[_identity(array)] = Operand.of(array)
-            operand.attachments = _Attachments()
+            operand.part.attachments = _Attachments()
 
     def _compute(self, op, timeout, /, **fields):
         plan = registry.plan(op, direct.with_operands(self._with_stored(resolve(op, fields))))

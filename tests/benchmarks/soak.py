@@ -17,7 +17,7 @@ import psutil
 
 import tensorwire
 from tensorwire.v1 import compute_pb2
-from tests.service.harness import MIB, Upload, Watched, endless, operand, refusal
+from tests.support.service import MIB, Upload, Watched, endless, operand, refusal
 
 CLIENTS = 4
 # The mean rest between a client's calls, which keeps the whole soak under half a core.

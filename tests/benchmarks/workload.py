@@ -36,7 +36,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorwire_server.backends import machine
+from tensorwire_server.backends.cpu import machine
 
 # What every contender gets. OpenMP and BLAS are set to it; pass it to a peer that has to be told.
 THREADS = machine.cpu_count()

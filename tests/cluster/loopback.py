@@ -23,7 +23,7 @@ def refuse_other_hosts(event, arguments):
 
 
 def steer(folder):
-    from tensorwire_server.backends.backend import Backend, BackendBrokenError
+    from tensorwire_server.core.backend import Backend, BackendBrokenError
     from tensorwire_server.engine.selection import CANDIDATES
 
     class Steered(Backend):
@@ -37,7 +37,7 @@ def steer(folder):
             yield
 
     def emulated(threads):
-        from tests.cuda.backends import cuda_backend
+        from tests.backends.cuda.backends import cuda_backend
 
         return cuda_backend("emulated")
 

@@ -14,9 +14,9 @@ from tensorwire import (
     UnavailableError,
 )
 from tests.cluster.harness import LAUNCHER
-from tests.service.harness import refused_start
 from tests.store.harness import assert_same, assert_search, refused, serving, whole_numbers
 from tests.support.servers import eventually
+from tests.support.service import refused_start
 
 pytestmark = pytest.mark.slow
 

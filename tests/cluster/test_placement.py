@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorwire_server.backends.operand import Spec
 from tensorwire_server.cluster.placement import MAX_SHARD_BYTES, Placement
+from tensorwire_server.core.spec import Spec
 
 
 def embeddings(rows):

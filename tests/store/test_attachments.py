@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.context import CallCancelledError, Context
-from tensorwire_server.backends.memory import Budget, Claim
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.context import CallCancelledError, Context
 from tensorwire_server.store import attachments as module
 from tensorwire_server.store.attachments import Attachments
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from tensorwire import FailedPreconditionError, NotFoundError
-from tensorwire_server.backends.memory import Budget
+from tensorwire_server.core.budget import Budget
 from tensorwire_server.store import npy
 from tensorwire_server.store.folder import Folder
 from tensorwire_server.store.store import Store
-from tests.service.harness import refused_start
 from tests.store.harness import MIB, assert_same, contents, names, refused, serving
+from tests.support.service import refused_start
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)

@@ -8,7 +8,6 @@ import pytest
 
 from tensorwire import ResourceExhaustedError
 from tensorwire.v1 import store_pb2, store_pb2_grpc
-from tests.service.harness import operand
 from tests.store.harness import (
     MIB,
     assert_same,
@@ -19,6 +18,7 @@ from tests.store.harness import (
     whole_numbers,
 )
 from tests.support.servers import eventually
+from tests.support.service import operand
 
 
 def test_a_full_store_refuses_and_evicts_nothing(client):

@@ -2,7 +2,7 @@
 
 import tracemalloc
 
-from tensorwire_server.backends.context import Context
+from tensorwire_server.core.context import Context
 from tensorwire_server.ops import direct
 from tests.support.in_process import InProcess
 

@@ -5,7 +5,7 @@ import tracemalloc
 from tensorwire.arguments import resolve
 from tensorwire.errors import TensorwireError
 from tensorwire.methods.sync_ops import SyncOps
-from tensorwire_server.backends.context import Context
+from tensorwire_server.core.context import Context
 from tensorwire_server.ops import direct, registry
 
 

@@ -1,7 +1,7 @@
 """The typed methods in this process, with each search's corpus treated as a stored tensor."""
 
 from tensorwire.arguments import resolve
-from tensorwire_server.backends.memory import Budget
+from tensorwire_server.core.budget import Budget
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.store.attachments import Attachments
 from tests.support.in_process import InProcess, Traced
@@ -26,7 +26,7 @@ class StoredCorpus(InProcess):
     def _plan(self, op, fields):
         operands = direct.with_operands(resolve(op, fields))
         operands["corpus"].stored = "corpus"
-        operands["corpus"].attachments = self.attachments
+        operands["corpus"].part.attachments = self.attachments
         return registry.plan(op, operands)
 
 

@@ -1,1 +1,1 @@
-"""What the kernels of one back end share: threads, compiling, memory and a call's context."""
+"""What kernels need of their hardware: compiling and SIMD on a CPU, and launches on a GPU."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Spec
 from tensorwire_server.cluster.dispatch import Dispatcher, Round
 from tensorwire_server.cluster.errand import Errand, Filter, Source
 from tensorwire_server.cluster.merging import MERGE_FACTOR, Found, merged
 from tensorwire_server.cluster.worker import Equip
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.rules import float_type
 from tensorwire_server.ops.search.shards import Question
 from tensorwire_server.store.files import TensorFile

@@ -13,13 +13,13 @@ import dask
 from distributed import Future, KilledWorker
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.backends.context import CallCancelledError
-from tensorwire_server.backends.operand import Spec
 from tensorwire_server.cluster.errand import Errand
 from tensorwire_server.cluster.link import Link, Members
 from tensorwire_server.cluster.merging import Found
 from tensorwire_server.cluster.placement import Placement
 from tensorwire_server.cluster.worker import Equip, Holding
+from tensorwire_server.core.context import CallCancelledError
+from tensorwire_server.core.spec import Spec
 
 log = logging.getLogger(__name__)
 

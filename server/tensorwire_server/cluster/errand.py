@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.store.npy import Layout
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.spec import Array
 
 # The memory that joining takes, as a multiple of the parts': they, their join, and its sorting.
 MERGE_FACTOR = 6

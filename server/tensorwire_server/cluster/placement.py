@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tensorwire_server.backends.operand import Spec
+from tensorwire_server.core.spec import Spec
 
 # A shard is what moves when workers come and go. One of this size loads in about a second, and
 # searching it takes far longer than starting to.

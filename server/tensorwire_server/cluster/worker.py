@@ -13,12 +13,13 @@ import numpy as np
 from distributed import get_worker
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.backends.backend import Backend, BackendBrokenError
-from tensorwire_server.backends.context import CallCancelledError, Context
-from tensorwire_server.backends.memory import Budget, Claim
-from tensorwire_server.backends.operand import Array, Operand, Spec
 from tensorwire_server.cluster.errand import Errand, Filter, Source
 from tensorwire_server.cluster.merging import MERGE_FACTOR, Found, merged
+from tensorwire_server.core.backend import Backend, BackendBrokenError
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store import files, npy
@@ -79,8 +80,8 @@ class _Shard:
         with self._loading:
             if self._loaded < len(array):
                 self._load(ctx, source, array)
-        operand = Operand.of(array)
-        operand.stored, operand.attachments = source.path.stem, self._attachments
+        operand = Operand.of(array, self._attachments)
+        operand.stored = source.path.stem
         return operand
 
     def _load(self, ctx: Context, source: Source, array: Array) -> None:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tensorwire.errors import Reason, ResourceExhaustedError, UnavailableError
-from tensorwire_server.backends.memory import Budget, Claim
+from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.engine.exchange import Timing
 
 # The queue is first come, first served, so that a large call is not starved. A call that needs no

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from threadpoolctl import threadpool_limits
 
-from tensorwire_server.backends import machine
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.memory import Budget
+from tensorwire_server.backends.cpu import machine
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Budget
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.engine import Engine

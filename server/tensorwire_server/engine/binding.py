@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from tensorwire_server.backends.operand import Operand
+from tensorwire_server.core.operand import Operand
 from tensorwire_server.store.store import Store
 
 
@@ -34,7 +34,7 @@ async def bind(store: Store, operands: Sequence[Operand]) -> AsyncIterator[Bound
     async with store.reading(names) as versions:
         for name, operand in zip(names, operands, strict=True):
             if resident := versions[name].resident:
-                operand.host, operand.attachments = resident.array, resident.attachments
+                operand.hold(resident.array, resident.attachments)
         yield Bound(bind_specs(store, operands), tuple(versions[name].token for name in names))
 
 
@@ -43,10 +43,10 @@ async def read_from_files(store: Store, operands: Iterable[Operand]) -> None:
     for operand in operands:
         file = store.current(operand.stored or "").file
         assert file is not None
-        operand.host = await store.in_thread(functools.partial(file.read, operand))
+        operand.hold(await store.in_thread(functools.partial(file.read, operand)))
 
 
 def unbind(operands: Iterable[Operand]) -> None:
     """Frees the values now, whatever plans and tracebacks may still refer to the operands."""
     for operand in operands:
-        vars(operand).pop("host", None)
+        operand.release()

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from tensorwire import __version__
 from tensorwire.casting import check_addressable
 from tensorwire.results import ServerInfo
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.memory import Claim
-from tensorwire_server.backends.operand import Operand
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.operand import Operand
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.binding import bind, bind_specs, read_from_files, unbind
 from tensorwire_server.engine.exchange import Exchange, wire_bytes

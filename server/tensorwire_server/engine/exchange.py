@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Spec
 
 
 @dataclass

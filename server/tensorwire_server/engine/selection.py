@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorwire.arguments import Fields
-from tensorwire_server.backends.backend import Backend
 from tensorwire_server.backends.cuda.backend import CudaBackend
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops import cuda_kernels, direct, registry
 from tensorwire_server.settings import StartupError
 

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tensorwire.errors import TensorwireError
-from tensorwire_server.backends.context import CallCancelledError, Context
-from tensorwire_server.backends.waiting import outlast
+from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.waiting import outlast
 from tensorwire_server.engine.workers import HostOutputs, Job, Workers
 from tensorwire_server.ops.plan import Outputs
 

@@ -8,8 +8,9 @@ from typing import cast
 
 from tensorwire.errors import InvalidArgumentError, UnavailableError
 from tensorwire.results import StoredTensor
-from tensorwire_server.backends.memory import Claim
-from tensorwire_server.backends.operand import Array, Operand
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.binding import bind, bind_specs, read_from_files, unbind
 from tensorwire_server.engine.exchange import Exchange, Stream, wire_bytes
@@ -137,7 +138,7 @@ class Storage:
                 if operand.shards:
                     await read_from_files(self._store, [operand])
                 else:
-                    operand.host = await self._store.in_thread(operand.host.copy)
+                    operand.hold(await self._store.in_thread(operand.host.copy))
 
 
 def _operand_bytes(exchange: Exchange) -> int:

@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.memory import Claim
-from tensorwire_server.backends.operand import Array
-from tensorwire_server.backends.waiting import outlast
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array
+from tensorwire_server.core.waiting import outlast
 from tensorwire_server.engine.exchange import Timing
 from tensorwire_server.ops import direct
 from tensorwire_server.ops.plan import Outputs, Plan

@@ -1,4 +1,4 @@
-"""Finds the CUDA kernels: each `Kernel` at module level of an ``*on_cuda`` module."""
+"""Finds the CUDA kernels: each `Kernel` at the top level of a module with "cuda" in its path."""
 
 import importlib
 import pkgutil
@@ -13,7 +13,7 @@ def variants() -> list[Variant]:
     kernels = dict.fromkeys(
         value
         for module in modules
-        if module.name.endswith("on_cuda")
+        if "cuda" in module.name
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, Kernel)
     )

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tensorwire.arguments import Fields
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Operand
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops import registry
 from tensorwire_server.ops.plan import Outputs
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Spec
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Spec
 
 Outputs: TypeAlias = Mapping[str, Array]
 Member = TypeVar("Member")

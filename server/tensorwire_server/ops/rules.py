@@ -8,7 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.operand import DType, Shape, Spec
+from tensorwire_server.core.spec import DType, Shape, Spec
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)

@@ -10,8 +10,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypedDict, TypeVar
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Shape
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Shape
 
 Tile: TypeAlias = tuple[slice, ...]
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from tensorwire.v1 import tensor_pb2
 from tensorwire.wire import tensors
 from tensorwire.wire.schema import enum_words
 from tensorwire.wire.tensors import malformed
-from tensorwire_server.backends.operand import Operand
+from tensorwire_server.core.operand import Operand
 
 
 def parse(kind: type[Message], data: bytes) -> Any:
@@ -86,7 +86,7 @@ class Decoded:
         refuse_unknown_fields(tensor)
         operand = Operand(*tensors.read_spec(name, tensor))
         if not tensor.stream_id:
-            operand.host = tensors.read_inline(name, tensor, operand.shape, operand.dtype)
+            operand.hold(tensors.read_inline(name, tensor, operand.shape, operand.dtype))
         elif tensor.data or tensor.values:
             raise malformed(f"{name} must have elements or a stream_id, got both")
         elif self.streamed.setdefault(tensor.stream_id, operand) is not operand:

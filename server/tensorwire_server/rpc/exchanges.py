@@ -12,7 +12,7 @@ from tensorwire.errors import DeadlineExceededError, Reason, ResourceExhaustedEr
 from tensorwire.wire import chunks, tensors
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
 from tensorwire.wire.tensors import malformed
-from tensorwire_server.backends.operand import Array, Spec
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine.exchange import Timing
 from tensorwire_server.rpc.decoding import Decoded, parse, refuse_unknown_fields
 from tensorwire_server.settings import Settings
@@ -127,7 +127,7 @@ class StreamedCall(Call):
 
     async def receive(self) -> None:
         for operand in self.streamed.values():
-            operand.host = np.empty(operand.shape, operand.dtype)
+            operand.hold(np.empty(operand.shape, operand.dtype))
         assembler = chunks.Assembler({key: item.host for key, item in self.streamed.items()})
         async for stream_id, data in self._chunks():
             assembler.add(stream_id, data)

@@ -17,7 +17,7 @@ from tensorwire.errors import (
     UnavailableError,
 )
 from tensorwire.wire.schema import METHODS, REASON_TRAILER, Method
-from tensorwire_server.backends.backend import BackendBrokenError
+from tensorwire_server.core.backend import BackendBrokenError
 from tensorwire_server.rpc.services import Route
 from tensorwire_server.settings import Settings
 

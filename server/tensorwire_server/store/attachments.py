@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.memory import Budget, Claim
-from tensorwire_server.backends.operand import A, Array, Recipe, Spec
+from tensorwire_server.core.attachments import A, Recipe
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Spec
 
 # An attachment that is outgrown is made anew with this much room, so that appends cost their own
 # rows, amortised, and whatever it sampled keeps up with the data.

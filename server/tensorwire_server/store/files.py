@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorwire.errors import FailedPreconditionError, Reason, ResourceExhaustedError
-from tensorwire_server.backends.operand import Array, Spec
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store import npy
 
 DRAFT_PATTERN = ".tensorwire-*.tmp"

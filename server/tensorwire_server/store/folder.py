@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tensorwire.errors import FailedPreconditionError, Reason, ResourceExhaustedError
-from tensorwire_server.backends.operand import Array, Spec
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store import files, npy
 from tensorwire_server.store.files import Draft, InDoubtError, TensorFile

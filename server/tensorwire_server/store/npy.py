@@ -9,7 +9,7 @@ from numpy.lib import format as npy_format
 
 from tensorwire.arguments import MAX_RANK, WIRE_TYPES
 from tensorwire.casting import check_addressable
-from tensorwire_server.backends.operand import Array, DType, Shape, Spec
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
 
 # Files are read and written in pieces that stay in the cache while they are converted.
 PIECE_BYTES = 1 << 20

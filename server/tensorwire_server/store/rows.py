@@ -4,8 +4,9 @@ import numpy as np
 
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.indices import check_integers, check_range
-from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.core.indices import check_integers, check_range
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.version import Version
 
 # A bound on the temporaries of a row update, for each value and each index: six 8-byte copies.

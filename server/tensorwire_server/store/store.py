@@ -19,9 +19,9 @@ from tensorwire.errors import (
     TensorwireError,
 )
 from tensorwire.results import StoredTensor
-from tensorwire_server.backends.memory import Budget, Claim
-from tensorwire_server.backends.operand import Spec
-from tensorwire_server.backends.waiting import outlast
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.spec import Spec
+from tensorwire_server.core.waiting import outlast
 from tensorwire_server.store import npy
 from tensorwire_server.store.access import Access
 from tensorwire_server.store.files import InDoubtError, TensorFile

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import StoredTensor
-from tensorwire_server.backends.memory import Budget, Claim
-from tensorwire_server.backends.operand import Array, Shape, Spec
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.store.attachments import Attachments
 from tensorwire_server.store.files import TensorFile
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensorwire_server.backends.memory import Budget, Claim
-from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store import rows
 from tensorwire_server.store.files import Draft, TensorFile
 from tensorwire_server.store.folder import Folder

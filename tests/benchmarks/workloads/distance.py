@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.benchmarks.data import gaussian, shifted
 from tests.benchmarks.workload import Workload, normwise, relative
-from tests.ops import distance_reference as reference
+from tests.ops.distance import reference
 
 # The rows of the first matrix that are checked.
 CHECKED = 4

@@ -7,7 +7,7 @@ import numpy as np
 from tests.benchmarks.data import gaussian
 from tests.benchmarks.tensors import torch_tensors
 from tests.benchmarks.workload import Workload, absolute, normwise
-from tests.ops import quantization_reference as quantiser
+from tests.ops.quantization import reference as quantiser
 
 SAMPLE = slice(None, None, 97)
 

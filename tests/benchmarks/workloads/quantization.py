@@ -5,7 +5,7 @@ import numpy as np
 from tests.benchmarks.data import gaussian
 from tests.benchmarks.tensors import torch_tensors
 from tests.benchmarks.workload import Workload, absolute
-from tests.ops import quantization_reference as reference
+from tests.ops.quantization import reference
 
 SECTION = "Memory-bound ops"
 WIDTH = 4096

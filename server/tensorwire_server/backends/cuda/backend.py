@@ -1,16 +1,12 @@
 """All that launch code may ask of a device. CuPy provides it, and so does the tests' emulator."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tensorwire_server.backends.backend import Backend
-from tensorwire_server.backends.operand import Array
-
-if TYPE_CHECKING:
-    from tensorwire_server.backends.cuda.kernel import Dim3, Variant
+from tensorwire_server.backends.cuda.kernel import Dim3, Variant
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.spec import Array
 
 
 class CudaBackend(Backend, ABC):

@@ -14,11 +14,11 @@ from cupy import cublas
 from cupy.cuda import runtime
 
 from tensorwire.errors import ResourceExhaustedError
-from tensorwire_server.backends.backend import BackendBrokenError
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, Dim3, Variant
-from tensorwire_server.backends.operand import Array
-from tensorwire_server.backends.threads import Threads
+from tensorwire_server.core.backend import BackendBrokenError
+from tensorwire_server.core.spec import Array
+from tensorwire_server.core.threads import Threads
 
 log = logging.getLogger(__name__)
 

@@ -23,13 +23,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.cuda.backend import CudaBackend
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, DType
 
 Dim3: TypeAlias = tuple[int, int, int]
 Extent: TypeAlias = int | tuple[int, ...]
@@ -129,6 +128,12 @@ class Kernel:
         return [words[-1] for words in template], function
 
 
+class _Launcher(Protocol):
+    """The part of `CudaBackend` that a kernel needs."""
+
+    def launch(self, variant: "Variant", grid: Dim3, block: Dim3, arguments: list[Any]) -> None: ...
+
+
 class _Parameter(NamedTuple):
     name: str
     is_pointer: bool
@@ -156,7 +161,7 @@ class Variant:
             raise TypeError(f"{self.expression} takes ({expected}), got {len(arguments)} arguments")
         typed = [self._typed(ctx, *pair) for pair in zip(self.parameters, arguments, strict=True)]
         if 0 not in (grid := _dim3(grid)):
-            cast(CudaBackend, ctx.backend).launch(self, grid, _dim3(block), typed)
+            cast(_Launcher, ctx.backend).launch(self, grid, _dim3(block), typed)
 
     @functools.cached_property
     def parameters(self) -> list[_Parameter]:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, DType, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread
 
 # A float32 sum of this many terms is good to 128 * 2**-24 < 1e-5 of their magnitudes.
@@ -82,7 +82,7 @@ def sum_terms(ctx: Context, terms: Terms, x: Array, rows: int) -> Array:
     return out
 
 
-@kernel
+@kernel(numba=".by_node_on_numba", cuda=".by_node_on_cuda")
 def add_runs(
     ctx: Context, terms: Terms, x: Array, out: Array, carries: Array, keep: bool, tiles: slice
 ) -> None:
@@ -100,7 +100,7 @@ def add_runs(
     out[targets[starts[~carried]]] += sums[~carried]
 
 
-@kernel
+@kernel(numba=".by_node_on_numba")
 def add_factors(ctx: Context, steps: Steps, tmat: Array, vec: Array) -> None:
     """``vec[node] += tmat[i, j]``"""
     ones = ctx.xp.ones((len(steps.nodes), 1), vec.dtype)

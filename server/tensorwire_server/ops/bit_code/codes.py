@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.indices import check_integers, check_range
-from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.indices import check_integers, check_range
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.bit_code import on_numpy
 from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread
 from tensorwire_server.ops.rules import INT64
@@ -67,7 +68,7 @@ class Simple(Code):
 
     def steps(self, ctx: Context, nodes: int = ANY_NODE) -> Steps:
         check_range("labels", self.labels.host, self.classes)
-        labels, steps = ctx.load(self.labels, INT64).ravel(), self._blank(ctx, self.classes - 1)
+        labels, steps = self.labels.load(ctx, INT64).ravel(), self._blank(ctx, self.classes - 1)
 
         def expand(tile: slice) -> None:
             on_numpy.simple_steps(ctx, labels[tile], self.classes, steps.of(tile))
@@ -96,8 +97,8 @@ class Tabled(Code):
         steps = self._blank(ctx, 0)
         if not self.size:
             return steps
-        labels = None if self.labels is None else ctx.load(self.labels, INT64).ravel()
-        tables = ctx.load(self.table), ctx.load(self.bits)
+        labels = None if self.labels is None else self.labels.load(ctx, INT64).ravel()
+        tables = self.table.load(ctx), self.bits.load(ctx)
 
         def expand(tile: slice) -> None:
             table, bits = (t[tile] if labels is None else t.take(labels[tile], 0) for t in tables)

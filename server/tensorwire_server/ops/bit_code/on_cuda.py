@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, Source, Variant, blocks
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.bit_code import on_numpy
 from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
 from tensorwire_server.ops.bit_code.steps import Steps
 
@@ -26,29 +28,35 @@ def launch(ctx: Context, kernel: Kernel | Variant, threads: int, *arguments: Any
     kernel(ctx, blocks(threads, THREADS), THREADS, *arguments)
 
 
+@overrides(on_numpy.simple_steps)
 def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:
     nodes, bits, _ = steps
     launch(ctx, SIMPLE_STEPS, nodes.size, labels, classes, nodes.size, nodes.shape[1], nodes, bits)
 
 
+@overrides(on_numpy.end_paths)
 def end_paths(ctx: Context, steps: Steps) -> None:
     launch(ctx, END_PATHS, len(steps.nodes) * WARP, *steps.nodes.shape, steps.nodes, steps.bits)
 
 
+@overrides(on_numpy.add_entries)
 def add_entries(ctx: Context, steps: Steps, vec: Array, tmat: Array) -> None:
     launch(ctx, ADD_ENTRIES[tmat.dtype], tmat.size, steps.nodes, tmat.size, vec, tmat)
 
 
+@overrides(on_numpy.sum_set_steps)
 def sum_set_steps(ctx: Context, steps: Steps, tmat: Array, sums: Array, *, scale: float) -> None:
     kernel = SUM_SET_STEPS[tmat.dtype]
     launch(ctx, kernel, len(tmat) * WARP, steps.bits, *tmat.shape, tmat, scale, sums)
 
 
+@overrides(on_numpy.add_dots)
 def add_dots(ctx: Context, steps: Steps, weight: Array, x: Array, tmat: Array) -> None:
     kernel = ADD_DOTS[x.dtype]
     launch(ctx, kernel, len(x) * WARP, steps.nodes, *tmat.shape, weight, x.shape[1], x, tmat)
 
 
+@overrides(on_numpy.add_rows)
 def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -> None:
     kernel = ADD_ROWS[x.dtype]
     launch(ctx, kernel, len(x) * WARP, steps.nodes, *tmat.shape, weight, x.shape[1], tmat, x)

@@ -2,35 +2,43 @@
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import jit
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.bit_code import on_numpy
 from tensorwire_server.ops.bit_code.rows import dot, path_length, prefetch_row, weighted_sum
 from tensorwire_server.ops.bit_code.steps import Steps
 
 
+@overrides(on_numpy.simple_steps)
 def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:
     _simple_steps(labels, classes, steps.nodes, steps.bits)
 
 
+@overrides(on_numpy.end_paths)
 def end_paths(ctx: Context, steps: Steps) -> None:
     _end_paths(steps.nodes, steps.bits)
 
 
+@overrides(on_numpy.add_entries)
 def add_entries(ctx: Context, steps: Steps, vec: Array, tmat: Array) -> None:
     if len(vec):
         _add_entries(steps.nodes.ravel(), vec, tmat.ravel())
 
 
+@overrides(on_numpy.sum_set_steps)
 def sum_set_steps(ctx: Context, steps: Steps, tmat: Array, sums: Array, *, scale: float) -> None:
     _sum_set_steps(steps.bits, tmat, float(scale), sums)
 
 
+@overrides(on_numpy.add_dots)
 def add_dots(ctx: Context, steps: Steps, weight: Array, x: Array, tmat: Array) -> None:
     _add_dots(steps.nodes, weight, x, tmat)
 
 
+@overrides(on_numpy.add_rows)
 def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -> None:
     _add_rows(steps.nodes, weight, tmat, x)
 

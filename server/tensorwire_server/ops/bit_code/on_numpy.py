@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code.steps import Steps
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> None:
     """In heap order from 1, a leaf is ``label + classes`` and each halving is a step up."""
     leaves = labels.view(np.uint64)[:, None] + np.uint64(classes)
@@ -19,39 +19,39 @@ def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> Non
     steps.bits[...] = (below & np.uint64(1)).astype(bool) & (steps.nodes >= 0)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def end_paths(ctx: Context, steps: Steps) -> None:
     """Makes padding of each row from its first negative node on."""
     padding = past_the_end(steps.nodes)
     steps.nodes[padding], steps.bits[padding] = -1, 0
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def add_entries(ctx: Context, steps: Steps, vec: Array, tmat: Array) -> None:
     """``tmat[i, j] += vec[node]``"""
     np.add(tmat, _at_nodes(vec, steps), out=tmat, where=steps.nodes >= 0)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def sum_set_steps(ctx: Context, steps: Steps, tmat: Array, sums: Array, *, scale: float) -> None:
     """``sums[i] = scale * Σ tmat[i, j]`` over the steps whose bit is 1."""
     sums[...] = scale * np.where(steps.bits, tmat, 0).sum(axis=1, dtype=np.float64)
 
 
-@kernel
+@kernel()
 def subtract_bits(ctx: Context, steps: Steps, tmat: Array) -> None:
     """``tmat[i, j] -= bit``. One array operation is as fast as a kernel, on every back end."""
     tmat -= steps.bits
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def add_dots(ctx: Context, steps: Steps, weight: Array, x: Array, tmat: Array) -> None:
     """``tmat[i, j] += <weight[node], x[i]>``"""
     dots = _at_nodes(weight, steps) @ x[:, :, None]
     np.add(tmat, dots[:, :, 0], out=tmat, where=steps.nodes >= 0)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -> None:
     """``x[i] += Σ tmat[i, j] * weight[node]``"""
     factors = np.where(steps.nodes >= 0, tmat, 0)

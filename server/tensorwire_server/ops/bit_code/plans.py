@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 
 from tensorwire.arguments import Fields
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Operand, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops.bit_code import by_node_on_numpy as by_node
 from tensorwire_server.ops.bit_code import on_numpy
 from tensorwire_server.ops.bit_code.codes import Code, Simple, parse_code, vector_length
@@ -41,8 +42,8 @@ def bit_code_add(code: Fields, tmat: Operand, vec: Operand) -> Plan:
     nodes = _nodes_of(vec, paths)
 
     def run(ctx: Context) -> Outputs:
-        steps, result = paths.steps(ctx, nodes), copy_as(ctx, ctx.load(tmat), dtype)
-        by_samples(ctx, on_numpy.add_entries, steps, dtype, [ctx.load(vec).ravel()], [result])
+        steps, result = paths.steps(ctx, nodes), copy_as(ctx, tmat.load(ctx), dtype)
+        by_samples(ctx, on_numpy.add_entries, steps, dtype, [vec.load(ctx).ravel()], [result])
         return {"result": result}
 
     return plan_along(paths, dtype, {"result": Spec(tmat.shape, dtype)}, run)
@@ -54,8 +55,8 @@ def bit_code_add_grad(code: Fields, tmat: Operand, vec: Operand) -> Plan:
     nodes = _nodes_of(vec, paths)
 
     def run(ctx: Context) -> Outputs:
-        steps, result = paths.steps(ctx, nodes), copy_as(ctx, ctx.load(vec), dtype)
-        by_node.add_factors(ctx, steps, ctx.load(tmat), result.ravel())
+        steps, result = paths.steps(ctx, nodes), copy_as(ctx, vec.load(ctx), dtype)
+        by_node.add_factors(ctx, steps, tmat.load(ctx), result.ravel())
         return {"result": result}
 
     scratch = by_node.by_node_scratch(paths.size, 1, dtype) + nodes * FLOAT64.itemsize
@@ -69,7 +70,7 @@ def bit_code_sum(code: Fields, tmat: Operand, scale: float = 1.0) -> Plan:
     def run(ctx: Context) -> Outputs:
         steps, result = paths.steps(ctx), ctx.xp.zeros(paths.samples, dtype)
         kernel = functools.partial(on_numpy.sum_set_steps, scale=scale)
-        by_samples(ctx, kernel, steps, dtype, [], [ctx.load(tmat), result])
+        by_samples(ctx, kernel, steps, dtype, [], [tmat.load(ctx), result])
         return {"result": result}
 
     return plan_along(paths, dtype, {"result": Spec((paths.samples,), dtype)}, run)
@@ -80,7 +81,7 @@ def bit_code_sub(code: Fields, tmat: Operand) -> Plan:
     paths, dtype = _parse(code, tmat), float_type(tmat)
 
     def run(ctx: Context) -> Outputs:
-        steps, result = paths.steps(ctx), copy_as(ctx, ctx.load(tmat), dtype)
+        steps, result = paths.steps(ctx), copy_as(ctx, tmat.load(ctx), dtype)
         by_samples(ctx, on_numpy.subtract_bits, steps, dtype, [], [result])
         return {"result": result}
 
@@ -103,9 +104,9 @@ def bit_code_mul_grad_weight(code: Fields, tmat: Operand, weight: Operand, x: Op
     features = feature_count(x, weight, paths)
 
     def run(ctx: Context) -> Outputs:
-        terms = by_node.sort_by_node(ctx, paths.steps(ctx, weight.shape[0]), ctx.load(tmat), dtype)
-        result = copy_as(ctx, ctx.load(weight), dtype)
-        by_node.add_terms(ctx, terms, ctx.load(x, dtype), result)
+        terms = by_node.sort_by_node(ctx, paths.steps(ctx, weight.shape[0]), tmat.load(ctx), dtype)
+        result = copy_as(ctx, weight.load(ctx), dtype)
+        by_node.add_terms(ctx, terms, x.load(ctx, dtype), result)
         return {"result": result}
 
     scratch = by_node.by_node_scratch(paths.size, features, dtype) + converted_bytes(dtype, x)
@@ -120,12 +121,12 @@ def bit_code_mul_grad_weight_sparse(code: Fields, tmat: Operand, x: Operand) -> 
     planned = paths.most_touched(PLANNED_SPARSE_BYTES // row_bytes)
 
     def run(ctx: Context) -> Outputs:
-        terms = by_node.sort_by_node(ctx, paths.steps(ctx), ctx.load(tmat), dtype)
+        terms = by_node.sort_by_node(ctx, paths.steps(ctx), tmat.load(ctx), dtype)
         rows, terms = by_node.compact(ctx, terms)
         ctx.reserve(max(len(rows) - planned, 0) * row_bytes)
         return {
             "rows": rows,
-            "values": by_node.sum_terms(ctx, terms, ctx.load(x, dtype), len(rows)),
+            "values": by_node.sum_terms(ctx, terms, x.load(ctx, dtype), len(rows)),
         }
 
     outputs = {"rows": Spec((planned,), INT64), "values": Spec((planned, features), dtype)}
@@ -147,8 +148,8 @@ def _update_samples(
     features = feature_count(x, weight, paths)
 
     def run(ctx: Context) -> Outputs:
-        steps, result = paths.steps(ctx, weight.shape[0]), copy_as(ctx, ctx.load(updated), dtype)
-        by_samples(ctx, kernel, steps, dtype, [ctx.load(weight)], [ctx.load(read), result])
+        steps, result = paths.steps(ctx, weight.shape[0]), copy_as(ctx, updated.load(ctx), dtype)
+        by_samples(ctx, kernel, steps, dtype, [weight.load(ctx)], [read.load(ctx), result])
         return {"result": result}
 
     return plan_along(paths, dtype, {"result": Spec(updated.shape, dtype)}, run, features)

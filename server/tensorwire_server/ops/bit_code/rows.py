@@ -2,9 +2,9 @@
 
 from typing import Any, TypeAlias
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.jit import inline
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline
+from tensorwire_server.core.spec import Array
 
 # Independent chains of multiply-adds, enough to hide their latency.
 CHAINS = 4

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import DType, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import DType, Spec
 from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
 from tensorwire_server.ops.bit_code.codes import Code
 from tensorwire_server.ops.bit_code.steps import CPU_TILE, STEP_COST, TILE_COPIES

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, DType, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.streaming import GPU_COPIED_TILE
 
 # Work is counted in elements. A step costs its row's features, and this much for itself.

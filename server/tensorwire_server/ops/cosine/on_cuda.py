@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import FLOATS, PACK_BYTES, Kernel, Source, blocks
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.cosine import on_numpy
 from tensorwire_server.ops.streaming import GPU_COPIED_TILE
 
 THREADS = 256
@@ -20,6 +22,7 @@ COSINES = Kernel(SOURCE, "cosines", FLOATS)
 GRADIENTS = Kernel(SOURCE, "cosine_gradients", FLOATS)
 
 
+@overrides(on_numpy.cosines)
 def cosines(
     ctx: Context, x: Array, y: Array, floor: float, similarity: Array, x_norm: Array, y_norm: Array
 ) -> None:
@@ -27,12 +30,14 @@ def cosines(
     COSINES[x.dtype](ctx, _grid(x), THREADS, x, y, *shape, floor, similarity, x_norm, y_norm)
 
 
+@overrides(on_numpy.gradients)
 def gradients(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None, dy: Array | None
 ) -> None:
     GRADIENTS[x.dtype](ctx, _grid(x), THREADS, x, y, grad, *_shape(x, y), floor, dx, dy, None)
 
 
+@overrides(on_numpy.summed_gradient)
 def summed_gradient(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None
 ) -> Array:

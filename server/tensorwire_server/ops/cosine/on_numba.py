@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.cosine import on_numpy
 from tensorwire_server.ops.cosine.on_numpy import MAX_SHIFT
 
 LANES = simd.REGISTER_BYTES // 8
@@ -35,18 +37,21 @@ FIELDS = COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE, TOWARD, AWAY = range(
 BLOCK_SIZE = FIELDS.stop
 
 
+@overrides(on_numpy.cosines)
 def cosines(
     ctx: Context, x: Array, y: Array, floor: float, similarity: Array, x_norm: Array, y_norm: Array
 ) -> None:
     _cosines(x, y, floor, similarity, x_norm, y_norm)
 
 
+@overrides(on_numpy.gradients)
 def gradients(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None, dy: Array | None
 ) -> None:
     _gradients(x, y, grad, floor, _or_empty(dx, x), _or_empty(dy, x), np.empty(0))
 
 
+@overrides(on_numpy.summed_gradient)
 def summed_gradient(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None
 ) -> Array:

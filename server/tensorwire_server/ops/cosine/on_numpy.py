@@ -5,9 +5,9 @@
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
 
 # Rows are scaled by at most this power of two, so that the factor is a normal number itself.
 MAX_SHIFT = 1000
@@ -42,7 +42,7 @@ class _Rows:
         return terms
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def cosines(
     ctx: Context, x: Array, y: Array, floor: float, similarity: Array, x_norm: Array, y_norm: Array
 ) -> None:
@@ -53,7 +53,7 @@ def cosines(
     y_norm[:] = ys.norm / ys.scale
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def gradients(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None, dy: Array | None
 ) -> None:
@@ -66,7 +66,7 @@ def gradients(
         dy[:] = ys.gradient(xs, cosine, grad)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def summed_gradient(
     ctx: Context, x: Array, y: Array, grad: Array, floor: float, dx: Array | None
 ) -> Array:

@@ -3,8 +3,9 @@
 import math
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, DType, Operand, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.cosine import on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
@@ -73,7 +74,7 @@ def cos_sim_grad(
             return {name: ctx.xp.zeros(spec.shape, dtype) for name, spec in outputs.items()}
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
         xs, ys = _rows(ctx, x), _rows(ctx, y, dtype if shared else None)
-        grads = ctx.load(grad).reshape(-1)
+        grads = grad.load(ctx).reshape(-1)
 
         def part(name: str, tile: Tile) -> Array | None:
             return results[name].reshape(-1, width)[tile] if name in results else None
@@ -136,4 +137,4 @@ def _norm_floor(min_squared_norm: float, dtype: DType) -> float:
 
 
 def _rows(ctx: Context, operand: Operand, dtype: DType | None = None) -> Array:
-    return ctx.load(operand, dtype).reshape(math.prod(operand.shape[:-1]), operand.shape[-1])
+    return operand.load(ctx, dtype).reshape(math.prod(operand.shape[:-1]), operand.shape[-1])

@@ -4,9 +4,9 @@ from itertools import product
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import FLOATS, PACK_BYTES, WARP, Kernel, blocks
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance import rows_on_cuda as shared
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import THREADS, TILE_ROWS, Kind

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array
-from tensorwire_server.ops.distance import steps
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.distance import grad_on_numpy, steps
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.micro import get, put
 from tensorwire_server.ops.distance.tile_on_numba import fill_tile, step_for
@@ -19,6 +20,7 @@ from tensorwire_server.ops.distance.tile_on_numba import fill_tile, step_for
 _RUN_X, _RUN_Y = 128, 256
 
 
+@overrides(grad_on_numpy.add_slopes)
 def add_slopes(
     ctx: Context,
     metric: Metric,

@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import differences, fill_tile, unit_rows
 from tensorwire_server.ops.distance.tiling import rows_of
@@ -49,7 +49,7 @@ def _through_normalising(gradient: Array, units: Array, lengths: Array) -> None:
     gradient /= np.where(lengths == 0, np.inf, lengths)
 
 
-@kernel
+@kernel(numba=".grad_on_numba")
 def add_slopes(
     ctx: Context,
     metric: Metric,

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.steps import Largest, Power
 from tensorwire_server.ops.distance.tile_on_numpy import SUM_BLOCK
 

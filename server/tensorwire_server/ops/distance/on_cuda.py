@@ -6,10 +6,12 @@ from typing import cast
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.backends.cuda.kernel import FLOATS, Kernel, blocks
-from tensorwire_server.backends.operand import Array, DType, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
+from tensorwire_server.ops.distance import on_numpy
 from tensorwire_server.ops.distance import rows_on_cuda as shared
 from tensorwire_server.ops.distance.grad_on_cuda import add_gradients, slopes_scratch
 from tensorwire_server.ops.distance.metric import Metric
@@ -78,6 +80,7 @@ def distance_scratch(metric: Metric, x: Spec, y: Spec, out: Spec) -> int:
     return doubts + (rows * each + pieces.pairs) * size + 8 * features
 
 
+@overrides(on_numpy.distances)
 def distances(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     fill = _from_products if _by_products(metric, out.shape, x.shape[-1]) else _directly
     for piece in _pieces(metric, x, y, out):
@@ -170,6 +173,7 @@ def gradient_scratch(pairs: Spec, features: int) -> int:
     return pieces.pairs * size + max(measuring, slopes_scratch(pieces, features, size))
 
 
+@overrides(on_numpy.gradients)
 def gradients(
     ctx: Context,
     metric: Metric,

@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, DType, Shape
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.distance.grad_on_numpy import fill_gradients
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, tile_scratch
@@ -44,7 +44,7 @@ def distance_scratch(metric: Metric, shape: Shape, features: int, dtype: DType) 
     return tiling.elements * dtype.itemsize + tile_scratch(tiling.pairs, tiling.elements, features)
 
 
-@kernel
+@kernel(cuda=".on_cuda")
 def distances(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     """Fills ``out``, which is (..., P, R)."""
     tiling = _tiling(metric, out.shape, x.shape[-1])
@@ -69,7 +69,7 @@ def totals_scratch(*sizes: int) -> int:
     return sum(8 * size for size in sizes if size <= _SMALL_GRADIENT)
 
 
-@kernel
+@kernel(cuda=".on_cuda")
 def gradients(
     ctx: Context,
     metric: Metric,

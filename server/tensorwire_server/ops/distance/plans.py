@@ -1,8 +1,9 @@
 """Shape rules and memory bounds of cdist and cdist_grad."""
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.distance import on_cuda, on_numpy
 from tensorwire_server.ops.distance.metric import Metric
@@ -21,7 +22,7 @@ def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = N
 
     def run(ctx: Context) -> Outputs:
         out = ctx.empty(result)
-        rows = ctx.load(x).reshape(x_shape), ctx.load(y).reshape(y_shape)
+        rows = x.load(ctx).reshape(x_shape), y.load(ctx).reshape(y_shape)
         on_numpy.distances(ctx, measure, *rows, out.reshape(shape))
         return {"result": out}
 
@@ -57,8 +58,8 @@ def cdist_grad(
         out = {name: ctx.empty(spec) for name, spec in outputs.items()}
         dx = out["dx"].reshape(x_shape) if "dx" in out else None
         dy = out["dy"].reshape(y_shape) if "dy" in out else None
-        rows = ctx.load(x).reshape(x_shape), ctx.load(y).reshape(y_shape)
-        on_numpy.gradients(ctx, measure, *rows, ctx.load(grad).reshape(shape), dx, dy)
+        rows = x.load(ctx).reshape(x_shape), y.load(ctx).reshape(y_shape)
+        on_numpy.gradients(ctx, measure, *rows, grad.load(ctx).reshape(shape), dx, dy)
         return out
 
     return Plan(

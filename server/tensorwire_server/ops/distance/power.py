@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba.extending import overload
 
-from tensorwire_server.backends import simd
+from tensorwire_server.backends.cpu import simd
 
 # Terms of the two series, by the bits of a lane. Each stops where the next is below one rounding.
 _LOG_TERMS = {32: 5, 64: 10}

@@ -4,9 +4,9 @@ import math
 from enum import IntEnum
 from pathlib import Path
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import FLOATS, Kernel, Source, blocks
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tiling import Tile, extents, rows_of, stacked
 

@@ -17,8 +17,8 @@ from numba.extending import (
     unbox,
 )
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.jit import inline
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline
 from tensorwire_server.ops.distance.power import power
 
 

@@ -9,11 +9,12 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import jit
-from tensorwire_server.backends.operand import Array
-from tensorwire_server.ops.distance import micro, steps
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.distance import micro, steps, tile_on_numpy
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import PACKED_FEATURES, rescaled_unit_rows
 
@@ -37,6 +38,7 @@ def step_for(metric: Metric) -> tuple[steps.Step, float]:
     return _STEPS.get(metric.p, steps.Power()), min(max(metric.p, _LEAST_P), _MOST_P)
 
 
+@overrides(tile_on_numpy.fill_tile)
 def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     if x.ndim != 3:
         x, y = (rows.reshape(-1, *rows.shape[-2:]) for rows in (x, y))
@@ -81,6 +83,7 @@ def _worth_packing(metric: Metric, x: Array, y: Array) -> bool:
     return bool(across < along and features <= PACKED_FEATURES)
 
 
+@overrides(tile_on_numpy.unit_rows)
 def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:
     units, lengths = np.empty_like(rows), np.empty((*rows.shape[:-1], 1))
     block = rows.reshape(1, -1, rows.shape[-1])

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, Tile, Tiling, rows_of
 
@@ -69,7 +69,7 @@ def tile_scratch(pairs: int, elements: int, features: int) -> int:
     return max(array_code, numba)
 
 
-@kernel
+@kernel(numba=".tile_on_numba")
 def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     """Writes the distances of the rows of x, (P, M), to those of y, (R, M), into ``out``, (P, R).
 
@@ -88,7 +88,7 @@ def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> N
         fill(ctx, metric, rows_of(x, tile, 0), rows_of(y, tile, 1), out[tile])
 
 
-@kernel
+@kernel(numba=".tile_on_numba")
 def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:
     """The rows at length 1, and their lengths in float64, on a last axis. A zero row stays zero."""
     return rescaled_unit_rows(rows)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwire_server.backends.operand import Array, DType, Shape
+from tensorwire_server.core.spec import Array, DType, Shape
 
 # A slice for each batch axis, one for the rows of x, and one for the rows of y.
 Tile: TypeAlias = tuple[slice, ...]

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import FLOATS, PACK_BYTES, Kernel, Source, blocks
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.geometry import on_numpy
 
 THREADS = 256
 # From here on, a component's run is several whole cache lines.
@@ -16,12 +18,14 @@ PLANES = Kernel(SOURCE, "cross_planes", TYPES)
 SLABS = Kernel(SOURCE, "cross_slabs", TYPES)
 
 
+@overrides(on_numpy.cross)
 def cross(ctx: Context, x: Array, y: Array, out: Array) -> None:
     if out.dtype.kind == "i":
         x, y, out = (array.view(f"u{out.itemsize}") for array in (x, y, out))
     _launch(ctx, [x, y], [out])
 
 
+@overrides(on_numpy.both_gradients)
 def both_gradients(ctx: Context, x: Array, y: Array, grad: Array, dx: Array, dy: Array) -> None:
     _launch(ctx, [x, y, grad], [dx, dy])
 

@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.geometry import on_numpy
 
 
+@overrides(on_numpy.cross)
 def cross(ctx: Context, x: Array, y: Array, out: Array) -> None:
     if out.dtype.kind == "i":  # The compiler may assume that signed integers never wrap.
         x, y, out = (array.view(f"u{out.itemsize}") for array in (x, y, out))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import DType, Operand, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import DType, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.geometry import on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
@@ -64,7 +65,7 @@ def _plan(
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
         if outer * inner == 0:
             return results
-        sources = [ctx.load(operand).reshape(shape) for operand in operands]
+        sources = [operand.load(ctx).reshape(shape) for operand in operands]
         targets = [result.reshape(shape) for result in results.values()]
 
         def work(tile: Tile) -> None:

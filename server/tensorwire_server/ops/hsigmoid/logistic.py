@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.jit import inline
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline
 
 # Past this, exp(-a) is no normal number, and counts as 0.
 _UNDERFLOW = 708.0

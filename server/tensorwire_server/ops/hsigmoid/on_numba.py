@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import jit
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.bit_code.rows import dot, path_length, prefetch_row, weighted_sum
 from tensorwire_server.ops.bit_code.steps import Steps
+from tensorwire_server.ops.hsigmoid import on_numpy
 from tensorwire_server.ops.hsigmoid.logistic import decay, sigmoid, softplus
 from tensorwire_server.ops.hsigmoid.on_numpy import conventions
 
 
+@overrides(on_numpy.follow_paths)
 def follow_paths(
     ctx: Context,
     steps: Steps,

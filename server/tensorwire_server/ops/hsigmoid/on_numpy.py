@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code import on_numpy as bit_code
 from tensorwire_server.ops.bit_code.steps import Steps
 
@@ -26,7 +26,7 @@ def softplus(z: Array) -> Array:
     return result
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def follow_paths(
     ctx: Context,
     steps: Steps,

@@ -5,8 +5,9 @@ import math
 
 from tensorwire.arguments import Fields
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops.bit_code import by_node_on_numpy as by_node
 from tensorwire_server.ops.bit_code.codes import parse_code, vector_length
 from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
@@ -34,7 +35,7 @@ def hsigmoid_loss(
     def run(ctx: Context) -> Outputs:
         steps, loss = paths.steps(ctx, weight.shape[0]), ctx.xp.zeros(paths.samples, dtype)
         kernel = functools.partial(on_numpy.follow_paths, paddle_compat=paddle_compat)
-        by_samples(ctx, kernel, steps, dtype, _load(ctx, weight, bias), [ctx.load(x), loss])
+        by_samples(ctx, kernel, steps, dtype, _load(ctx, weight, bias), [x.load(ctx), loss])
         return {"result": loss}
 
     return plan_along(paths, dtype, {"result": Spec((paths.samples,), dtype)}, run, features)
@@ -57,12 +58,12 @@ def hsigmoid_loss_grad(
         check_shape("grad", grad, (samples,))
 
     def run(ctx: Context) -> Outputs:
-        xp, steps, inputs = ctx.xp, paths.steps(ctx, nodes), ctx.load(x, dtype)
+        xp, steps, inputs = ctx.xp, paths.steps(ctx, nodes), x.load(ctx, dtype)
         # The kernel fills every row, unless there is no step for it to take.
         blank = xp.empty if paths.size else xp.zeros
         result = {"loss": blank(samples, dtype), "dx": blank(x.shape, dtype)}
         slopes = xp.empty(steps.nodes.shape, dtype)
-        upstream = None if grad is None else ctx.load(grad)
+        upstream = None if grad is None else grad.load(ctx)
         per_sample = [inputs, result["loss"], upstream, slopes, result["dx"]]
         by_samples(ctx, on_numpy.follow_paths, steps, dtype, _load(ctx, weight, bias), per_sample)
 
@@ -116,9 +117,9 @@ def hsigmoid_topk(
         if isinstance(source, CompleteTree) and not features and bias is None:
             _shallowest(ctx, size, *result.values())
         else:
-            biases = None if bias is None else ctx.load(bias).ravel()
-            model = Model(tree, ctx.load(weight), biases)
-            topk_on_numpy.likeliest(ctx, size, model, ctx.load(x), *result.values())
+            biases = None if bias is None else bias.load(ctx).ravel()
+            model = Model(tree, weight.load(ctx), biases)
+            topk_on_numpy.likeliest(ctx, size, model, x.load(ctx), *result.values())
         return result
 
     # A GPU reads weights of any float type as they are, and widens the rest.
@@ -158,4 +159,4 @@ def _bias_shape(bias: Operand, rows: int) -> Shape:
 
 
 def _load(ctx: Context, weight: Operand, bias: Operand | None) -> list[Array | None]:
-    return [ctx.load(weight), None if bias is None else ctx.load(bias).ravel()]
+    return [weight.load(ctx), None if bias is None else bias.load(ctx).ravel()]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code.steps import CPU_TILE
 from tensorwire_server.ops.hsigmoid.tree import Tree
 

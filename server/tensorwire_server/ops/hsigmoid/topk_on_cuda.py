@@ -4,10 +4,12 @@ import functools
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code.on_cuda import launch
+from tensorwire_server.ops.hsigmoid import topk_on_numpy
 from tensorwire_server.ops.hsigmoid.on_cuda import SOURCE
 from tensorwire_server.ops.hsigmoid.search import (
     GPU_BATCH,
@@ -26,6 +28,7 @@ ADVANCE = Kernel(SOURCE, "advance", (np.float16, *FLOATS))
 ROUND = 1 << 20
 
 
+@overrides(topk_on_numpy.likeliest)
 def likeliest(
     ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:

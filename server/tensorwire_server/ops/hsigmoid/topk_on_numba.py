@@ -9,11 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code.rows import dot, prefetch_row
+from tensorwire_server.ops.hsigmoid import topk_on_numpy
 from tensorwire_server.ops.hsigmoid.logistic import decay, softplus
 from tensorwire_server.ops.hsigmoid.search import (
     CPU_BATCH,
@@ -40,6 +42,7 @@ Bias: TypeAlias = tuple[Array, ...]
 Parameters: TypeAlias = tuple[int, Array, Array, Bias, bool]
 
 
+@overrides(topk_on_numpy.search)
 def search(
     ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:

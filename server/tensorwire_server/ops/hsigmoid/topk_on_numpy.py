@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.bit_code.steps import CPU_TILE
 from tensorwire_server.ops.hsigmoid.on_numpy import softplus
 from tensorwire_server.ops.hsigmoid.search import FRONTIER, MIN_PARTY, NO_CLASS, Model, SearchSize
@@ -24,7 +24,7 @@ class Reached(NamedTuple):
         return Reached(*(array[which] for array in self))
 
 
-@kernel
+@kernel(cuda=".topk_on_cuda")
 def likeliest(
     ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:
@@ -37,7 +37,7 @@ def likeliest(
     ctx.parallel(len(x), min(size.cpu_tile, max(MIN_PARTY, -(-len(x) // ctx.threads))), work)
 
 
-@kernel
+@kernel(numba=".topk_on_numba")
 def search(
     ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:

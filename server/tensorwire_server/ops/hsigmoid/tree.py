@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from tensorwire.arguments import Fields
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Operand, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.bit_code import codes
 from tensorwire_server.ops.bit_code.on_numpy import past_the_end
 
@@ -65,8 +66,8 @@ class TabledTree:
 
     def load(self, ctx: Context) -> Tree:
         # The tree hangs on the table of nodes. The other attachment only tells of writes.
-        holder = ctx.attachment(self.table, _KeepTree(self.nodes))
-        witness = ctx.attachment(self.bits, _KeepTree(0))
+        holder = self.table.attachment(ctx, _KeepTree(self.nodes))
+        witness = self.bits.attachment(ctx, _KeepTree(0))
         if holder is None or witness is None:
             return _derive(ctx, self.table, self.bits, self.nodes)
         key, kept = (holder.edition, witness.edition, self.classes), holder.tree

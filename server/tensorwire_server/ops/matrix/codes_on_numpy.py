@@ -1,12 +1,12 @@
 """One tile of a product of integer codes."""
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.matrix.product_on_numpy import product
 
 
-@kernel
+@kernel(numba=".codes_on_numba")
 def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
     """``x @ y`` exactly, in a float type at least as wide as ``dtype``, which holds every sum.
 

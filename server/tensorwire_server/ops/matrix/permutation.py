@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorwire_server.backends.operand import Array, Shape
+from tensorwire_server.core.spec import Array, Shape
 
 
 def simplified(shape: Shape, axes: Shape) -> tuple[Shape, Shape]:

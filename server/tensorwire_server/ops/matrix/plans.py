@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.matrix import product, quantized, transpose_on_numpy
 from tensorwire_server.ops.matrix.permutation import simplified
@@ -24,7 +25,7 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Plan:
         if result.size:
             shape, moves = simplified(x.shape, order)
             # Only bits are moved, so one kernel serves all the types of a size.
-            source, target = (a.reshape(-1).view(f"u{a.itemsize}") for a in (ctx.load(x), out))
+            source, target = (a.reshape(-1).view(f"u{a.itemsize}") for a in (x.load(ctx), out))
             target = target.reshape([shape[axis] for axis in moves])
             transpose_on_numpy.permute(ctx, source.reshape(shape), moves, target)
         return {"result": out}
@@ -62,7 +63,7 @@ def matmul(
     def run(ctx: Context) -> Outputs:
         if result.size == 0 or depth == 0:
             return {"result": ctx.xp.full(result.shape, alpha * 0, dtype)}
-        left, right = ctx.load(x), ctx.load(y)
+        left, right = x.load(ctx), y.load(ctx)
         if codes is None:
             arithmetic = product.in_floats(dtype, alpha)
         else:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.matrix import product_on_numpy
 from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling
 

@@ -1,11 +1,11 @@
 """One tile of a matrix product, through BLAS or cuBLAS. Batch axes broadcast."""
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType
 
 
-@kernel
+@kernel(numba=".product_on_numba")
 def product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
     """``x @ y`` in the float type ``dtype``, written to ``out`` if that is given."""
     return through_blas(ctx, x.astype(dtype, copy=False), y.astype(dtype, copy=False), out)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, DType
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.matrix.codes_on_numpy import code_product
 from tensorwire_server.ops.matrix.product import Arithmetic
 from tensorwire_server.ops.quantization import passes

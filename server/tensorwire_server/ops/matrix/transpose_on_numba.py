@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array, Shape
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array, Shape
+from tensorwire_server.ops.matrix import transpose_on_numpy
 from tensorwire_server.ops.matrix.permutation import Boxes, strides
 from tensorwire_server.ops.matrix.transpose_on_numpy import BOX
 from tensorwire_server.ops.streaming import Tile, stream
@@ -42,6 +44,7 @@ class _Tables(NamedTuple):
     adjacent_elements: int
 
 
+@overrides(transpose_on_numpy.permute)
 def permute(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
     if x.size <= SMALL:
         out[...] = x.transpose(axes)

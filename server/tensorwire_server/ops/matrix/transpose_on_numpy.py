@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array, Shape
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.matrix.permutation import Boxes
 from tensorwire_server.ops.streaming import Tile, stream
 
@@ -14,7 +14,7 @@ BOX = 1 << 15
 BYTES_PER_ELEMENT = 32
 
 
-@kernel
+@kernel(numba=".transpose_on_numba", cuda=".transpose_on_cuda")
 def permute(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
     """``out = x.transpose(axes)``, for a simplified permutation of unsigned integers."""
     boxes, moved = Boxes.of(x.shape, axes, BOX), x.transpose(axes)

@@ -4,9 +4,11 @@ from threading import Lock
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
 from tensorwire_server.backends.cuda.kernel import WARP, Kernel, Source, blocks
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.quantization import on_numpy
 from tensorwire_server.ops.quantization.on_numpy import INFINITY, LEAST_NORMAL, MAGNITUDE, top_code
 
 THREADS = 256
@@ -36,6 +38,7 @@ ENCODE = Kernel(SOURCE, "encode", (np.int16, np.int8))
 DECODE = Kernel(SOURCE, "decode", (np.int16, np.int8))
 
 
+@overrides(on_numpy.as_float32)
 def as_float32(ctx: Context, x: Array) -> Array:
     if x.dtype not in (np.float16, np.float64):  # No NaN or subnormal number is converted.
         return x.astype(np.float32, copy=False)
@@ -45,6 +48,7 @@ def as_float32(ctx: Context, x: Array) -> Array:
     return out.view(np.float32)
 
 
+@overrides(on_numpy.raise_maxima)
 def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lock) -> None:
     (outer, channels, inner), bits = x.shape, x.view(np.int32)
     if inner >= LONG_INNER:
@@ -59,10 +63,12 @@ def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lo
         COLUMN_MAXIMA(ctx, grid, THREADS, bits, x.size, channels, inner, stride, ceiling, found)
 
 
+@overrides(on_numpy.encode)
 def encode(ctx: Context, x: Array, limits: Array, codes: Array) -> None:
     _apply(ctx, ENCODE, codes, x, limits, codes)
 
 
+@overrides(on_numpy.decode)
 def decode(ctx: Context, codes: Array, limits: Array, out: Array) -> None:
     _apply(ctx, DECODE, codes, codes, limits, out)
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends import simd
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.jit import inline, jit
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.quantization import on_numpy
 from tensorwire_server.ops.quantization.on_numpy import INFINITY, LEAST_NORMAL, MAGNITUDE, top_code
 
 LANES = simd.REGISTER_BYTES // 4
@@ -25,16 +27,19 @@ STREAMS, LONG_ROW = 4, 4096
 ROUNDER = 1.5 * 2**23
 
 
+@overrides(on_numpy.raise_maxima)
 def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lock) -> None:
     maxima = _maxima(x.view(np.int32), ceiling)
     with merging:
         np.maximum(found, maxima, out=found)
 
 
+@overrides(on_numpy.encode)
 def encode(ctx: Context, x: Array, limits: Array, codes: Array) -> None:
     _encode(x, limits, top_code(codes), codes)
 
 
+@overrides(on_numpy.decode)
 def decode(ctx: Context, codes: Array, limits: Array, out: Array) -> None:
     _decode(codes, limits, top_code(codes), out)
 

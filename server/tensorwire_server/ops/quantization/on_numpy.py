@@ -7,9 +7,9 @@ from threading import Lock
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.dispatch import kernel
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
 
 # The bits of a float32: all but the sign, infinity, and the least normal number.
 MAGNITUDE = 0x7FFFFFFF
@@ -22,13 +22,13 @@ def top_code(codes: Array) -> np.float32:
     return np.float32(np.iinfo(codes.dtype).max)
 
 
-@kernel
+@kernel(cuda=".on_cuda")
 def as_float32(ctx: Context, x: Array) -> Array:
     """A row-major ``x`` rounded to float32, keeping subnormal results."""
     return x.astype(np.float32, copy=False)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lock) -> None:
     """Raises ``found`` to the bits of each channel's largest magnitude, among those to ``ceiling``.
 
@@ -41,7 +41,7 @@ def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lo
         np.maximum(found, maxima, out=found)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def encode(ctx: Context, x: Array, limits: Array, codes: Array) -> None:
     top = top_code(codes)
     scale = top / _cleaned(limits)
@@ -53,7 +53,7 @@ def encode(ctx: Context, x: Array, limits: Array, codes: Array) -> None:
     codes[...] = np.rint(scaled.clip(-top, top, out=scaled), out=scaled)
 
 
-@kernel
+@kernel(numba=".on_numba", cuda=".on_cuda")
 def decode(ctx: Context, codes: Array, limits: Array, out: Array) -> None:
     np.multiply(codes, (limits / top_code(codes))[:, None], out=out)
 

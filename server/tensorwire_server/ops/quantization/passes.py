@@ -9,8 +9,9 @@ import threading
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Array, DType, Operand, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops.quantization import on_numpy
 from tensorwire_server.ops.rules import FLOAT32
 from tensorwire_server.ops.streaming import (
@@ -41,7 +42,7 @@ def scratch(size: int, channels: int) -> TileScratch:
 
 def given_limits(ctx: Context, max_abs: Operand) -> Array:
     """A copy of the caller's ``max_abs``."""
-    limits = ctx.load(max_abs).reshape(-1)
+    limits = max_abs.load(ctx).reshape(-1)
     return limits.copy() if limits.dtype == FLOAT32 else on_numpy.as_float32(ctx, limits)
 
 

@@ -1,8 +1,9 @@
 """`max_abs`, `quantize` and `dequantize`."""
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import Operand, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.quantization import passes
@@ -15,7 +16,7 @@ def max_abs(x: Operand, channel_axis: int | None = None) -> Plan:
     layout, per_channel = _channels(x, channel_axis)
 
     def run(ctx: Context) -> Outputs:
-        return {"result": passes.largest(ctx, ctx.load(x), layout).reshape(per_channel.shape)}
+        return {"result": passes.largest(ctx, x.load(ctx), layout).reshape(per_channel.shape)}
 
     return Plan({"result": per_channel}, run, **passes.scratch(x.size, per_channel.size))
 
@@ -33,7 +34,7 @@ def quantize(
         rules.check_shape("max_abs", max_abs, per_channel.shape)
 
     def run(ctx: Context) -> Outputs:
-        values = ctx.load(x)
+        values = x.load(ctx)
         if max_abs is None:
             limits = passes.largest(ctx, values, layout)
         else:
@@ -56,7 +57,7 @@ def dequantize(codes: Operand, max_abs: Operand, channel_axis: int | None = None
 
     def run(ctx: Context) -> Outputs:
         limits = passes.given_limits(ctx, max_abs)
-        return {"result": passes.decode(ctx, ctx.load(codes), layout, limits)}
+        return {"result": passes.decode(ctx, codes.load(ctx), layout, limits)}
 
     return Plan(
         {"result": Spec(codes.shape, rules.FLOAT32)},

@@ -45,9 +45,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.operand import Array
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.search.sizes import CHUNK_VALUES
+from tensorwire_server.ops.search.cpu.sizes import CHUNK_VALUES
 
 SLACK = 2.0**-20
 FLOOR = 2.0**-40

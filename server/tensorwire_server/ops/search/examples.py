@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorwire.arguments import Fields
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.operand import A, Array, Operand, Recipe
+from tensorwire_server.core.attachments import A, Recipe
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array
 
 
 class _Unkept:
@@ -22,8 +24,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
     rng = np.random.default_rng(0)
     for dtype in (np.float32, np.float64):
         corpus = rng.standard_normal((600, 24)).astype(dtype)
-        stored = Operand.of(corpus)
-        stored.attachments = _Unkept()
+        stored = Operand.of(corpus, _Unkept())
         queries = rng.standard_normal((8, 24)).astype(dtype)
         for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}

@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.indices import check_integers, check_range
-from tensorwire_server.backends.operand import Array, Operand, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.indices import check_integers, check_range
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
-from tensorwire_server.ops.search import shards, sizes
-from tensorwire_server.ops.search.on_cuda import search_scratch
-from tensorwire_server.ops.search.on_numpy import nearest, within
+from tensorwire_server.ops.search import shards
+from tensorwire_server.ops.search.cpu import sizes
+from tensorwire_server.ops.search.cpu.searches import nearest, within
+from tensorwire_server.ops.search.cuda.searches import search_scratch
 from tensorwire_server.ops.search.request import Search
 
 # Past this many queries a pass is bound by arithmetic, so sharing it would only add waiting.

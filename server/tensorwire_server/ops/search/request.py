@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tensorwire_server.backends.operand import Array, DType, Operand
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.rules import float_type
 

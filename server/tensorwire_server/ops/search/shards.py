@@ -5,9 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorwire_server.backends.context import Context
-from tensorwire_server.backends.indices import check_range
-from tensorwire_server.backends.operand import Array, Operand, Shape
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.indices import check_range
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs
 from tensorwire_server.ops.rules import float_type

@@ -1,0 +1,1 @@
+"""What Numba kernels share: compiling, portable vectors, and the limits of the machine."""

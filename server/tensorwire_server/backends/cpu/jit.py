@@ -1,0 +1,84 @@
+"""Compiles Numba kernels, and caches them on disk without ever serving a stale one."""
+
+import functools
+import hashlib
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import platformdirs
+from numba.core import event
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+log = logging.getLogger(__name__)
+
+_ROOT = Path(__file__).parents[3]
+_IMPORT = re.compile(r"^from (tensorwire_server[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+# Division by zero gives IEEE results, and costs no branch.
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+
+def jit(function: F) -> F:
+    """A serial kernel that releases the GIL and keeps to IEEE arithmetic, in the written order."""
+    folder = _cache_folder()
+    if folder is not None:
+        # Numba misses edits to a kernel's helpers, so each state of the source has a folder.
+        source = Path(sys.modules[function.__module__].__file__ or "")
+        numba.config.CACHE_DIR = str(folder / _fingerprint(source))
+    return cast(F, numba.njit(function, cache=folder is not None, **_OPTIONS))
+
+
+def inline(function: F) -> F:
+    """A piece of a kernel, compiled into each caller."""
+    return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
+
+
+@functools.cache
+def _cache_folder() -> Path | None:
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("tensorwire"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning("kernels compile at every start; set NUMBA_CACHE_DIR to keep them (%s)", error)
+        return None
+    return folder
+
+
+@functools.cache
+def _fingerprint(source: Path) -> str:
+    """A digest of ``source``, of the server's modules that it imports, and of theirs."""
+    digest = hashlib.sha256(repr(numba.config.BOUNDSCHECK).encode())
+    files = [source]
+    for file in files:
+        text = file.read_text("utf-8")
+        digest.update(text.encode())
+        for module, names in _IMPORT.findall(text):
+            path = _ROOT.joinpath(*module.split("."))
+            for stem in (path, *(path / name for name in re.findall(r"\w+", names))):
+                if (imported := stem.with_suffix(".py")).exists() and imported not in files:
+                    files.append(imported)
+    return digest.hexdigest()[:16]
+
+
+class _AnnounceCompiling(event.Listener):  # type: ignore[misc]
+    """Tells the log why a first call is slow."""
+
+    def on_start(self, compiling: Any) -> None:
+        dispatcher = compiling.data["dispatcher"]
+        name = dispatcher.py_func.__module__
+        if name.startswith("tensorwire_server") and "forceinline" not in dispatcher.targetoptions:
+            log.info("compiling the kernel %s.%s, once", name, dispatcher.py_func.__name__)
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _AnnounceCompiling())

@@ -1,0 +1,44 @@
+"""A back end: where arrays live, and which kernels run on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.core.spec import Array
+from tensorwire_server.core.threads import Threads
+
+
+class Backend:
+    """The ``numpy`` and ``numba`` back ends, whose arrays are in host memory."""
+
+    # The array module: NumPy, or CuPy on a GPU.
+    xp: Any = np
+    # The bytes of device memory, or None where arrays are in host memory.
+    device_memory: int | None = None
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
+        self.threads = Threads(threads)
+        self.device = f"CPU, {threads} thread{'s' * (threads != 1)}"
+
+    def to_device(self, array: Array) -> Array:
+        """A host array as an array of this back end."""
+        return array
+
+    def to_host(self, array: Array) -> Array:
+        """An array of this back end as a host array."""
+        return array
+
+    def synchronize(self) -> None:
+        """Waits for the work that this thread's call has queued, so that other calls can see it."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds one call, on the thread that runs it."""
+        yield
+
+
+class BackendBrokenError(RuntimeError):
+    """The back end can run nothing more in this process, as after an illegal access on a GPU."""

@@ -1,0 +1,61 @@
+"""An op's view of a tensor: a shape and a type while it is planned, and values once it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensorwire_server.core.attachments import A, Attachments, Recipe
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.parts import HostPart, Location, Part
+from tensorwire_server.core.spec import Array, Spec
+
+
+@dataclass(eq=False)
+class Operand(Spec):
+    """A tensor argument of one call."""
+
+    # The name in the store, for a stored tensor.
+    stored: str | None = None
+    location: Location = Location.HOST
+    # Its values, while the op runs. They are one part, in memory, unless the plan names the
+    # operand as its `corpus`.
+    parts: Sequence[Part] = field(default=(), repr=False)
+    shards: Any = None
+
+    @classmethod
+    def of(cls, array: Array, attachments: Attachments | None = None) -> Self:
+        """An operand that already has its values."""
+        operand = cls(array.shape, array.dtype.newbyteorder("="))
+        operand.hold(np.require(array, operand.dtype, ("C", "A", "W", "E")), attachments)
+        return operand
+
+    def hold(self, array: Array, attachments: Attachments | None = None) -> None:
+        self.parts = [HostPart(array, attachments=attachments)]
+
+    def release(self) -> None:
+        """Frees the values now, whatever plans and tracebacks may still refer to the operand."""
+        self.parts = ()
+
+    @property
+    def part(self) -> Part:
+        (part,) = self.parts
+        return part
+
+    @property
+    def host(self) -> Array:
+        """The values, row-major, aligned and in native byte order.
+
+        They are writable, since Numba compiles again for a read-only array, but no op may write.
+        """
+        return self.part.read()
+
+    def load(self, ctx: Context, dtype: DTypeLike | None = None) -> Array:
+        """The values as an array of the back end. The plan's scratch must cover a conversion."""
+        array = self.part.load(ctx)
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def attachment(self, ctx: Context, recipe: Recipe[A]) -> A | None:
+        return self.part.attachment(ctx, recipe)

@@ -1,0 +1,104 @@
+"""Parts: ranges of a tensor's rows, wherever those lie."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorwire_server.core.attachments import A, Attachments, Recipe
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Spec
+
+
+class Location(Enum):
+    """Where a part's rows lie. Unlike their values, this is known when a call is planned."""
+
+    HOST = auto()
+    DEVICE = auto()
+    FILE = auto()
+    CLUSTER = auto()
+
+
+class Part(Spec, ABC):
+    """Consecutive rows of a tensor, from row ``start`` on, with attachments of their own."""
+
+    location: Location
+
+    def __init__(
+        self, spec: Spec | Array, start: int = 0, attachments: Attachments | None = None
+    ) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        self.start = start
+        self.attachments = attachments
+
+    @abstractmethod
+    def read(self, rows: slice | Array | None = None) -> Array:
+        """All its rows or the given ones, counted from its own first, as a host array.
+
+        It may be the part's own memory, so it must not be written to.
+        """
+
+    def attachment(self, ctx: Context, recipe: Recipe[A]) -> A | None:
+        """What ``recipe`` derives from stored rows. None if they are not, or memory is short."""
+        if self.attachments is None:
+            return None
+        return self.attachments.get(ctx, recipe, self.read())
+
+    def load(self, ctx: Context) -> Array:
+        """All its rows as an array of the back end. A GPU keeps stored ones between calls."""
+        if ctx.backend.device_memory is not None and self.attachments is not None:
+            if self.ndim and (copy := self.attachment(ctx, _KeepOnDevice())):
+                return copy.array[: self.shape[0]]
+            ctx.reserve_scratch(self.nbytes)  # Admission counted on their being there.
+        return ctx.backend.to_device(self.read())
+
+
+class HostPart(Part):
+    location = Location.HOST
+
+    def __init__(
+        self, array: Array, start: int = 0, attachments: Attachments | None = None
+    ) -> None:
+        super().__init__(array, start, attachments)
+        self.array = array
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        return self.array if rows is None else self.array[rows]
+
+
+class DevicePart(Part):
+    """The result of an earlier step, which stays on the GPU unless the host asks for it."""
+
+    location = Location.DEVICE
+
+    def __init__(self, array: Array, backend: Backend) -> None:
+        super().__init__(array)
+        self.array = array
+        self._backend = backend
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        return self._backend.to_host(self.array if rows is None else self.array[rows])
+
+    def load(self, ctx: Context) -> Array:
+        return self.array
+
+
+@dataclass
+class _DeviceCopy:
+    array: Array
+
+    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
+        where = rows if isinstance(rows, slice) else ctx.backend.to_device(rows)
+        self.array[where] = ctx.backend.to_device(tensor[rows])
+
+
+@dataclass(frozen=True)
+class _KeepOnDevice:
+    def nbytes(self, spec: Spec, capacity: int) -> int:
+        return Spec((capacity, *spec.shape[1:]), spec.dtype).nbytes
+
+    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> _DeviceCopy:
+        return _DeviceCopy(ctx.empty(Spec((capacity, *tensor.shape[1:]), tensor.dtype)))

@@ -1,0 +1,96 @@
+"""The routine that gives every returned distance. Its bits depend on the two rows alone.
+
+NumPy sums each line of a row-major array pairwise, in an order that only its length decides.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.search.cpu.sizes import CHUNK_VALUES
+from tensorwire_server.ops.search.cpu.tiles import Pairs, Scored
+from tensorwire_server.ops.search.request import Search
+
+# A sum of powers above this lost nothing that matters to underflow.
+LEAST_SAFE_SUM = 1e-280
+# Squared lengths between this and its inverse have a product that is safe too.
+LEAST_SAFE_SQUARE = 1e-140
+
+# Scores pairs, and gives those that are not past their query's limit. It may overwrite the pairs.
+Scorer: TypeAlias = Callable[[Pairs, Array], Scored]
+
+
+@kernel(numba=".exact_on_numba")
+def scorer(ctx: Context, search: Search, queries: Array, skip: Array) -> Scorer:
+    """The routine for a float64 block of queries, each of which leaves out the row in ``skip``."""
+
+    def score(pairs: Pairs, limits: Array) -> Scored:
+        distances = np.empty(len(pairs.rows))
+        for part in ctx.tiles(len(distances), max(CHUNK_VALUES // max(search.features, 1), 1)):
+            rows = search.corpus.host[pairs.rows[part]].astype(np.float64, copy=False)
+            exact = _distances(queries[pairs.queries[part]], rows, search.metric)
+            distances[part] = exact.astype(search.dtype)
+        beyond = (distances > limits[pairs.queries]) | (pairs.rows == skip[pairs.queries])
+        return Scored(*pairs, distances).at(~beyond)
+
+    return score
+
+
+def _distances(x: Array, y: Array, metric: Metric) -> Array:
+    """The distance of each row of ``x`` to the same row of ``y``. Both may be overwritten."""
+    if metric.name == "cosine":
+        return _cosine_distances(x, y)
+    if metric.name == "neg_dot":
+        return 0 - _sums(x * y)
+    x -= y
+    if metric.name == "sqeuclidean":
+        return _sums(np.square(x, out=x))
+    return _norms(np.abs(x, out=x), metric.p)
+
+
+def _sums(terms: Array) -> Array:
+    sums: Array = terms.sum(axis=1)
+    return sums
+
+
+def _peaks(rows: Array) -> Array:
+    peaks: Array = np.abs(rows).max(axis=1, initial=0.0)
+    return peaks
+
+
+def _norms(gaps: Array, p: float) -> Array:
+    if p == 0:
+        return _sums(np.sign(gaps))
+    if p == math.inf:
+        return _peaks(gaps)
+    sums = _sums(gaps**p)
+    norms: Array = sums ** (1 / p)
+    if p > 1:  # Otherwise a power is nearer to 1 than its base, and so in range.
+        unsafe = np.flatnonzero((sums < LEAST_SAFE_SUM) | (sums == math.inf))
+        peaks = _peaks(gaps[unsafe])
+        rescaled = peaks * _sums((gaps[unsafe] / peaks[:, None]) ** p) ** (1 / p)
+        norms[unsafe] = np.where((peaks == 0) | (peaks == math.inf), peaks, rescaled)
+    return norms
+
+
+def _cosine_distances(x: Array, y: Array) -> Array:
+    squares = _safe_squares(x) * _safe_squares(y)
+    cosines = np.where(squares == 0, 0, _sums(x * y) / np.sqrt(squares))
+    distances: Array = 1 - np.clip(cosines, -1, 1)
+    return distances
+
+
+def _safe_squares(rows: Array) -> Array:
+    """The squared lengths, after scaling in place the rows whose squares leave the range."""
+    squares = _sums(np.square(rows))
+    unsafe = np.flatnonzero((squares < LEAST_SAFE_SQUARE) | (squares > 1 / LEAST_SAFE_SQUARE))
+    peaks = _peaks(rows[unsafe])
+    rows[unsafe] /= np.where(peaks == 0, 1, peaks)[:, None]
+    squares[unsafe] = _sums(np.square(rows[unsafe]))
+    return squares

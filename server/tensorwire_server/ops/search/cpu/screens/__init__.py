@@ -1,0 +1,1 @@
+"""Screens: each rules out the rows that it can prove to lie beyond a query's limit."""

@@ -1,0 +1,75 @@
+"""Which screens a search tries with Numba, and the one that serves every p-norm."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import overrides
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, relative_error
+from tensorwire_server.ops.search import bounds
+from tensorwire_server.ops.search.cpu.screens import on_numpy
+from tensorwire_server.ops.search.cpu.screens.compact_on_numba import Compact, CompactScreen
+from tensorwire_server.ops.search.cpu.screens.on_numpy import (
+    NoScreen,
+    Rung,
+    reaches,
+    worth_screening,
+)
+from tensorwire_server.ops.search.cpu.screens.product_on_numba import ProductScreen
+from tensorwire_server.ops.search.cpu.tiles import Pairs, Tile, marked_pairs
+from tensorwire_server.ops.search.request import Search
+
+# Converting a row for a float screen costs about as much as scoring it for this many queries.
+MIN_CONVERTING_QUERIES = 3
+# The compact screen reads whole panels. With fewer of their rows eligible, gathering those wins.
+MIN_COMPACT_DENSITY = 0.1
+
+
+@overrides(on_numpy.ladder)
+def ladder(ctx: Context, search: Search, density: float) -> list[Rung]:
+    if not worth_screening(search):
+        return [NoScreen]
+    metric, shape = search.metric, bounds.region(search.metric)
+    rungs: list[Rung] = []
+    if shape is not None and density >= MIN_COMPACT_DENSITY:
+        compact = search.corpus.attachment(ctx, Compact(metric.name == "cosine"))
+        if compact is not None:
+            rungs.append(functools.partial(CompactScreen, search, shape, compact))
+    if search.queries.shape[0] * metric.cost >= MIN_CONVERTING_QUERIES:
+        if shape is not None:
+            rungs.append(functools.partial(ProductScreen, search, shape))
+        if metric.of_differences:
+            rungs.append(functools.partial(DifferenceScreen, ctx, search))
+    return rungs or [NoScreen]
+
+
+class DifferenceScreen:
+    """Tiles of `cdist`. Their error is relative to the distance, so no cluster is too tight.
+
+    An entry is at most d (1 + e) + t for a true distance d: see `relative_error`. The exact
+    routine's sum errs by less than e too, and its root by less than 2⁻⁴⁰. So the entry of a row
+    within the reach is at most reach (1 + e)² (1 + 2⁻⁴⁰) + 2 t, and at most that number rounded.
+    """
+
+    def __init__(self, ctx: Context, search: Search, queries: Array) -> None:
+        self.ctx, self.search = ctx, search
+        rounded = queries.astype(search.dtype)
+        self.queries = rounded if np.array_equal(rounded, queries, equal_nan=True) else queries
+        dtype = self.queries.dtype
+        self.gain = (1 + relative_error(search.metric, search.features, dtype)) ** 2 * (1 + 2**-40)
+        self.offset = 2 * search.features * float(np.finfo(dtype).smallest_subnormal)
+
+    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
+        for rows in tile.strips(*self.queries.shape):
+            yield from self.sift(rows, limits)
+
+    def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
+        search, dtype = self.search, self.queries.dtype
+        strip = search.corpus.host.take(rows, axis=0).astype(dtype, copy=False)
+        entries = np.empty((len(rows), len(self.queries)), dtype)
+        fill_tile(self.ctx, search.metric, strip, self.queries, entries)
+        ceilings = (reaches(limits, search) * self.gain + self.offset).astype(dtype)
+        return marked_pairs(~(entries > ceilings), rows)

@@ -1,0 +1,1 @@
+from tests.support.rigged_fixtures import client, server, shared_server  # noqa: F401

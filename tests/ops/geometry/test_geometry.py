@@ -1,0 +1,138 @@
+"""`cross` and `cross_grad`. No step is fused, so every result has known bits."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tensorwire import InvalidArgumentError
+from tensorwire_server.core.backend import Backend
+from tests.support.in_process import Traced
+
+
+def reference(x, y, axis, dtype):
+    """By rolling the components. Products are exact, then rounded or wrapped to ``dtype``."""
+    integers = np.dtype(dtype).kind == "i"
+    x, y = (a.astype(dtype).astype(object if integers else float) for a in (x, y))
+    left, right = (np.roll(x, -s, axis) * np.roll(y, s, axis) for s in (1, -1))
+    if integers:
+        half = -int(np.iinfo(dtype).min)
+        return ((left - right + half) % (2 * half) - half).astype(dtype)
+    return left.astype(dtype) - right.astype(dtype)
+
+
+def check(ops, x, y, grad, axis, dtype):
+    assert_array_equal(ops.cross(x, y, axis=axis), reference(x, y, axis, dtype), strict=True)
+    dx, dy = ops.cross_grad(x, y, grad, axis=axis)
+    assert_array_equal(dx, reference(y, grad, axis, dtype), strict=True)
+    assert_array_equal(dy, reference(grad, x, axis, dtype), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_layout(ops, rng, dtype):
+    rows = [(n, 1) for n in (1, 2, 511, 512, 513, 1024, 1025)]
+    slabs = [(1, 2), (200, 7), (19, 63), (3, 64), (5, 65), (1, 1031)]
+    for outer, inner in rows + slabs:
+        check(ops, *rng.standard_normal((3, outer, 3, inner)).astype(dtype), 1, dtype)
+
+
+@pytest.mark.parametrize("shape", [(100_001, 3, 1), (1, 3, 100_001), (3, 3, 40_001)])
+@pytest.mark.parametrize("y_type", [np.float32, np.float16])
+def test_many_tiles(cpu_ops, rng, shape, y_type):
+    x, y, grad = rng.standard_normal((3, *shape), np.float32)
+    check(cpu_ops, x, y.astype(y_type), grad, 1, np.float32)
+
+
+def test_a_gpu_converts_by_tile(cuda_ops, rng, monkeypatch):
+    monkeypatch.setattr("tensorwire_server.ops.streaming.GPU_COPIED_TILE", 300)
+    x, y, grad = rng.standard_normal((3, 2, 3, 250), np.float32)
+    check(cuda_ops, x, y.astype(np.float16), grad, 1, np.float32)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 3, -1, -4])
+def test_any_axis(ops, rng, axis):
+    check(ops, *rng.standard_normal((3, 3, 3, 2, 3)), axis, np.float64)
+
+
+def test_the_default_axis_is_the_first_of_length_3(ops, rng):
+    x, y = rng.standard_normal((2, 2, 3, 3))
+    with pytest.warns(UserWarning, match="several axes"):
+        assert_array_equal(ops.cross(x, y), reference(x, y, 1, np.float64))
+    assert ops.cross([1.0, 0, 0], [0, 1.0, 0]).tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("shape", [(100, 3), (3, 100)])
+@pytest.mark.parametrize(
+    ("x_type", "y_type"), [(np.int32, np.int32), (np.int64, np.int64), (np.int32, np.int64)]
+)
+def test_integers_wrap(ops, rng, shape, x_type, y_type):
+    x, y = (rng.integers(np.iinfo(t).min, np.iinfo(t).max, shape, t) for t in (x_type, y_type))
+    assert_array_equal(ops.cross(x, y), reference(x, y, shape.index(3), y_type), strict=True)
+    dx, _ = ops.cross_grad(x, y, x)
+    assert_array_equal(dx, reference(y, x, shape.index(3), np.float64), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("x_type", "y_type", "dtype"),
+    [
+        (np.int8, np.int8, np.float32),
+        (np.float16, np.bool_, np.float32),
+        (">f4", np.int16, np.float32),
+        (np.uint32, np.uint32, np.float64),
+        (np.int32, np.int16, np.float64),
+    ],
+)
+def test_other_types_give_floats(ops, rng, x_type, y_type, dtype):
+    x, y, grad = rng.integers(0, 127, (3, 3, 20))
+    check(ops, x.astype(x_type).T, y.astype(y_type).T[::-1], grad.T / 7, 1, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(200, 3), (3, 200)])
+def test_a_vector_with_itself_gives_exactly_zero(ops, rng, dtype, shape):
+    x = (4.2e6 + rng.standard_normal(shape)).astype(dtype)
+    assert not ops.cross(x, x).any()
+
+
+def test_nan_reaches_only_the_other_two_components(ops):
+    x = np.array([[np.nan, 1, 2], [3, 4, 5]])
+    assert_array_equal(ops.cross(x, np.ones((2, 3))), [[-1, np.nan, np.nan], [-1, 2, -1]])
+
+
+def test_finite_differences_and_wrt(ops, rng):
+    x, y, grad, step = rng.standard_normal((4, 5, 3))
+    of_x, of_y = (ops.cross_grad(x, y, grad, wrt=wrt) for wrt in "xy")
+    assert of_x.dy is of_y.dx is None
+    base = ops.cross(x, y)  # It is linear in each input, so any step will do.
+    assert_allclose(np.vdot(grad, ops.cross(x + step, y) - base), np.vdot(of_x.dx, step))
+    assert_allclose(np.vdot(grad, ops.cross(x, y + step) - base), np.vdot(of_y.dy, step))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2**40, 3, 0)])
+def test_empty(ops, shape):
+    x = np.empty(shape, np.float32)
+    assert [a.shape for a in (ops.cross(x, x), *ops.cross_grad(x, x, x))] == [shape] * 3
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+@pytest.mark.parametrize("shape", [(400_000, 3), (3, 400_000)])
+def test_scratch(backend, shape):
+    ops, x = Traced(Backend(backend, 2)), np.ones(shape, np.uint32)
+    ops.cross_grad(x, x, x)
+    assert ops.scratch < 4 << 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"y": np.ones((5, 3))}, r"x and y must have the same shape, got \(4, 3\) and \(5, 3\)"),
+        ({"x": np.ones(2), "y": np.ones(2)}, r"x must have an axis of length 3, got shape \(2,\)"),
+        ({"axis": 0}, r"axis must have length 3, got axis 0 of shape \(4, 3\)"),
+        ({"axis": 2}, r"axis must be an axis of shape \(4, 3\), got 2"),
+        ({"axis": -3}, "axis must be an axis .* got -3"),
+        ({"grad": np.ones(3)}, r"grad must have shape \(4, 3\), got \(3,\)"),
+    ],
+)
+def test_refusals(ops, arguments, message):
+    valid = dict.fromkeys(["x", "y", "grad"], np.ones((4, 3)))
+    with pytest.raises(InvalidArgumentError, match=f"cross_grad: {message}"):
+        ops.cross_grad(**valid | arguments)

@@ -1,0 +1,239 @@
+"""Screens never change an answer, and the right one does the work."""
+
+import collections
+import math
+
+import numpy as np
+import pytest
+
+pytest.importorskip("numba")  # The GPU tests are collected without it.
+
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.spec import Spec
+from tensorwire_server.ops.search.cpu import exact_on_numba, sweep
+from tensorwire_server.ops.search.cpu.screens import compact_on_numba, product_on_numba
+from tensorwire_server.ops.search.cpu.screens import on_numpy as screens_on_numpy
+from tensorwire_server.ops.search.cpu.screens.on_numpy import NoScreen
+from tests.ops.search.reference import (
+    COSINE,
+    EUCLIDEAN,
+    HARD_DATA,
+    METRICS,
+    NEG_DOT,
+    PRODUCT_METRICS,
+    assert_nearest,
+    assert_same,
+    metric_id,
+)
+from tests.support.in_process import InProcess
+from tests.support.stored import StoredCorpus
+
+NUMBA, NUMPY = Backend("numba", 2), Backend("numpy", 2)
+LADDER = sweep.ladder
+SCREENS = {
+    "compact": (NUMBA, "CompactScreen", PRODUCT_METRICS),
+    "product": (NUMBA, "ProductScreen", PRODUCT_METRICS),
+    "difference": (NUMBA, "DifferenceScreen", [m for m in METRICS if m not in (COSINE, NEG_DOT)]),
+    "numpy": (NUMPY, "ProductScreen", PRODUCT_METRICS),
+}
+
+
+@pytest.fixture(params=SCREENS)
+def screen(request, monkeypatch):
+    """Runs a call through one screen alone, and holds it to the bits that no screen gives."""
+    backend, name, metrics = SCREENS[request.param]
+    monkeypatch.setattr(screens_on_numpy, "MIN_SCREENED_STEPS", 0)
+
+    def only_this(ctx, search, density):
+        return [rung for rung in LADDER(ctx, search, 1) if rung.func.__name__ == name]
+
+    def check(op, *arguments, **options):
+        monkeypatch.setattr(sweep, "ladder", lambda *_: [NoScreen])
+        expected = getattr(InProcess(backend), op)(*arguments, **options)
+        monkeypatch.setattr(sweep, "ladder", only_this)
+        assert_same(getattr(StoredCorpus(backend), op)(*arguments, **options), expected)
+        return expected
+
+    check.metrics = metrics
+    return check
+
+
+def check_both_ops(screen, rng, queries, corpus, **options):
+    nearest = screen("knn", queries, corpus, int(rng.choice([1, 4, 30])), **options)
+    # A radius that some row lies at exactly.
+    radius = float(rng.choice(nearest.distances[:, -1]))
+    screen("radius_search", queries, corpus, 0 if math.isnan(radius) else radius, **options)
+
+
+@pytest.mark.parametrize("kind", HARD_DATA)
+def test_hard_data(screen, rng, kind):
+    for metric in screen.metrics:
+        for dtype in (np.float32, np.float64):
+            count, features = rng.integers(3, 10), rng.choice([1, 2, 3, 15, 16, 17, 40])
+            rows = HARD_DATA[kind](rng, (rng.integers(200, 600), features))
+            queries = rng.permutation(rows)[:count].astype(rng.choice([dtype, np.float64]))
+            mask = rng.random(len(rows)) < rng.choice([0.3, 1])
+            check_both_ops(screen, rng, queries, rows.astype(dtype), mask=mask, **metric)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exponents"),
+    [(np.float32, (-44, -38, -20, 0, 19, 37)), (np.float64, (-322, -300, -160, 0, 153, 307))],
+)
+def test_every_scale(screen, rng, dtype, exponents):
+    """Queries and corpus at the ends of the range, together and apart, and with stray rows."""
+    for metric in screen.metrics:
+        for exponent in exponents:
+            for other in (exponent, rng.choice(exponents)):
+                corpus = rng.standard_normal((120, 5)) * 10.0**exponent
+                corpus[::17] = rng.standard_normal((8, 5)) * 10.0 ** rng.choice(exponents)
+                queries = rng.standard_normal((3, 5)) * 10.0**other
+                check_both_ops(screen, rng, queries.astype(dtype), corpus.astype(dtype), **metric)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "i1", "u1", "?", "i8"])
+def test_other_types_and_self_search(screen, rng, dtype):
+    corpus = rng.integers(0, 4, (150, 19)).astype(dtype)
+    for metric in screen.metrics:
+        check_both_ops(screen, rng, None, corpus, **metric)
+
+
+def test_rows_that_tie_only_once_rounded(screen, rng):
+    """From far away, thousands of true distances round to a few, and the lowest indices win."""
+    corpus = rng.standard_normal((3000, 4)).astype(np.float32) + np.float32([3e6, 0, 0, 0])
+    queries = rng.standard_normal((4, 4)) + np.array([1e8, 0, 0, 0])
+    for metric in screen.metrics:
+        check_both_ops(screen, rng, queries, corpus, **metric)
+
+
+@pytest.mark.parametrize("features", [516, 517, 4097])
+def test_the_largest_integer_products(screen, rng, features):
+    """Rows of ±1 have every code at its limit, so a wrong query scale would overflow."""
+    corpus = rng.choice(np.float32([-1, 1]), (140, features))
+    corpus[70:] = -corpus[:70]
+    for metric in screen.metrics[::3]:
+        check_both_ops(screen, rng, corpus[60:63], corpus, **metric)
+
+
+def test_products_whose_roundings_add_up(screen, rng):
+    """In long rows of one value, every addition of a float32 sum errs the same way."""
+    corpus = np.repeat(rng.uniform(-2, 2, (200, 1)).astype(np.float32), 1024, axis=1)
+    assert screen("radius_search", corpus, corpus, 0)[1].tolist() == list(range(200))
+
+
+def test_points_whose_products_underflow(screen, rng):
+    """Some rows lie very close about the centre, while the rest set the scale."""
+    for size in (1e-20, 1e-22, 1e-23):
+        corpus = rng.standard_normal((300, 3), np.float32)
+        corpus[:120] *= size
+        for metric in screen.metrics[::3]:
+            check_both_ops(screen, rng, corpus[:8], corpus, **metric)
+
+
+def test_residuals_that_point_at_the_query(screen, rng):
+    """The worst case of the bound: all that the codes leave out of a row lies along the query."""
+    levels = rng.integers(-20, 20, (40, 8)).repeat(30, axis=0) + rng.uniform(-0.49, 0.49, (1200, 1))
+    levels[:, 0] = 127
+    corpus = rng.permutation(np.vstack([levels, -levels, np.zeros((2400, 8))])).astype(np.float32)
+    queries = np.r_[0, np.ones(7)] * np.array([[3], [-50], [1e3]])
+    for metric in screen.metrics:
+        for _ in range(4):
+            check_both_ops(screen, rng, queries, corpus, **metric)
+
+
+def test_one_compiled_kernel_serves_every_type_and_metric(rng):
+    for dtype in ("f2", "f4", "f8", "i1", "u8"):
+        corpus = rng.integers(0, 9, (900, 20)).astype(dtype)
+        for metric in PRODUCT_METRICS:
+            StoredCorpus(NUMBA).knn(corpus[:5], corpus, 2, **metric)
+    for kernel in (exact_on_numba._score, product_on_numba._points, compact_on_numba._scan):
+        assert len(kernel.signatures) == 1
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The number of pairs that each kind of screen has let through."""
+    counts = collections.Counter()
+
+    class Counting:
+        def __init__(self, screen):
+            self.screen = screen
+
+        def survivors(self, tile, limits):
+            for pairs in self.screen.survivors(tile, limits):
+                counts[type(self.screen).__name__] += len(pairs.rows)
+                yield pairs
+
+    def counting(*arguments):
+        return [lambda queries, rung=rung: Counting(rung(queries)) for rung in LADDER(*arguments)]
+
+    monkeypatch.setattr(sweep, "ladder", counting)
+    return counts
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
+@pytest.mark.parametrize("data", ["gaussian", "shifted", "outliers", "tiny", "sorted"])
+def test_the_product_screens_drop_nearly_every_row(scored, rng, metric, data):
+    rows = rng.standard_normal((20_128, 24), np.float32)
+    if data == "shifted":
+        rows += 1000
+    elif data == "outliers":
+        rows[128::500], rows[129::10] = 1e30, np.nan
+    elif data == "tiny":
+        rows *= 1e-15
+    elif data == "sorted":
+        rows[:, 0] += np.linspace(300, 100, len(rows))
+        rows[:128, 0] = 100
+    for ops, name in (
+        (StoredCorpus(NUMBA), "CompactScreen"),
+        (InProcess(NUMBA), "ProductScreen"),
+        (InProcess(NUMPY), "ProductScreen"),
+    ):
+        scored.clear()
+        ops.knn(rows[:128], rows[128:], 5, **metric)
+        assert scored.keys() == {name}
+        # Read from the front, every sorted row would be nearer than those before it.
+        assert scored[name] < 128 * 20_000 * (0.3 if data == "sorted" else 0.04)
+
+
+def test_tight_clusters_move_a_search_down_the_ladder(scored, rng):
+    corpus = rng.standard_normal((2, 24))[rng.integers(2, size=100_000)]
+    corpus = (corpus + 1e-5 * rng.standard_normal(corpus.shape)).astype(np.float32)
+    result = StoredCorpus(Backend("numba", 1)).knn(corpus[:64], corpus, 3)
+    assert list(scored) == ["CompactScreen", "ProductScreen", "DifferenceScreen"]
+    assert sum(scored.values()) < 64 * 100_000 * 0.05
+    assert_nearest(type(result)(*(part[:1] for part in result)), corpus[:1], corpus, 3)
+
+
+def test_the_float_screen_serves_when_memory_is_short(scored, rng):
+    corpus = rng.standard_normal((2000, 32), np.float32)
+    ops = StoredCorpus(NUMBA, limit=corpus.nbytes // 8)
+    assert_nearest(ops.knn(corpus[:8], corpus, 3), corpus[:8], corpus, 3)
+    assert (list(scored), ops.budget.used) == (["ProductScreen"], 0)
+
+
+def test_the_compact_copy_is_a_quarter_and_serves_three_metrics(rng):
+    corpus = rng.standard_normal((1600, 384), np.float32)
+    ops = StoredCorpus(NUMBA)
+    for metric in ("euclidean", "sqeuclidean", "neg_dot"):
+        ops.knn(corpus[0], corpus, 1, metric=metric)
+    recipe = compact_on_numba.Compact(normalise=False)
+    made = recipe.allocate(None, corpus, len(corpus))
+    size = made.codes.nbytes + made.terms.nbytes + made.frame.centre.nbytes
+    assert ops.budget.used == size == recipe.nbytes(Spec(corpus.shape, corpus.dtype), len(corpus))
+    assert size < 0.27 * corpus.nbytes
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
+def test_the_compact_copy_follows_appends_and_updates(scored, rng, metric):
+    rows = rng.standard_normal((1500, 33), np.float32)
+    rows[900:] = rows[900:] * 50 + 20  # Unlike the rows that the frame was sampled from.
+    ops = StoredCorpus(NUMBA)
+    for count in (600, 601, 615, 890, 901, 1500, 1490):
+        queries = rows[count - 8 : count].copy()
+        changed = np.array([3, count - 20])
+        rows[changed] = queries[:2] * 1.001
+        ops.attachments.mark_stale(changed)
+        result = ops.knn(queries, rows[:count], 4, **metric)
+        assert_nearest(result, queries, rows[:count], 4, metric)
+    assert "CompactScreen" in scored

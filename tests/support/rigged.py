@@ -1,0 +1,52 @@
+"""The real server with mock back ends: ``python -m tests.support.rigged``.
+
+``RIG_CUDA`` picks the cuda back end. Files in the folder ``RIG_FOLDER`` steer the numpy one:
+``hold`` pauses every pass, ``hold-N`` the Nth, and ``broken`` and ``faulty`` make them fail. It
+adds a byte to ``passes`` for each.
+"""
+
+import os
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tensorwire_server.core.backend import Backend, BackendBrokenError
+from tensorwire_server.engine.selection import CANDIDATES
+from tensorwire_server.main import main
+
+
+class Steered(Backend):
+    @contextmanager
+    def running(self):
+        folder = Path(os.environ["RIG_FOLDER"])
+        if threading.current_thread() is not threading.main_thread():  # Not the self-check.
+            with (folder / "passes").open("ab", buffering=0) as passes:
+                passes.write(b".")
+                holds = [folder / "hold", folder / f"hold-{passes.tell()}"]
+            while any(hold.exists() for hold in holds):
+                time.sleep(0.01)
+            if (folder / "broken").exists():
+                raise BackendBrokenError("an illegal access")
+            if (folder / "faulty").exists():
+                raise RuntimeError("a private detail\nerror: a forged line")
+        yield
+
+
+class Wrong(Backend):
+    def to_host(self, array):
+        return array + 0.01
+
+
+def cuda(threads):
+    if os.environ["RIG_CUDA"] == "wrong":
+        return Wrong("numpy", threads)
+    from tests.backends.cuda.backends import cuda_backend
+
+    return cuda_backend("emulated")
+
+
+if __name__ == "__main__":
+    CANDIDATES["numpy"] = (lambda threads: Steered("numpy", threads), CANDIDATES["numpy"][1])
+    CANDIDATES["cuda"] = (cuda, CANDIDATES["cuda"][1])
+    main()
