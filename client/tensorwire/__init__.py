@@ -28,6 +28,7 @@ from tensorwire.results import (
     ServerInfo,
     SparseRows,
     StoredTensor,
+    Top,
 )
 
 __version__ = "0.1.0"
@@ -58,6 +59,7 @@ __all__ = [
     "SparseRows",
     "StoredTensor",
     "TensorwireError",
+    "Top",
     "UnauthenticatedError",
     "UnavailableError",
     "huffman_paths",

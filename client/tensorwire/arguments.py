@@ -41,6 +41,16 @@ class Stored:
     name: str
 
 
+class Number(np.ndarray[Any, Any]):
+    """A Python number as a tensor. It is weak: it does not widen the tensor that it meets."""
+
+
+def weak_if_number(value: TensorLike) -> TensorLike:
+    """NumPy's scalars have a type of their own, although ``np.float64`` is also a ``float``."""
+    plain = isinstance(value, int | float) and not isinstance(value, np.generic)
+    return np.asarray(value).view(Number) if plain else value
+
+
 def resolve(op: str, fields: Fields) -> dict[str, Any]:
     """Replaces each `Input`, at any depth, by an array or a `Stored`, and drops what is None."""
     resolved = {}
@@ -80,6 +90,8 @@ def as_array(op: str, name: str, value: Any) -> Array:
 
 
 def _read(value: Any) -> Array:
+    if isinstance(value, Number):
+        return value
     if hasattr(value, "detach"):  # PyTorch exports neither bfloat16 nor a tensor in a graph.
         value = value.detach()
         if str(value.dtype) == "torch.bfloat16":

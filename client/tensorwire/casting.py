@@ -19,10 +19,10 @@ def cast(name: str, values: Array, dtype: DType) -> Array:
         if dtype.kind == "f":
             lost = np.isinf(result) & np.isfinite(values)
         else:
-            # A round trip alone would miss a wrapped sign, and a saturated 2**63.
+            # A round trip alone would miss a wrapped sign, a saturated 2**63, and float16's -inf.
             lost = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
             if values.dtype.kind == "f" and dtype.kind != "b":
-                lost |= values >= np.float64(np.iinfo(dtype).max + 1)
+                lost |= np.isinf(values) | (values >= np.float64(np.iinfo(dtype).max + 1))
     if lost.any():
         raise InvalidArgumentError(f"{name} must fit {dtype}, got {values.flat[lost.argmax()]}")
     return result

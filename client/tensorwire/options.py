@@ -22,6 +22,8 @@ Metric: TypeAlias = Literal[
 ]
 Wrt: TypeAlias = Literal["x", "y"]
 CodeType: TypeAlias = Literal["int16", "int8"]
+Reduction: TypeAlias = Literal["sum", "mean", "min", "max"]
+Combination: TypeAlias = Literal["add", "subtract", "multiply", "divide", "minimum", "maximum"]
 
 _NAMED_NORMS = {"euclidean": 2.0, "cityblock": 1.0, "manhattan": 1.0, "chebyshev": math.inf}
 _WIRE_METRICS = ("minkowski", "sqeuclidean", "cosine", "neg_dot")
@@ -57,6 +59,23 @@ def code_type(op: str, name: str, dtype: Any) -> Any:
     if word not in (None, *get_args(CodeType)):
         raise InvalidArgumentError(f"{op}: {name} must be int16 or int8, got {word!r}")
     return word
+
+
+def type_word(dtype: Any) -> Any:
+    """The wire's word for a type, however NumPy spells it. The wire refuses anything else."""
+    try:
+        return dtype if dtype is None else np.dtype(dtype).name
+    except (TypeError, ValueError, SyntaxError):
+        return dtype
+
+
+def shape_field(shape: Any) -> Any:
+    """Lets one integer stand for a shape. On the wire, the shape of a scalar is left unset."""
+    if isinstance(shape, int | np.integer):
+        return (shape,)
+    if shape is None:
+        raise InvalidArgumentError("reshape: shape must be a list of integers, got None")
+    return None if isinstance(shape, tuple | list) and not shape else shape
 
 
 def warn_if_axis_is_ambiguous(op: str, axis: int | None, *tensors: TensorLike) -> None:

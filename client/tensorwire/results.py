@@ -49,6 +49,13 @@ class Quantized(NamedTuple):
     max_abs: NDArray[np.float32]
 
 
+class Top(NamedTuple):
+    """The best values along an axis and their places: sorted, ties by lower index, NaN last."""
+
+    values: Array
+    indices: Indices
+
+
 class SparseRows(NamedTuple):
     """The non-zero rows of a matrix: their numbers, sorted and distinct, and their values."""
 

@@ -61,7 +61,7 @@ def valid_requests():
 def _is_small(value):
     if isinstance(value, dict):
         return all(map(_is_small, value.values()))
-    return value.size <= 16384 if isinstance(value, np.ndarray) else np.isscalar(value)
+    return value.size <= 16384 if isinstance(value, np.ndarray) else np.ndim(value) <= 1
 
 
 def is_streamed(name):

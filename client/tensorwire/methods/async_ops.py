@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tensorwire import options
-from tensorwire.arguments import Input, TensorLike
+from tensorwire.arguments import Input, TensorLike, weak_if_number
 from tensorwire.codes import Code, Paths, code_fields, paths_fields
-from tensorwire.options import CodeType, Metric, Wrt
+from tensorwire.options import CodeType, Combination, Metric, Reduction, Wrt
 from tensorwire.results import (
     Array,
     Classes,
@@ -23,6 +23,7 @@ from tensorwire.results import (
     Neighbors,
     Quantized,
     SparseRows,
+    Top,
 )
 
 
@@ -208,9 +209,13 @@ class AsyncOps(ABC):
         dtype: CodeType = "int16",
         max_abs: TensorLike | None = None,
         channel_axis: int | None = None,
+        strict: bool = False,
         timeout: float | None = None,
     ) -> Quantized:
-        """Symmetric integer codes, in which ``max_abs`` becomes 32767 or 127."""
+        """Symmetric integer codes, in which ``max_abs`` becomes 32767 or 127.
+
+        ``strict`` refuses NaN and infinity, and gives codes of 0 where ``max_abs`` is 0.
+        """
         reply = await self._compute(
             "quantize",
             timeout,
@@ -218,6 +223,7 @@ class AsyncOps(ABC):
             dtype=options.code_type("quantize", "dtype", dtype),
             max_abs=Input(max_abs),
             channel_axis=channel_axis,
+            strict=strict,
         )
         return Quantized(**reply)
 
@@ -430,3 +436,54 @@ class AsyncOps(ABC):
             op, timeout, x=Input(x), weight=Input(weight), bias=Input(bias), k=k, **shape
         )
         return Classes(**reply)
+
+    async def take(
+        self, x: TensorLike, indices: TensorLike, *, axis: int = 0, timeout: float | None = None
+    ) -> Array:
+        """The slices of ``x`` at ``indices``, which may have any shape but none negative."""
+        return await self._result("take", timeout, x=Input(x), indices=Input(indices), axis=axis)
+
+    async def topk(
+        self,
+        x: TensorLike,
+        k: int,
+        *,
+        axis: int = -1,
+        largest: bool = False,
+        timeout: float | None = None,
+    ) -> Top:
+        """The ``k`` smallest or largest values along ``axis``, or all if there are fewer."""
+        reply = await self._compute("topk", timeout, x=Input(x), k=k, axis=axis, largest=largest)
+        return Top(**reply)
+
+    async def reduce(
+        self,
+        x: TensorLike,
+        how: Reduction,
+        *,
+        axis: int | None = None,
+        keepdims: bool = False,
+        timeout: float | None = None,
+    ) -> Array:
+        """The sum, mean, minimum or maximum along ``axis``, or of all elements."""
+        return await self._result(
+            "reduce", timeout, x=Input(x), how=how, axis=axis, keepdims=keepdims
+        )
+
+    async def combine(
+        self, x: TensorLike, y: TensorLike, how: Combination, *, timeout: float | None = None
+    ) -> Array:
+        """Arithmetic element by element. Shapes broadcast, and a Python number widens nothing."""
+        return await self._result(
+            "combine", timeout, x=Input(weak_if_number(x)), y=Input(weak_if_number(y)), how=how
+        )
+
+    async def reshape(
+        self, x: TensorLike, shape: int | Sequence[int], *, timeout: float | None = None
+    ) -> Array:
+        """The elements of ``x`` in another shape, in which one extent may be -1."""
+        return await self._result("reshape", timeout, x=Input(x), shape=options.shape_field(shape))
+
+    async def cast(self, x: TensorLike, dtype: DTypeLike, *, timeout: float | None = None) -> Array:
+        """``x`` as ``dtype``. Floats may round but not overflow, and integers must be exact."""
+        return await self._result("cast", timeout, x=Input(x), dtype=options.type_word(dtype))

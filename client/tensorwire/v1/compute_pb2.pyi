@@ -76,6 +76,80 @@ METRIC_NEG_DOT: Metric.ValueType  # 4
 """Minus the inner product."""
 global___Metric = Metric
 
+class _Reduction:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ReductionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Reduction.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    REDUCTION_UNSPECIFIED: _Reduction.ValueType  # 0
+    """Not allowed."""
+    REDUCTION_SUM: _Reduction.ValueType  # 1
+    """Their sum. That of integers or booleans is int64, and is refused if it overflows."""
+    REDUCTION_MEAN: _Reduction.ValueType  # 2
+    """Their mean, as a float. That of no values is NaN."""
+    REDUCTION_MIN: _Reduction.ValueType  # 3
+    """The least, in their own type. There must be at least one."""
+    REDUCTION_MAX: _Reduction.ValueType  # 4
+    """The greatest, in their own type. There must be at least one."""
+
+class Reduction(_Reduction, metaclass=_ReductionEnumTypeWrapper):
+    """What Reduce makes of the values along an axis. A NaN among them gives NaN."""
+
+REDUCTION_UNSPECIFIED: Reduction.ValueType  # 0
+"""Not allowed."""
+REDUCTION_SUM: Reduction.ValueType  # 1
+"""Their sum. That of integers or booleans is int64, and is refused if it overflows."""
+REDUCTION_MEAN: Reduction.ValueType  # 2
+"""Their mean, as a float. That of no values is NaN."""
+REDUCTION_MIN: Reduction.ValueType  # 3
+"""The least, in their own type. There must be at least one."""
+REDUCTION_MAX: Reduction.ValueType  # 4
+"""The greatest, in their own type. There must be at least one."""
+global___Reduction = Reduction
+
+class _Combination:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _CombinationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Combination.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    COMBINATION_UNSPECIFIED: _Combination.ValueType  # 0
+    """Not allowed."""
+    COMBINATION_ADD: _Combination.ValueType  # 1
+    """x + y."""
+    COMBINATION_SUBTRACT: _Combination.ValueType  # 2
+    """x - y."""
+    COMBINATION_MULTIPLY: _Combination.ValueType  # 3
+    """x * y."""
+    COMBINATION_DIVIDE: _Combination.ValueType  # 4
+    """x / y, as a float."""
+    COMBINATION_MINIMUM: _Combination.ValueType  # 5
+    """The lesser, or NaN if either is. Operands of one type keep it."""
+    COMBINATION_MAXIMUM: _Combination.ValueType  # 6
+    """The greater, or NaN if either is. Operands of one type keep it."""
+
+class Combination(_Combination, metaclass=_CombinationEnumTypeWrapper):
+    """What Combine makes of two values. The sum, difference or product of two integers or booleans is
+    int64, and is refused if it overflows.
+    """
+
+COMBINATION_UNSPECIFIED: Combination.ValueType  # 0
+"""Not allowed."""
+COMBINATION_ADD: Combination.ValueType  # 1
+"""x + y."""
+COMBINATION_SUBTRACT: Combination.ValueType  # 2
+"""x - y."""
+COMBINATION_MULTIPLY: Combination.ValueType  # 3
+"""x * y."""
+COMBINATION_DIVIDE: Combination.ValueType  # 4
+"""x / y, as a float."""
+COMBINATION_MINIMUM: Combination.ValueType  # 5
+"""The lesser, or NaN if either is. Operands of one type keep it."""
+COMBINATION_MAXIMUM: Combination.ValueType  # 6
+"""The greater, or NaN if either is. Operands of one type keep it."""
+global___Combination = Combination
+
 @typing.final
 class GetServerInfoRequest(google.protobuf.message.Message):
     """The request of GetServerInfo."""
@@ -156,6 +230,12 @@ class RunRequest(google.protobuf.message.Message):
     HSIGMOID_LOSS_FIELD_NUMBER: builtins.int
     HSIGMOID_LOSS_GRAD_FIELD_NUMBER: builtins.int
     HSIGMOID_TOPK_FIELD_NUMBER: builtins.int
+    TAKE_FIELD_NUMBER: builtins.int
+    TOPK_FIELD_NUMBER: builtins.int
+    REDUCE_FIELD_NUMBER: builtins.int
+    COMBINE_FIELD_NUMBER: builtins.int
+    RESHAPE_FIELD_NUMBER: builtins.int
+    CAST_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -260,6 +340,30 @@ class RunRequest(google.protobuf.message.Message):
     def hsigmoid_topk(self) -> global___HsigmoidTopkRequest:
         """Starts HsigmoidTopk."""
 
+    @property
+    def take(self) -> global___TakeRequest:
+        """Starts Take."""
+
+    @property
+    def topk(self) -> global___TopkRequest:
+        """Starts Topk."""
+
+    @property
+    def reduce(self) -> global___ReduceRequest:
+        """Starts Reduce."""
+
+    @property
+    def combine(self) -> global___CombineRequest:
+        """Starts Combine."""
+
+    @property
+    def reshape(self) -> global___ReshapeRequest:
+        """Starts Reshape."""
+
+    @property
+    def cast(self) -> global___CastRequest:
+        """Starts Cast."""
+
     def __init__(
         self,
         *,
@@ -289,10 +393,16 @@ class RunRequest(google.protobuf.message.Message):
         hsigmoid_loss: global___HsigmoidLossRequest | None = ...,
         hsigmoid_loss_grad: global___HsigmoidLossGradRequest | None = ...,
         hsigmoid_topk: global___HsigmoidTopkRequest | None = ...,
+        take: global___TakeRequest | None = ...,
+        topk: global___TopkRequest | None = ...,
+        reduce: global___ReduceRequest | None = ...,
+        combine: global___CombineRequest | None = ...,
+        reshape: global___ReshapeRequest | None = ...,
+        cast: global___CastRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast"] | None: ...
 
 global___RunRequest = RunRequest
 
@@ -328,6 +438,12 @@ class RunResponse(google.protobuf.message.Message):
     HSIGMOID_LOSS_FIELD_NUMBER: builtins.int
     HSIGMOID_LOSS_GRAD_FIELD_NUMBER: builtins.int
     HSIGMOID_TOPK_FIELD_NUMBER: builtins.int
+    TAKE_FIELD_NUMBER: builtins.int
+    TOPK_FIELD_NUMBER: builtins.int
+    REDUCE_FIELD_NUMBER: builtins.int
+    COMBINE_FIELD_NUMBER: builtins.int
+    RESHAPE_FIELD_NUMBER: builtins.int
+    CAST_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -432,6 +548,30 @@ class RunResponse(google.protobuf.message.Message):
     def hsigmoid_topk(self) -> global___HsigmoidTopkResponse:
         """Answers HsigmoidTopk."""
 
+    @property
+    def take(self) -> global___TakeResponse:
+        """Answers Take."""
+
+    @property
+    def topk(self) -> global___TopkResponse:
+        """Answers Topk."""
+
+    @property
+    def reduce(self) -> global___ReduceResponse:
+        """Answers Reduce."""
+
+    @property
+    def combine(self) -> global___CombineResponse:
+        """Answers Combine."""
+
+    @property
+    def reshape(self) -> global___ReshapeResponse:
+        """Answers Reshape."""
+
+    @property
+    def cast(self) -> global___CastResponse:
+        """Answers Cast."""
+
     def __init__(
         self,
         *,
@@ -461,10 +601,16 @@ class RunResponse(google.protobuf.message.Message):
         hsigmoid_loss: global___HsigmoidLossResponse | None = ...,
         hsigmoid_loss_grad: global___HsigmoidLossGradResponse | None = ...,
         hsigmoid_topk: global___HsigmoidTopkResponse | None = ...,
+        take: global___TakeResponse | None = ...,
+        topk: global___TopkResponse | None = ...,
+        reduce: global___ReduceResponse | None = ...,
+        combine: global___CombineResponse | None = ...,
+        reshape: global___ReshapeResponse | None = ...,
+        cast: global___CastResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast"] | None: ...
 
 global___RunResponse = RunResponse
 
@@ -1238,11 +1384,14 @@ class QuantizeRequest(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     MAX_ABS_FIELD_NUMBER: builtins.int
     CHANNEL_AXIS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     dtype: tensorwire.v1.tensor_pb2.DataType.ValueType
     """The type of the codes: int16 (the default) or int8. The largest code R is 32767 or 127."""
     channel_axis: builtins.int
     """The axis whose indices each have a scale of their own. If unset, the tensor has one scale."""
+    strict: builtins.bool
+    """Refuses NaN and infinity, and gives codes of 0 where `max_abs` is 0."""
     reply_as_values: builtins.bool
     """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
     @property
@@ -1262,10 +1411,11 @@ class QuantizeRequest(google.protobuf.message.Message):
         dtype: tensorwire.v1.tensor_pb2.DataType.ValueType = ...,
         max_abs: tensorwire.v1.tensor_pb2.Operand | None = ...,
         channel_axis: builtins.int | None = ...,
+        strict: builtins.bool = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_channel_axis", b"_channel_axis", "channel_axis", b"channel_axis", "max_abs", b"max_abs", "x", b"x"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_channel_axis", b"_channel_axis", "channel_axis", b"channel_axis", "dtype", b"dtype", "max_abs", b"max_abs", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_channel_axis", b"_channel_axis", "channel_axis", b"channel_axis", "dtype", b"dtype", "max_abs", b"max_abs", "reply_as_values", b"reply_as_values", "strict", b"strict", "x", b"x"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_channel_axis", b"_channel_axis"]) -> typing.Literal["channel_axis"] | None: ...
 
 global___QuantizeRequest = QuantizeRequest
@@ -2271,3 +2421,341 @@ class HsigmoidTopkResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["labels", b"labels", "log_probs", b"log_probs"]) -> None: ...
 
 global___HsigmoidTopkResponse = HsigmoidTopkResponse
+
+@typing.final
+class TakeRequest(google.protobuf.message.Message):
+    """The request of Take."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    INDICES_FIELD_NUMBER: builtins.int
+    AXIS_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    axis: builtins.int
+    """The axis of `x` that they count along. A negative one counts from the end."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The tensor."""
+
+    @property
+    def indices(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Integers of any shape, from 0 to one less than the length of the axis."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        indices: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        axis: builtins.int = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["indices", b"indices", "x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["axis", b"axis", "indices", b"indices", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+
+global___TakeRequest = TakeRequest
+
+@typing.final
+class TakeResponse(google.protobuf.message.Message):
+    """The response of Take."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """In the type and shape of `x`, with the shape of `indices` in place of the axis."""
+
+    def __init__(
+        self,
+        *,
+        result: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___TakeResponse = TakeResponse
+
+@typing.final
+class TopkRequest(google.protobuf.message.Message):
+    """The request of Topk."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    K_FIELD_NUMBER: builtins.int
+    AXIS_FIELD_NUMBER: builtins.int
+    LARGEST_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    k: builtins.int
+    """How many values. The result has fewer if the axis is shorter."""
+    axis: builtins.int
+    """The axis to choose along, the last if unset."""
+    largest: builtins.bool
+    """Chooses the largest values, in descending order. NaN is still last."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The tensor."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        k: builtins.int = ...,
+        axis: builtins.int | None = ...,
+        largest: builtins.bool = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_axis", b"_axis", "axis", b"axis", "x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_axis", b"_axis", "axis", b"axis", "k", b"k", "largest", b"largest", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_axis", b"_axis"]) -> typing.Literal["axis"] | None: ...
+
+global___TopkRequest = TopkRequest
+
+@typing.final
+class TopkResponse(google.protobuf.message.Message):
+    """The response of Topk."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    INDICES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """In the type and shape of `x`, with the axis cut to `k`."""
+
+    @property
+    def indices(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """Their places along the axis, as int64, in the same shape."""
+
+    def __init__(
+        self,
+        *,
+        values: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        indices: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["indices", b"indices", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["indices", b"indices", "values", b"values"]) -> None: ...
+
+global___TopkResponse = TopkResponse
+
+@typing.final
+class ReduceRequest(google.protobuf.message.Message):
+    """The request of Reduce."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    HOW_FIELD_NUMBER: builtins.int
+    AXIS_FIELD_NUMBER: builtins.int
+    KEEPDIMS_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    how: global___Reduction.ValueType
+    """What to compute."""
+    axis: builtins.int
+    """The axis to reduce. All of them if unset."""
+    keepdims: builtins.bool
+    """Keeps each reduced axis, with length 1."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The tensor."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        how: global___Reduction.ValueType = ...,
+        axis: builtins.int | None = ...,
+        keepdims: builtins.bool = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_axis", b"_axis", "axis", b"axis", "x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_axis", b"_axis", "axis", b"axis", "how", b"how", "keepdims", b"keepdims", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_axis", b"_axis"]) -> typing.Literal["axis"] | None: ...
+
+global___ReduceRequest = ReduceRequest
+
+@typing.final
+class ReduceResponse(google.protobuf.message.Message):
+    """The response of Reduce."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """In the shape of `x`, less the reduced axes."""
+
+    def __init__(
+        self,
+        *,
+        result: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___ReduceResponse = ReduceResponse
+
+@typing.final
+class CombineRequest(google.protobuf.message.Message):
+    """The request of Combine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    Y_FIELD_NUMBER: builtins.int
+    HOW_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    how: global___Combination.ValueType
+    """What to compute."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The left operand."""
+
+    @property
+    def y(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The right operand."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        y: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        how: global___Combination.ValueType = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["x", b"x", "y", b"y"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["how", b"how", "reply_as_values", b"reply_as_values", "x", b"x", "y", b"y"]) -> None: ...
+
+global___CombineRequest = CombineRequest
+
+@typing.final
+class CombineResponse(google.protobuf.message.Message):
+    """The response of Combine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """In the shape that the two broadcast to."""
+
+    def __init__(
+        self,
+        *,
+        result: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___CombineResponse = CombineResponse
+
+@typing.final
+class ReshapeRequest(google.protobuf.message.Message):
+    """The request of Reshape."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The tensor."""
+
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The new extents. One may be -1, for whatever is left. If empty, the result is a scalar."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["reply_as_values", b"reply_as_values", "shape", b"shape", "x", b"x"]) -> None: ...
+
+global___ReshapeRequest = ReshapeRequest
+
+@typing.final
+class ReshapeResponse(google.protobuf.message.Message):
+    """The response of Reshape."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """In the type of `x`."""
+
+    def __init__(
+        self,
+        *,
+        result: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___ReshapeResponse = ReshapeResponse
+
+@typing.final
+class CastRequest(google.protobuf.message.Message):
+    """The request of Cast."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    dtype: tensorwire.v1.tensor_pb2.DataType.ValueType
+    """The new type."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """The tensor."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        dtype: tensorwire.v1.tensor_pb2.DataType.ValueType = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+
+global___CastRequest = CastRequest
+
+@typing.final
+class CastResponse(google.protobuf.message.Message):
+    """The response of Cast."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """In the shape of `x`."""
+
+    def __init__(
+        self,
+        *,
+        result: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___CastResponse = CastResponse

@@ -179,6 +179,36 @@ class ComputeServiceStub(object):
                 request_serializer=tensorwire_dot_v1_dot_compute__pb2.HsigmoidTopkRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_compute__pb2.HsigmoidTopkResponse.FromString,
                 _registered_method=True)
+        self.Take = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Take',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.TakeRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.TakeResponse.FromString,
+                _registered_method=True)
+        self.Topk = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Topk',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.TopkRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.TopkResponse.FromString,
+                _registered_method=True)
+        self.Reduce = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Reduce',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.ReduceRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.ReduceResponse.FromString,
+                _registered_method=True)
+        self.Combine = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Combine',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.CombineRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.CombineResponse.FromString,
+                _registered_method=True)
+        self.Reshape = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Reshape',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.ReshapeRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.ReshapeResponse.FromString,
+                _registered_method=True)
+        self.Cast = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Cast',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.CastRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.CastResponse.FromString,
+                _registered_method=True)
 
 
 class ComputeServiceServicer(object):
@@ -389,6 +419,48 @@ class ComputeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Take(self, request, context):
+        """The slices of a tensor at some indices along one axis.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Topk(self, request, context):
+        """The smallest or largest values along one axis: sorted, ties by lower index, NaN last.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reduce(self, request, context):
+        """The sum, mean, minimum or maximum along one axis, or of all elements.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Combine(self, request, context):
+        """Arithmetic on two tensors, element by element. Their shapes broadcast.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reshape(self, request, context):
+        """The same elements, in row-major order, in another shape.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cast(self, request, context):
+        """The same values in another type. Floats may round but not overflow, and integers must be exact.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ComputeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -526,6 +598,36 @@ def add_ComputeServiceServicer_to_server(servicer, server):
                     servicer.HsigmoidTopk,
                     request_deserializer=tensorwire_dot_v1_dot_compute__pb2.HsigmoidTopkRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_compute__pb2.HsigmoidTopkResponse.SerializeToString,
+            ),
+            'Take': grpc.unary_unary_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.TakeRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.TakeResponse.SerializeToString,
+            ),
+            'Topk': grpc.unary_unary_rpc_method_handler(
+                    servicer.Topk,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.TopkRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.TopkResponse.SerializeToString,
+            ),
+            'Reduce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reduce,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.ReduceRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.ReduceResponse.SerializeToString,
+            ),
+            'Combine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Combine,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.CombineRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.CombineResponse.SerializeToString,
+            ),
+            'Reshape': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reshape,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.ReshapeRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.ReshapeResponse.SerializeToString,
+            ),
+            'Cast': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cast,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.CastRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.CastResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1267,6 +1369,168 @@ class ComputeService(object):
             '/tensorwire.v1.ComputeService/HsigmoidTopk',
             tensorwire_dot_v1_dot_compute__pb2.HsigmoidTopkRequest.SerializeToString,
             tensorwire_dot_v1_dot_compute__pb2.HsigmoidTopkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Take',
+            tensorwire_dot_v1_dot_compute__pb2.TakeRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.TakeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Topk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Topk',
+            tensorwire_dot_v1_dot_compute__pb2.TopkRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.TopkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reduce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Reduce',
+            tensorwire_dot_v1_dot_compute__pb2.ReduceRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.ReduceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Combine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Combine',
+            tensorwire_dot_v1_dot_compute__pb2.CombineRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.CombineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reshape(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Reshape',
+            tensorwire_dot_v1_dot_compute__pb2.ReshapeRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.ReshapeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Cast',
+            tensorwire_dot_v1_dot_compute__pb2.CastRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.CastResponse.FromString,
             options,
             channel_credentials,
             insecure,

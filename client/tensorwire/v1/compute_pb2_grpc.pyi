@@ -204,6 +204,42 @@ class ComputeServiceStub:
     ]
     """The exact likeliest classes of a hierarchical sigmoid, ties by lower label."""
 
+    Take: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.TakeRequest,
+        tensorwire.v1.compute_pb2.TakeResponse,
+    ]
+    """The slices of a tensor at some indices along one axis."""
+
+    Topk: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.TopkRequest,
+        tensorwire.v1.compute_pb2.TopkResponse,
+    ]
+    """The smallest or largest values along one axis: sorted, ties by lower index, NaN last."""
+
+    Reduce: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.ReduceRequest,
+        tensorwire.v1.compute_pb2.ReduceResponse,
+    ]
+    """The sum, mean, minimum or maximum along one axis, or of all elements."""
+
+    Combine: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.CombineRequest,
+        tensorwire.v1.compute_pb2.CombineResponse,
+    ]
+    """Arithmetic on two tensors, element by element. Their shapes broadcast."""
+
+    Reshape: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.ReshapeRequest,
+        tensorwire.v1.compute_pb2.ReshapeResponse,
+    ]
+    """The same elements, in row-major order, in another shape."""
+
+    Cast: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.CastRequest,
+        tensorwire.v1.compute_pb2.CastResponse,
+    ]
+    """The same values in another type. Floats may round but not overflow, and integers must be exact."""
+
 class ComputeServiceAsyncStub:
     """Tensor ops. None changes the server, so any call may be retried.
 
@@ -389,6 +425,42 @@ class ComputeServiceAsyncStub:
         tensorwire.v1.compute_pb2.HsigmoidTopkResponse,
     ]
     """The exact likeliest classes of a hierarchical sigmoid, ties by lower label."""
+
+    Take: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.TakeRequest,
+        tensorwire.v1.compute_pb2.TakeResponse,
+    ]
+    """The slices of a tensor at some indices along one axis."""
+
+    Topk: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.TopkRequest,
+        tensorwire.v1.compute_pb2.TopkResponse,
+    ]
+    """The smallest or largest values along one axis: sorted, ties by lower index, NaN last."""
+
+    Reduce: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.ReduceRequest,
+        tensorwire.v1.compute_pb2.ReduceResponse,
+    ]
+    """The sum, mean, minimum or maximum along one axis, or of all elements."""
+
+    Combine: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.CombineRequest,
+        tensorwire.v1.compute_pb2.CombineResponse,
+    ]
+    """Arithmetic on two tensors, element by element. Their shapes broadcast."""
+
+    Reshape: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.ReshapeRequest,
+        tensorwire.v1.compute_pb2.ReshapeResponse,
+    ]
+    """The same elements, in row-major order, in another shape."""
+
+    Cast: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.CastRequest,
+        tensorwire.v1.compute_pb2.CastResponse,
+    ]
+    """The same values in another type. Floats may round but not overflow, and integers must be exact."""
 
 class ComputeServiceServicer(metaclass=abc.ABCMeta):
     """Tensor ops. None changes the server, so any call may be retried.
@@ -629,5 +701,53 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.compute_pb2.HsigmoidTopkResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.HsigmoidTopkResponse]]:
         """The exact likeliest classes of a hierarchical sigmoid, ties by lower label."""
+
+    @abc.abstractmethod
+    def Take(
+        self,
+        request: tensorwire.v1.compute_pb2.TakeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.TakeResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.TakeResponse]]:
+        """The slices of a tensor at some indices along one axis."""
+
+    @abc.abstractmethod
+    def Topk(
+        self,
+        request: tensorwire.v1.compute_pb2.TopkRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.TopkResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.TopkResponse]]:
+        """The smallest or largest values along one axis: sorted, ties by lower index, NaN last."""
+
+    @abc.abstractmethod
+    def Reduce(
+        self,
+        request: tensorwire.v1.compute_pb2.ReduceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.ReduceResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.ReduceResponse]]:
+        """The sum, mean, minimum or maximum along one axis, or of all elements."""
+
+    @abc.abstractmethod
+    def Combine(
+        self,
+        request: tensorwire.v1.compute_pb2.CombineRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.CombineResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.CombineResponse]]:
+        """Arithmetic on two tensors, element by element. Their shapes broadcast."""
+
+    @abc.abstractmethod
+    def Reshape(
+        self,
+        request: tensorwire.v1.compute_pb2.ReshapeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.ReshapeResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.ReshapeResponse]]:
+        """The same elements, in row-major order, in another shape."""
+
+    @abc.abstractmethod
+    def Cast(
+        self,
+        request: tensorwire.v1.compute_pb2.CastRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.CastResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.CastResponse]]:
+        """The same values in another type. Floats may round but not overflow, and integers must be exact."""
 
 def add_ComputeServiceServicer_to_server(servicer: ComputeServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

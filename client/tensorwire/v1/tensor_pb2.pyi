@@ -96,6 +96,7 @@ class Tensor(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
     STREAM_ID_FIELD_NUMBER: builtins.int
+    WEAK_FIELD_NUMBER: builtins.int
     dtype: global___DataType.ValueType
     """The type of the elements."""
     data: builtins.bytes
@@ -103,6 +104,10 @@ class Tensor(google.protobuf.message.Message):
     stream_id: builtins.int
     """In the first message of a stream only: the bytes of `data` follow in the chunks that have this
     id. Each tensor of a message has its own, and 0 means none.
+    """
+    weak: builtins.bool
+    """In a request only, on a tensor with no axes: it is a plain number, whose `dtype` says only
+    whether it is whole. In Combine it then does not widen the other operand's type.
     """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -122,8 +127,9 @@ class Tensor(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         values: collections.abc.Iterable[builtins.float] | None = ...,
         stream_id: builtins.int = ...,
+        weak: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "dtype", b"dtype", "shape", b"shape", "stream_id", b"stream_id", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "dtype", b"dtype", "shape", b"shape", "stream_id", b"stream_id", "values", b"values", "weak", b"weak"]) -> None: ...
 
 global___Tensor = Tensor
 

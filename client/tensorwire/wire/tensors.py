@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from tensorwire.arguments import MAX_RANK, WIRE_TYPES
+from tensorwire.arguments import MAX_RANK, WIRE_TYPES, Number
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError, Reason
 from tensorwire.results import Array, DType
@@ -28,6 +28,7 @@ def describe(tensor: Tensor, array: Array) -> None:
     """Gives ``tensor`` the type and shape of ``array``."""
     tensor.dtype = DATA_TYPES[array.dtype]
     tensor.shape.extend(array.shape)
+    tensor.weak = isinstance(array, Number)
 
 
 def write_data(tensor: Tensor, array: Array) -> None:
@@ -48,6 +49,8 @@ def read_spec(name: str, tensor: Tensor) -> tuple[tuple[int, ...], DType]:
     shape = tuple(extents[:])  # Iterating over the field itself ends in a costly exception.
     if shape and min(shape) < 0:
         raise malformed(f"{name} may have no negative extent, got shape {shape}")
+    if shape and tensor.weak:
+        raise malformed(f"{name} may be weak only if it has no axes, got shape {shape}")
     if tensor.dtype in DTYPES:
         dtype: DType = DTYPES[tensor.dtype]
     elif tensor.dtype == DataType.DATA_TYPE_UNSPECIFIED and (tensor.values or 0 in shape):

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorwire.arguments import Number
 from tensorwire_server.core.attachments import A, Attachments, Recipe
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import HostPart, Location, Part
@@ -20,6 +21,8 @@ class Operand(Spec):
     # The name in the store, for a stored tensor.
     stored: str | None = None
     location: Location = Location.HOST
+    # A plain number, whose type does not widen the tensor that it meets.
+    weak: bool = False
     # Its values, while the op runs. They are one part, in memory, unless the plan names the
     # operand as its `corpus`.
     parts: Sequence[Part] = field(default=(), repr=False)
@@ -28,7 +31,7 @@ class Operand(Spec):
     @classmethod
     def of(cls, array: Array, attachments: Attachments | None = None) -> Self:
         """An operand that already has its values."""
-        operand = cls(array.shape, array.dtype.newbyteorder("="))
+        operand = cls(array.shape, array.dtype.newbyteorder("="), weak=isinstance(array, Number))
         operand.hold(np.require(array, operand.dtype, ("C", "A", "W", "E")), attachments)
         return operand
 

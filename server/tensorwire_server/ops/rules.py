@@ -8,7 +8,11 @@ from itertools import zip_longest
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.core.spec import DType, Shape, Spec
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.indices import check_range
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Location
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
@@ -41,11 +45,21 @@ def checked_axis(name: str, axis: int, operand: Spec) -> int:
     return axis % operand.ndim
 
 
-def broadcast_batch(x: Shape, y: Shape) -> Shape:
+def checked_indices(ctx: Context, name: str, indices: Operand, count: int) -> Array:
+    """``indices`` as an int64 array of the back end, once all are in ``range(count)``.
+
+    They are checked where they lie, so at most their extremes come back from a GPU.
+    """
+    on_device = indices.part.location is Location.DEVICE
+    check_range(name, indices.load(ctx) if on_device else indices.host, count)
+    return indices.load(ctx, INT64)
+
+
+def broadcast_batch(x: Shape, y: Shape, what: str = "batch axes") -> Shape:
     """The batch axes of x and y broadcast, in integers that cannot overflow."""
     pairs = list(zip_longest(x[::-1], y[::-1], fillvalue=1))[::-1]
     if any(a != b and 1 not in (a, b) for a, b in pairs):
-        raise InvalidArgumentError(f"the batch axes of x and y must broadcast, got {x} and {y}")
+        raise InvalidArgumentError(f"the {what} of x and y must broadcast, got {x} and {y}")
     return tuple(b if a == 1 else a for a, b in pairs)
 
 

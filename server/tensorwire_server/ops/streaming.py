@@ -49,8 +49,8 @@ class Tiling:
         return math.prod(self._before) * self._cuts
 
     def __getitem__(self, number: int) -> Tile:
-        rest, cut = divmod(number, self._cuts)
-        tile = (slice(cut * self._step, (cut + 1) * self._step), *self._after)
+        rest, nth = divmod(number, self._cuts)
+        tile = (slice(nth * self._step, (nth + 1) * self._step), *self._after)
         for extent in reversed(self._before):
             rest, index = divmod(rest, extent)
             tile = (slice(index, index + 1), *tile)
@@ -60,6 +60,12 @@ class Tiling:
 class TileScratch(TypedDict):
     thread_scratch: int
     gpu_scratch: int
+
+
+class Scratch(TileScratch):
+    """The fields of a `Plan` that say how much memory it needs."""
+
+    scratch: int
 
 
 def tile_scratch(size: int, width: int, cpu_bytes: int, gpu_bytes: int) -> TileScratch:
@@ -73,6 +79,12 @@ def tile_scratch(size: int, width: int, cpu_bytes: int, gpu_bytes: int) -> TileS
 def around(shape: Shape, axis: int) -> tuple[int, int, int]:
     """``shape`` with the axes before ``axis`` merged, and those after it."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def cut(array: Array, tile: Tile) -> Array:
+    """An operand's part of a tile, with broadcast axes left at length 1."""
+    pairs = zip(tile, array.shape, strict=True)
+    return array[tuple(indices if extent > 1 else slice(None) for indices, extent in pairs)]
 
 
 def stream(

@@ -84,7 +84,7 @@ class Decoded:
             raise malformed(f"{name} must have a tensor or the name of a stored one, got neither")
         tensor = message.tensor
         refuse_unknown_fields(tensor)
-        operand = Operand(*tensors.read_spec(name, tensor))
+        operand = Operand(*tensors.read_spec(name, tensor), weak=tensor.weak)
         if not tensor.stream_id:
             operand.hold(tensors.read_inline(name, tensor, operand.shape, operand.dtype))
         elif tensor.data or tensor.values:

@@ -181,3 +181,24 @@ def test_the_largest_value_is_found_anywhere_in_a_long_row(cpu_ops):
     x = np.ones((len(places), length), np.float32)
     x[np.arange(len(places)), places] = -7
     assert cpu_ops.max_abs(x, channel_axis=0).tolist() == [7] * len(places)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_strict_differs_only_in_a_max_abs_of_zero(ops, rng, dtype):
+    x = rng.standard_normal((4, 40)).astype(np.float32)
+    x[1], x[2] = 0, 1e-40
+    loose, strict = (ops.quantize(x, dtype=dtype, channel_axis=0, strict=s) for s in (False, True))
+    assert strict.max_abs.tobytes() == loose.max_abs.tobytes()
+    np.testing.assert_array_equal(strict.codes[[0, 3]], loose.codes[[0, 3]])
+    assert not strict.codes[1:3].any()
+    assert not ops.quantize(x, dtype=dtype, max_abs=0, strict=True).codes.any()
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e39])
+def test_strict_refuses_what_is_not_finite(ops, bad):
+    x = np.array([[1.0, 2], [3, bad]])
+    for options in ({}, {"channel_axis": 1}, {"max_abs": 5}):
+        with pytest.raises(InvalidArgumentError, match="quantize: x must be finite in float32"):
+            ops.quantize(x, strict=True, **options)
+    with pytest.raises(InvalidArgumentError, match="max_abs must be finite in float32"):
+        ops.quantize(x[0], max_abs=bad, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.matrix import product_on_numpy
-from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling
+from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling, cut
 
 # A tile's cost is its multiply-adds, and this many for each element that it reads or writes.
 COST_PER_ELEMENT = 32
@@ -70,7 +70,7 @@ def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmeti
         def part(start: int, into: Array | None) -> Array:
             ctx.check()
             k = slice(start, min(start + step, depths.stop))
-            left, right = _cut(x, (*tile[:-1], k)), _cut(y, (*tile[:-2], k, tile[-1]))
+            left, right = cut(x, (*tile[:-1], k)), cut(y, (*tile[:-2], k, tile[-1]))
             return arithmetic.product(ctx, left, right, arithmetic.dtype, into)
 
         total = part(depths.start, into)
@@ -115,13 +115,6 @@ def _merged(x: Array, y: Array, out: Array) -> tuple[Array, Array, Array]:
         y.reshape(*(b for _, b in merged), *y.shape[-2:]),
         out.reshape(*map(max, merged), *out.shape[-2:]),
     )
-
-
-def _cut(array: Array, tile: Tile) -> Array:
-    """An operand's part of a tile, with broadcast axes left at length 1."""
-    return array[
-        tuple(cut if n > 1 else slice(None) for cut, n in zip(tile, array.shape, strict=True))
-    ]
 
 
 def _bytes(rows: int, columns: int, depth: int, itemsize: int) -> int:

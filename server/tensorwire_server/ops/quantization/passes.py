@@ -25,6 +25,8 @@ from tensorwire_server.ops.streaming import (
 CODE_TYPES = ("int16", "int8")
 # A tile in float32, and the array code's steps from there, also for as many limits.
 BYTES_PER_ELEMENT = 32
+# The temporaries of `check_finite` and `zero_as_infinity`.
+BYTES_PER_CHECKED_LIMIT = 12
 
 
 def code_type(name: str, word: str) -> DType:
@@ -59,6 +61,30 @@ def largest(ctx: Context, x: Array, layout: Shape, *, skip_nan: bool = True) -> 
 
     stream(ctx, layout, 1, work, converts=x.dtype != FLOAT32)
     return found.view(FLOAT32)
+
+
+def finite_largest(ctx: Context, name: str, x: Array, layout: Shape) -> Array:
+    """`largest`, for values that may be neither NaN nor infinite."""
+    limits = largest(ctx, x, layout, skip_nan=False)
+    check_finite(ctx, name, limits)
+    return limits
+
+
+def check_finite(ctx: Context, name: str, limits: Array) -> None:
+    if not (finite := ctx.xp.isfinite(limits)).all():
+        raise InvalidArgumentError(
+            f"{name} must be finite in float32 to be quantised, "
+            f"got a magnitude of {abs(float(limits[finite.argmin()]))}"
+        )
+
+
+def zero_as_infinity(ctx: Context, limits: Array) -> Array:
+    """Limits that give finite values a code of 0 where ``limits`` is 0 or subnormal."""
+    # As bits, since a GPU may flush a subnormal number or not, depending on the instruction.
+    bits = limits.view(np.int32)
+    zero = (bits & on_numpy.MAGNITUDE) < on_numpy.LEAST_NORMAL
+    divisors: Array = ctx.xp.where(zero, np.int32(on_numpy.INFINITY), bits).view(FLOAT32)
+    return divisors
 
 
 def encode(ctx: Context, x: Array, layout: Shape, limits: Array, dtype: DType) -> Array:

@@ -27,6 +27,7 @@ def quantize(
     dtype: str = "int16",
     max_abs: Operand | None = None,
     channel_axis: int | None = None,
+    strict: bool = False,
 ) -> Plan:
     codes = Spec(x.shape, passes.code_type("dtype", dtype))
     layout, per_channel = _channels(x, channel_axis)
@@ -35,17 +36,24 @@ def quantize(
 
     def run(ctx: Context) -> Outputs:
         values = x.load(ctx)
-        if max_abs is None:
-            limits = passes.largest(ctx, values, layout)
-        else:
+        if max_abs is not None:
             limits = passes.given_limits(ctx, max_abs)
+            if strict:
+                passes.finite_largest(ctx, "x", values, (1, 1, x.size))
+                passes.check_finite(ctx, "max_abs", limits)
+        elif strict:
+            limits = passes.finite_largest(ctx, "x", values, layout)
+        else:
+            limits = passes.largest(ctx, values, layout)
+        divisors = passes.zero_as_infinity(ctx, limits) if strict else limits
         return {
-            "codes": passes.encode(ctx, values, layout, limits, codes.dtype),
+            "codes": passes.encode(ctx, values, layout, divisors, codes.dtype),
             "max_abs": limits.reshape(per_channel.shape),
         }
 
     outputs = {"codes": codes, "max_abs": per_channel}
-    return Plan(outputs, run, **passes.scratch(x.size, per_channel.size))
+    checks = strict * passes.BYTES_PER_CHECKED_LIMIT * per_channel.size
+    return Plan(outputs, run, scratch=checks, **passes.scratch(x.size, per_channel.size))
 
 
 @op

@@ -1,0 +1,1 @@
+"""The small ops that join the others in a pipeline."""

@@ -1,0 +1,112 @@
+"""`take` and `reshape`, which only move values."""
+
+import re
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tensorwire import InvalidArgumentError
+from tensorwire.arguments import WIRE_TYPES
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Location, Part
+from tensorwire_server.ops import direct, registry
+from tensorwire_server.ops.basic import gather
+
+
+def any_bits(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    top = 2 if dtype.kind == "b" else 256
+    return rng.integers(0, top, (*shape, dtype.itemsize), np.uint8).view(dtype).reshape(shape)
+
+
+def assert_same_bits(result, expected):
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    assert result.tobytes() == expected.tobytes()
+
+
+def test_take_moves_the_bits_of_every_type_along_every_axis(ops, rng):
+    for dtype in WIRE_TYPES:
+        x = any_bits(rng, (5, 7, 3), dtype)
+        for axis, shape in [(0, (4, 2)), (1, ()), (-1, (9,)), (1, (2, 0))]:
+            indices = rng.integers(0, x.shape[axis], shape)
+            assert_same_bits(ops.take(x, indices, axis=axis), np.take(x, indices, axis))
+
+
+def test_take_of_rows_on_both_sides_of_every_vector_width(ops, rng):
+    for width in (0, 1, 2, 3, 15, 16, 17, 62, 63, 64, 65, 66, 68, 72, 128, 1030):
+        x, indices = any_bits(rng, (11, width), np.uint8), rng.integers(0, 11, 20, np.uint8)
+        assert_same_bits(ops.take(x, indices), x[indices])
+
+
+def test_take_in_many_tiles(cpu_ops, rng):
+    x = any_bits(rng, (3, 500, 40), np.float32)
+    indices = rng.integers(0, 500, 9000, np.int32)
+    assert_same_bits(cpu_ops.take(x, indices, axis=1), x[:, indices])
+
+
+def test_an_empty_list_takes_nothing(ops):
+    assert ops.take(np.ones((0, 3), np.int8), []).shape == (0, 3)
+
+
+class OnlyRows(Part):
+    """Rows that are too many to read whole."""
+
+    location = Location.FILE
+
+    def __init__(self, array, start):
+        super().__init__(array, start)
+        self.array, self.rows_read = array, 0
+
+    def read(self, rows=None):
+        self.rows_read += len(rows)
+        return self.array[rows]
+
+
+@pytest.mark.parametrize("cuts", [(0, 50), (0, 20, 50)])
+@pytest.mark.parametrize("ops", ["numba", "emulated"], indirect=True)
+def test_take_reads_only_its_rows_from_a_file(ops, rng, monkeypatch, cuts):
+    monkeypatch.setattr(gather, "READ_BYTES", 1000)
+    table, indices = any_bits(rng, (50, 2, 3), np.float32), rng.integers(0, 50, (6, 5))
+    x = Operand(table.shape, table.dtype, stored="table", location=Location.FILE)
+    x.parts = [OnlyRows(table[a:b], a) for a, b in pairwise(cuts)]
+    plan = registry.plan("take", {"x": x, "indices": Operand.of(indices)})
+    with direct.running(ctx := Context(ops.backend, 1)):
+        result = direct.to_host(ops.backend, plan.run(ctx))["result"]
+    assert_same_bits(result, table[indices])
+    assert sum(part.rows_read for part in x.parts) == indices.size
+
+
+def test_reshape(ops, rng):
+    x = any_bits(rng, (4, 6), np.float16)
+    for shape in [24, -1, (2, -1, 3), [1, 24, 1]]:
+        assert_same_bits(ops.reshape(x.T, shape), x.T.reshape(shape))
+    assert_same_bits(ops.reshape(x[:1, :1], ()), x[0, 0])
+    assert ops.reshape(x[:0], (-1, 3)).shape == (0, 3)
+
+
+X = np.ones((4, 3))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ops: ops.take(X, [0, 4]), "take: indices must be in [0, 4), got 4"),
+        (lambda ops: ops.take(X, [-1], axis=1), "take: indices must be in [0, 3), got -1"),
+        (lambda ops: ops.take(X[:, :0], [9]), "indices must be in [0, 4), got 9"),
+        (lambda ops: ops.take(X, np.uint64([2**63])), f"got {2**63}"),
+        (lambda ops: ops.take(X, [True]), "indices must hold integers, got bool"),
+        (lambda ops: ops.take(X, [0], axis=2), "axis must be an axis of shape (4, 3), got 2"),
+        (lambda ops: ops.take(X, np.zeros((1,) * 32, int)), "at most 32 axes, got 33"),
+        (lambda ops: ops.reshape(X, (5, -1)), "hold the 12 elements of shape (4, 3), got (5, -1)"),
+        (lambda ops: ops.reshape(X, ()), "hold the 12 elements of shape (4, 3), got ()"),
+        (lambda ops: ops.reshape(X, (-1, -1)), "no negative extent but one -1"),
+        (lambda ops: ops.reshape(X, (-3, -4)), "no negative extent but one -1"),
+        (lambda ops: ops.reshape(X[:0], (0, -1)), "both a 0 and a -1"),
+        (lambda ops: ops.reshape(X[:0], (0, 2**40, 2**40)), "too large to address"),
+    ],
+)
+def test_refusals(ops, call, message):
+    with pytest.raises(InvalidArgumentError, match=re.escape(message)):
+        call(ops)
