@@ -3,34 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tensorwire.codes import ClassCode, CustomCode, Paths, SimpleCode
-from tensorwire.errors import (
-    DeadlineExceededError,
-    FailedPreconditionError,
-    InternalError,
-    InvalidArgumentError,
-    NotFoundError,
-    Reason,
-    ResourceExhaustedError,
-    TensorwireError,
-    UnauthenticatedError,
-    UnavailableError,
-)
-from tensorwire.huffman import huffman_paths
-from tensorwire.results import (
-    Classes,
-    CosSim,
-    Grads,
-    HSigmoidGrads,
-    Matches,
-    Neighbors,
-    Quantized,
-    ServerInfo,
-    SparseRows,
-    StoredTensor,
-    Top,
-)
-
 __version__ = "0.1.0"
 
 __all__ = [
@@ -66,24 +38,52 @@ __all__ = [
     "local",
 ]
 
+# A name is imported on first use. So the commands can handle Ctrl-C before NumPy loads, and kernel
+# tests on a GPU machine can do without gRPC.
 if TYPE_CHECKING:
     from tensorwire.async_client import AsyncClient
     from tensorwire.channels import TLS
     from tensorwire.client import Client
+    from tensorwire.codes import ClassCode, CustomCode, Paths, SimpleCode
+    from tensorwire.errors import (
+        DeadlineExceededError,
+        FailedPreconditionError,
+        InternalError,
+        InvalidArgumentError,
+        NotFoundError,
+        Reason,
+        ResourceExhaustedError,
+        TensorwireError,
+        UnauthenticatedError,
+        UnavailableError,
+    )
+    from tensorwire.huffman import huffman_paths
     from tensorwire.private_server import local
+    from tensorwire.results import (
+        Classes,
+        CosSim,
+        Grads,
+        HSigmoidGrads,
+        Matches,
+        Neighbors,
+        Quantized,
+        ServerInfo,
+        SparseRows,
+        StoredTensor,
+        Top,
+    )
 else:
-    # These need gRPC, which kernel tests and benchmarks on a GPU machine can do without.
-    _MODULES = {
-        "AsyncClient": "async_client",
-        "Client": "client",
-        "TLS": "channels",
-        "local": "private_server",
-    }
+    # Searched in this order, in which those that need gRPC come last.
+    _MODULES = (
+        *("errors", "results", "codes", "huffman", "private_server"),
+        *("channels", "client", "async_client"),
+    )
 
     def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module 'tensorwire' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"tensorwire.{_MODULES[name]}"), name)
+        for module in _MODULES if name in __all__ else ():
+            if value := getattr(importlib.import_module(f"tensorwire.{module}"), name, None):
+                return globals().setdefault(name, value)
+        raise AttributeError(f"module 'tensorwire' has no attribute {name!r}")
 
     def __dir__():
         return [*__all__, "__version__"]

@@ -1,6 +1,8 @@
 """Turns what users pass into plain fields: arrays, names of stored tensors, and scalars."""
 
-from collections.abc import Mapping
+import numbers
+import os
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -17,6 +19,13 @@ WIRE_TYPES = (
     *("float16", "float32", "float64"),
 )
 MAX_RANK = 32
+# The fields that no method's signature lets be None. On the wire it would be "unset", which the
+# server reads as 0 or as a default.
+_NEVER_NONE = {
+    *("name", "k", "radius", "num_classes", "dtype"),
+    *("alpha", "scale", "min_squared_norm", "flatten_x", "flatten_y"),
+    *("transpose_x", "transpose_y", "sparse", "paddle_compat", "strict"),
+}
 
 
 class SupportsDLPack(Protocol):
@@ -61,6 +70,8 @@ def resolve(op: str, fields: Fields) -> dict[str, Any]:
             value = resolve(op, value)
         if value is not None:
             resolved[name] = value
+        elif name in _NEVER_NONE:
+            raise InvalidArgumentError(f"{op}: {name} must have a value, got None")
     return resolved
 
 
@@ -84,9 +95,28 @@ def as_array(op: str, name: str, value: Any) -> Array:
     if kind not in "biuf" or size > 8:
         raise InvalidArgumentError(
             f"{op}: {name} must hold booleans, integers or floats of up to 64 bits, "
-            f"got {array.dtype}"
+            f"got {_contents(value, array)}"
         )
     return array
+
+
+def _contents(value: Any, array: Array) -> str:
+    """Names what NumPy could only wrap as objects, with the remedy where there is a usual one."""
+    if array.dtype != object:
+        return str(array.dtype)
+    kind = type(value).__name__
+    if isinstance(value, os.PathLike):
+        return f"the path {os.fspath(value)!r:.200}; read the file first, as with numpy.load"
+    if hasattr(value, "toarray"):
+        return f"a sparse {kind}; make it dense with its toarray()"
+    if isinstance(value, Set):
+        return f"a {kind}, which has no order; pass sorted(...) of it"
+    if array.ndim == 0:
+        return f"the {kind} {value!r:.200}"
+    for item in array.flat:
+        if not isinstance(item, numbers.Real | np.bool_) or np.asarray(item).dtype == object:
+            return f"objects, such as {item!r:.200}"
+    return "numbers held as objects; convert them with astype()"
 
 
 def _read(value: Any) -> Array:

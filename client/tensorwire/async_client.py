@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import grpc
 
-from tensorwire.channels import TLS, open_channels
+from tensorwire.channels import TLS, credentials
 from tensorwire.methods.async_store import AsyncStore
+from tensorwire.routes import routes
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
@@ -29,14 +30,14 @@ class AsyncClient(AsyncStore):
         timeout: float | None = None,
     ) -> None:
         super().__init__(address, token, timeout)
-        self._tls = tls
-        self._channels: list[Any] = []
+        self._routes = routes(grpc.aio, self._addresses, credentials(tls))
 
     async def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
         self._closed = True
-        for channel in self._channels:
-            await channel.close()
+        for route in self._routes:
+            for channel in route.abandon():
+                await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,28 +51,49 @@ class AsyncClient(AsyncStore):
     async def _exchange(
         self, replica: int, method: Method, request: Request, reply: Reply, timeout: float | None
     ) -> None:
-        # A channel binds to a loop when it is made, and there may be none yet in __init__.
-        self._channels = self._channels or open_channels(grpc.aio, self._addresses, self._tls)
-        channel = self._channels[replica]
+        route = self._routes[replica]
+        connection = route.acquire()
         options = {"timeout": timeout, "metadata": self._metadata}
-        if not request.arrays and not method.streams_reply:
-            reply.add(await channel.unary_unary(method.path)(request.header, **options))
-            request.report(0)
-            return
-        call = channel.stream_stream(method.path)(**options)
         try:
-            # A write fails once the call has ended, and reading then tells why.
-            with contextlib.suppress(asyncio.InvalidStateError):
-                await _send(call, request)
-            while (message := await call.read()) is not grpc.aio.EOF:
-                reply.add(message)
+            if not request.arrays and not method.streams_reply:
+                reply.add(await connection.unary(method.path)(request.header, **options))
+            else:
+                call = connection.channel.stream_stream(method.path)(**options)
+                await _stream(call, request, reply)
         finally:
-            call.cancel()
+            for channel in route.release(connection):
+                await channel.close()
+
+
+async def _stream(call: Any, request: Request, reply: Reply) -> None:
+    failures: list[grpc.RpcError] = []
+
+    def keep_failure(ended: Any) -> None:
+        """A write in flight fails just after the call, and gRPC then replaces the call's status
+        with "Internal error from Core". So read it at once: on an ended call that never waits."""
+        try:
+            ended.read().send(None)
+        except grpc.RpcError as failure:
+            failures.append(failure)
+        except (StopIteration, asyncio.CancelledError):
+            pass
+
+    call.add_done_callback(keep_failure)
+    try:
+        # A write to a call that has ended is refused, and reading then tells why it ended.
+        with contextlib.suppress(asyncio.InvalidStateError):
+            await _send(call, request)
+        while (message := await call.read()) is not grpc.aio.EOF:
+            reply.add(message)
+    except grpc.RpcError as failure:
+        raise (failures[0] if failures else failure) from None
+    finally:
+        call.cancel()
 
 
 async def _send(call: Any, request: Request) -> None:
     await call.write(request.header)
-    # A write that races with a refusal loses the refusal's status, so wait to be admitted.
+    # Waiting to be admitted saves sending what would be refused.
     if request.arrays and ADMITTED_HEADER not in await call.initial_metadata():
         return
     for message in request.chunks():

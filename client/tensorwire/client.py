@@ -1,14 +1,16 @@
 """The blocking client."""
 
 import functools
+import queue
 import time
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import grpc
 
-from tensorwire.channels import TLS, open_channels
+from tensorwire.channels import TLS, credentials
 from tensorwire.methods.sync_store import SyncStore
+from tensorwire.routes import routes
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import Method
@@ -31,15 +33,14 @@ class Client(SyncStore):
         timeout: float | None = None,
     ) -> None:
         super().__init__(address, token, timeout)
-        self._channels = open_channels(grpc, self._addresses, tls)
-        # Making a stub anew would add a few percent to a small call.
-        self._unary = [functools.cache(channel.unary_unary) for channel in self._channels]
+        self._routes = routes(grpc, self._addresses, credentials(tls))
 
     def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
         self._closed = True
-        for channel in self._channels:
-            channel.close()
+        for route in self._routes:
+            for channel in route.abandon():
+                channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -57,27 +58,42 @@ class Client(SyncStore):
     def _exchange(
         self, replica: int, method: Method, request: Request, reply: Reply, timeout: float | None
     ) -> None:
-        # On the wire a stream of one message is a unary call, and that needs no second thread.
-        if not request.arrays and not method.streams_reply:
-            reply.add(self._unary[replica](method.path)(request.header, timeout, self._metadata))
-            request.report(0)
-            return
-        failures: list[Exception] = []
-
-        def messages() -> Iterator[bytes]:
-            try:
-                yield request.header
-                yield from request.chunks()
-            except Exception as failure:
-                # From the progress callback. gRPC would hide it, so the stream just ends short.
-                failures.append(failure)
-
-        channel = self._channels[replica]
-        call = channel.stream_stream(method.path)(messages(), timeout, self._metadata)
+        route = self._routes[replica]
+        connection = route.acquire()
         try:
-            for message in call:
-                reply.add(message)
+            # On the wire a stream of one message is a unary call, and that needs no second thread.
+            if not request.arrays and not method.streams_reply:
+                reply.add(connection.unary(method.path)(request.header, timeout, self._metadata))
+            else:
+                stub = connection.channel.stream_stream(method.path)
+                start = functools.partial(stub, timeout=timeout, metadata=self._metadata)
+                _stream(start, request, reply)
         finally:
-            call.cancel()
-            if failures:
-                raise failures[0] from None
+            for channel in route.release(connection):
+                channel.close()
+
+
+def _stream(start: Callable[[Iterator[bytes]], Any], request: Request, reply: Reply) -> None:
+    started: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    failures: list[BaseException] = []
+
+    def messages() -> Iterator[bytes]:
+        """Runs on a thread of gRPC's, which would hide an error, as from the progress callback."""
+        yield request.header
+        try:
+            yield from request.chunks()
+        except GeneratorExit:
+            raise
+        except BaseException as failure:
+            failures.append(failure)
+            started.get().cancel()  # Ending the stream would tell the server that all is well.
+
+    call = start(messages())
+    try:
+        started.put(call)
+        for message in call:
+            reply.add(message)
+    finally:
+        call.cancel()
+        if failures:
+            raise failures[0] from None

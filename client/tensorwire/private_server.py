@@ -60,7 +60,7 @@ def local(**settings: object) -> "LocalClient":
     except BaseException:
         stop()
         raise
-    return LocalClient(address, server.pid, stop)
+    return LocalClient(address, server, stop)
 
 
 def _flags(settings: dict[str, object]) -> Iterable[str]:
@@ -68,6 +68,8 @@ def _flags(settings: dict[str, object]) -> Iterable[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, bytes | os.PathLike):
+            yield f"--{flag}={os.fsdecode(value)}"
         elif value is not None:
             yield f"--{flag}={value}"
 

@@ -1,6 +1,7 @@
 """Exact neighbours for scikit-learn pipelines."""
 
-import functools
+import copy
+import os
 from numbers import Integral
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tensorwire.client import Client
 from tensorwire.errors import InvalidArgumentError
+from tensorwire.local_client import LocalClient
 from tensorwire.options import Metric, metric_fields
 from tensorwire.private_server import local
 from tensorwire.results import Floats, Neighbors
@@ -18,7 +20,15 @@ from tensorwire.results import Floats, Neighbors
 __all__ = ["KNeighborsTransformer"]
 
 _FLOATS = [np.float64, np.float32]
-_private_server = functools.cache(local)
+# By process: a forked child inherits its parent's entry, and can neither use nor close it.
+_private_servers: dict[int, LocalClient] = {}
+
+
+def _private_server() -> LocalClient:
+    client = _private_servers.get(os.getpid())
+    if client is None or not client.running:
+        client = _private_servers[os.getpid()] = local()
+    return client
 
 
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -87,3 +97,14 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "client": None}
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy keeps the client."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = dict(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__ = copy.deepcopy(dict(vars(self)), memo)
+        return twin

@@ -1,19 +1,20 @@
 """Ops as differentiable PyTorch functions. Each takes a client first.
 
 Any argument that is not a PyTorch tensor, such as the name of a stored one, is a constant.
-Results are on the device of the first tensor. There are no second derivatives.
+Results are on the device of the first tensor. Asking for a second derivative raises
+``NotImplementedError``.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from tensorwire.arguments import TensorLike
 from tensorwire.client import Client
 from tensorwire.codes import Code
+from tensorwire.errors import InvalidArgumentError
 from tensorwire.options import Metric
 from tensorwire.results import Array, Grads
 
@@ -28,6 +29,7 @@ def cos_sim(
     client: Client, x: Argument, y: Argument, *, min_squared_norm: float = 1e-8
 ) -> torch.Tensor:
     """The ``similarity`` of `Client.cos_sim`."""
+    _check_client("cos_sim", client)
 
     def forward(x: Any, y: Any) -> Array:
         return client.cos_sim(x, y, min_squared_norm=min_squared_norm).similarity
@@ -45,12 +47,14 @@ def cdist(
     compute_mode: int | None = None,
 ) -> torch.Tensor:
     """`Client.cdist`."""
+    _check_client("cdist", client)
     forward = functools.partial(client.cdist, p=p, metric=metric, compute_mode=compute_mode)
     return _apply(forward, _of_two(client.cdist_grad, p=p, metric=metric), x, y)
 
 
 def cross(client: Client, x: Argument, y: Argument, *, axis: int | None = None) -> torch.Tensor:
     """`Client.cross`."""
+    _check_client("cross", client)
     forward = functools.partial(client.cross, axis=axis)
     return _apply(forward, _of_two(client.cross_grad, axis=axis), x, y)
 
@@ -65,6 +69,7 @@ def hsigmoid_loss(
     sparse: bool = False,
 ) -> torch.Tensor:
     """`Client.hsigmoid_loss`. With ``sparse``, ``weight`` and ``bias`` get sparse gradients."""
+    _check_client("hsigmoid_loss", client)
 
     def forward(x: Any, weight: Any, bias: Any) -> Array:
         return client.hsigmoid_loss(x, code, weight, bias)
@@ -89,6 +94,14 @@ def hsigmoid_loss(
         return [grads.dx, dweight, spread(grads.dbias, bias) if needed[2] else None]
 
     return _apply(forward, backward, x, weight, bias)
+
+
+def _check_client(op: str, client: object) -> None:
+    if not isinstance(client, Client):
+        raise InvalidArgumentError(
+            f"{op}: the first argument must be a tensorwire.Client, which autograd can wait for, "
+            f"got {type(client).__name__}"
+        )
 
 
 def _of_two(gradients: Callable[..., Grads], **options: Any) -> _Backward:
@@ -121,14 +134,30 @@ class _Remote(torch.autograd.Function):
         return torch.as_tensor(forward(*_on_host(arguments)), device=device)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        pairs = zip(tensors, ctx.constants, strict=True)
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
         arguments = [constant if tensor is None else tensor for tensor, constant in pairs]
-        gradients = ctx.gradients(_on_host(arguments), grad.cpu(), needed)
-        results = [
-            torch.as_tensor(gradient).to(tensor) if wanted else None
-            for gradient, tensor, wanted in zip(gradients, tensors, needed, strict=True)
-        ]
-        return (None, None, *results)
+        gradients = _Gradients.apply(ctx.gradients, ctx.needs_input_grad[2:], grad, *arguments)  # type: ignore[no-untyped-call]
+        return (None, None, *gradients)
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward pass as a node of the graph, so that differentiating it raises.
+
+    PyTorch's ``once_differentiable`` overlooks that gradients depend on the op's arguments, and so
+    lets second derivatives be zero.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, backward: _Backward, needed: Sequence[bool], grad: torch.Tensor, *arguments: Any
+    ) -> tuple[torch.Tensor | None, ...]:
+        gradients = backward(_on_host(arguments), grad.cpu(), needed)
+        return tuple(
+            torch.as_tensor(gradient).to(argument) if wanted else None
+            for gradient, argument, wanted in zip(gradients, arguments, needed, strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
+        raise NotImplementedError("the functions of tensorwire.torch have no second derivatives")

@@ -1,5 +1,13 @@
-"""``python -m tensorwire_server``."""
+"""Starts ``tensorwire-server``, or ``python -m tensorwire_server``."""
 
-from tensorwire_server.main import main
+from tensorwire.interrupts import exit_on_interrupt
 
-main(prog_name="tensorwire-server")
+
+def start() -> None:
+    with exit_on_interrupt("tensorwire-server"):
+        from tensorwire_server.main import main
+    main(prog_name="tensorwire-server")
+
+
+if __name__ == "__main__":
+    start()

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from tensorwire import __version__
+from tensorwire.paths import UserPath
 from tensorwire_server import logs
 from tensorwire_server.settings import Settings, StartupError
 
@@ -46,7 +47,7 @@ def _option(flags: str, text: str, **details: Any) -> Callable[[Any], Any]:
     return click.option(flags, help=text, envvar=variable, show_envvar=True, **details)
 
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FILE = UserPath(exists=True, dir_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
 
 
@@ -75,7 +76,7 @@ _COUNT = click.IntRange(min=1)
 @_option(
     "--data-dir",
     "The folder of persistent tensors.",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=UserPath(file_okay=False, path_type=Path),
 )
 @_option("--max-tensors", "The most tensors that may be stored.", default=10_000, type=_COUNT)
 @_option("--cluster", "tcp://host:port of a Dask scheduler, to search persistent matrices there.")

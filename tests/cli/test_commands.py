@@ -106,7 +106,7 @@ def test_a_search_in_blocks_gives_the_same_answer(cli, served, monkeypatch, call
     monkeypatch.setattr(search, "MIN_BLOCK_QUERIES", 4)
     calls.clear()
     assert cli.ok(f"{command} queries.npy @corpus") == whole
-    assert len([method for method in calls if method != "list_tensors"]) == 3
+    assert len([method for method in calls if method != "stat"]) == 3
 
 
 def test_map_coordinates_keep_their_digits(cli, served):

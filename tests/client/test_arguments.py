@@ -1,13 +1,18 @@
 """What a tensor argument may be, and how bad arguments are refused before anything is sent."""
 
+import inspect
+import typing
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import tensorwire
 from tensorwire import InvalidArgumentError
 from tensorwire.arguments import WIRE_TYPES
+from tests.release import program
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +87,23 @@ ROWS = np.ones((2, 4))
 REFUSALS = [
     (lambda c: c.cos_sim(ROWS * 1j, ROWS), "cos_sim: x must hold .* got complex128"),
     (lambda c: c.cos_sim(ROWS, ["a", "b"]), "cos_sim: y must hold .* got <U1"),
-    (lambda c: c.cos_sim(ROWS, [{}]), "cos_sim: y must hold .* got object"),
+    (lambda c: c.cos_sim(ROWS, [{}]), "cos_sim: y must hold .* got objects, such as {}"),
+    (lambda c: c.max_abs([1, None]), "max_abs: x must hold .* got objects, such as None"),
+    (lambda c: c.max_abs([1, 2**70]), "max_abs: x .* such as 1180591620717411303424"),
+    (lambda c: c.max_abs(ROWS.astype(object)), "max_abs: x .* got numbers held as objects"),
+    (lambda c: c.max_abs(scipy.sparse.csr_matrix(ROWS)), "x .* got a sparse csr_matrix.*toarray"),
+    (lambda c: c.knn(ROWS, ROWS, 1, exclude={1}), "knn: exclude .* got a set, which has no order"),
+    (lambda c: c.put("a", Path("a.npy")), "put: tensor .* got the path 'a.npy'; read the file"),
+    (lambda c: c.max_abs(n for n in [1]), "max_abs: x .* got the generator"),
+    (lambda c: c.knn(ROWS, ROWS, True), "knn: k must be a 64-bit integer, got True"),
+    (lambda c: c.radius_search(ROWS, ROWS, False), "radius must be a number, got False"),
+    (lambda c: c.matmul(ROWS, ROWS, transpose_x=-1), "transpose_x must be True or False, got -1"),
+    (lambda c: c.transpose(ROWS, axes={1, 0}), "transpose: axes must be a list of integers"),
+    (lambda c: c.bit_code_sub(tensorwire.SimpleCode([0], None), ROWS), "num_classes .* got None"),
+    (lambda c: c.put("a", ROWS, progress=True), "put: progress must be a function.* got True"),
+    (lambda c: c.get("a", progress=True), "get: progress must be a function.* got True"),
+    (lambda c: c.info(timeout="3"), "info: timeout must be 0 or more seconds, got '3'"),
+    (lambda c: c.info(timeout=True), "info: timeout must be 0 or more seconds, got True"),
     (lambda c: c.cos_sim([[1], [1, 2]], ROWS), "cos_sim: x cannot be read as a tensor"),
     (lambda c: c.cos_sim(np.ma.masked_equal(ROWS, 1), ROWS), "cos_sim: x has masked entries"),
     (lambda c: c.cos_sim(None, ROWS), "cos_sim: x is required"),
@@ -108,6 +129,45 @@ def test_refusal_names_the_op_the_argument_and_the_value(client, call, message):
     with pytest.raises(InvalidArgumentError, match=message) as refusal:
         call(client)
     assert isinstance(refusal.value, ValueError)
+
+
+VALID_CALLS = {op: arguments for op, (arguments, _) in program.ops(4).items()} | {
+    **dict.fromkeys(["put", "append"], ("rows", ROWS)),
+    **dict.fromkeys(["set_rows", "add_to_rows"], ("rows", [0, 1], ROWS)),
+    **dict.fromkeys(["get", "stat", "delete"], ("rows",)),
+}
+
+
+@pytest.mark.parametrize("op", VALID_CALLS)
+def test_none_is_refused_wherever_the_signature_has_no_place_for_it(client, op):
+    client.put("rows", ROWS)
+    method = getattr(client, op)
+    valid = inspect.signature(method).bind(*VALID_CALLS[op]).arguments
+    for name, hint in typing.get_type_hints(method).items():
+        if name != "return" and type(None) not in typing.get_args(hint):
+            field = "num_classes" if name == "tree" else name
+            with pytest.raises(InvalidArgumentError, match=f"{op}: {field} "):
+                method(**valid | {name: None})
+
+
+@pytest.mark.parametrize("kind", ["Client", "AsyncClient"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(
+            ({"address": address}, "address must be text such as 'localhost:50051'")
+            for address in (50051, "50051", ("localhost", 1), b"localhost:1", None, "", [])
+        ),
+        ({"address": "http://localhost:1"}, "address must be .* got 'http://localhost:1'"),
+        ({"timeout": "3"}, "timeout must be 0 or more seconds, got '3'"),
+        ({"token": b"secret"}, "token must be text, got bytes$"),
+        ({"tls": tensorwire.TLS(ca=1)}, "ca must be a path or bytes, got int"),
+        ({"tls": tensorwire.TLS(ca="-----BEGIN SECRET")}, "got PEM text; encode it$"),
+    ],
+)
+def test_a_client_refuses_bad_options_when_it_is_made(kind, options, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        getattr(tensorwire, kind)(**{"address": "127.0.0.1:1"} | options)
 
 
 def test_numpy_scalars_and_any_k_will_do(client):

@@ -11,27 +11,8 @@ import pytest
 
 import tensorwire
 from tensorwire import AsyncClient, Client
+from tests.client.stand_ins import Blocking
 from tests.support.servers import Server, eventually
-
-
-class Blocking:
-    """An `AsyncClient` behind blocking methods, so that one test serves both clients."""
-
-    def __init__(self, address):
-        self._runner = asyncio.Runner()
-        self._client = AsyncClient(address)
-
-    def __getattr__(self, name):
-        return lambda *args, **kwargs: self._runner.run(
-            getattr(self._client, name)(*args, **kwargs)
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
-        self._runner.close()
 
 
 @pytest.fixture(scope="module")
@@ -87,13 +68,18 @@ def test_a_list_of_rows_longer_than_a_message(either, rng):
     either.delete("digits")
 
 
-def test_an_error_in_a_progress_callback_reaches_the_caller_and_stores_nothing(either):
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+@pytest.mark.parametrize(("size", "share"), [(3, 1), (1 << 20, 0), (1 << 20, 0.5), (1 << 20, 1)])
+def test_an_error_in_a_progress_callback_reaches_the_caller_and_stores_nothing(
+    either, size, share, error
+):
     def fail(done, total):
-        if done > total / 2:
-            raise ZeroDivisionError
+        if done >= share * total:
+            raise error
 
-    with pytest.raises(ZeroDivisionError):
-        either.put("broken", np.zeros(1 << 20), progress=fail)
+    for write in (either.put, either.append):
+        with pytest.raises(error):
+            write("broken", np.zeros(size), progress=fail)
     eventually(lambda: either.info().memory_used == 0)
     assert either.list_tensors() == []
 

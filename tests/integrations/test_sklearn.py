@@ -1,6 +1,11 @@
 """`tensorwire.sklearn`, against scikit-learn's own transformer."""
 
+import copy
+import os
 import pickle
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +15,8 @@ from sklearn.manifold import TSNE, Isomap
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from tensorwire.sklearn import KNeighborsTransformer
+from tensorwire.sklearn import KNeighborsTransformer, _private_server
+from tests.support.servers import clean_environment, eventually
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
@@ -58,6 +64,42 @@ def test_a_clone_shares_the_client_and_a_pickle_leaves_it_out(client):
     assert clone(transformer).client is client
     assert pickle.loads(pickle.dumps(transformer)).client is None
     assert transformer.client is client
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_keeps_the_client_and_the_fit(client, duplicate):
+    transformer = KNeighborsTransformer(client, n_neighbors=1).fit([[0], [1], [3]])
+    twin = duplicate(transformer)
+    transformer.set_params(client=None).fit([[0], [9]])
+    assert twin.client is client
+    assert twin.kneighbors().indices.tolist() == [[1], [0], [1]]
+
+
+def test_a_private_server_that_has_died_is_replaced():
+    transformer = KNeighborsTransformer(n_neighbors=1).fit([[0], [1], [3]])
+    first = _private_server()
+    os.kill(first.pid, signal.SIGKILL)
+    eventually(lambda: not first.running)
+    assert transformer.kneighbors().indices.tolist() == [[1], [0], [1]]
+
+
+@pytest.mark.slow
+def test_forked_children_and_their_parent_all_go_on_searching():
+    program = """if True:
+        import multiprocessing
+        from tensorwire.sklearn import KNeighborsTransformer
+
+        def nearest(x):
+            return transformer.kneighbors([[x]]).indices.item()
+
+        transformer = KNeighborsTransformer(n_neighbors=1).fit([[0], [1], [3]])
+        before = nearest(0)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(before, pool.map(nearest, [3, 1, 0]), nearest(3))
+    """
+    environment = clean_environment(TENSORWIRE_BACKEND="numpy")
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=120)
+    assert printed == b"0 [2, 1, 0] 2\n"
 
 
 def test_an_address_is_no_client():

@@ -78,6 +78,28 @@ def test_stored_and_plain_arguments_are_constants(client, torch, leaves):
     client.delete(stored)
 
 
+@pytest.mark.parametrize("op", ["cdist", "cos_sim", "cross", "hsigmoid_loss"])
+@pytest.mark.parametrize("square", [False, True], ids=["constant grad", "grad in the graph"])
+def test_create_graph_gives_first_derivatives_and_refuses_second(client, torch, leaves, op, square):
+    x, y = leaves((2, 3), (2, 3))
+    code = [tensorwire.SimpleCode([0, 2], 3)] if op == "hsigmoid_loss" else []
+    loss = (getattr(tensorwire.torch, op)(client, x, *code, y) ** (1 + square)).sum()
+    expected = torch.autograd.grad(loss, (x, y), retain_graph=True)
+    first = torch.autograd.grad(loss, (x, y), create_graph=True)
+    torch.testing.assert_close(first, expected, rtol=0, atol=0)
+    for gradient in first:
+        for leaf in (x, y):
+            with pytest.raises(NotImplementedError, match="no second derivatives"):
+                torch.autograd.grad(loss + gradient.square().sum(), leaf, retain_graph=True)
+
+
+@pytest.mark.parametrize("op", ["cdist", "cos_sim", "cross", "hsigmoid_loss"])
+def test_an_async_client_is_named(torch, op):
+    arguments = [torch.ones(1, 3)] * (3 if op == "hsigmoid_loss" else 2)
+    with pytest.raises(tensorwire.InvalidArgumentError, match=f"{op}: .*Client.* got AsyncClient"):
+        getattr(tensorwire.torch, op)(tensorwire.AsyncClient("127.0.0.1:1"), *arguments)
+
+
 def test_bfloat16_is_widened_and_gets_its_own_type_back(client, torch):
     x = torch.tensor([[3.0, 4.0]], dtype=torch.bfloat16, requires_grad=True)
     distance = tensorwire.torch.cdist(client, x, np.zeros((1, 2), np.float32))

@@ -1,5 +1,9 @@
 """The ``tensorwire`` command."""
 
-from tensorwire.cli.app import main
+from tensorwire.interrupts import exit_on_interrupt
 
-__all__ = ["main"]
+
+def main() -> int:
+    with exit_on_interrupt("tensorwire"):
+        from tensorwire.cli import app
+    return app.main()

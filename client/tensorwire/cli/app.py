@@ -12,8 +12,7 @@ from tensorwire.cli import distances, health, search, store, tensors
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.progress import say
 from tensorwire.errors import TensorwireError
-
-INTERRUPTED = 128 + signal.SIGINT
+from tensorwire.interrupts import INTERRUPTED
 
 
 @click.group(

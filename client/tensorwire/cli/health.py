@@ -24,7 +24,7 @@ def health(server: Server) -> None:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from tensorwire.channels import open_channels
+    from tensorwire.channels import addresses, credentials, open_channel
 
     address, tls = server.address, server.credentials()
     if address is None:
@@ -32,8 +32,7 @@ def health(server: Server) -> None:
         listening = plaintext or os.environ.get("TENSORWIRE_LISTEN") or DEFAULT_ADDRESS
         address = re.sub(r"^(0\.0\.0\.0|\[::\]|):", "127.0.0.1:", listening)
         tls = False if plaintext else tls
-    (channel,) = open_channels(grpc, [address], tls)
-    with channel:
+    with open_channel(grpc, addresses(address)[0], credentials(tls)) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
         try:
             reply = check(health_pb2.HealthCheckRequest(), server.timeout or DEFAULT_TIMEOUT)

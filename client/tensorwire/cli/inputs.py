@@ -1,7 +1,6 @@
 """Turns an argument into a tensor: a file, a member of one, standard input or a stored name."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +14,7 @@ from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.server import Server, Tensor
 from tensorwire.cli.tables.options import DECIMAL_MARKS, DELIMITERS, TableOptions
 from tensorwire.cli.tables.read import read_table
+from tensorwire.paths import user_path
 from tensorwire.results import Array, StoredTensor
 
 _MEMBER = re.compile(r"(.*\.(?:npz|safetensors)):(.+)", re.IGNORECASE)
@@ -37,7 +37,7 @@ class Inputs:
         """A file, or a table on standard input."""
         source = "standard input" if argument == "-" else argument
         named = _MEMBER.fullmatch(argument)
-        path, member = (Path(named[1]), named[2]) if named else (Path(argument), None)
+        path, member = (user_path(named[1]), named[2]) if named else (user_path(argument), None)
         if argument != "-" and not path.exists():
             hint = f"; a stored tensor is written @{argument}" if argument.isidentifier() else ""
             raise CommandError(f"{path}: no such file{hint}")
@@ -45,7 +45,7 @@ class Inputs:
         try:
             with progress.bar("reading"):
                 if kind not in files.READERS:
-                    return self._table(argument, source)
+                    return self._table("-" if argument == "-" else str(path), source)
                 try:
                     array = files.READERS[kind](path, member)
                 except files.UNREADABLE as error:

@@ -16,6 +16,7 @@ import safetensors.numpy
 from tensorwire.cli import text
 from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError
+from tensorwire.paths import UserPath
 from tensorwire.results import Array
 
 ARCHIVES = (".npz", ".safetensors")
@@ -128,7 +129,7 @@ output_flags = flag_set(
     Output,
     Flag(
         ["-o", "--output", "path"],
-        type=click.Path(path_type=Path),
+        type=UserPath(path_type=Path),
         help=f"The file to write: {', '.join(KINDS)}. By default a table, or CSV into a pipe.",
     ),
 )

@@ -15,7 +15,8 @@ import tensorwire
 from tensorwire.cli import progress
 from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError, quoted
-from tensorwire.errors import FailedPreconditionError
+from tensorwire.errors import FailedPreconditionError, NotFoundError
+from tensorwire.paths import UserPath
 from tensorwire.results import Array, StoredTensor
 
 Tensor = Array | StoredTensor
@@ -34,6 +35,7 @@ class Server:
     token_file: Path | None = None
     backend: str | None = None
     data_dir: Path | None = None
+    _may_create: bool = False
 
     @property
     def private(self) -> bool:
@@ -43,9 +45,11 @@ class Server:
     def client(self) -> "tensorwire.Client":
         context = click.get_current_context()
         if self.address is None:
-            return context.with_resource(
-                tensorwire.local(backend=self.backend, data_dir=self.data_dir)
-            )
+            folder = self.data_dir
+            if self._folder_is_absent():  # This command does without it, and must not make it.
+                folder = None
+                os.environ.pop("TENSORWIRE_DATA_DIR", None)
+            return context.with_resource(tensorwire.local(backend=self.backend, data_dir=folder))
         for name in ("backend", "data_dir"):
             if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
                 flag = name.replace("_", "-")
@@ -76,20 +80,31 @@ class Server:
         with progress.bar(method, "B") as report:
             return self.call(method, name, *arguments, progress=report, **options)
 
-    def require_store(self) -> None:
-        if self.private and self.data_dir is None:
+    def require_store(self, *, create: bool = False) -> None:
+        """Only a command that stores a tensor may ``create`` the data folder."""
+        if not self.private:
+            return
+        if self.data_dir is None:
             raise CommandError(
                 "stored tensors need a place that outlasts this command; "
                 "pass --server ADDRESS or --data-dir FOLDER"
             )
+        self._may_create |= create
+        if self._folder_is_absent():
+            raise CommandError(f"{self.data_dir}: no such data folder")
+
+    def _folder_is_absent(self) -> bool:
+        return not (self.data_dir is None or self._may_create or self.data_dir.exists())
 
     def stored(self, name: str) -> StoredTensor:
         self.require_store()
-        listed: list[StoredTensor] = self.call("list_tensors")
-        for tensor in listed:
-            if tensor.name == name:
-                return tensor
-        raise CommandError(f"no stored tensor is named {quoted(name)}; see 'tensorwire list'")
+        try:
+            tensor: StoredTensor = self.call("stat", name)
+        except NotFoundError:
+            raise CommandError(
+                f"no stored tensor is named {quoted(name)}; see 'tensorwire list'"
+            ) from None
+        return tensor
 
     def values(self, tensor: Tensor) -> Array:
         """``tensor`` as an array here, which can be cut into blocks."""
@@ -125,7 +140,7 @@ def _flag(name: str, text: str, **settings: Any) -> Flag:
     return Flag(names, envvar=variable, help=text, **settings)
 
 
-_FILE = click.Path(path_type=Path)
+_FILE = UserPath(path_type=Path)
 
 _HEADING = "Server (each is also a variable, as in TENSORWIRE_SERVER)"
 _CHANNEL = (

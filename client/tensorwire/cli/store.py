@@ -52,11 +52,13 @@ def put(
     if_version: str | None,
 ) -> None:
     """Store INPUT under NAME, replacing what was there."""
-    server.require_store()
+    server.require_store(create=True)
     if server.private and persistent is False:
         raise CommandError("--no-persistent would lose the tensor when this command ends")
     tensor = inputs.load(server, source)
     if dtype is not None:
+        if isinstance(tensor, StoredTensor) and tensor.name == name and if_version is None:
+            if_version = tensor.version  # Or a write that comes during the cast would be lost.
         tensor = cast(f"the values of {source}", server.values(tensor), np.dtype(dtype))
     persistent = server.private or persistent
     _describe([server.transfer("put", name, tensor, persistent=persistent, if_version=if_version)])
@@ -70,7 +72,7 @@ def put(
 @server_flags
 def append(server: Server, inputs: Inputs, name: str, source: str, if_version: str | None) -> None:
     """Add INPUT's rows to the stored NAME, or create it."""
-    server.require_store()
+    server.require_store(create=True)
     rows = inputs.load(server, source)
     persistent = server.private or None  # A tensor in memory would end with a private server.
     _describe([server.transfer("append", name, rows, persistent=persistent, if_version=if_version)])

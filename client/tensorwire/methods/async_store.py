@@ -6,7 +6,7 @@ from tensorwire.arguments import Input, TensorLike, resolve
 from tensorwire.methods.async_calls import AsyncCalls
 from tensorwire.results import Array, StoredTensor
 from tensorwire.wire.replies import stored_tensor
-from tensorwire.wire.requests import Progress, Request
+from tensorwire.wire.requests import Progress, Request, check_progress
 from tensorwire.wire.schema import METHODS
 
 
@@ -118,6 +118,7 @@ class AsyncStore(AsyncCalls):
 
         ``progress`` is called with the bytes received and the bytes in all.
         """
+        check_progress("get", progress)
         fields = resolve("get", {"name": _name(name), "indices": Input(indices)})
         request = Request("get", METHODS["get"].request, {"header": fields}, stream_large=True)
         reply = await self._read(METHODS["get"], request, self._attempts("get", timeout), progress)

@@ -9,17 +9,17 @@ from typing import Any
 import grpc
 
 from tensorwire.arguments import resolve
-from tensorwire.channels import authorization
+from tensorwire.channels import addresses, authorization
 from tensorwire.errors import (
+    DeadlineExceededError,
     FailedPreconditionError,
-    InvalidArgumentError,
     Reason,
     ResourceExhaustedError,
     UnavailableError,
 )
 from tensorwire.methods.sync_ops import SyncOps
 from tensorwire.results import Array, ServerInfo
-from tensorwire.retries import Attempts, typed_error
+from tensorwire.retries import Attempts, check_timeout, typed_error
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Progress, Request, tensor_bytes
 from tensorwire.wire.schema import METHODS, Method
@@ -35,9 +35,8 @@ class SyncCalls(SyncOps):
     def __init__(
         self, address: str | Sequence[str], token: str | None, timeout: float | None
     ) -> None:
-        self._addresses = [address] if isinstance(address, str) else list(address)
-        if not self._addresses or not all(self._addresses):
-            raise InvalidArgumentError(f"address must name a server, got {address!r}")
+        self._addresses = addresses(address)
+        check_timeout("Client", timeout)
         self._metadata = authorization(token)
         self._timeout = timeout
         self._turns = itertools.count()
@@ -125,11 +124,14 @@ class SyncCalls(SyncOps):
             raise FailedPreconditionError(
                 f"{request.op}: a client does not survive fork; make one in each process"
             )
+        if attempts.time_left() == 0:
+            raise DeadlineExceededError(f"{request.op}: the deadline passed before it was sent")
         reply = Reply(method.response, progress)
+        request.begin()
         try:
             self._exchange(replica, method, request, reply, attempts.time_left())
         except grpc.RpcError as failure:
-            error = typed_error(failure, request.op, self._addresses[replica])
+            error = typed_error(failure, request.op, self._addresses[replica], attempts.time_left())
             if error.reason == Reason.UNAVAILABLE:
                 self._lost.add(replica)
             raise error from None

@@ -84,7 +84,7 @@ class Tally:
     """Counts the chunks of the declared streams, and refuses bytes that do not add up."""
 
     def __init__(self, declared: Mapping[int, Declared]) -> None:
-        self._declared = declared
+        self.declared = declared
         self._sent = dict.fromkeys(declared, 0)
         self.total = sum(tensor.nbytes for tensor in declared.values())
         self.received = 0
@@ -97,19 +97,19 @@ class Tally:
             raise malformed(f"a chunk must have 1 to {MAX_CHUNK_BYTES} bytes, got {size}")
         start = self._sent[stream_id]
         self._sent[stream_id] += size
-        if start + size > self._declared[stream_id].nbytes:
+        if start + size > self.declared[stream_id].nbytes:
             raise self._mismatch(stream_id)
         self.received += size
         return slice(start, start + size)
 
     def finish(self) -> None:
         """A cancelled stream looks like one that ended, so only the count of bytes can tell."""
-        for stream_id, tensor in self._declared.items():
+        for stream_id, tensor in self.declared.items():
             if self._sent[stream_id] < tensor.nbytes:
                 raise self._mismatch(stream_id)
 
     def _mismatch(self, stream_id: int) -> Exception:
-        tensor = self._declared[stream_id]
+        tensor = self.declared[stream_id]
         return malformed(
             f"stream {stream_id} must have {tensor.nbytes} bytes for {tensor.dtype} of shape "
             f"{tensor.shape}, got {self._sent[stream_id]}"

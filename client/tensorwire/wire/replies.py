@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
+from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import Array, StoredTensor
 from tensorwire.v1 import store_pb2
 from tensorwire.v1.tensor_pb2 import Tensor
@@ -13,23 +14,25 @@ from tensorwire.wire.requests import Progress
 
 
 class Reply:
-    """Collects the messages of one reply, and the tensors in them by the names of their fields."""
+    """Collects the messages of one reply, and the tensors in them by the names of their fields.
+
+    It passes over what a newer server may add: fields, their streams, and kinds of message.
+    """
 
     def __init__(self, kind: type[Message], progress: Progress | None = None) -> None:
         self.messages: list[Any] = []
         self.tensors: dict[str, Array] = {}
         self._kind = kind
+        self._has_chunks = "chunk" in kind.DESCRIPTOR.fields_by_name
         self._progress = progress
         self._assembler: chunks.Assembler | None = None
 
     def add(self, data: bytes) -> None:
-        if self._assembler is not None:
-            self._assembler.add(*(chunks.peek(data) or self._parse_chunk(data)))
+        if self._has_chunks and (chunk := chunks.peek(data)):
+            self._add_chunk(*chunk)
         else:
-            self.messages.append(self._kind.FromString(data))
-            if streamed := self._read_tensors(self.messages[-1]):
-                self._assembler = chunks.Assembler(streamed)
-        if self._progress is not None:
+            self._add_message(self._kind.FromString(data))
+        if self._progress is not None and self.tensors:
             total = sum(array.nbytes for array in self.tensors.values())
             due = self._assembler.total - self._assembler.received if self._assembler else 0
             self._progress(total - due, total)
@@ -38,15 +41,28 @@ class Reply:
         if self._assembler is not None:
             self._assembler.finish()
 
-    def _parse_chunk(self, data: bytes) -> tuple[int, bytes]:
-        message: Any = self._kind.FromString(data)
-        return message.chunk.stream_id, message.chunk.data
+    def _add_message(self, message: Any) -> None:
+        if self._has_chunks and message.HasField("chunk"):
+            self._add_chunk(message.chunk.stream_id, message.chunk.data)
+        elif not self._has_chunks or message.WhichOneof("part"):
+            self.messages.append(message)
+            if streamed := self._read_tensors(message):
+                self._assembler = chunks.Assembler(streamed)
+
+    def _add_chunk(self, stream_id: int, data: bytes | memoryview) -> None:
+        if self._assembler is not None and stream_id in self._assembler.declared:
+            self._assembler.add(stream_id, data)
 
     def _read_tensors(self, message: Message) -> dict[int, Array]:
         """Gives those that are still to be filled, by stream id."""
         streamed = {}
         for field, value in message.ListFields():
             if isinstance(value, Tensor):
+                if value.dtype not in tensors.DTYPES:
+                    raise FailedPreconditionError(
+                        f"the server's {field.name} has the data type {value.dtype}, which this "
+                        "client does not know; upgrade the package tensorwire"
+                    )
                 spec = tensors.read_spec(field.name, value)
                 if value.stream_id:
                     self.tensors[field.name] = streamed[value.stream_id] = np.empty(*spec)
@@ -58,5 +74,6 @@ class Reply:
 
 
 def stored_tensor(message: store_pb2.StoredTensor) -> StoredTensor:
-    shape, dtype = tuple(message.shape), tensors.DTYPES[message.dtype]
+    """A type that only a newer server knows is ``void``. Its name still works as an argument."""
+    shape, dtype = tuple(message.shape), tensors.DTYPES.get(message.dtype, np.dtype(np.void))
     return StoredTensor(message.name, shape, dtype, message.persistent, message.version)

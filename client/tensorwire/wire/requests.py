@@ -38,6 +38,13 @@ def tensor_bytes(fields: Fields) -> int:
     return total
 
 
+def check_progress(op: str, progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise InvalidArgumentError(
+            f"{op}: progress must be a function of (done, total), got {progress!r:.200}"
+        )
+
+
 class Request:
     """A serialised request. With ``stream_large``, its arrays follow as chunks if they are large.
 
@@ -54,6 +61,7 @@ class Request:
         progress: Progress | None = None,
     ) -> None:
         self.op = op
+        check_progress(op, progress)
         self._progress = progress
         self._total = tensor_bytes(fields)
         self._streamed = stream_large and self._total > tensors.INLINE_BYTES
@@ -62,17 +70,21 @@ class Request:
         self._fill(message, fields)
         self.header = message.SerializeToString()
 
+    def begin(self) -> None:
+        """Reports the bytes that go with the header. Call it before sending that."""
+        self._report(sum(array.nbytes for array in self.arrays))
+
     def chunks(self) -> Iterator[bytes]:
         """The messages after the header."""
         unsent = sum(array.nbytes for array in self.arrays)
-        self.report(unsent)
         for stream_id, array in enumerate(self.arrays, 1):
             for message, size in chunks.encode(stream_id, array):
-                yield message
                 unsent -= size
-                self.report(unsent)
+                self._report(unsent)
+                yield message
 
-    def report(self, unsent: int) -> None:
+    def _report(self, unsent: int) -> None:
+        """Bytes are reported before they go, so a callback that raises leaves the request short."""
         if self._progress is not None:
             self._progress(self._total - unsent, self._total)
 
@@ -108,6 +120,8 @@ class Request:
         if repeated and value in ((), []):  # On the wire it would mean "unset".
             raise self._refusal(name, "a list of at least one integer, or None", value)
         try:
+            if _misread(field, value):
+                raise TypeError
             repeated(value) if repeated else setattr(message, name, value)
         except (TypeError, ValueError, OverflowError):
             kind = "a list of integers" if repeated else _KINDS[field.type]
@@ -115,3 +129,10 @@ class Request:
 
     def _refusal(self, name: str, rule: str, value: Any) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self.op}: {name} must be {rule}, got {value!r:.200}")
+
+
+def _misread(field: Any, value: Any) -> bool:
+    """Protobuf takes True for 1, 2 for True, and a set or a dict for a list in some order."""
+    if field.type == FieldDescriptor.TYPE_BOOL:
+        return value not in (False, True)
+    return isinstance(value, bool | set | frozenset | dict)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from tensorwire.paths import user_address
 from tensorwire_server.settings import StartupError
 
 
@@ -21,7 +22,7 @@ class Address:
     @classmethod
     def parse(cls, flag: str, text: str, *, allow_unix: bool = True) -> Self:
         if allow_unix and text.startswith("unix:"):
-            return cls(text.removeprefix("unix:").removeprefix("//"), None)
+            return cls(user_address(text).removeprefix("unix:").removeprefix("//"), None)
         try:
             parts = urlsplit(f"//{text}")
             if parts.hostname and parts.port is not None and parts.netloc == text:

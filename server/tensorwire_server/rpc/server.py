@@ -47,8 +47,9 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", MAX_CHUNK_BYTES),
         ("grpc.http2.max_frame_size", MAX_CHUNK_BYTES),
-        # Notice a client that vanishes during a long call, and let clients do the same.
+        # Notice a client that vanishes, in a call or between calls, and let clients do the same.
         ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ]
