@@ -113,6 +113,20 @@ def test_products_of_long_rows_are_summed_in_blocks(cuda_ops, metric):
     check(cuda_ops, x, np.concatenate([x, -x, 0 * x]), metric)
 
 
+@pytest.mark.parametrize("metric", PRODUCT_METRICS, ids=name)
+@pytest.mark.usefixtures("by_products", "small_pieces")
+def test_products_of_rows_with_themselves_are_symmetric(cuda_ops, rng, metric):
+    x = rng.standard_normal((2, 45, 9)).astype(np.float16)
+    x[1, 3, 4] = np.nan
+    y = x.astype(np.float32)
+    found = cuda_ops.cdist(x, y, **metric)
+    np.testing.assert_array_equal(found, found.swapaxes(1, 2))
+    assert metric == {"metric": "neg_dot"} or not np.diagonal(found[0]).any()
+    check(cuda_ops, x, y, metric)
+    y[-1, -1, -1] += 1
+    check(cuda_ops, x, y, metric)
+
+
 @pytest.mark.usefixtures("by_products")
 def test_only_doubtful_entries_are_redone(rng, monkeypatch):
     """Centring spares data far from the origin, and direct sums spare tight clusters."""

@@ -153,6 +153,65 @@ def test_non_finite_values_reach_their_own_pairs_only(ops, rng, measure, value):
     check(ops, x[1:2], y[:5], measure)
 
 
+@each(METRICS)
+@wide_floats_if_slow
+def test_rows_against_themselves_are_symmetric(ops, rng, measure, dtype):
+    x = (rng.standard_normal((2, 37, 19)) + rng.standard_normal(19)).astype(dtype)
+    x[0, 5], x[1, 7, 3] = x[0, 30], np.nan
+    got = ops.cdist(x, x.copy(), **measure)
+    assert_array_equal(got, got.swapaxes(1, 2))
+    if measure != {"metric": "neg_dot"}:
+        assert not np.diagonal(got[0]).any()
+        assert got[0, 5, 30] == 0
+
+
+@each([{"p": 1}, {"p": 2}, {"metric": "cosine"}, {"metric": "neg_dot"}])
+def test_symmetry_holds_across_tiles(cpu_ops, rng, measure):
+    """The last tiles have one row, for which another kernel would be faster."""
+    x = rng.standard_normal((385, 100))
+    got = cpu_ops.cdist(x, x.copy(), **measure)
+    assert_array_equal(got, got.T)
+    y = x.copy()
+    y[-1] = x[0]  # Nearly the same rows must not be taken for the same.
+    assert_allclose(cpu_ops.cdist(x, y, **measure)[-1, :-1], got[-1, :-1], atol=1e-11)
+    assert_allclose(cpu_ops.cdist(x, y, **measure)[:, -1], got[:, 0], atol=1e-11)
+
+
+def test_stored_rows_against_themselves_are_symmetric(client, rng):
+    x = rng.standard_normal((300, 40), np.float32)
+    stored = client.put("symmetric", x)
+    for pair in [(stored, stored), (x, stored)]:
+        got = client.cdist(*pair, metric="cosine")
+        assert_array_equal(got, got.T)
+        assert not np.diagonal(got).any()
+
+
+@both_floats
+@pytest.mark.parametrize("features", [2, 67])
+def test_small_cosine_distances_are_as_accurate_as_a_search(ops, rng, dtype, features):
+    row = rng.standard_normal(features)
+    x = (row + rng.standard_normal((20, features)) * np.logspace(-8, -2, 20)[:, None]).astype(dtype)
+    for scale in map(dtype, (1, np.finfo(dtype).max / 1e3, np.finfo(dtype).tiny * 1e9)):
+        for some in (x * scale, x[:1] * scale):
+            expected = reference.cdist(some, x, metric="cosine").astype(float)
+            got = ops.cdist(some, x, metric="cosine")
+            assert_allclose(got, expected, rtol=np.finfo(dtype).eps, atol=2e-15)
+
+
+def test_cosine_distances_that_float32_sums_get_wrong(ops):
+    x, y = np.float32([[[1, 1], [1, 0]], [[1, 1], [1, 1e-4]]])
+    assert_allclose(np.diagonal(ops.cdist(x, y, metric="cosine")), [0, 5e-9], rtol=1e-6)
+
+
+@both_floats
+def test_an_inner_product_may_overflow_on_the_way(ops, dtype):
+    huge = 2.0 ** (np.finfo(dtype).maxexp - 1)
+    x, y = np.array([[[huge, huge, huge]], [[4, -4, 1]]], dtype)
+    for copies in (1, 20):
+        got = ops.cdist(x.repeat(copies, 0), np.tile([*y, *-2 * y], (copies, 1)), metric="neg_dot")
+        assert_array_equal(got, np.tile([-huge, np.inf], (copies, copies)))
+
+
 def test_cosine_against_a_zero_vector_is_one(ops):
     rows = np.array([[0, 0], [3, 4], [-3, -4]], np.float32)
     assert_allclose(

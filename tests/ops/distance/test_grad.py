@@ -108,6 +108,63 @@ def test_huge_and_tiny_rows(ops, rng, measure, scale, weight):
     check(ops, x * np.float32(scale), y * np.float32(scale), grad * np.float32(weight), measure)
 
 
+def check_every_entry(ops, x, y, grad, measure):
+    """Each entry to within its own size, where `check` goes by the largest."""
+    got, info = ops.cdist_grad(x, y, grad, **measure), np.finfo(x.dtype)
+    with np.errstate(all="ignore"):
+        expected = [wide.astype(x.dtype) for wide in reference.cdist_grad(x, y, grad, **measure)]
+    for pair in zip(got, expected, strict=True):
+        assert_allclose(*pair, rtol=20 * TOLERANCE[x.dtype], atol=info.tiny)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "row", "p", "weight", "expected"),
+    [
+        (np.float32, [1000, 1e-36], 0.5, 1, [1, 10**19.5]),
+        (np.float32, [1e10, 1e-36], 1.5, 1, [1, 1e-23]),
+        (np.float32, [1, 1e-10], 6, 1e30, [1e30, 1e-20]),
+        (np.float32, [3e38, 3e38], 2, 1, [0.5**0.5] * 2),
+        (np.float32, [1, 1], 1 / 130, 2.0**-100, [2.0**29] * 2),
+        (np.float64, [1e100, 1e-300], 0.5, 1, [1, 1e200]),
+        (np.float64, [1e100, 1e-300], 1.5, 1, [1, 1e-200]),
+        (np.float64, [1, 1e-100], 6, 1e300, [1e300, 1e-200]),
+        (np.float64, [1.7e308, 1.7e308], 2, 1, [0.5**0.5] * 2),
+    ],
+)
+def test_slopes_whose_steps_leave_the_range(ops, dtype, row, p, weight, expected):
+    x = np.array([row], dtype)
+    dx, dy = ops.cdist_grad(x, 0 * x, np.array([[weight]], dtype), p=p)
+    assert_allclose([dx[0], -dy[0]], [expected] * 2, rtol=TOLERANCE[x.dtype])
+
+
+@each(METRICS[1:])
+@both_floats
+def test_any_magnitudes(ops, rng, measure, dtype):
+    """A pair to each matrix, so that no sum hides a term."""
+    info = np.finfo(dtype)
+
+    def draw(*shape):
+        exponents = rng.uniform(info.minexp, info.maxexp - 0.01, shape)
+        return (rng.choice([-1, 1], shape) * 2.0**exponents).astype(dtype)
+
+    x, y, grad = draw(60, 1, 3), draw(60, 1, 3), draw(60, 1, 1)
+    y[:20] = 0
+    x[20:24, 0, 0], y[20:24, 0, 0] = info.max, -info.max
+    if measure == {"metric": "cosine"}:  # Its error is a share of grad over the row's length.
+        x, y = ((draw(60, 1, 1) / 2 * rng.uniform(-2, 2, x.shape)).astype(dtype) for _ in "xy")
+    if measure == {"p": np.inf}:  # Differences that round to one number are tied.
+        y[...] = 0
+    check_every_entry(ops, x, y, grad, measure)
+
+
+@each([{"p": 1}, {"p": 2}, {"metric": "sqeuclidean"}, {"metric": "neg_dot"}])
+@both_floats
+def test_a_sum_may_overflow_on_the_way(ops, measure, dtype):
+    x, y = np.array([[[0.5]], [[0.5]]], dtype), np.full((5, 1), 0.25, dtype)
+    grad = np.finfo(dtype).max * np.array([[[1, 1, 1, -1, -1]], [[-1, -1, 0, 1, 1]]], dtype)
+    check_every_entry(ops, x, y, grad * dtype(0.75), measure)
+
+
 @each([{"p": 1.7}, {"p": 2}, {"metric": "sqeuclidean"}])
 def test_far_from_the_origin(ops, rng, measure):
     x, y, grad = operands(rng, (12, 20), (13, 20))

@@ -90,6 +90,21 @@ def test_scratch_is_within_the_plan(cpu_ops, rng, measure, dtype, x_shape, y_sha
     assert traced.scratch < 128 << 20
 
 
+@both_floats
+def test_a_wider_type_claims_its_own_scratch(cpu_ops, rng, dtype):
+    x, y, grad = operands(rng, (2, 40), (8000, 40), dtype)
+    x[0, 0] = np.finfo(dtype).tiny
+    traced = Traced(cpu_ops.backend)
+    traced.cdist_grad(x, y, grad)
+    assert traced.reserved > 8 * y.size
+
+
+def test_a_small_call_plans_little_scratch():
+    x, grad = (Operand(shape, np.dtype("f4")) for shape in [(16, 8), (16, 16)])
+    for op, fields in [("cdist", {"x": x, "y": x}), ("cdist_grad", {"x": x, "y": x, "grad": grad})]:
+        assert registry.plan(op, fields).scratch_on(Backend("numpy", 1)) < 1 << 18
+
+
 @pytest.mark.parametrize("threads", [1, 2, 64])
 @pytest.mark.parametrize(
     ("x_shape", "y_shape"), [((64, 64, 16384),) * 2, ((20480, 128), (2048, 128)), ((40960, 3),) * 2]

@@ -77,3 +77,37 @@ __global__ void __launch_bounds__(THREADS, 2)
         }
     }
 }
+
+// Sets `differ` unless x and y hold the same numbers. A NaN equals a NaN here.
+__global__ void __launch_bounds__(THREADS)
+    flag_difference(const void* x, int x_type, const void* y, int y_type, i64 count, int* differ) {
+    for (i64 at = 4 * grid_thread(); at < count; at += 4 * grid_threads()) {
+        const Four a = load_four(x, x_type, at, count - at), b = load_four(y, y_type, at, count - at);
+        for (int i = 0; i < 4; ++i)
+            if (a[i] != b[i] && !(isnan(a[i]) && isnan(b[i]))) return void(atomicOr(differ, 1));
+    }
+}
+
+// Unless `differ` is set, copies what is above the diagonal of each square matrix to below it. A
+// block moves WARP x WARP squares through shared memory, so that reads and writes are coalesced.
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+    mirror(T* out, i64 matrices, i64 size, const int* differ) {
+    if (*differ) return;
+    __shared__ T square[WARP][WARP + 1];
+    const i64 across = (size + WARP - 1) / WARP;
+    const int lane = lane_index();
+    for (i64 number = blockIdx.x; number < matrices * across * across; number += gridDim.x) {
+        const i64 top = number / across % across * WARP, left = number % across * WARP;
+        if (left > top) continue;
+        T* matrix = out + number / across / across * size * size;
+        __syncthreads();
+        for (int i = warp_index(); i < WARP; i += THREADS / WARP)
+            if (left + i < top + lane && top + lane < size)
+                square[i][lane] = matrix[(left + i) * size + top + lane];
+        __syncthreads();
+        for (int i = warp_index(); i < WARP; i += THREADS / WARP)
+            if (left + lane < top + i && top + i < size)
+                matrix[(top + i) * size + left + lane] = square[lane][i];
+    }
+}

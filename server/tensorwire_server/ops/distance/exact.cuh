@@ -1,5 +1,5 @@
 // Float64 arithmetic on single rows of any wire type. A team of TEAM neighbouring lanes works on a
-// row, and lane i takes every TEAMth run of four features. So only the number of features decides
+// row, and lane i takes every TEAMth group of four features. So only the number of features decides
 // the order of a sum.
 
 DEVICE int team_lane() { return threadIdx.x % TEAM; }
@@ -129,6 +129,14 @@ DEVICE double exact_norm(Row a, Row b, double p) {
     }));
 }
 
+// Scaled, where the plain sum overflows although the rows are finite.
+DEVICE double exact_product(Row a, Row b) {
+    const double plain = fold<Product>(a, b);
+    if (isfinite(plain)) return plain;
+    const double scaled = scaled_product(a, PRODUCT_SCALE, b, PRODUCT_SCALE);
+    return isfinite(scaled) ? scaled / PRODUCT_SCALE / PRODUCT_SCALE : plain;
+}
+
 // The distance to within about `features` roundings of float64, at any scale.
 DEVICE double exact_distance(Row a, Row b, int metric, double p) {
     switch (metric) {
@@ -137,7 +145,7 @@ DEVICE double exact_distance(Row a, Row b, int metric, double p) {
         case SQEUCLIDEAN: return fold<Square>(a, b);
         case CHEBYSHEV: return fold<Largest>(a, b);
         case COSINE: return exact_cosine(a, b);
-        case NEG_DOT: return 0 - fold<Product>(a, b);
+        case NEG_DOT: return 0 - exact_product(a, b);
         default: return exact_norm(a, b, p);
     }
 }

@@ -2,15 +2,15 @@
 // is symmetric, so the other side is the same sum with the roles swapped.
 
 // What a pair's term needs, beside the two coordinates.
-template <typename T> struct Link {
+template <typename T> struct PairFactors {
     T weight, scale;
 };
 
-// A slope has `link`, which runs once for each pair, and `add`, for each of its coordinates.
+// A slope has `factors`, which runs once for each pair, and `add`, for each of its coordinates.
 struct UsesNoDistance {
     static constexpr bool LONG = false;
     template <typename T>
-    static DEVICE Link<T> link(T weight, const T* distance) {
+    static DEVICE PairFactors<T> factors(T weight, const T* distance) {
         return {weight, 0};
     }
 };
@@ -18,7 +18,7 @@ struct UsesNoDistance {
 struct UsesDistance {
     static constexpr bool LONG = true;
     // A pair at distance 0 adds nothing, and one at NaN spoils its whole row.
-    template <typename T> static DEVICE Link<T> link(T weight, const T* distance) {
+    template <typename T> static DEVICE PairFactors<T> factors(T weight, const T* distance) {
         if (*distance == 0) return {0, 1};
         return {isnan(*distance) ? *distance : weight, *distance};
     }
@@ -31,44 +31,45 @@ struct LinearSlope {
     static constexpr bool LONG = false;
     // Weight over distance might leave the range, but a gap over its distance is at most 1. The few
     // distances with no normal reciprocal hand a power of two to the weight.
-    template <typename T> static DEVICE Link<T> link(T weight, const T* distance) {
+    template <typename T> static DEVICE PairFactors<T> factors(T weight, const T* distance) {
         if (!distance) return {weight, 2};
-        const Link<T> pair = UsesDistance::link(weight, distance);
+        const PairFactors<T> pair = UsesDistance::factors(weight, distance);
         constexpr T LEAST = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
         const T shift = pair.scale < LEAST ? T(0x1p52) : pair.scale > 1 / LEAST ? T(0.25) : T(1);
         return {pair.weight * shift, 1 / (pair.scale * shift)};
     }
-    template <typename T> static DEVICE T add(T sum, T own, T other, Link<T> pair, T p) {
+    template <typename T> static DEVICE T add(T sum, T own, T other, PairFactors<T> pair, T p) {
         return fma((own - other) * pair.scale, pair.weight, sum);
     }
 };
 
 // p = 1.
 struct SignSlope : UsesNoDistance {
-    template <typename T> static DEVICE T add(T sum, T own, T other, Link<T> pair, T p) {
+    template <typename T> static DEVICE T add(T sum, T own, T other, PairFactors<T> pair, T p) {
         return own - other == 0 ? sum : fma(sign(own - other), pair.weight, sum);
     }
 };
 
 // p = infinity.
 struct TiedSlope : UsesDistance {
-    template <typename T> static DEVICE T add(T sum, T own, T other, Link<T> pair, T p) {
+    template <typename T> static DEVICE T add(T sum, T own, T other, PairFactors<T> pair, T p) {
         const T gap = own - other;
         return fma(fabs(gap) == pair.scale ? copysign(T(1), gap) : T(0), pair.weight, sum);
     }
 };
 
 struct PowerSlope : UsesDistance {
-    template <typename T> static DEVICE T add(T sum, T own, T other, Link<T> pair, T p) {
+    template <typename T> static DEVICE T add(T sum, T own, T other, PairFactors<T> pair, T p) {
         const T gap = own - other, share = Min{}(fabs(gap) / pair.scale, T(1));
-        const T size = p == 1 ? T(1) : power(share, p - 1);  // p may have been rounded to 1.
-        return gap == 0 && p <= 1 ? sum : fma(copysign(size, gap), pair.weight, sum);
+        // Half of the power goes to the weight, which may bring back a slope that would underflow.
+        const T root = p == 1 ? T(1) : power(share, (p - 1) / 2);  // p may have been rounded to 1.
+        return gap == 0 && p <= 1 ? sum : fma(copysign(root, gap), root * pair.weight, sum);
     }
 };
 
 // neg_dot, and cosine by its rows at length 1.
 struct ProductSlope : UsesNoDistance {
-    template <typename T> static DEVICE T add(T sum, T own, T other, Link<T> pair, T p) {
+    template <typename T> static DEVICE T add(T sum, T own, T other, PairFactors<T> pair, T p) {
         return fma(-other, pair.weight, sum);
     }
 };
@@ -84,15 +85,15 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Slope>)
                int own_step, int other_step, int run, T* out) {
     constexpr int N = PACK<T>;
     __shared__ Staged<T, SLOPE_ROWS, WARP> others;
-    __shared__ Link<T> links[SLOPE_ROWS][TILE_ROWS];
-    const u32 bands = (own_count + TILE_ROWS - 1) / TILE_ROWS;
-    const int band = blockIdx.x % bands * TILE_ROWS, warp_row = warp_index() * WARP_ROWS;
-    const i64 matrix = blockIdx.x / bands % matrices;
-    const i64 first_feature = i64(blockIdx.x / bands / matrices) * WARP * N;
+    __shared__ PairFactors<T> of_pairs[SLOPE_ROWS][TILE_ROWS];
+    const u32 row_tiles = (own_count + TILE_ROWS - 1) / TILE_ROWS;
+    const int top = blockIdx.x % row_tiles * TILE_ROWS, warp_row = warp_index() * WARP_ROWS;
+    const i64 matrix = blockIdx.x / row_tiles % matrices;
+    const i64 first_feature = i64(blockIdx.x / row_tiles / matrices) * WARP * N;
     // This thread's first element, and how far the matrix goes on from there.
     const i64 start =
-        (matrix * own_count + band + warp_row) * features + first_feature + lane_index();
-    const int rows = own_count - band - warp_row;
+        (matrix * own_count + top + warp_row) * features + first_feature + lane_index();
+    const int rows = own_count - top - warp_row;
     const int depth = min(features - first_feature, i64(WARP * N)) - lane_index();
     const auto each_element = [&](auto visit) {
 #pragma unroll
@@ -114,11 +115,11 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Slope>)
 #pragma unroll 1
         for (int at = threadIdx.x; at < SLOPE_ROWS * TILE_ROWS; at += THREADS) {
             const int i = at / SLOPE_ROWS, j = at % SLOPE_ROWS;
-            const i64 pair = matrix * own_count * other_count + i64(band + i) * own_step +
+            const i64 pair = matrix * own_count * other_count + i64(top + i) * own_step +
                              i64(first + j) * other_step;
             const T* distance = distances ? distances + pair : nullptr;
-            const bool exists = band + i < own_count && j < count;
-            links[j][i] = exists ? Slope::link(weights[pair], distance) : Link<T>{0, 1};
+            const bool exists = top + i < own_count && j < count;
+            of_pairs[j][i] = exists ? Slope::factors(weights[pair], distance) : PairFactors<T>{0, 1};
         }
         __syncthreads();
         if (rows <= 0 || depth <= 0) continue;
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Slope>)
             const T* theirs = reinterpret_cast<const T*>(others.packs[j]) + lane_index();
 #pragma unroll
             for (int r = 0; r < WARP_ROWS; ++r) {
-                const Link<T> pair = links[j][warp_row + r];
+                const PairFactors<T> pair = of_pairs[j][warp_row + r];
 #pragma unroll
                 for (int i = 0; i < N; ++i)
                     sums[r][i] = Slope::add(sums[r][i], mine[r][i], theirs[i * WARP], pair, p);

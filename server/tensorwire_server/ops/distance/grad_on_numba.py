@@ -15,9 +15,9 @@ from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.micro import get, put
 from tensorwire_server.ops.distance.tile_on_numba import fill_tile, step_for
 
-# The rows of x and of y that are summed in one run. A register's worth of features from that many
+# The rows of x and of y that are summed in one block. A register's worth of features from that many
 # rows of y, with their sums, stays in L1, and the weights of so many pairs stay in L2.
-_RUN_X, _RUN_Y = 128, 256
+_BLOCK_X, _BLOCK_Y = 128, 256
 
 
 @overrides(grad_on_numpy.add_slopes)
@@ -74,46 +74,46 @@ def _add_slopes(
     """Each lane is one feature. dy is empty if it is not wanted."""
     matrices, height, features = x.shape
     width, n, both = y.shape[1], simd.lanes(x), dy.size > 0
-    # A register of features from each of a run of rows of y, and beside it that row's sum.
-    buffer = np.empty((2 * min(width, _RUN_Y) + 1) * n, x.dtype)
-    strip = buffer[simd.until_aligned(buffer, 0) :]
+    # A register of features from each of a block of rows of y, and beside it that row's sum.
+    buffer = np.empty((2 * min(width, _BLOCK_Y) + 1) * n, x.dtype)
+    packed = buffer[simd.until_aligned(buffer, 0) :]
     for matrix in range(matrices):
-        for left in range(0, width, _RUN_Y):
-            columns, corner = min(_RUN_Y, width - left), (matrix * width + left) * features
-            for top in range(matrix * height, (matrix + 1) * height, _RUN_X):
-                end = min(top + _RUN_X, (matrix + 1) * height)
+        for left in range(0, width, _BLOCK_Y):
+            columns, corner = min(_BLOCK_Y, width - left), (matrix * width + left) * features
+            for top in range(matrix * height, (matrix + 1) * height, _BLOCK_X):
+                end = min(top + _BLOCK_X, (matrix + 1) * height)
                 fours = end - (end - top) % 4
                 for k in range(0, features, n):
                     for j in range(columns):
                         simd.store(
-                            strip, 2 * j * n, get(y, corner + j * features + k, features - k)
+                            packed, 2 * j * n, get(y, corner + j * features + k, features - k)
                         )
-                        simd.store(strip, (2 * j + 1) * n, simd.zeros(x))
-                    run = k, left, columns, both
+                        simd.store(packed, (2 * j + 1) * n, simd.zeros(x))
+                    block = k, left, columns, both
                     for i in range(top, fours, 4):
-                        _sweep(step, p, x, dx, strip, weights, distances, run, i, 4)
+                        _add_rows(step, p, x, dx, packed, weights, distances, block, i, 4)
                     for i in range(fours, end):
-                        _sweep(step, p, x, dx, strip, weights, distances, run, i, 1)
+                        _add_rows(step, p, x, dx, packed, weights, distances, block, i, 1)
                     for j in range(columns if both else 0):
-                        total = simd.load(strip, (2 * j + 1) * n)
+                        total = simd.load(packed, (2 * j + 1) * n)
                         _add(dy, corner + j * features + k, features - k, -total)
 
 
 @inline
-def _sweep(
+def _add_rows(
     step: Any,
     p: float,
     x: Array,
     dx: Array,
-    strip: Array,
+    packed: Array,
     weights: Array,
     distances: Array,
-    run: Any,
+    block: Any,
     i: int,
     rows: int,
 ) -> None:
-    """One row of x, or four, and their sums stay in registers while the strip goes by."""
-    (k, left, columns, both), features, width = run, x.shape[2], weights.shape[2]
+    """One row of x, or four, and their sums stay in registers while the packed rows of y go by."""
+    (k, left, columns, both), features, width = block, x.shape[2], weights.shape[2]
     at, count, n = i * features + k, features - k, simd.lanes(x)
     x0 = x1 = x2 = x3 = get(x, at, count)
     if rows == 4:
@@ -122,14 +122,14 @@ def _sweep(
     s0 = s1 = s2 = s3 = simd.zeros(x)
     for j in range(columns):
         pair = i * width + left + j
-        y, total = simd.load(strip, 2 * j * n), simd.load(strip, (2 * j + 1) * n)
+        y, total = simd.load(packed, 2 * j * n), simd.load(packed, (2 * j + 1) * n)
         s0, total = _term(step, p, x0 - y, weights, distances, pair, s0, total)
         if rows == 4:
             s1, total = _term(step, p, x1 - y, weights, distances, pair + width, s1, total)
             s2, total = _term(step, p, x2 - y, weights, distances, pair + 2 * width, s2, total)
             s3, total = _term(step, p, x3 - y, weights, distances, pair + 3 * width, s3, total)
         if both:
-            simd.store(strip, (2 * j + 1) * n, total)
+            simd.store(packed, (2 * j + 1) * n, total)
         simd.barrier()
     _add(dx, at, count, s0)
     if rows == 4:

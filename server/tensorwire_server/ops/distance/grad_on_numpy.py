@@ -67,8 +67,7 @@ def add_slopes(
         weights[np.isnan(distances)] = np.nan
         distances[distances == 0] = 1
     for tile, difference in differences(ctx, x, y):
-        terms = _slopes(metric, difference, distances[tile][..., None])
-        terms *= weights[tile][..., None]
+        terms = _terms(metric, difference, distances[tile][..., None], weights[tile][..., None])
         if metric.p <= 1:
             terms[difference == 0] = 0
         if dx is not None:
@@ -77,7 +76,7 @@ def add_slopes(
             rows_of(dy, tile, 1)[...] -= terms.sum(1, np.float64)
 
 
-def _slopes(metric: Metric, difference: Array, distance: Array) -> Array:
+def _terms(metric: Metric, difference: Array, distance: Array, weight: Array) -> Array:
     p = metric.p
     slopes: Array
     if metric.name == "sqeuclidean":
@@ -90,5 +89,8 @@ def _slopes(metric: Metric, difference: Array, distance: Array) -> Array:
         slopes = np.sign(difference) * (np.abs(difference) == distance)
     else:
         share = np.minimum(np.abs(difference) / distance, 1)
-        slopes = np.copysign(share ** share.dtype.type(p - 1), difference)
+        # Half of the power goes to the weight, which may bring back a slope that would underflow.
+        root = share ** share.dtype.type((p - 1) / 2)
+        slopes, weight = np.copysign(root, difference), root * weight
+    slopes *= weight
     return slopes

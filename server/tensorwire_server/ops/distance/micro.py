@@ -1,10 +1,10 @@
 """The Numba kernels that measure distances. They take their metric as a `Step`.
 
 x is (B, P, M) and y is (B, R, M). ``out`` is flat, and its row ``b P + i`` starts at that multiple
-of ``stride``. A total below ``least``, or an infinite one if ``least`` is positive, may have left
-the float range on the way. Its entry is set to DOUBTFUL, and the kernel returns True.
+of ``stride``. They return True if `Step.check` asks for some entry to be measured again.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,16 @@ import numpy as np
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.distance.steps import Largest, Power
-from tensorwire_server.ops.distance.tile_on_numpy import SUM_BLOCK
+from tensorwire_server.ops.distance.steps import Largest, Power, doubtful_product
+from tensorwire_server.ops.distance.tile_on_numpy import PRODUCT_SCALE, SUM_BLOCK
 
-# No p-norm is negative.
-DOUBTFUL = -1
 # The register tile is 4 rows of x by 2 registers of rows of y. Eight totals keep two multiply-add
 # units of latency 4 busy, and leave room for the operands in 16 registers. Six rows suit products,
 # but slow p = 1 by a third.
 TILE_ROWS, TILE_REGISTERS = 4, 2
-# The packed rows of y are read once for every TILE_ROWS rows of x, so they should stay in L2.
-_PANEL_BYTES = 192 << 10
+# A panel is a register tile's rows of y, packed feature by feature.
+# The panels are read once for every TILE_ROWS rows of x, so they should stay in L2.
+_PANELS_BYTES = 192 << 10
 
 _transpose_4x4 = simd.shuffler(lambda _: np.arange(16).reshape(4, 4).T.ravel().tolist())
 
@@ -40,16 +39,6 @@ def put(array: Array, at: int, count: int, values: Any) -> None:
         simd.store(array, at, values)
     else:
         simd.store_first(array, at, count, values)
-
-
-@inline
-def _finish(step: Any, total: Any, p: float, least: float) -> tuple[Any, bool]:
-    result = step.finish(total, p)
-    if least > 0:
-        doubtful = (total < least) | (total == np.inf)
-        if simd.any_lane(doubtful):
-            return simd.select(doubtful, DOUBTFUL, result), True
-    return result, False
 
 
 @jit
@@ -82,7 +71,7 @@ def across_rows(
     """Each lane is one pair, so short rows fill the registers as well as long ones."""
     matrices, height, features = x.shape
     width, n = y.shape[1], simd.lanes(x, TILE_REGISTERS)
-    span = n * max(min(_PANEL_BYTES // (n * features * x.itemsize), -(-width // n)), 1)
+    span = n * max(min(_PANELS_BYTES // (n * features * x.itemsize), -(-width // n)), 1)
     panels = np.empty(span * features + n, x.dtype)
     origin = simd.until_aligned(panels, 0)
     doubt = False
@@ -130,8 +119,8 @@ def _register_tile(step: Any, p: float, x: Array, rows: Any, panels: Array, pane
 
 
 @inline
-def _write(step: Any, total: Any, p: float, least: float, out: Array, at: int, count: int) -> bool:
-    result, doubtful = _finish(step, total, p, least)
+def _write(step: Any, total: Any, p: float, least: float, out: Array, at: int, count: int) -> Any:
+    result, doubtful = step.check(total, step.finish(total, p), least)
     put(out, at, count, result)
     return doubtful
 
@@ -154,7 +143,7 @@ def pair_total(step: Any, p: float, x: Array, i: int, y: Array, j: int, scale: A
             block = step.add(block, a, b, p)
             k += n
         total = step.merge(total, block)
-    return step.fold(total)
+    return step.merge_lanes(total)
 
 
 @jit
@@ -170,7 +159,7 @@ def along_rows(
                 i = matrix * height + (outer if height > width else inner)
                 j = inner if height > width else outer
                 total = pair_total(step, p, x, i, y, matrix * width + j, None)
-                result, doubtful = _finish(step, total, p, least)
+                result, doubtful = step.check(total, step.finish(total, p), least)
                 out[i * stride + j] = simd.lane(result, 0)
                 doubt |= doubtful
     return doubt
@@ -193,3 +182,42 @@ def rescale_doubtful(
                     if 0 < simd.lane(norm, 0) < np.inf:
                         norm *= power.finish(pair_total(power, p, x, i, y, j, norm), p)
                     out[i * stride + column] = simd.lane(norm, 0)
+
+
+@inline
+def _wide_products(x: Array, i: int, y: Array, j: int, scale: float) -> tuple[float, float, float]:
+    """``<a, b>``, ``<a, a>`` and ``<b, b>`` in float64, for rows i and j times ``scale``."""
+    features, n = x.shape[2], simd.lanes(x)
+    ab = aa = bb = simd.zeros(np.float64, n)
+    for k in range(0, features, n):
+        a = simd.convert(get(x, i * features + k, features - k), np.float64) * scale
+        b = simd.convert(get(y, j * features + k, features - k), np.float64) * scale
+        ab, aa, bb = simd.fma(a, b, ab), simd.fma(a, a, aa), simd.fma(b, b, bb)
+    return simd.sum_lanes(ab), simd.sum_lanes(aa), simd.sum_lanes(bb)
+
+
+@inline
+def _wide_distance(cosine: bool, x: Array, i: int, y: Array, j: int) -> float:
+    ab, aa, bb = _wide_products(x, i, y, j, 1.0)
+    if cosine:
+        distance = 1 - ab / math.sqrt(aa * bb)  # One root for both, so that equal rows give 0.
+        return 0.0 if distance < 0 else distance
+    if not math.isfinite(ab):
+        scaled = _wide_products(x, i, y, j, PRODUCT_SCALE)[0]
+        if math.isfinite(scaled):
+            ab = scaled / PRODUCT_SCALE / PRODUCT_SCALE
+    return 0 - ab
+
+
+@jit
+def redo_products(cosine: bool, least: float, x: Array, y: Array, out: Array, stride: int) -> None:
+    """Measures the doubtful cosine or neg_dot entries again, in float64."""
+    height, width, n = x.shape[1], y.shape[1], simd.lanes(x)
+    for i in range(x.shape[0] * height):
+        for left in range(0, width, n):
+            at = i * stride + left
+            if simd.any_lane(doubtful_product(get(out, at, width - left), least)):
+                for lane in range(min(n, width - left)):
+                    if doubtful_product(out[at + lane], least):
+                        j = i // height * width + left + lane
+                        out[at + lane] = _wide_distance(cosine, x, i, y, j)

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from tensorwire_server.backends.cuda.backend import CudaBackend
-from tensorwire_server.backends.cuda.kernel import FLOATS, Kernel, blocks
+from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
@@ -22,8 +22,11 @@ _SOURCE = shared.source(__file__, "cdist.cu")
 DIRECT = Kernel(_SOURCE, "direct_distances", product(FLOATS, STEPS.values()))
 FROM_PRODUCTS = Kernel(_SOURCE, "distances_from_products", FLOATS)
 SETTLE = Kernel(_SOURCE, "settle_doubts", FLOATS)
+FLAG_DIFFERENCE = Kernel(_SOURCE, "flag_difference")
+MIRROR = Kernel(_SOURCE, "mirror", FLOATS)
 
-# The steps of one launch: milliseconds on any card, so that a call can be cancelled.
+# A piece is the pairs of one launch. Its multiply-adds take milliseconds on any card, so that a
+# call can be cancelled.
 PIECE_WORK = 1 << 35
 # The most rows of one side in a launch, and the most bytes where they are copied or centred.
 PIECE_ROWS, PIECE_BYTES = 1 << 21, 32 << 20
@@ -94,6 +97,18 @@ def distances(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> N
             out.reshape(-1)[corner:],
             out.shape[-1],
         )
+    # Direct sums are symmetric already. Products depend on a piece's centre, and on cuBLAS.
+    if fill is _from_products and x.shape == y.shape:
+        _make_symmetric(ctx, x, y, out)
+
+
+def _make_symmetric(ctx: Context, x: Array, y: Array, out: Array) -> None:
+    """Does nothing unless x equals y. The device decides that, so the host never waits."""
+    differ, size = ctx.xp.zeros(1, np.int32), out.shape[-1]
+    grid = min(blocks(x.size, 4 * THREADS), shared.STRIDING_BLOCKS)
+    FLAG_DIFFERENCE(ctx, grid, THREADS, x, type_code(x), y, type_code(y), x.size, differ)
+    grid = min(blocks(out.size, WARP * WARP), shared.STRIDING_BLOCKS)
+    MIRROR[out.dtype](ctx, grid, THREADS, out, out.size // size**2, size, differ)
 
 
 def _directly(

@@ -14,7 +14,7 @@ from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.distance.grad_on_numpy import fill_gradients
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, tile_scratch
+from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, make_symmetric, tile_scratch
 from tensorwire_server.ops.distance.tiling import Tile, Tiling, block_of, extents, rows_of, stacked
 
 # A tile's multiply-adds: enough to hide Python's part, and few enough to take milliseconds.
@@ -26,9 +26,9 @@ _PAIR_WORK = 16
 # A gradient's tile holds a weight and a distance for each pair, which should stay in cache.
 _GRADIENT_PAIRS = 1 << 18
 # Each thread makes this many tiles' partial gradients before they are added up, in order.
-_WAVE = 4
-# A float32 gradient that gathers more tiles than this is summed in float64, if it is small. A large
-# one would need a great deal of work for its sums to be long.
+_HELD_TILES = 4
+# A gradient that adds up more than _SHORT_SUM tiles is summed in float64, if it has at most
+# _SMALL_GRADIENT elements. A larger one has such long sums only in a call that takes minutes.
 _SHORT_SUM, _SMALL_GRADIENT = 32, 1 << 21
 
 
@@ -52,21 +52,30 @@ def distances(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> N
     def fill(task: slice) -> None:
         tile = tiling[task.start]
         blocks = block_of(x, tile, 0, out.dtype), block_of(y, tile, 1, out.dtype)
-        fill_tile(ctx, metric, *blocks, stacked(out[tile]))
+        fill_tile(ctx, metric, *blocks, stacked(out[tile]), tiling.sizes)
 
     ctx.parallel(tiling.count, 1, fill)
+    make_symmetric(ctx, x, y, out)
 
 
 def gradient_scratch(metric: Metric, shape: Shape, features: int, dtype: DType) -> int:
     """The bytes that each thread of `gradients` takes."""
     tiling = _tiling(metric, shape, features, _GRADIENT_PAIRS)
-    held = ((_WAVE + 2) * tiling.elements + 3 * tiling.pairs) * dtype.itemsize
+    held = (
+        (min(_HELD_TILES, tiling.count) + 2) * tiling.elements + 3 * tiling.pairs
+    ) * dtype.itemsize
     return held + tile_scratch(tiling.pairs, tiling.elements, features)
 
 
-def totals_scratch(*sizes: int) -> int:
-    """The bytes that `gradients` takes once, for operands of these sizes."""
-    return sum(8 * size for size in sizes if size <= _SMALL_GRADIENT)
+def totals_scratch(metric: Metric, shape: Shape, x: Shape, y: Shape) -> int:
+    """The bytes that `gradients` takes once, for operands of shapes x and y."""
+    tiling = _tiling(metric, shape, x[-1], _GRADIENT_PAIRS)
+    sides = enumerate((x, y))
+    return sum(8 * math.prod(own) for side, own in sides if _sums_in_float64(tiling, side, own))
+
+
+def _sums_in_float64(tiling: Tiling, side: int, shape: Shape) -> bool:
+    return tiling.visits(shape, side) > _SHORT_SUM and math.prod(shape) <= _SMALL_GRADIENT
 
 
 @kernel(cuda=".on_cuda")
@@ -87,9 +96,9 @@ def gradients(
     def parts_of(tile: Tile) -> dict[int, Array]:
         blocks = block_of(x, tile, 0, dtype), block_of(y, tile, 1, dtype)
         weights = stacked(grad[tile].astype(dtype, order="C"))
-        parts = {side: total.room(tile, blocks[side]) for side, total in sums.items()}
+        parts = {side: total.target(tile, blocks[side]) for side, total in sums.items()}
         fill_gradients(ctx, metric, *blocks, weights, parts.get(0), parts.get(1))
-        return {side: total.gathered(tile, parts[side]) for side, total in sums.items()}
+        return {side: total.over_copies(tile, parts[side]) for side, total in sums.items()}
 
     def add(tiles: list[Tile]) -> None:
         results = ctx.parallel(len(tiles), 1, lambda task: parts_of(tiles[task.start]))
@@ -97,8 +106,8 @@ def gradients(
             for side, part in parts.items():
                 sums[side].add(tile, part)
 
-    for wave in ctx.tiles(tiling.count, _WAVE * ctx.threads):
-        add([tiling[number] for number in range(wave.start, wave.stop)])
+    for numbers in ctx.tiles(tiling.count, _HELD_TILES * ctx.threads):
+        add([tiling[number] for number in range(numbers.start, numbers.stop)])
     for total in sums.values():
         total.finish()
 
@@ -115,16 +124,16 @@ class _Sum:
         )
         # Where no row gets a second term, the tiles write straight into the result.
         self.direct = visits == 1 and not self.broadcast
-        if visits > _SHORT_SUM and out.size <= _SMALL_GRADIENT:
+        if _sums_in_float64(tiling, side, out.shape):
             self.total = np.zeros(out.shape, np.float64)
         elif not self.direct:
             out.fill(0)
 
-    def room(self, tile: Tile, block: Array) -> Array:
+    def target(self, tile: Tile, block: Array) -> Array:
         """Where a tile writes its part."""
         return stacked(rows_of(self.out, tile, self.side)) if self.direct else np.empty_like(block)
 
-    def gathered(self, tile: Tile, part: Array) -> Array:
+    def over_copies(self, tile: Tile, part: Array) -> Array:
         """A tile's part, summed over the matrices that are copies of one."""
         part = part.reshape(extents(tile[:-2]) + part.shape[1:])
         if self.broadcast:

@@ -3,9 +3,9 @@
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import Array, Shape, Spec
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import rules
-from tensorwire_server.ops.distance import on_cuda, on_numpy
+from tensorwire_server.ops.distance import grad_in_long_double, on_cuda, on_numpy, ranges
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
@@ -58,18 +58,47 @@ def cdist_grad(
         out = {name: ctx.empty(spec) for name, spec in outputs.items()}
         dx = out["dx"].reshape(x_shape) if "dx" in out else None
         dy = out["dy"].reshape(y_shape) if "dy" in out else None
-        rows = x.load(ctx).reshape(x_shape), y.load(ctx).reshape(y_shape)
-        on_numpy.gradients(ctx, measure, *rows, grad.load(ctx).reshape(shape), dx, dy)
+        xs, ys = x.load(ctx).reshape(x_shape), y.load(ctx).reshape(y_shape)
+        weights = grad.load(ctx).reshape(shape)
+        on_numpy.gradients(ctx, measure, xs, ys, weights, dx, dy)
+        if not ranges.stayed_in_range(ctx, [xs, ys], weights, list(out.values())):
+            widened = _in_float64 if pairs.dtype == rules.FLOAT32 else _in_long_double
+            for result, wide in zip((dx, dy), widened(ctx, measure, xs, ys, weights), strict=True):
+                if result is not None:
+                    result[...] = wide
         return out
 
     return Plan(
         outputs,
         run,
-        scratch=on_numpy.totals_scratch(x.size, y.size),
+        scratch=on_numpy.totals_scratch(measure, shape, x_shape, y_shape),
         thread_scratch=on_numpy.gradient_scratch(measure, shape, x.shape[-1], pairs.dtype),
         gpu_scratch=on_cuda.gradient_scratch(Spec(shape, pairs.dtype), x.shape[-1]),
         work=3 * pairs.size * x.shape[-1] * measure.cost,
     )
+
+
+# Few calls need a wider type, so these two claim their memory only when they run.
+
+
+def _in_float64(ctx: Context, metric: Metric, x: Array, y: Array, grad: Array) -> list[Array]:
+    def tile_bytes(dtype: DType) -> int:
+        if ctx.backend.device_memory is not None:
+            return on_cuda.gradient_scratch(Spec(grad.shape, dtype), x.shape[-1])
+        return ctx.threads * on_numpy.gradient_scratch(metric, grad.shape, x.shape[-1], dtype)
+
+    larger_tiles = max(tile_bytes(rules.FLOAT64) - tile_bytes(rules.FLOAT32), 0)
+    ctx.reserve_scratch(rules.FLOAT64.itemsize * (x.size + y.size) + larger_tiles)
+    dx, dy = (ctx.empty(Spec(rows.shape, rules.FLOAT64)) for rows in (x, y))
+    on_numpy.gradients(ctx, metric, x, y, grad, dx, dy)
+    return [dx, dy]
+
+
+def _in_long_double(ctx: Context, metric: Metric, x: Array, y: Array, grad: Array) -> list[Array]:
+    downloads = 0 if ctx.backend.device_memory is None else x.nbytes + y.nbytes + grad.nbytes
+    ctx.reserve(grad_in_long_double.scratch(x, y) + downloads)
+    wide = grad_in_long_double.gradients(ctx, metric, *map(ctx.backend.to_host, (x, y, grad)))
+    return [ctx.backend.to_device(gradient) for gradient in wide]
 
 
 def _pairs_shape(x: Spec, y: Spec) -> Shape:
@@ -86,7 +115,7 @@ def _pairs_shape(x: Spec, y: Spec) -> Shape:
 
 
 def _fewest_batch_axes(x: Shape, y: Shape, pairs: Shape) -> tuple[Shape, Shape, Shape]:
-    """The three shapes at one rank, with the matrices of x that share a matrix of y as one."""
+    """The three shapes at one rank. Matrices of x that all meet one matrix of y become one."""
     x, y = ((1,) * (len(pairs) - len(shape)) + shape for shape in (x, y))
     while len(y) > 2 and y[-3] == 1:
         x, y, pairs = ((*s[:-3], s[-3] * s[-2], s[-1]) for s in (x, y, pairs))

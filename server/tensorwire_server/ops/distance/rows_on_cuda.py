@@ -8,15 +8,20 @@ from tensorwire_server.backends.cuda.kernel import FLOATS, Kernel, Source, block
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.distance.tile_on_numpy import PRODUCT_SCALE, SMALL_COSINE
 from tensorwire_server.ops.distance.tiling import Tile, extents, rows_of, stacked
 
 # Eight warps, each with 8 x 4 sums a lane. That is 12 loads from shared memory for 128 steps, and
 # few enough registers for two blocks on a multiprocessor, one loading while the other sums.
 THREADS, TILE_ROWS, TILE_COLUMNS = 256, 64, 128
-# Eight lanes read a whole line of the cache, and need only three shuffles to add up.
+# A team is the lanes that share a row. Eight read a whole line of the cache, and need only
+# three shuffles to add up.
 TEAM = 8
 # At 4096 features, the sum of a block and the sum of the blocks are then equally short.
 SUM_BLOCK = 64
+
+# A kernel that strides over an array fills any card with this many blocks.
+STRIDING_BLOCKS = 2048
 
 _HEADERS = [str(Path(__file__).with_name(f"{name}.cuh")) for name in ("steps", "exact", "tile")]
 
@@ -24,7 +29,9 @@ _HEADERS = [str(Path(__file__).with_name(f"{name}.cuh")) for name in ("steps", "
 def source(beside: str, file: str, **constants: float) -> Source:
     """``file``, after the headers of this folder."""
     sizes = {"THREADS": THREADS, "TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
-    return Source(beside, *_HEADERS, file, TEAM=TEAM, SUM_BLOCK=SUM_BLOCK, **sizes, **constants)
+    limits = {f"SMALL_COSINE_{size}": small for size, small in SMALL_COSINE.items()}
+    limits |= {"SUM_BLOCK": SUM_BLOCK, "PRODUCT_SCALE": PRODUCT_SCALE}
+    return Source(beside, *_HEADERS, file, TEAM=TEAM, **sizes, **limits, **constants)
 
 
 _SOURCE = source(__file__, "rows.cu")

@@ -82,10 +82,12 @@ struct Power : Summed {
     }
 };
 
-// For a cosine, the rows have length 1 by now.
+// For a cosine, the rows have length 1 by now. Its error is absolute, so a small one is in doubt.
 struct Product : Summed {
     template <typename T> static DEVICE T add(T sum, T x, T y, T p) { return fma(x, y, sum); }
     template <typename T> static DEVICE T finish(T sum, int metric, T p) {
-        return metric == COSINE ? cosine_distance(sum) : isinf(sum) ? not_a_number<T>() : 0 - sum;
+        if (metric != COSINE) return isinf(sum) ? not_a_number<T>() : 0 - sum;
+        constexpr T SMALL = sizeof(T) == 4 ? SMALL_COSINE_4 : SMALL_COSINE_8;
+        return 1 - sum < SMALL ? not_a_number<T>() : cosine_distance(sum);
     }
 };

@@ -6,6 +6,7 @@ step that it is given, with the step's functions inlined. They all work on `simd
 
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
@@ -21,6 +22,9 @@ from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import inline
 from tensorwire_server.ops.distance.power import power
 
+# Marks a p-norm that must be measured again. No true one is negative.
+DOUBTFUL = -1
+
 
 class Step:
     """A distance is ``finish`` of a total, to which each pair of coordinates is added.
@@ -32,12 +36,12 @@ class Step:
     @staticmethod
     @inline
     def merge(total: Any, other: Any) -> Any:
-        """Joins the totals of two runs of coordinates."""
+        """Joins the totals of two blocks of coordinates."""
         return total + other
 
     @staticmethod
     @inline
-    def fold(total: Any) -> Any:
+    def merge_lanes(total: Any) -> Any:
         """Joins the lanes' totals, into every lane."""
         return simd.splat(simd.sum_lanes(total), total)
 
@@ -46,9 +50,24 @@ class Step:
     def finish(total: Any, p: float) -> Any:
         return total
 
+    @staticmethod
+    @inline
+    def check(total: Any, result: Any, least: float) -> tuple[Any, bool]:
+        """The result, and whether a lane of it must be measured again.
+
+        If ``least`` is positive, a total below it or at infinity may have left the float range on
+        the way, and its result becomes DOUBTFUL.
+        """
+        if least > 0:
+            doubtful = (total < least) | (total == np.inf)
+            if simd.any_lane(doubtful):
+                return simd.select(doubtful, DOUBTFUL, result), True
+        return result, False
+
 
 class Product(Step):
-    """The result is p less the inner product: 0 for neg_dot, and 1 for the cosine of unit rows."""
+    """The result is an offset less the inner product. The offset comes in p's place: it is 0 for
+    neg_dot, and 1 for the cosine distance of unit rows."""
 
     @staticmethod
     @inline
@@ -59,6 +78,18 @@ class Product(Step):
     @inline
     def finish(total: Any, p: float) -> Any:
         return p - total if p == 0 else simd.minimum(2, simd.maximum(0, p - total))
+
+    @staticmethod
+    @inline
+    def check(total: Any, result: Any, least: float) -> tuple[Any, bool]:
+        """Any number can be a result here, so one in doubt is not marked, but found again."""
+        return result, simd.any_lane(doubtful_product(result, least))
+
+
+@inline
+def doubtful_product(result: Any, least: float) -> Any:
+    """Whether it is below ``least``, or not finite."""
+    return (result < least) | (result - result != 0)
 
 
 class Count(Step):
@@ -77,7 +108,7 @@ class Count(Step):
 
     @staticmethod
     @inline
-    def fold(total: Any) -> Any:
+    def merge_lanes(total: Any) -> Any:
         count = simd.to_bits(total)
         return simd.bitcast(simd.splat(simd.sum_lanes(count), count), total)
 
@@ -144,7 +175,9 @@ class Power(Step):
             weight = simd.select(size == 0, 0, weight)
         else:
             ratio = simd.minimum(1, size / distance)
-        return simd.copysign(power(ratio, abs(p - 1)), difference), weight
+        # Half of the power goes to the weight, which may bring back a slope that would underflow.
+        root = power(ratio, abs(p - 1) / 2)
+        return simd.copysign(root, difference), root * weight
 
 
 class Whole(Power):
@@ -178,7 +211,7 @@ class Largest(Step):
 
     @staticmethod
     @inline
-    def fold(total: Any) -> Any:
+    def merge_lanes(total: Any) -> Any:
         bits = simd.to_bits(total)
         return simd.bitcast(simd.splat(simd.max_lanes(bits), bits), total)
 

@@ -13,10 +13,15 @@ from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
-from tensorwire_server.core.spec import Array
+from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.distance import micro, steps, tile_on_numpy
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tile_on_numpy import PACKED_FEATURES, rescaled_unit_rows
+from tensorwire_server.ops.distance.tile_on_numpy import (
+    PACKED_FEATURES,
+    SMALL_COSINE,
+    rescaled_unit_rows,
+)
+from tensorwire_server.ops.distance.tiling import stacked
 
 _STEPS: dict[float, steps.Step] = {
     0: steps.Count(),
@@ -39,23 +44,38 @@ def step_for(metric: Metric) -> tuple[steps.Step, float]:
 
 
 @overrides(tile_on_numpy.fill_tile)
-def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
+def fill_tile(
+    ctx: Context, metric: Metric, x: Array, y: Array, out: Array, whole: Shape | None = None
+) -> None:
     if x.ndim != 3:
-        x, y = (rows.reshape(-1, *rows.shape[-2:]) for rows in (x, y))
-    if metric.name == "cosine":
-        x, y = unit_rows(ctx, x)[0], unit_rows(ctx, y)[0]
+        x, y = stacked(x), stacked(y)
+    height, width = (whole or out.shape)[-2:]
+    packs = _worth_packing(metric, height, width, x)
+    measure = micro.across_rows if packs else micro.along_rows
     step, p = step_for(metric)
-    may_leave_range = metric.name == "minkowski" and metric.p not in (0, 1, math.inf)
-    least = _least_sum(x) if may_leave_range else 0.0
-    measure = micro.across_rows if _worth_packing(metric, x, y) else micro.along_rows
-    operands = x, y, *_flat(out)
-    if metric.p == 0 and not (np.isfinite(x).all() and np.isfinite(y).all()):
-        measure(steps.Largest(), p, least, *operands)
+    target = _flat(out)
+    if metric.name == "cosine":
+        least, units = SMALL_COSINE[x.itemsize], (unit_rows(ctx, x)[0], unit_rows(ctx, y)[0])
+        if measure(step, p, least, *units, *target):
+            # Float32 unit rows have lost digits, and float64 rows might leave the range.
+            micro.redo_products(True, least, *((x, y) if x.itemsize == 4 else units), *target)
+    elif metric.name == "neg_dot":
+        if measure(step, p, -math.inf, x, y, *target):
+            micro.redo_products(False, -math.inf, x, y, *target)
+    elif metric.p == 0 and not (np.isfinite(x).all() and np.isfinite(y).all()):
+        measure(steps.Largest(), p, 0.0, x, y, *target)
         undefined = np.isnan(out)
-        measure(step, p, least, *operands)
+        measure(step, p, 0.0, x, y, *target)
         out[undefined] = np.nan
-    elif measure(step, p, least, *operands):
-        micro.rescale_doubtful(steps.Largest(), steps.Power(), p, *operands)
+    else:
+        may_leave_range = metric.name == "minkowski" and metric.p not in (0, 1, math.inf)
+        if measure(step, p, _least_sum(x) if may_leave_range else 0.0, x, y, *target):
+            micro.rescale_doubtful(steps.Largest(), steps.Power(), p, x, y, *target)
+
+
+@overrides(tile_on_numpy.make_symmetric)
+def make_symmetric(ctx: Context, x: Array, y: Array, out: Array) -> None:
+    """It is already: every step is symmetric, and all tiles of a call take the same kernel."""
 
 
 def _least_sum(like: Array) -> float:
@@ -73,9 +93,9 @@ def _flat(out: Array) -> tuple[Array, int]:
     return as_strided(out, ((len(rows) - 1) * stride + out.shape[-1],), (out.itemsize,)), stride
 
 
-def _worth_packing(metric: Metric, x: Array, y: Array) -> bool:
+def _worth_packing(metric: Metric, height: int, width: int, x: Array) -> bool:
     """Compares rough cycle counts of the two kernels."""
-    (_, height, features), width = x.shape, y.shape[1]
+    features = x.shape[-1]
     n = micro.TILE_REGISTERS * simd.REGISTER_BYTES // x.itemsize
     tiles = -(-height // micro.TILE_ROWS) * -(-width // n)
     across = tiles * (5 * (features + 1) * metric.cost + 30) + -(-width // n) * n * features / 2
@@ -88,7 +108,7 @@ def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:
     units, lengths = np.empty_like(rows), np.empty((*rows.shape[:-1], 1))
     block = rows.reshape(1, -1, rows.shape[-1])
     if _normalise(steps.Product(), _least_sum(rows), block, units.reshape(-1), lengths.reshape(-1)):
-        doubtful = lengths[..., 0] == micro.DOUBTFUL
+        doubtful = lengths[..., 0] == steps.DOUBTFUL
         units[doubtful], lengths[doubtful] = rescaled_unit_rows(rows[doubtful])
     return units, lengths
 
@@ -103,7 +123,7 @@ def _normalise(
     for row in range(len(lengths)):
         squares = simd.lane(micro.pair_total(product, 0.0, rows, row, rows, row, None), 0)
         if not least <= squares < np.inf:
-            lengths[row], doubt = micro.DOUBTFUL, True
+            lengths[row], doubt = steps.DOUBTFUL, True
             continue
         lengths[row] = math.sqrt(np.float64(squares))
         scale, end = 1 / lengths[row], (row + 1) * features

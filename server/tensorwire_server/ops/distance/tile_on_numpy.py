@@ -1,15 +1,15 @@
 """One tile of distances, from two blocks of rows, on the calling thread."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
-from tensorwire_server.core.spec import Array, DType
+from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, Tile, Tiling, rows_of
+from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, Tile, Tiling, rows_of, stacked
 
 # A kernel that sums in the tile's own type starts afresh after this many terms. At 4096 features
 # that makes the sum of a block, and the sum of the blocks, equally short.
@@ -30,6 +30,11 @@ _TRUSTED_SHARE = {4: 2.0**-10, 8: 0.5}
 _DOUBTFUL_SHARE = 0.25
 # Above this, terms that underflowed are too small to matter to a float64 sum of squares.
 _LEAST_SQUARES = 2.0**-960
+# 1 - <x, y> has an absolute error. So a cosine distance below this, by the item size of the sum, is
+# measured again as a search measures it: in float64, and with exactly 0 for equal rows.
+SMALL_COSINE = {4: 2.0**-8, 8: 2.0**-30}
+# With both rows scaled by this, no float64 inner product overflows on the way.
+PRODUCT_SCALE = 2.0**-540
 
 
 def relative_error(metric: Metric, features: int, dtype: DType) -> float:
@@ -70,11 +75,14 @@ def tile_scratch(pairs: int, elements: int, features: int) -> int:
 
 
 @kernel(numba=".tile_on_numba")
-def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
+def fill_tile(
+    ctx: Context, metric: Metric, x: Array, y: Array, out: Array, whole: Shape | None = None
+) -> None:
     """Writes the distances of the rows of x, (P, M), to those of y, (R, M), into ``out``, (P, R).
 
     All three are non-empty host arrays of one float type, and may share a leading batch axis. x and
-    y are row-major. ``out`` may be some of the columns of a row-major array.
+    y are row-major. ``out`` may be some of the columns of a row-major array. ``whole`` is the
+    shape of the call's other tiles, where the edge of the matrix has cut this one short.
     """
     if not metric.of_differences:
         fill = _from_products
@@ -86,6 +94,27 @@ def fill_tile(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> N
     for tile in Tiling(out.shape, x.shape[-1], _PIECE):
         ctx.check()
         fill(ctx, metric, rows_of(x, tile, 0), rows_of(y, tile, 1), out[tile])
+
+
+@kernel(numba=".tile_on_numba")
+def make_symmetric(ctx: Context, x: Array, y: Array, out: Array) -> None:
+    """If x equals y, copies the distances above each diagonal of ``out`` to below it.
+
+    They differ in their last bits, since BLAS and the centre round by a pair's place in its tile.
+    """
+    if x.shape != y.shape:
+        return
+    x, y = x.reshape(-1), y.reshape(-1)
+    if not all(np.array_equal(x[at], y[at], equal_nan=True) for at in ctx.tiles(x.size, _PIECE)):
+        return
+    matrices, side = stacked(out), math.isqrt(_PIECE)
+    size = matrices.shape[-1]
+    for some in ctx.tiles(len(matrices), max(_PIECE // size**2, 1)):
+        for rows in ctx.tiles(size, side):
+            for columns in ctx.tiles(rows.stop, side):
+                below = np.c_[rows] > np.r_[columns]
+                mirrored = matrices[some, columns, rows].swapaxes(1, 2)
+                np.copyto(matrices[some, rows, columns], mirrored, where=below)
 
 
 @kernel(numba=".tile_on_numba")
@@ -146,9 +175,27 @@ def _from_differences(ctx: Context, metric: Metric, x: Array, y: Array, out: Arr
 def _from_products(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     """In float64, since BLAS sums long runs, and float32 would lose too much over them."""
     if metric.name == "cosine":
-        x, y = unit_rows(ctx, x)[0], unit_rows(ctx, y)[0]
-    products = x.astype(np.float64, copy=False) @ y.astype(np.float64, copy=False).swapaxes(-1, -2)
-    out[...] = np.clip(1 - products, 0, 2) if metric.name == "cosine" else 0 - products
+        x, y = (unit_rows(ctx, rows.astype(np.float64))[0] for rows in (x, y))
+        out[...] = np.clip(1 - x @ y.swapaxes(-1, -2), 0, 2)
+        _redo(ctx, out < SMALL_COSINE[x.itemsize], _cosine_distances, x, y, out)
+    else:
+        x, y = x.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
+        out[...] = 0 - x @ y.swapaxes(-1, -2)
+        _redo(ctx, ~np.isfinite(out), _negative_products, x, y, out)
+
+
+def _cosine_distances(x: Array, y: Array) -> Array:
+    """With one root for both lengths, so that equal rows give exactly 0."""
+    cosines = (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
+    distances: Array = 1 - np.minimum(cosines, 1)
+    return distances
+
+
+def _negative_products(x: Array, y: Array) -> Array:
+    """Scaled, where the plain sum overflows although the rows are finite."""
+    plain, scaled = (x * y).sum(-1), ((x * PRODUCT_SCALE) * (y * PRODUCT_SCALE)).sum(-1)
+    overflowed = ~np.isfinite(plain) & np.isfinite(scaled)
+    return np.where(overflowed, 0 - scaled / PRODUCT_SCALE / PRODUCT_SCALE, 0 - plain)
 
 
 def _centre_of(rows: Array) -> Array:
@@ -176,7 +223,19 @@ def _from_centred_products(ctx: Context, metric: Metric, x: Array, y: Array, out
         _from_differences(ctx, metric, x, y, out)
         return
     out[...] = squares if metric.name == "sqeuclidean" else np.sqrt(squares, out=squares)
-    doubtful = np.nonzero(~trusted)
-    for part in ctx.tiles(doubtful[0].size, max(_PIECE // x.shape[-1], 1)):
-        *batch, i, j = (index[part] for index in doubtful)
-        out[*batch, i, j] = norms(metric, x[*batch, i] - y[*batch, j])
+    _redo(ctx, ~trusted, lambda a, b: norms(metric, a - b), x, y, out)
+
+
+def _redo(
+    ctx: Context,
+    doubtful: Array,
+    measure: Callable[[Array, Array], Array],
+    x: Array,
+    y: Array,
+    out: Array,
+) -> None:
+    """Replaces the ``doubtful`` entries. ``measure`` takes two matrices, and pairs their rows."""
+    places = np.nonzero(doubtful)
+    for part in ctx.tiles(places[0].size, max(_PIECE // x.shape[-1], 1)):
+        *batch, i, j = (index[part] for index in places)
+        out[*batch, i, j] = measure(x[*batch, i], y[*batch, j])

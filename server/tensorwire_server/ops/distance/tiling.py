@@ -14,8 +14,8 @@ Tile: TypeAlias = tuple[slice, ...]
 # The most elements of one operand in a tile, unless a single row has more.
 BLOCK_ELEMENTS = 1 << 19
 # This many rows of x repay packing the rows of y. Beyond it a tile grows wider instead, so that a
-# thread writes long runs of the result, and touches fresh pages that no other thread waits for.
-_BAND = 256
+# thread writes long rows of the result, and touches fresh pages that no other thread waits for.
+_ENOUGH_ROWS = 256
 # Cuts fall on multiples of this, which the register tiles divide.
 _GRAIN = 32
 
@@ -29,7 +29,7 @@ def _cut(extent: int, most: int) -> int:
 class Tiling:
     """Tiles of at most ``pairs`` pairs over a non-empty ``shape``, which is (*batch, P, R).
 
-    A tile is a part of one matrix, or a run of whole matrices.
+    A tile is a part of one matrix, or several whole matrices.
     """
 
     def __init__(
@@ -38,9 +38,10 @@ class Tiling:
         *batch, height, width = self.shape = shape
         pairs = max(pairs, 1)
         block_rows = max(block_elements // max(features, 1), 1)
-        band = max(min(math.isqrt(pairs), _BAND), pairs // min(width, block_rows))
-        rows = _cut(height, min(band, block_rows))
+        wanted_rows = max(min(math.isqrt(pairs), _ENOUGH_ROWS), pairs // min(width, block_rows))
+        rows = _cut(height, min(wanted_rows, block_rows))
         columns = _cut(width, min(pairs // rows, block_rows))
+        # How many whole matrices a tile still has room for.
         room = 1
         if (rows, columns) == (height, width):
             room = min(pairs // (height * width), block_rows // max(height, width))
