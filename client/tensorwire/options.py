@@ -78,18 +78,31 @@ def shape_field(shape: Any) -> Any:
     return None if isinstance(shape, tuple | list) and not shape else shape
 
 
+def vector_axes(*shapes: tuple[int, ...]) -> list[int]:
+    """The axes of the broadcast shape that have length 3 in all of ``shapes``."""
+    rank = max(map(len, shapes), default=0)
+    ranked = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    return [axis for axis in range(rank) if all(shape[axis] == 3 for shape in ranked)]
+
+
 def warn_if_axis_is_ambiguous(op: str, axis: int | None, *tensors: TensorLike) -> None:
-    """The default axis is the first of length 3, where NumPy users expect the last."""
-    known = next((tensor for tensor in tensors if not isinstance(tensor, str)), None)
-    if axis is not None or known is None:
+    """The default axis is the first of length 3 in both, where NumPy users expect the last.
+
+    A tensor given by name has no shape here, so the others decide.
+    """
+    if axis is not None:
         return
     try:
-        shape = known.shape if isinstance(known, StoredTensor) else np.shape(known)  # type: ignore[arg-type]
+        shapes = [
+            tuple(tensor.shape if isinstance(tensor, StoredTensor) else np.shape(tensor))  # type: ignore[arg-type]
+            for tensor in tensors
+            if not isinstance(tensor, str)
+        ]
     except ValueError:  # Ragged input, which the call goes on to refuse by name.
         return
-    if shape.count(3) > 1:
+    if len(axes := vector_axes(*shapes)) > 1:
         warnings.warn(
-            f"{op}: several axes of shape {tuple(shape)} have length 3; using the first, "
-            f"axis {shape.index(3)}, where NumPy uses the last. Pass axis= to choose.",
+            f"{op}: several axes of shape {max(shapes, key=len)} have length 3; using the first, "
+            f"axis {axes[0]}, where NumPy uses the last. Pass axis= to choose.",
             stacklevel=3,
         )

@@ -7,7 +7,7 @@ import click
 from tensorwire.cli.command import Job, op_command
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.progress import say
-from tensorwire.options import CodeType
+from tensorwire.options import CodeType, vector_axes
 
 CODE_TYPES = click.Choice(get_args(CodeType))
 
@@ -23,7 +23,7 @@ channel_axis_option = click.option(
 def cross(job: Job, x: str, y: str, axis: int | None) -> None:
     """Compute the cross products of the 3-vectors in X and Y."""
     left, right = job.load(x), job.load(y)
-    if axis is None and left.shape.count(3) > 1:
+    if axis is None and len(vector_axes(left.shape, right.shape)) > 1:
         raise CommandError(
             f"{x}: several axes of shape {left.shape} have length 3; "
             "pass --axis -1 if each row is a vector"

@@ -51,7 +51,7 @@ class SyncOps(ABC):
         min_squared_norm: float = 1e-8,
         timeout: float | None = None,
     ) -> CosSim:
-        """The cosine of each row of ``x`` with the same row of ``y``, or with its only row.
+        """The cosine of each row of ``x`` with the same row of ``y``. The two broadcast.
 
         Squared norms are raised to ``min_squared_norm``; 0 gives the true cosine at any scale.
         """
@@ -70,7 +70,7 @@ class SyncOps(ABC):
         wrt: Wrt | None = None,
         timeout: float | None = None,
     ) -> Grads:
-        """The gradients of `cos_sim`. For a shared ``y``, ``dy`` is summed over the rows."""
+        """The gradients of `cos_sim`. Each is summed over the axes that were broadcast."""
         reply = self._compute(
             "cos_sim_grad",
             timeout,
@@ -175,7 +175,10 @@ class SyncOps(ABC):
     def cross(
         self, x: TensorLike, y: TensorLike, *, axis: int | None = None, timeout: float | None = None
     ) -> Array:
-        """The cross product along ``axis``: by default the first axis of length 3."""
+        """The cross product along ``axis``: by default the first of length 3 in both.
+
+        ``x`` and ``y`` broadcast on the other axes.
+        """
         options.warn_if_axis_is_ambiguous("cross", axis, x, y)
         return self._result("cross", timeout, x=Input(x), y=Input(y), axis=axis)
 
@@ -189,7 +192,10 @@ class SyncOps(ABC):
         wrt: Wrt | None = None,
         timeout: float | None = None,
     ) -> Grads:
-        """The gradients of `cross`: ``dx = y × grad`` and ``dy = grad × x``."""
+        """The gradients of `cross`: ``dx = y × grad`` and ``dy = grad × x``.
+
+        Each is summed over the axes that were broadcast.
+        """
         options.warn_if_axis_is_ambiguous("cross_grad", axis, x, y, grad)
         reply = self._compute(
             "cross_grad", timeout, x=Input(x), y=Input(y), grad=Input(grad), axis=axis, wrt=wrt

@@ -751,7 +751,7 @@ class CosSimRequest(google.protobuf.message.Message):
 
     @property
     def y(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """The shape of `x`, or (D) or (1, D) for one row that all rows share."""
+        """Broadcasts with `x`, as in NumPy. One row of shape (1, D) counts as (D)."""
 
     def __init__(
         self,
@@ -778,7 +778,7 @@ class CosSimResponse(google.protobuf.message.Message):
     Y_NORM_FIELD_NUMBER: builtins.int
     @property
     def similarity(self) -> tensorwire.v1.tensor_pb2.Tensor:
-        """The shape of `x` less its last axis."""
+        """The broadcast shape less its last axis."""
 
     @property
     def x_norm(self) -> tensorwire.v1.tensor_pb2.Tensor:
@@ -826,7 +826,7 @@ class CosSimGradRequest(google.protobuf.message.Message):
 
     @property
     def y(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """The shape of `x`, or (D) or (1, D) for one row that all rows share."""
+        """Broadcasts with `x`, as in NumPy. One row of shape (1, D) counts as (D)."""
 
     @property
     def grad(self) -> tensorwire.v1.tensor_pb2.Operand:
@@ -1204,7 +1204,9 @@ class CrossRequest(google.protobuf.message.Message):
     AXIS_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     axis: builtins.int
-    """An axis of length 3; a negative one counts from the end. If unset, the first such axis."""
+    """An axis of the broadcast shape that has length 3 in both `x` and `y`; a negative one counts
+    from the end. If unset, the first such axis.
+    """
     reply_as_values: builtins.bool
     """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
     @property
@@ -1213,7 +1215,7 @@ class CrossRequest(google.protobuf.message.Message):
 
     @property
     def y(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """The shape of `x`."""
+        """Broadcasts with `x`, as in NumPy."""
 
     def __init__(
         self,
@@ -1238,7 +1240,7 @@ class CrossResponse(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     @property
     def result(self) -> tensorwire.v1.tensor_pb2.Tensor:
-        """In the shape of `x`."""
+        """In the broadcast shape."""
 
     def __init__(
         self,
@@ -1263,7 +1265,9 @@ class CrossGradRequest(google.protobuf.message.Message):
     WRT_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     axis: builtins.int
-    """An axis of length 3; a negative one counts from the end. If unset, the first such axis."""
+    """An axis of the broadcast shape that has length 3 in both `x` and `y`; a negative one counts
+    from the end. If unset, the first such axis.
+    """
     wrt: global___Wrt.ValueType
     """Which gradient to compute. Both if unset."""
     reply_as_values: builtins.bool
@@ -1274,7 +1278,7 @@ class CrossGradRequest(google.protobuf.message.Message):
 
     @property
     def y(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """The shape of `x`."""
+        """Broadcasts with `x`, as in NumPy."""
 
     @property
     def grad(self) -> tensorwire.v1.tensor_pb2.Operand:

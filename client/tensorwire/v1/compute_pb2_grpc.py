@@ -248,7 +248,7 @@ class ComputeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CosSimGrad(self, request, context):
-        """The gradients of CosSim. That of a shared row is summed over the rows of `x`.
+        """The gradients of CosSim. Each is summed over the axes that were broadcast.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -292,7 +292,7 @@ class ComputeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CrossGrad(self, request, context):
-        """The gradients of Cross.
+        """The gradients of Cross. Each is summed over the axes that were broadcast.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

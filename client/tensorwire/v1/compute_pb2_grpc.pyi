@@ -56,7 +56,7 @@ class ComputeServiceStub:
         tensorwire.v1.compute_pb2.CosSimGradRequest,
         tensorwire.v1.compute_pb2.CosSimGradResponse,
     ]
-    """The gradients of CosSim. That of a shared row is summed over the rows of `x`."""
+    """The gradients of CosSim. Each is summed over the axes that were broadcast."""
 
     Cdist: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.CdistRequest,
@@ -96,7 +96,7 @@ class ComputeServiceStub:
         tensorwire.v1.compute_pb2.CrossGradRequest,
         tensorwire.v1.compute_pb2.CrossGradResponse,
     ]
-    """The gradients of Cross."""
+    """The gradients of Cross. Each is summed over the axes that were broadcast."""
 
     MaxAbs: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.MaxAbsRequest,
@@ -278,7 +278,7 @@ class ComputeServiceAsyncStub:
         tensorwire.v1.compute_pb2.CosSimGradRequest,
         tensorwire.v1.compute_pb2.CosSimGradResponse,
     ]
-    """The gradients of CosSim. That of a shared row is summed over the rows of `x`."""
+    """The gradients of CosSim. Each is summed over the axes that were broadcast."""
 
     Cdist: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.CdistRequest,
@@ -318,7 +318,7 @@ class ComputeServiceAsyncStub:
         tensorwire.v1.compute_pb2.CrossGradRequest,
         tensorwire.v1.compute_pb2.CrossGradResponse,
     ]
-    """The gradients of Cross."""
+    """The gradients of Cross. Each is summed over the axes that were broadcast."""
 
     MaxAbs: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.MaxAbsRequest,
@@ -508,7 +508,7 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorwire.v1.compute_pb2.CosSimGradRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.compute_pb2.CosSimGradResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.CosSimGradResponse]]:
-        """The gradients of CosSim. That of a shared row is summed over the rows of `x`."""
+        """The gradients of CosSim. Each is summed over the axes that were broadcast."""
 
     @abc.abstractmethod
     def Cdist(
@@ -560,7 +560,7 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorwire.v1.compute_pb2.CrossGradRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.compute_pb2.CrossGradResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.CrossGradResponse]]:
-        """The gradients of Cross."""
+        """The gradients of Cross. Each is summed over the axes that were broadcast."""
 
     @abc.abstractmethod
     def MaxAbs(

@@ -74,6 +74,48 @@ def test_shapes(ops, rng, x_shape, y_shape):
     check(ops, x, y, grad, np.float64)
 
 
+def summed_to(shape, array):
+    array = array.sum(tuple(range(array.ndim - len(shape))))
+    return array.sum(tuple(axis for axis, n in enumerate(shape) if n == 1), keepdims=True)
+
+
+def check_broadcast(ops, rng, x_shape, y_shape):
+    shape = np.broadcast_shapes(x_shape, y_shape)
+    x, y, grad = (np.asarray(rng.standard_normal(s)) for s in (x_shape, y_shape, shape[:-1]))
+    y = y.astype(np.float32)
+    cosine, _, _, dx, dy = plain(*np.broadcast_arrays(x, y), grad)
+    rows = (np.broadcast_to(a, a.shape[:-1] + shape[-1:]).astype(float) for a in (x, y))
+    norms = [np.maximum(np.linalg.norm(a, axis=-1), 1e-4) for a in rows]
+    got = (
+        *ops.cos_sim(x, y),
+        *ops.cos_sim_grad(x, y, grad),
+        ops.cos_sim_grad(x, y, grad, wrt="y")[1],
+    )
+    expected = cosine, *norms, summed_to(x_shape, dx), *[summed_to(y_shape, dy)] * 2
+    for ours, true in zip(got, expected, strict=True):
+        assert ours.shape == true.shape
+        assert_allclose(ours, true, rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"),
+    [
+        *[((5,), (4, 5)), ((1, 5), (4, 5)), ((2, 3, 5), (3, 5)), ((2, 1, 5), (1, 3, 5))],
+        *[((4, 5), (1, 1, 5)), ((4, 5), (4, 1)), ((), (5,)), ((4, 5), ())],
+        *[((0, 1, 5), (3, 5)), ((2, 1, 0), (3, 1))],
+    ],
+)
+def test_shapes_broadcast(ops, rng, x_shape, y_shape):
+    check_broadcast(ops, rng, x_shape, y_shape)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"), [((30, 1, 7), (5000, 7)), ((3, 1, 40_000), (2, 40_000))]
+)
+def test_broadcasting_over_many_tiles(cpu_ops, rng, x_shape, y_shape):
+    check_broadcast(Traced(cpu_ops.backend), rng, x_shape, y_shape)
+
+
 @pytest.mark.parametrize("shape", [(70_001, 5), (1500, 200), (3, 300_000)])
 @pytest.mark.parametrize("stored_as", [np.float32, np.float16])
 def test_many_tiles(cpu_ops, rng, shape, stored_as):
@@ -122,12 +164,16 @@ def test_huge_and_tiny_rows(ops, rng, dtype, exponents, min_squared_norm, width)
         check(ops, x, other, np.ones(len(x)), dtype, min_squared_norm, exact)
 
 
-@pytest.mark.parametrize(("dtype", "reach", "edge"), [(np.float32, 15, 9), (np.float64, 140, 75)])
-def test_huge_and_tiny_grad(ops, dtype, reach, edge):
-    """Rows just short of being rescaled leave it the least room."""
-    scales = 10.0 ** np.array([-edge, -edge, edge, edge])[:, None]
-    x, y = ((scales * row).astype(dtype) for row in ([0.9, 0.5], [0.5, 0.9]))
-    check(ops, x, y, 10.0 ** np.array([-reach, reach] * 2), dtype, 0, exact)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_huge_and_tiny_grad(ops, rng, dtype):
+    """Any grad, with any rows that leave the gradient in range."""
+    info = np.finfo(dtype)
+    x_size, y_size, size = rng.uniform(info.minexp + 2, info.maxexp - 2, (3, 400))
+    size[:20], x_size[:20], y_size[:20] = info.maxexp - 0.001, *rng.uniform(3, 30, (2, 20))
+    fits = np.maximum(abs(size - x_size), abs(size - y_size)) < info.maxexp - 3
+    fits &= np.minimum(size - x_size, size - y_size) > info.minexp + info.nmant
+    x, y = (2.0 ** s[fits, None] * row for s, row in [(x_size, [0.9, 0.5]), (y_size, [0.5, 0.9])])
+    check(ops, *(a.astype(dtype) for a in (x, y, 2.0 ** size[fits])), dtype, 0, exact)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -229,7 +275,11 @@ def test_the_same_bits_with_any_thread_count(rng, backend):
     results = []
     for threads in (1, 2, 7):
         ops = InProcess(Backend(backend, threads))
-        arrays = *ops.cos_sim(x, x[0]), *ops.cos_sim_grad(x, x[0], grad)
+        arrays = (
+            *ops.cos_sim(x, x[0]),
+            *ops.cos_sim_grad(x, x[0], grad),
+            *ops.cos_sim_grad(x[0], x, grad),
+        )
         results.append([array.tobytes() for array in arrays])
     assert results[0] == results[1] == results[2]
 
@@ -249,8 +299,11 @@ def test_scratch(backend, shape):
     ("arguments", "message"),
     [
         ({"x": 1.0, "y": 1.0}, r"x must have at least 1 axis, got shape \(\)"),
-        ({"y": np.ones((2, 3))}, r"y must have the shape of x, \(4, 3\), .* got \(2, 3\)"),
-        ({"y": np.ones(4)}, r"y must .* or be one row of 3, got \(4,\)"),
+        (
+            {"y": np.ones((2, 3))},
+            r"the shapes of x and y must broadcast, got \(4, 3\) and \(2, 3\)",
+        ),
+        ({"y": np.ones(4)}, r"the shapes of x and y must broadcast, got \(4, 3\) and \(4,\)"),
         ({"grad": np.ones((4, 1))}, r"grad must have shape \(4,\), got \(4, 1\)"),
         ({"min_squared_norm": -1.0}, "min_squared_norm must be finite and at least 0, got -1.0"),
         ({"min_squared_norm": np.nan}, "min_squared_norm must .* got nan"),

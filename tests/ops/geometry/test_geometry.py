@@ -30,8 +30,8 @@ def check(ops, x, y, grad, axis, dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_layout(ops, rng, dtype):
     rows = [(n, 1) for n in (1, 2, 511, 512, 513, 1024, 1025)]
-    slabs = [(1, 2), (200, 7), (19, 63), (3, 64), (5, 65), (1, 1031)]
-    for outer, inner in rows + slabs:
+    planes = [(1, 2), (200, 7), (19, 63), (3, 64), (5, 65), (1, 1031)]
+    for outer, inner in rows + planes:
         check(ops, *rng.standard_normal((3, outer, 3, inner)).astype(dtype), 1, dtype)
 
 
@@ -58,6 +58,62 @@ def test_the_default_axis_is_the_first_of_length_3(ops, rng):
     with pytest.warns(UserWarning, match="several axes"):
         assert_array_equal(ops.cross(x, y), reference(x, y, 1, np.float64))
     assert ops.cross([1.0, 0, 0], [0, 1.0, 0]).tolist() == [0, 0, 1]
+
+
+def summed_to(shape, array):
+    array = array.sum(tuple(range(array.ndim - len(shape))))
+    return array.sum(tuple(axis for axis, n in enumerate(shape) if n == 1), keepdims=True)
+
+
+def check_broadcast(ops, rng, x_shape, y_shape, axis, /, **options):
+    """On small whole numbers, whose sums are exact in any order."""
+    shape = np.broadcast_shapes(x_shape, y_shape)
+    x, y, grad = (rng.integers(-4, 5, s).astype(np.float32) for s in (x_shape, y_shape, shape))
+    a, b = np.broadcast_arrays(x, y)
+    assert_array_equal(ops.cross(x, y, **options), np.cross(a, b, axis=axis), strict=True)
+    assert_array_equal(
+        ops.cross(x.astype("i4"), y.astype("i8"), **options), np.cross(a, b, axis=axis)
+    )
+    dx, dy = ops.cross_grad(x, y.astype(np.int8), grad, **options)
+    assert_array_equal(dx, summed_to(x_shape, np.cross(b, grad, axis=axis)), strict=True)
+    assert_array_equal(dy, summed_to(y_shape, np.cross(grad, a, axis=axis)), strict=True)
+    assert_array_equal(ops.cross_grad(x, y, grad, wrt="y", **options).dy, dy)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape", "axis"),
+    [
+        *[((5, 3), (3,), 1), ((3,), (1, 3), 1), ((4, 1, 3), (5, 3), 2), ((3, 5), (2, 3, 1), 1)],
+        *[((3, 3), (3,), 1), ((3, 3), (3, 1), 0), ((0, 3), (1, 3), 1), ((3, 1), (2, 3, 0), 1)],
+    ],
+)
+def test_shapes_broadcast(ops, rng, x_shape, y_shape, axis):
+    """The default axis is the first of length 3 in both, and here the only one."""
+    check_broadcast(ops, rng, x_shape, y_shape, axis)
+
+
+def test_the_axis_counts_in_the_broadcast_shape(ops, rng):
+    check_broadcast(ops, rng, (2, 3, 3), (3, 3), 2, axis=2)
+    with pytest.warns(UserWarning, match="several axes .* using the first, axis 1"):
+        check_broadcast(ops, rng, (3, 3, 3), (3, 3), 1)
+
+
+@pytest.mark.parametrize(("x_shape", "y_shape"), [((40, 1, 3), (5000, 3)), ((3, 30_000), (3, 1))])
+def test_broadcasting_over_many_tiles(cpu_ops, rng, x_shape, y_shape):
+    check_broadcast(Traced(cpu_ops.backend), rng, x_shape, y_shape, x_shape.index(3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_products_may_overflow_where_their_difference_does_not(ops, dtype, axis):
+    top = 2.0 ** (np.finfo(dtype).maxexp - 1)
+    x = np.array([[top, top, 0], [top, top, top], [top, top, 0], [np.inf, 1, 1]] * 20, dtype)
+    y = np.array([[4, 5, 0], [top, top, top], [4, 8, 0], [1, 1e-37, 1]] * 20, dtype)
+    expected = np.array([[0, 0, top], [0, 0, 0], [0, 0, np.inf], [1, -np.inf, np.inf]] * 20)
+    x, y, expected = (np.moveaxis(array, 1, axis) for array in (x, y, expected))
+    assert_array_equal(ops.cross(x, y), expected)
+    assert_array_equal(ops.cross_grad(y, x, y).dx, expected)
 
 
 @pytest.mark.parametrize("shape", [(100, 3), (3, 100)])
@@ -124,8 +180,16 @@ def test_scratch(backend, shape):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"y": np.ones((5, 3))}, r"x and y must have the same shape, got \(4, 3\) and \(5, 3\)"),
-        ({"x": np.ones(2), "y": np.ones(2)}, r"x must have an axis of length 3, got shape \(2,\)"),
+        (
+            {"y": np.ones((5, 3))},
+            r"the shapes of x and y must broadcast, got \(4, 3\) and \(5, 3\)",
+        ),
+        (
+            {"y": np.ones((4, 1))},
+            r"x and y must share an axis of length 3, got shapes \(4, 3\) and",
+        ),
+        ({"y": np.ones((4, 1)), "axis": 1}, "axis must have length 3, got axis 1 of shapes"),
+        ({"x": np.ones(2), "y": np.ones(2)}, r"x and y must share an axis .* shape \(2,\)"),
         ({"axis": 0}, r"axis must have length 3, got axis 0 of shape \(4, 3\)"),
         ({"axis": 2}, r"axis must be an axis of shape \(4, 3\), got 2"),
         ({"axis": -3}, "axis must be an axis .* got -3"),

@@ -6,12 +6,13 @@
 template <typename T> struct Range;
 // A sum above SMALL has lost nothing that shows to products that underflowed, and below LARGE a
 // product of two norms is in range. Scales stay within 2^±MAX_SHIFT, to be normal numbers.
+// GRAD_REACH is explained in on_numpy.py.
 template <> struct Range<float> {
-    static constexpr float SMALL = 0x1p-60f, LARGE = 0x1p60f;
+    static constexpr float SMALL = 0x1p-60f, LARGE = 0x1p60f, GRAD_REACH = 0x1p48f;
     static constexpr int MAX_SHIFT = 126;
 };
 template <> struct Range<double> {
-    static constexpr double SMALL = 0x1p-500, LARGE = 0x1p500;
+    static constexpr double SMALL = 0x1p-500, LARGE = 0x1p500, GRAD_REACH = 0x1p360;
     static constexpr int MAX_SHIFT = 1000;
 };
 
@@ -55,7 +56,7 @@ template <typename T> struct Share {
     }
 };
 
-// A row times a power of two.
+// A row times a power of four.
 template <typename T> struct Row {
     const T* values;
     T scale = 1, norm = 0;
@@ -70,7 +71,8 @@ template <typename T> struct Row {
         const double bound = fmax(double(share.reduce(largest, Max{})), floor);
         int exponent = 0;
         if (isfinite(bound)) frexp(bound, &exponent);
-        scale = T(ldexp(1.0, -min(max(exponent, -Range<T>::MAX_SHIFT), +Range<T>::MAX_SHIFT)));
+        exponent = min(max(exponent, -Range<T>::MAX_SHIFT), +Range<T>::MAX_SHIFT);
+        scale = T(ldexp(1.0, -(exponent & ~1)));
     }
 };
 
@@ -131,19 +133,22 @@ __global__ void __launch_bounds__(THREADS) cosines(
 
 // The gradient of one row of a pair, as a mix of the two.
 template <typename T> struct Gradient {
-    T toward, away, scale, other_scale;
+    T toward, away, scale, other_scale, root;
 
     DEVICE Gradient(const Row<T>& own, const Row<T>& other, T cosine, T grad)
-        : toward(grad * (own.inverse_norm() * other.inverse_norm())),
-          away(-grad * (own.inverse_norm() * own.inverse_norm() * cosine)),
-          scale(own.scale),
-          other_scale(other.scale) {}
+        : scale(own.scale), other_scale(other.scale), root(scale == 1 ? 1 : sqrt(scale)) {
+        constexpr T REACH = Range<T>::GRAD_REACH, INVERSE = 1 / REACH;
+        if (fabs(grad) > REACH) grad *= INVERSE * INVERSE, root *= REACH;
+        else if (fabs(grad) < INVERSE) grad *= REACH * REACH, root *= INVERSE;
+        toward = grad * (own.inverse_norm() * other.inverse_norm());
+        away = -grad * (own.inverse_norm() * own.inverse_norm() * cosine);
+    }
 
     DEVICE Pack<T> at(const Pack<T>& own, const Pack<T>& other) const {
         Pack<T> terms;
 #pragma unroll
         for (int i = 0; i < PACK<T>; ++i)
-            terms[i] = (toward * (other[i] * other_scale) + away * (own[i] * scale)) * scale;
+            terms[i] = (toward * (other[i] * other_scale) + away * (own[i] * scale)) * root * root;
         return terms;
     }
 };

@@ -15,7 +15,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.cosine import on_numpy
-from tensorwire_server.ops.cosine.on_numpy import MAX_SHIFT
+from tensorwire_server.ops.cosine.on_numpy import GRAD_REACH, MAX_SHIFT
 
 LANES = simd.REGISTER_BYTES // 8
 # Two registers for each of three sums hide the latency of a multiply-add.
@@ -31,8 +31,9 @@ BLOCK_ELEMENTS = 2048
 SMALL, LARGE = 2.0**-500, 2.0**500
 
 # A block is a flat array with these fields, each a value per row. Norms are those of scaled rows.
-FIELDS = COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE, TOWARD, AWAY = range(
-    0, 7 * BLOCK_ROWS, BLOCK_ROWS
+# A row u, paired with v, has the gradient (TOWARD v + AWAY u) ROOT², in scaled rows.
+FIELDS = COSINE, X_NORM, Y_NORM, X_SCALE, Y_SCALE, TOWARD, AWAY, ROOT = range(
+    0, 8 * BLOCK_ROWS, BLOCK_ROWS
 )
 BLOCK_SIZE = FIELDS.stop
 
@@ -103,13 +104,13 @@ def _sums(
 
 @inline
 def _scale(rows: Array, at: int, floor: float) -> float:
-    """The power of two that brings the row's largest magnitude, or else the floor, near 1."""
+    """The power of four that brings the row's largest magnitude, or else the floor, near 1."""
     largest = simd.splat(floor)
     width = rows.shape[1]
     for j in range(0, width, LANES):
         largest = simd.maximum(abs(_load(rows, at + j, width - j)), largest)
     exponent = math.frexp(simd.max_lanes(largest))[1]
-    return math.ldexp(1.0, -min(max(exponent, -MAX_SHIFT), MAX_SHIFT))
+    return math.ldexp(1.0, -(min(max(exponent, -MAX_SHIFT), MAX_SHIFT) & ~1))
 
 
 @inline
@@ -186,9 +187,9 @@ def _inverse(norms: Any) -> Any:
 def _terms(
     u: Array, u_at: int, v: Array, v_at: int, out: Array, at: int, count: int, factors: Any
 ) -> None:
-    toward, away, u_scale, v_scale = factors
+    toward, away, u_scale, v_scale, root = factors
     a, b = _load(u, u_at, count) * u_scale, _load(v, v_at, count) * v_scale
-    terms = simd.fma(toward, b, away * a) * u_scale
+    terms = simd.fma(toward, b, away * a) * root * root
     _store(out, at, count, terms + _load(out, at, LANES) if out.ndim == 1 else terms)
 
 
@@ -201,7 +202,13 @@ def _block_gradient(
     for i in range(0, count, LANES):
         u_inverse = _inverse(simd.load(block, X_NORM + swap + i))
         v_inverse = _inverse(simd.load(block, Y_NORM - swap + i))
-        weight = _load(grad, first + i, count - i) * u_inverse
+        weight = _load(grad, first + i, count - i)
+        if u.itemsize == 8:
+            shift = simd.select(abs(weight) > GRAD_REACH, GRAD_REACH, simd.splat(1.0))
+            shift = simd.select(abs(weight) < 1 / GRAD_REACH, 1 / GRAD_REACH, shift)
+            weight /= shift * shift
+            simd.store(block, ROOT + i, simd.sqrt(simd.load(block, X_SCALE + swap + i)) * shift)
+        weight *= u_inverse
         simd.store(block, TOWARD + i, weight * v_inverse)
         simd.store(block, AWAY + i, -weight * simd.load(block, COSINE + i) * u_inverse)
 
@@ -213,7 +220,7 @@ def _block_gradient(
         toward, away = simd.broadcast(block, TOWARD + i), simd.broadcast(block, AWAY + i)
         u_scale = block[X_SCALE + swap + i] if u.itemsize == 8 else 1.0
         v_scale = block[Y_SCALE - swap + i] if u.itemsize == 8 else 1.0
-        factors = toward, away, u_scale, v_scale
+        factors = toward, away, u_scale, v_scale, block[ROOT + i] if u.itemsize == 8 else 1.0
         for j in range(0, whole, STEP):
             simd.prefetch(u, u_at + j + BLOCK_ELEMENTS)  # Keeps memory busy with the next block.
             simd.prefetch(v, v_at + j + BLOCK_ELEMENTS)

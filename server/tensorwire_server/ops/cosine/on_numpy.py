@@ -8,20 +8,33 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.streaming import TileScratch, tile_scratch
 
 # Rows are scaled by at most this power of two, so that the factor is a normal number itself.
 MAX_SHIFT = 1000
+# A float64 `grad` further than this factor from 1 is brought back by the factor's square, so that
+# it can be divided by two norms. The gradient then needs that and the row's scale undone, and takes
+# the root of their product twice, since the product itself might be out of range.
+GRAD_REACH = 2.0**360
+
+
+def scratch(size: int, width: int, held: int = 0) -> TileScratch:
+    """For a pass over ``size`` elements, in which a thread also keeps ``held`` float64 tiles."""
+    # In float64: converted operands, and on a GPU partial sums. Array code adds scaled operands,
+    # the terms of a gradient, and some values for each row.
+    cpu_bytes = 8 * (8 + held) + 16 * 8 // max(width, 1)
+    return tile_scratch(size, width, cpu_bytes, gpu_bytes=8 * (6 + 3 // max(width, 1)))
 
 
 class _Rows:
-    """Rows in float64, each times a power of two that keeps its squares in range."""
+    """Rows in float64, each times a power of four that keeps its squares in range."""
 
     def __init__(self, rows: Array, floor: float) -> None:
         if rows.dtype == np.float32:  # Any product of a few float32 values fits.
             self.values, self.scale = rows.astype(np.float64), np.ones(len(rows))
         else:
             _, exponent = np.frexp(np.abs(rows).max(axis=1, initial=floor))
-            self.scale = np.ldexp(1.0, -exponent.clip(-MAX_SHIFT, MAX_SHIFT))
+            self.scale = np.ldexp(1.0, -(exponent.clip(-MAX_SHIFT, MAX_SHIFT) & ~1))
             self.values = rows * self.scale[:, None]
         self.norm = np.maximum(np.sqrt(self.dot(self)), floor * self.scale)
         self.inverse_norm = np.where(self.norm == 0, 0, 1 / self.norm)
@@ -35,10 +48,17 @@ class _Rows:
         return cosine.clip(-1, 1)
 
     def gradient(self, other: "_Rows", cosine: Array, grad: Array) -> Array:
-        weight = grad * self.inverse_norm
+        size = np.abs(grad, dtype=np.float64)
+        shift = np.where(
+            size > GRAD_REACH, GRAD_REACH, np.where(size < 1 / GRAD_REACH, 1 / GRAD_REACH, 1)
+        )
+        weight = grad / shift / shift * self.inverse_norm
         terms: Array = (weight * other.inverse_norm)[:, None] * other.values
         terms -= (weight * cosine * self.inverse_norm)[:, None] * self.values
-        terms *= self.scale[:, None]
+        if grad.dtype == np.float64:
+            root = (np.sqrt(self.scale) * shift)[:, None]
+            terms *= root
+            terms *= root
         return terms
 
 

@@ -5,30 +5,26 @@ import math
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import Array, DType, Spec
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import rules
-from tensorwire_server.ops.cosine import on_numpy
+from tensorwire_server.ops.cosine import broadcast, on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import (
-    RUNS,
-    Tile,
-    TileScratch,
-    stream,
-    stream_sum,
-    tile_scratch,
-)
+from tensorwire_server.ops.streaming import RUNS, Tile, stream, stream_sum
 
 DEFAULT_MIN_SQUARED_NORM = 1e-8
-# Far below any float32 norm but 0, so a lower floor would change no result. It would only overflow
-# the product of two inverse norms.
+# The floor of a float32 norm is raised to this, so that the product of two inverse norms is finite.
+# Every float32 norm but 0 is far above it, so no result changes.
 LEAST_FLOAT32_FLOOR = 2.0**-300
 
 
 @op
 def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM) -> Plan:
-    shared, dtype = _is_shared(x, y), rules.float_type(x, y)
-    width, floor = x.shape[-1], _norm_floor(min_squared_norm, dtype)
+    shape, dtype = _pairs_shape(x, y), rules.float_type(x, y)
+    width, floor = shape[-1], _norm_floor(min_squared_norm, dtype)
+    if _must_broadcast(x, y):
+        return broadcast.similarity_plan(x, y, shape, floor)
+    shared = y.shape != x.shape
     per_row = Spec(x.shape[:-1], dtype)
     outputs = {"similarity": per_row, "x_norm": per_row, "y_norm": Spec(y.shape[:-1], dtype)}
 
@@ -51,7 +47,7 @@ def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARE
         outputs,
         run,
         scratch=rules.converted_bytes(dtype, y) if shared else 0,
-        **_tile_scratch(max(x.size, y.size, per_row.size), width),
+        **on_numpy.scratch(max(x.size, y.size, per_row.size), width),
     )
 
 
@@ -63,10 +59,13 @@ def cos_sim_grad(
     min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM,
     wrt: str | None = None,
 ) -> Plan:
-    shared, dtype = _is_shared(x, y), rules.float_type(x, y)
-    width, floor = x.shape[-1], _norm_floor(min_squared_norm, dtype)
-    rules.check_shape("grad", grad, x.shape[:-1])
+    shape, dtype = _pairs_shape(x, y), rules.float_type(x, y)
+    width, floor = shape[-1], _norm_floor(min_squared_norm, dtype)
+    rules.check_shape("grad", grad, shape[:-1])
     outputs = rules.wanted_gradients(wrt, x, y, dtype)
+    if _must_broadcast(x, y):
+        return broadcast.gradient_plan(x, y, grad, outputs, floor)
+    shared = y.shape != x.shape
     sums_dy = shared and "dy" in outputs
 
     def run(ctx: Context) -> Outputs:
@@ -104,26 +103,20 @@ def cos_sim_grad(
         outputs,
         run,
         scratch=(partial_sums + shared) * width * rules.FLOAT64.itemsize,
-        **_tile_scratch(x.size, width),
+        **on_numpy.scratch(x.size, width),
     )
 
 
-def _tile_scratch(size: int, width: int) -> TileScratch:
-    # In float64: converted operands, and on a GPU partial sums. Array code adds scaled operands,
-    # the terms of a gradient, and some values for each row.
-    return tile_scratch(size, width, cpu_bytes=8 * 8 + 16 * 8 // max(width, 1), gpu_bytes=4 * 8)
+def _must_broadcast(x: Spec, y: Spec) -> bool:
+    """The kernels take a row of ``y`` for each row of ``x``, or one row for all, as they are."""
+    return x.ndim == 0 or y.shape not in (x.shape, x.shape[-1:], (1, x.shape[-1]))
 
 
-def _is_shared(x: Spec, y: Spec) -> bool:
-    """Whether ``y`` is one row for all of ``x``, and not a row for each."""
-    if x.ndim == 0:
+def _pairs_shape(x: Spec, y: Spec) -> Shape:
+    """The shape of the paired rows. A single row of ``y`` adds no axis, even to a 1-D ``x``."""
+    if x.ndim == y.ndim == 0:
         raise InvalidArgumentError("x must have at least 1 axis, got shape ()")
-    width = x.shape[-1]
-    if y.shape not in (x.shape, (width,), (1, width)):
-        raise InvalidArgumentError(
-            f"y must have the shape of x, {x.shape}, or be one row of {width}, got {y.shape}"
-        )
-    return y.shape != x.shape
+    return rules.broadcast_batch(x.shape, y.shape, "shapes") if _must_broadcast(x, y) else x.shape
 
 
 def _norm_floor(min_squared_norm: float, dtype: DType) -> float:

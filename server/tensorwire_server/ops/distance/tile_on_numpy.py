@@ -195,7 +195,8 @@ def _negative_products(x: Array, y: Array) -> Array:
     """Scaled, where the plain sum overflows although the rows are finite."""
     plain, scaled = (x * y).sum(-1), ((x * PRODUCT_SCALE) * (y * PRODUCT_SCALE)).sum(-1)
     overflowed = ~np.isfinite(plain) & np.isfinite(scaled)
-    return np.where(overflowed, 0 - scaled / PRODUCT_SCALE / PRODUCT_SCALE, 0 - plain)
+    products: Array = np.where(overflowed, scaled / PRODUCT_SCALE / PRODUCT_SCALE, plain)
+    return 0 - products
 
 
 def _centre_of(rows: Array) -> Array:

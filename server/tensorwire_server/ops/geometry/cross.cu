@@ -6,10 +6,20 @@
 DEVICE u32 rounded_product(u32 a, u32 b) { return a * b; }
 DEVICE u64 rounded_product(u64 a, u64 b) { return a * b; }
 
-// Component c. No product is fused into the difference, so a × a is exactly 0.
+// Component c. No product is fused into the difference, so a × a is exactly 0. Products may overflow
+// where their difference does not, and are then made again from scaled factors.
 template <typename T> DEVICE T component(int c, const T (&a)[3], const T (&b)[3]) {
     const int j = (c + 1) % 3, k = (c + 2) % 3;
-    return rounded_product(a[j], b[k]) - rounded_product(a[k], b[j]);
+    const auto difference = [&](T scale) {
+        return rounded_product(a[j] * scale, b[k] * scale) -
+               rounded_product(a[k] * scale, b[j] * scale);
+    };
+    const T plain = difference(1);
+    if constexpr (is_same<T, float> || is_same<T, double>) {
+        constexpr T SCALE = sizeof(T) == 4 ? 0x1p-64 : 0x1p-512, BACK = 1 / SCALE;
+        if (!isfinite(plain) && isfinite(difference(SCALE))) return difference(SCALE) * BACK * BACK;
+    }
+    return plain;
 }
 
 // Replaces the vector in `x` by the first result, and with gradients that in `y` by the second.
@@ -32,10 +42,10 @@ __global__ void __launch_bounds__(THREADS) cross_planes(
     const T* __restrict__ x, const T* __restrict__ y, const T* __restrict__ grad, i64 outer,
     i64 inner, T* first, T* second) {
     constexpr int N = PACK<T>;
-    const i64 packs = (inner + N - 1) / N, slab = grid_thread() / packs;
-    if (slab >= outer) return;
-    const i64 column = (grid_thread() - slab * packs) * N, left = inner - column;
-    const i64 start = slab * 3 * inner + column;
+    const i64 packs = (inner + N - 1) / N, index = grid_thread() / packs;
+    if (index >= outer) return;
+    const i64 column = (grid_thread() - index * packs) * N, left = inner - column;
+    const i64 start = index * 3 * inner + column;
 
     T xs[3 * N], ys[3 * N], grads[3 * N] = {};
     const auto read = [&](const T* source, T* values) {
@@ -63,16 +73,16 @@ __global__ void __launch_bounds__(THREADS) cross_planes(
     if (grad) write(ys, second);
 }
 
-// For a short inner axis, such as 1. A block owns `slabs` whole slabs of (3, inner), at most three
-// packs for each thread. They pass through shared memory, so that every access is coalesced.
+// For a short inner axis, such as 1. A block owns `per_block` outer indices, at most three packs for
+// each thread. They pass through shared memory, so that every access is coalesced.
 template <typename T>
-__global__ void __launch_bounds__(THREADS) cross_slabs(
+__global__ void __launch_bounds__(THREADS) cross_interleaved(
     const T* __restrict__ x, const T* __restrict__ y, const T* __restrict__ grad, i64 outer,
-    int inner, int slabs, T* first, T* second) {
+    int inner, int per_block, T* first, T* second) {
     constexpr int N = PACK<T>;
     __shared__ Pack<T> xs[3 * THREADS], ys[3 * THREADS], grads[3 * THREADS];
-    const i64 first_slab = i64(blockIdx.x) * slabs, start = first_slab * 3 * inner;
-    const int vectors = int(min(i64(slabs), outer - first_slab)) * inner, size = 3 * vectors;
+    const i64 first_outer = i64(blockIdx.x) * per_block, start = first_outer * 3 * inner;
+    const int vectors = int(min(i64(per_block), outer - first_outer)) * inner, size = 3 * vectors;
 
 #pragma unroll
     for (int round = 0; round < 3; ++round) {

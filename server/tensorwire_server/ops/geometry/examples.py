@@ -13,3 +13,5 @@ def examples() -> Iterator[tuple[str, Fields]]:
         for vectors in (x, x.T):
             yield "cross", {"x": vectors, "y": vectors + 1}
             yield "cross_grad", {"x": vectors, "y": vectors + 1, "grad": vectors - 1}
+            if x.dtype.kind == "f":
+                yield "cross", {"x": vectors, "y": np.full_like(vectors, np.inf)}

@@ -9,13 +9,13 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.geometry import on_numpy
 
 THREADS = 256
-# From here on, a component's run is several whole cache lines.
+# From here on, a component's stretch is several whole cache lines.
 LONG_INNER = 64
 
 TYPES = (*FLOATS, np.uint32, np.uint64)
 SOURCE = Source(__file__, "cross.cu", THREADS=THREADS)
 PLANES = Kernel(SOURCE, "cross_planes", TYPES)
-SLABS = Kernel(SOURCE, "cross_slabs", TYPES)
+INTERLEAVED = Kernel(SOURCE, "cross_interleaved", TYPES)
 
 
 @overrides(on_numpy.cross)
@@ -39,9 +39,9 @@ def _launch(ctx: Context, inputs: list[Array], outputs: list[Array]) -> None:
         grid = blocks(outer * blocks(inner, pack), THREADS)
         PLANES[x.dtype](ctx, grid, THREADS, x, y, grad, outer, inner, first, second)
     else:
-        slabs = THREADS // inner * pack  # A multiple of the pack keeps every block aligned.
-        grid = blocks(outer, slabs)
-        SLABS[x.dtype](ctx, grid, THREADS, x, y, grad, outer, inner, slabs, first, second)
+        per_block = THREADS // inner * pack  # Whole packs keep every block aligned.
+        grid = blocks(outer, per_block)
+        INTERLEAVED[x.dtype](ctx, grid, THREADS, x, y, grad, outer, inner, per_block, first, second)
     for output, result in zip(outputs, results, strict=False):
         if not output.flags.c_contiguous:
             output[...] = result

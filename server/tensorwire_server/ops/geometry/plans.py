@@ -1,5 +1,6 @@
 """`cross` and `cross_grad`."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -7,48 +8,57 @@ import numpy as np
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import DType, Spec
-from tensorwire_server.ops import rules
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
+from tensorwire_server.ops import broadcasting, rules
 from tensorwire_server.ops.geometry import on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.streaming import Tile, around, stream, tile_scratch
 
-# Three converted operands, and either two gradients on their way out or the products of one.
-TEMPORARIES = 5
+# The copies of a tile: three converted operands, two gradients on their way out, and the products.
+TEMPORARIES = 7
 
 
 @op
 def cross(x: Operand, y: Operand, axis: int | None = None) -> Plan:
-    axis = _vector_axis(x, y, axis)
+    shape, axis = _result_layout(x, y, axis)
     wraps = all(operand.dtype in (np.int32, np.int64) for operand in (x, y))
     dtype = np.promote_types(x.dtype, y.dtype) if wraps else rules.float_type(x, y)
-    return _plan(on_numpy.cross, [x, y], {"result": Spec(x.shape, dtype)}, axis, dtype)
+    outputs = {"result": Spec(shape, dtype)}
+    if x.shape != y.shape:
+        return _broadcasting_plan({"result": (x, y)}, outputs, shape, axis, dtype)
+    return _plan(on_numpy.cross, [x, y], outputs, axis, dtype)
 
 
 @op
 def cross_grad(
     x: Operand, y: Operand, grad: Operand, axis: int | None = None, wrt: str | None = None
 ) -> Plan:
-    axis = _vector_axis(x, y, axis)
-    rules.check_shape("grad", grad, x.shape)
+    shape, axis = _result_layout(x, y, axis)
+    rules.check_shape("grad", grad, shape)
     dtype = rules.float_type(x, y)
     outputs = rules.wanted_gradients(wrt, x, y, dtype)
+    factors = {"dx": (y, grad), "dy": (grad, x)}
+    if x.shape != y.shape:
+        return _broadcasting_plan(factors, outputs, shape, axis, dtype)
     if wrt is None:
         return _plan(on_numpy.both_gradients, [x, y, grad], outputs, axis, dtype)
-    return _plan(on_numpy.cross, [y, grad] if wrt == "x" else [grad, x], outputs, axis, dtype)
+    return _plan(on_numpy.cross, [*factors[f"d{wrt}"]], outputs, axis, dtype)
 
 
-def _vector_axis(x: Spec, y: Spec, axis: int | None) -> int:
-    if x.shape != y.shape:
-        raise InvalidArgumentError(f"x and y must have the same shape, got {x.shape} and {y.shape}")
+def _result_layout(x: Spec, y: Spec, axis: int | None) -> tuple[Shape, int]:
+    """The broadcast shape, and the axis of it that the vectors lie along."""
+    shape = rules.broadcast_batch(x.shape, y.shape, "shapes")
+    lengths = zip(*(broadcasting.at_rank(own.shape, len(shape)) for own in (x, y)), strict=True)
+    possible = [number for number, pair in enumerate(lengths) if pair == (3, 3)]
+    shapes = f"shape {shape}" if x.shape == y.shape else f"shapes {x.shape} and {y.shape}"
     if axis is None:
-        if 3 not in x.shape:
-            raise InvalidArgumentError(f"x must have an axis of length 3, got shape {x.shape}")
-        return x.shape.index(3)
-    if x.shape[rules.checked_axis("axis", axis, x)] != 3:
-        raise InvalidArgumentError(f"axis must have length 3, got axis {axis} of shape {x.shape}")
-    return axis % x.ndim
+        if not possible:
+            raise InvalidArgumentError(f"x and y must share an axis of length 3, got {shapes}")
+        return shape, possible[0]
+    if rules.checked_axis("axis", axis, Spec(shape, x.dtype)) not in possible:
+        raise InvalidArgumentError(f"axis must have length 3, got axis {axis} of {shapes}")
+    return shape, axis % len(shape)
 
 
 def _plan(
@@ -79,3 +89,47 @@ def _plan(
 
     per_element = TEMPORARIES * dtype.itemsize
     return Plan(outputs, run, **tile_scratch(operands[0].size, 3, per_element, per_element))
+
+
+def _broadcasting_plan(
+    factors: dict[str, tuple[Operand, Operand]],
+    outputs: dict[str, Spec],
+    shape: Shape,
+    axis: int,
+    dtype: DType,
+) -> Plan:
+    """Each output is the cross product of its ``factors``, summed over the axes that it lacks."""
+    rows_shape = (1, *shape[:axis], *shape[axis + 1 :], 3)
+
+    def run(ctx: Context) -> Outputs:
+        if 0 in shape:
+            return {name: ctx.xp.zeros(spec.shape, dtype) for name, spec in outputs.items()}
+
+        def as_rows(array: Array) -> Array:
+            ranked = array.reshape(broadcasting.at_rank(array.shape, len(rows_shape)))
+            rows: Array = ctx.xp.moveaxis(ranked, axis + 1, -1)
+            return rows
+
+        results = {name: ctx.empty(spec) for name, spec in outputs.items()}
+        sources = {name: [as_rows(own.load(ctx)) for own in factors[name]] for name in outputs}
+
+        def product(pair: list[Array], tile: Tile) -> Array:
+            a, b = (broadcasting.rows_of(ctx, own, rows_shape, tile, dtype) for own in pair)
+            out = ctx.empty(Spec(a.shape, dtype))
+            on_numpy.cross(ctx, *(rows.reshape(-1, 3, 1) for rows in (a, b, out)))
+            return out
+
+        targets = {name: as_rows(result) for name, result in results.items()}
+        broadcasting.gather(
+            ctx,
+            rows_shape,
+            targets,
+            lambda tile: {name: product(pair, tile) for name, pair in sources.items()},
+        )
+        return results
+
+    sums = broadcasting.sums_scratch(shape, outputs)
+    per_element = TEMPORARIES * dtype.itemsize
+    held = 8 * broadcasting.HELD_TILES * bool(sums)
+    tiles = tile_scratch(math.prod(shape), 3, per_element + held, per_element + 8)
+    return Plan(outputs, run, scratch=sums, **tiles)
