@@ -11,7 +11,7 @@ from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
-from tensorwire_server.ops.distance import on_numpy
+from tensorwire_server.ops.distance import on_numpy, ranges
 from tensorwire_server.ops.distance import rows_on_cuda as shared
 from tensorwire_server.ops.distance.grad_on_cuda import add_gradients, slopes_scratch
 from tensorwire_server.ops.distance.metric import Metric
@@ -197,7 +197,7 @@ def gradients(
     grad: Array,
     dx: Array | None,
     dy: Array | None,
-) -> None:
+) -> bool:
     sums = {side: out for side, out in enumerate((dx, dy)) if out is not None}
     for out in sums.values():
         out.fill(0)
@@ -208,3 +208,4 @@ def gradients(
             distances(ctx, metric, *rows, measured)
         parts = {side: rows_of(total, piece, side) for side, total in sums.items()}
         add_gradients(ctx, metric, rows, grad[piece], measured, parts)
+    return ranges.in_range(ctx, out.dtype, (x, y), sums.values())

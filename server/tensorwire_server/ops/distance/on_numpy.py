@@ -12,6 +12,7 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape
+from tensorwire_server.ops.distance import ranges
 from tensorwire_server.ops.distance.grad_on_numpy import fill_gradients
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, make_symmetric, tile_scratch
@@ -87,17 +88,25 @@ def gradients(
     grad: Array,
     dx: Array | None,
     dy: Array | None,
-) -> None:
-    """Fills those of ``dx`` and ``dy`` that are given. ``grad`` is (..., P, R), and p is not 0."""
+) -> bool:
+    """Fills those of ``dx`` and ``dy`` that are given. ``grad`` is (..., P, R), and p is not 0.
+
+    Says whether every step stayed in range, by the test of `ranges.in_range`.
+    """
     tiling = _tiling(metric, grad.shape, x.shape[-1], _GRADIENT_PAIRS)
     sums = {side: _Sum(tiling, side, out) for side, out in enumerate((dx, dy)) if out is not None}
     dtype = next(iter(sums.values())).out.dtype
+    in_range = True
 
     def parts_of(tile: Tile) -> dict[int, Array]:
+        nonlocal in_range
         blocks = block_of(x, tile, 0, dtype), block_of(y, tile, 1, dtype)
         weights = stacked(grad[tile].astype(dtype, order="C"))
         parts = {side: total.target(tile, blocks[side]) for side, total in sums.items()}
         fill_gradients(ctx, metric, *blocks, weights, parts.get(0), parts.get(1))
+        finished = [parts[side] for side, total in sums.items() if total.direct]
+        if not ranges.in_range(ctx, dtype, blocks, finished):  # While they are in the cache.
+            in_range = False
         return {side: total.over_copies(tile, parts[side]) for side, total in sums.items()}
 
     def add(tiles: list[Tile]) -> None:
@@ -110,6 +119,8 @@ def gradients(
         add([tiling[number] for number in range(numbers.start, numbers.stop)])
     for total in sums.values():
         total.finish()
+    summed = [total.out for total in sums.values() if not total.direct]
+    return in_range and ranges.in_range(ctx, dtype, [], summed)
 
 
 class _Sum:

@@ -60,8 +60,9 @@ def cdist_grad(
         dy = out["dy"].reshape(y_shape) if "dy" in out else None
         xs, ys = x.load(ctx).reshape(x_shape), y.load(ctx).reshape(y_shape)
         weights = grad.load(ctx).reshape(shape)
-        on_numpy.gradients(ctx, measure, xs, ys, weights, dx, dy)
-        if not ranges.stayed_in_range(ctx, [xs, ys], weights, list(out.values())):
+        in_range = on_numpy.gradients(ctx, measure, xs, ys, weights, dx, dy)
+        # No wider type helps with an input that is not finite.
+        if not in_range and all(ranges.is_finite(ctx, array) for array in (xs, ys, weights)):
             widened = _in_float64 if pairs.dtype == rules.FLOAT32 else _in_long_double
             for result, wide in zip((dx, dy), widened(ctx, measure, xs, ys, weights), strict=True):
                 if result is not None:

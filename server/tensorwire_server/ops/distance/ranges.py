@@ -5,11 +5,13 @@ and then only a huge ``grad`` can overflow, which the result shows. Any other ca
 a wider type.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
-from tensorwire_server.core.spec import Array
+from tensorwire_server.core.spec import Array, DType
 
 # Ordinary magnitudes are 0, or within this factor of 1, by item size. In float32 a difference is
 # then 0 or between 2⁻⁶³ and 2⁴¹, so that its ratio to a distance is a normal number.
@@ -18,18 +20,15 @@ _ORDINARY = {4: 2.0**40, 8: 2.0**400}
 _PIECE = 1 << 15
 
 
-def stayed_in_range(ctx: Context, rows: list[Array], grad: Array, results: list[Array]) -> bool:
-    """Whether ``results`` stand. They do if an input is not finite: no wider type helps then."""
-    dtype = results[0].dtype
+def in_range(ctx: Context, dtype: DType, rows: Iterable[Array], sums: Iterable[Array]) -> bool:
+    """Whether the coordinates are ordinary, and the sums finite, for a gradient of ``dtype``."""
     reach, largest = _ORDINARY[dtype.itemsize], float(np.finfo(dtype).max)
     # Narrower types, and integers, hold only ordinary numbers.
     limits = [(array, 1 / reach, reach) for array in rows if array.dtype == dtype]
-    if not any_outside(ctx, limits + [(array, 0.0, largest) for array in results]):
-        return True
-    return not all(_is_finite(ctx, array) for array in (*rows, grad))
+    return not any_outside(ctx, limits + [(array, 0.0, largest) for array in sums])
 
 
-def _is_finite(ctx: Context, array: Array) -> bool:
+def is_finite(ctx: Context, array: Array) -> bool:
     flat = array.reshape(-1)
     return all(ctx.xp.isfinite(flat[at]).all() for at in ctx.tiles(flat.size, 32 * _PIECE))
 

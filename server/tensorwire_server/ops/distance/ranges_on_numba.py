@@ -1,30 +1,37 @@
 """Looks for extreme magnitudes, at the speed of memory."""
 
+import numpy as np
+
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance import ranges
-from tensorwire_server.ops.distance.micro import get
 
-# Less than this many elements are done before a second thread has woken.
-_TILE = 1 << 21
+# In elements.
+_PREFETCH_DISTANCE = 1024
 
 
 @overrides(ranges.any_outside)
 def any_outside(ctx: Context, limits: list[tuple[Array, float, float]]) -> bool:
-    def look(array: Array, least: float, most: float) -> bool:
-        flat = array.reshape(-1)
-        return any(ctx.parallel(flat.size, _TILE, lambda at: _any_outside(flat[at], least, most)))
-
-    return any(look(*limited) for limited in limits)
+    return any(_any_outside(array.reshape(-1), least, most) for array, least, most in limits)
 
 
 @jit
 def _any_outside(values: Array, least: float, most: float) -> bool:
-    for at in range(0, values.size, simd.lanes(values)):
-        size = abs(get(values, at, values.size - at))
-        if simd.any_lane((size != size) | (size > most) | ((size < least) & (size > 0))):
-            return True
-    return False
+    n = simd.lanes(values, 2)
+    smallest, largest = (
+        simd.splat(np.inf, simd.zeros(values, n)),
+        simd.to_bits(simd.zeros(values, n)),
+    )
+    for at in range(0, values.size, n):
+        simd.prefetch(values, at + _PREFETCH_DISTANCE)
+        whole = at + n <= values.size
+        size = abs(
+            simd.load(values, at, n) if whole else simd.load_first(values, at, values.size - at, n)
+        )
+        smallest = simd.minimum(smallest, simd.select(size > 0, size, np.inf))
+        largest = simd.maximum(largest, simd.to_bits(size))  # In bits, NaN is the largest of all.
+    size = simd.bitcast(largest, smallest)
+    return bool(simd.any_lane((smallest < least) | (size > most) | (size != size)))
