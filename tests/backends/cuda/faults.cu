@@ -77,3 +77,7 @@ template <typename T> __global__ void widen(const T* x, double* out, i64 size) {
     const i64 at = 4 * grid_thread();
     if (at < size) store_up_to(out + at, size - at, load_up_to<double, 4>(x + at, size - at));
 }
+
+__global__ void size_of_type(int code, int* out) {
+    *out = with_type(code, [](auto like) { return int(sizeof like); });
+}

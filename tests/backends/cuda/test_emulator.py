@@ -5,6 +5,7 @@ import pytest
 
 from tensorwire_server.backends.cuda.kernel import Kernel, Source, blocks, packed
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dtypes import TYPES
 from tests.backends.cuda.emulator.backend import KernelFaultError
 from tests.backends.cuda.sanitizers import SANITIZED
 from tests.conftest import in_process
@@ -121,6 +122,15 @@ def test_too_much_shared_memory(ctx):
     kernel[24 << 10](ctx, 2, THREADS)
     with pytest.raises(KernelFaultError, match="more than 48 KiB"):
         kernel[25 << 10](ctx, 2, THREADS)
+
+
+def test_an_unknown_type_stops_the_kernel(ctx):
+    kernel, out = Kernel(LOAD_WIDE.source, "size_of_type"), ctx.xp.empty(1, np.int32)
+    for dtype, element in TYPES.items():
+        kernel(ctx, 1, 1, element.code, out)
+        assert out.item() == dtype.itemsize
+    with pytest.raises(KernelFaultError, match="trap"):
+        kernel(ctx, 1, 1, 0, out)
 
 
 def test_a_misaligned_wide_load(ctx):

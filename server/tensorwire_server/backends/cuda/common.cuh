@@ -29,6 +29,19 @@ struct f16 {
     DEVICE operator float() const { return half_bits_to_float(bits); }
 };
 
+// EACH_TYPE is written from the table in core/dtypes.py: X(code, type) for every wire type.
+template <typename T> constexpr int TYPE_CODE = 0;
+#define DECLARE_CODE(code, T) template <> constexpr int TYPE_CODE<T> = code;
+EACH_TYPE(DECLARE_CODE)
+
+// Calls `use(T())` for the type T that has this code. An unknown code stops the kernel.
+template <typename Use> DEVICE auto with_type(int code, Use use) {
+#define USE_TYPE(number, T) case number: return use(T());
+    switch (code) { EACH_TYPE(USE_TYPE) }
+    __trap();
+    return decltype(use(float()))();
+}
+
 template <typename A, typename B> constexpr bool is_same = false;
 template <typename A> constexpr bool is_same<A, A> = true;
 

@@ -14,7 +14,7 @@ for this in ``scale.cu``::
 
 The driver copies argument bytes blindly, so the declaration is read here: numbers are converted to
 the declared type, arrays must match theirs, and None is a null pointer. A parameter's type is
-therefore one word: a name in `C_TYPES`, a template parameter, or ``void`` for any array.
+therefore one word: a name in `TYPES`, a template parameter, or ``void`` for any array.
 """
 
 import functools
@@ -28,6 +28,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 import numpy as np
 
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dtypes import TYPES
 from tensorwire_server.core.spec import Array, DType
 
 Dim3: TypeAlias = tuple[int, int, int]
@@ -40,19 +41,11 @@ PACK_BYTES = 16
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
 COMPILE_OPTIONS = ("--std=c++17",)
 
-# The names that common.cuh gives the wire types.
-C_TYPES: dict[DType, str] = {
-    np.dtype(np.bool_): "bool",
-    np.dtype(np.float16): "f16",
-    np.dtype(np.float32): "float",
-    np.dtype(np.float64): "double",
-    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
-}
-_DTYPES = {name: dtype for dtype, name in C_TYPES.items()} | {
+_DTYPES = {element.c_name: dtype for dtype, element in TYPES.items()} | {
     "int": np.dtype(np.int32),
     "unsigned": np.dtype(np.uint32),
 }
-_RANGES = {t: range(np.iinfo(t).min, np.iinfo(t).max + 1) for t in C_TYPES if t.kind in "iu"}
+_RANGES = {t: range(np.iinfo(t).min, np.iinfo(t).max + 1) for t in TYPES if t.kind in "iu"}
 _INTEGERS = (int, np.integer)
 _NULL = np.uint64(0)
 
@@ -90,7 +83,8 @@ class Source:
             for name, value in self._constants.items()
         ]
         common = read(Path(__file__).with_name("common.cuh"))
-        text = "\n".join([common, *constants, *map(read, self.paths)])
+        types = "#define EACH_TYPE(X) " + " ".join(f"X({n}, {name})" for n, name in TYPES.values())
+        text = "\n".join([types, common, *constants, *map(read, self.paths)])
         # CuPy writes it to a file in the locale's encoding, which may lack a comment's symbols.
         return text.encode("ascii", "replace").decode()
 
@@ -212,7 +206,7 @@ def _spelled(arguments: Any) -> tuple[str, ...]:
             return str(argument).lower()
         if isinstance(argument, int | np.integer | str):
             return str(argument)
-        return C_TYPES[np.dtype(argument)]
+        return TYPES[np.dtype(argument)].c_name
 
     return tuple(map(spell, arguments if isinstance(arguments, tuple) else (arguments,)))
 

@@ -11,24 +11,10 @@ template <typename Combine> DEVICE double team_reduce(double value, Combine comb
 
 using Four = Pack<double, 4>;
 
-// `type` is 16 times NumPy's letter for the kind, plus the size.
 __device__ __noinline__ Four load_four(const void* data, int type, i64 at, i64 count) {
-    const auto as = [&](auto like) {
+    return with_type(type, [&](auto like) {
         return load_up_to<double, 4>(static_cast<const decltype(like)*>(data) + at, count);
-    };
-    switch (type) {
-        case 'f' * 16 + 2: return as(f16());
-        case 'f' * 16 + 4: return as(float());
-        case 'f' * 16 + 8: return as(double());
-        case 'i' * 16 + 1: return as(i8());
-        case 'i' * 16 + 2: return as(i16());
-        case 'i' * 16 + 4: return as(i32());
-        case 'i' * 16 + 8: return as(i64());
-        case 'u' * 16 + 2: return as(u16());
-        case 'u' * 16 + 4: return as(u32());
-        case 'u' * 16 + 8: return as(u64());
-        default: return as(u8());
-    }
+    });
 }
 
 struct Row {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tensorwire_server.backends.cuda.kernel import FLOATS, Kernel, Source, blocks
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dtypes import TYPES
 from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import PRODUCT_SCALE, SMALL_COSINE
@@ -73,7 +74,7 @@ STEPS = {**DIFFERENCE_STEPS, Kind.COSINE: "Product", Kind.NEG_DOT: "Product"}
 
 def type_code(array: Array) -> int:
     """How ``load_four`` is told what an array holds."""
-    return 16 * ord(array.dtype.kind) + array.itemsize
+    return TYPES[array.dtype].code
 
 
 def team_grid(rows: int) -> int:

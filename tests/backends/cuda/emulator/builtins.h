@@ -37,6 +37,7 @@ inline void* checked_alignment(const char* site, const void* address, size_t ali
     emulator_share(&variable, sizeof variable, &variable##_last_block);
 
 template <typename T> inline T __ldg(const T* address) { return *address; }
+#define __trap() emulator_fail(SITE, "trap")
 inline void __threadfence() {}
 inline void __threadfence_block() {}
 

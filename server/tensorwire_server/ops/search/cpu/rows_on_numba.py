@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from tensorwire.arguments import WIRE_TYPES
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import inline
 from tensorwire_server.backends.cpu.vector import Definition, primitive
+from tensorwire_server.core.dtypes import type_code
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.exact_on_numpy import LEAST_SAFE_SQUARE
 
@@ -22,8 +22,10 @@ _CACHE_LINE = 64
 # The hardware follows a row by itself once its start is under way.
 _PREFETCH_BYTES = 2048
 
-_KINDS = {np.dtype(name): kind for kind, name in enumerate(WIRE_TYPES)}
-_BOOL, _I8, _I16, _I32, _I64, _U8, _U16, _U32, _U64, _F16, _F32, _F64 = range(len(WIRE_TYPES))
+_BOOL = type_code(np.bool_)
+_I8, _I16, _I32, _I64 = map(type_code, (np.int8, np.int16, np.int32, np.int64))
+_U8, _U16, _U32, _U64 = map(type_code, (np.uint8, np.uint16, np.uint32, np.uint64))
+_F16, _F32, _F64 = map(type_code, (np.float16, np.float32, np.float64))
 
 
 class Rows(NamedTuple):
@@ -38,7 +40,7 @@ class Rows(NamedTuple):
     def of(cls, matrix: Array) -> "Rows":
         features = matrix.shape[1]
         raw = matrix.reshape(-1).view(np.uint8)
-        return cls(raw, _KINDS[matrix.dtype], features, features * matrix.itemsize)
+        return cls(raw, type_code(matrix.dtype), features, features * matrix.itemsize)
 
 
 @primitive
@@ -107,7 +109,7 @@ def read(rows: Rows, row: int, out: Array) -> None:
         _widen(_typed(raw, np.uint32), start, count, out)
     elif kind == _U64:
         _widen(_typed(raw, np.uint64), start, count, out)
-    else:
+    elif kind in (_U8, _BOOL):
         _widen(_typed(raw, np.uint8), start, count, out)
         if kind == _BOOL:  # As in NumPy, any byte but 0 is true.
             for i in range(0, out.size, WIDTH):

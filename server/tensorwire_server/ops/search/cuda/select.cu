@@ -5,7 +5,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     score(const double* queries, const void* rows, int type, i64 features, int metric, double p,
           bool single, const int* places, const int* counts, int capacity, double* scores) {
     const i64 query = blockIdx.y;
-    const Row a{queries, 'f' * 16 + 8, query, features};
+    const Row a{queries, TYPE_CODE<double>, query, features};
     for (i64 slot = grid_thread() / TEAM; slot < counts[query]; slot += grid_threads() / TEAM) {
         const i64 at = query * capacity + slot;
         const double distance = exact_distance(a, Row{rows, type, places[at], features}, metric, p);
