@@ -47,6 +47,7 @@ def valid_requests():
         ("add_to_rows", rows),
         ("get", {"name": "table", "indices": rows["indices"]}),
         ("delete", {"name": "new"}),
+        ("stat", {"name": "table"}),
         ("list_tensors", {}),
         ("get_server_info", {}),
     ]

@@ -92,7 +92,7 @@ def test_a_replica_may_start_while_the_writer_writes(client, server, monkeypatch
         with refused(NotFoundError, "'t'"):
             replica.current("t")
     else:
-        assert_same(replica.current("t").resident.array, expected)
+        assert_same(replica.current("t").part.read(), expected)
 
 
 def test_a_replica_makes_no_folder_and_no_lock(tmp_path):

@@ -197,8 +197,8 @@ def test_bad_shapes_and_indices_change_nothing(client):
         r"get: indices must be in \[0, 4\)": lambda: client.get("t", indices=[2**62]),
         "must hold integers, got float64": lambda: client.set_rows("t", [0.0], row),
         "must hold integers, got bool": lambda: client.get("t", indices=[True] * 4),
-        r"one axis, got shape \(1, 1\)": lambda: client.get("t", indices=[[0]]),
-        r"shape \(2, 3\), got \(1, 3\)": lambda: client.add_to_rows("t", [0, 1], row),
+        "may have 32 axes": lambda: client.get("t", indices=np.zeros((1,) * 32, int)),
+        r"to shape \(2, 3\), got \(3, 3\)": lambda: client.add_to_rows("t", [0, 1], row * 3),
         "'bits' must hold numbers": lambda: client.add_to_rows("bits", [0], [1]),
     }.items():
         with refused(InvalidArgumentError, text):

@@ -25,6 +25,7 @@ class Method:
     rpc: str
     request: type[Message]
     response: type[Message]
+    takes_stream: bool
     streams_reply: bool
 
     @functools.cached_property
@@ -48,6 +49,7 @@ def _methods(module: Any) -> list[Method]:
             method.name,
             getattr(module, method.input_type.name),
             getattr(module, method.output_type.name),
+            method.client_streaming,
             method.server_streaming,
         )
         for method in service.methods

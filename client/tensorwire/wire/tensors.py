@@ -2,6 +2,7 @@
 
 import math
 import sys
+from typing import Protocol
 
 import numpy as np
 
@@ -24,7 +25,16 @@ def malformed(message: str) -> InvalidArgumentError:
     return InvalidArgumentError(message, Reason.MALFORMED_REQUEST)
 
 
-def describe(tensor: Tensor, array: Array) -> None:
+class Shaped(Protocol):
+    """An array, or the description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+def describe(tensor: Tensor, array: Shaped) -> None:
     """Gives ``tensor`` the type and shape of ``array``."""
     tensor.dtype = DATA_TYPES[array.dtype]
     tensor.shape.extend(array.shape)

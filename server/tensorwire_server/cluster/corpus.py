@@ -1,7 +1,6 @@
 """A sharded tensor as the corpus of a search: cuts the queries into rounds, and merges answers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,10 +9,12 @@ from tensorwire_server.cluster.errand import Errand, Filter, Source
 from tensorwire_server.cluster.merging import MERGE_FACTOR, Found, merged
 from tensorwire_server.cluster.worker import Equip
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.rules import float_type
 from tensorwire_server.ops.search.shards import Question
 from tensorwire_server.store.files import TensorFile
+from tensorwire_server.store.parts import FilePart
 
 # Queries go out in rounds, so that the memory in flight is bounded and a lost worker costs one
 # round. It has about this many bytes, in the copies of its queries or in its answers.
@@ -30,20 +31,21 @@ class DaskCluster:
     def __init__(self, address: str, equip: Equip) -> None:
         self._dispatcher = Dispatcher(address, equip)
 
-    def shards(self, file: TensorFile, spec: Spec) -> "ShardedCorpus":
+    def part(self, file: TensorFile, spec: Spec) -> "ShardedCorpus":
         return ShardedCorpus(self._dispatcher, file, spec)
 
     def forget(self, file: TensorFile) -> None:
         self._dispatcher.forget(file.identity)
 
 
-@dataclass(frozen=True)
-class ShardedCorpus:
+class ShardedCorpus(FilePart):
     """One version of a tensor. The store keeps its file in place while a call uses it."""
 
-    dispatcher: Dispatcher
-    file: TensorFile
-    spec: Spec
+    location = Location.CLUSTER
+
+    def __init__(self, dispatcher: Dispatcher, file: TensorFile, spec: Spec) -> None:
+        super().__init__(file, spec)
+        self.dispatcher, self.spec = dispatcher, spec
 
     def nearest(self, ctx: Context, question: Question, k: int) -> tuple[Array, Array]:
         # A self-search finds one more row, in case the query's own is among them.

@@ -42,3 +42,9 @@ class Attachments(Protocol):
 
         It stays valid until the call ends, and may cover rows appended since the call began.
         """
+
+    def mark_stale(self, rows: NDArray[np.int64]) -> None:
+        """Notes that ``rows`` were changed in place, while nobody reads the tensor."""
+
+    def close(self) -> None:
+        """Drops them all. Calls that are using one keep it until they end."""

@@ -1,12 +1,13 @@
 """What a running op is given: its back end, its threads, and the word to stop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.spec import Array, Spec
 
 T = TypeVar("T")
@@ -36,7 +37,19 @@ class Context:
         self.reserve_scratch = reserve
         # Closed when the op ends, to let go of the attachments that it used.
         self.cleanup = ExitStack()
+        # Without attachments a call is slower, and leaves their memory to its results.
+        self.attaches = True
         self._cancelled = cancelled
+
+    def claiming(self, claims: Sequence[Claim]) -> Self:
+        """Takes what the op reserves from ``claims``: the host's and, with a GPU, the device's."""
+
+        def grow(nbytes: int, among: Sequence[Claim] = claims) -> None:
+            for claim in among:
+                claim.grow(nbytes)
+
+        self.reserve, self.reserve_scratch = grow, lambda nbytes: grow(nbytes, claims[-1:])
+        return self
 
     def check(self) -> None:
         """Stops the op here if its call was cancelled or has expired."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,7 +26,8 @@ class Operand(Spec):
     # Its values, while the op runs. They are one part, in memory, unless the plan names the
     # operand as its `corpus`.
     parts: Sequence[Part] = field(default=(), repr=False)
-    shards: Any = None
+    # Whether a write may keep its array, since nothing else will use it.
+    expendable: bool = False
 
     @classmethod
     def of(cls, array: Array, attachments: Attachments | None = None) -> Self:
@@ -54,6 +55,16 @@ class Operand(Spec):
         They are writable, since Numba compiles again for a read-only array, but no op may write.
         """
         return self.part.read()
+
+    @property
+    def copy_bytes(self) -> int:
+        """The memory that `private_array` takes. An array from a GPU is a copy already."""
+        return 0 if self.expendable or self.location is Location.DEVICE else self.nbytes
+
+    def private_array(self) -> Array:
+        """`host`, as an array that nobody else refers to."""
+        shared = self.part.location is Location.HOST and not self.expendable
+        return self.host.copy() if shared else self.host
 
     def load(self, ctx: Context, dtype: DTypeLike | None = None) -> Array:
         """The values as an array of the back end. The plan's scratch must cover a conversion."""

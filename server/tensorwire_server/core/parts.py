@@ -1,6 +1,7 @@
 """Parts: ranges of a tensor's rows, wherever those lie."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -41,9 +42,16 @@ class Part(Spec, ABC):
         It may be the part's own memory, so it must not be written to.
         """
 
+    def blocks(self, rows: Array | None = None) -> Iterator[Array]:
+        """What `read` would give, a block of rows at a time."""
+        count = self.shape[0] if rows is None else len(rows)
+        for start in range(0, count if self.size else 0, self.block_rows):
+            block = slice(start, start + self.block_rows)
+            yield self.read(block if rows is None else rows[block])
+
     def attachment(self, ctx: Context, recipe: Recipe[A]) -> A | None:
         """What ``recipe`` derives from stored rows. None if they are not, or memory is short."""
-        if self.attachments is None:
+        if self.attachments is None or not ctx.attaches:
             return None
         return self.attachments.get(ctx, recipe, self.read())
 
@@ -67,6 +75,9 @@ class HostPart(Part):
 
     def read(self, rows: slice | Array | None = None) -> Array:
         return self.array if rows is None else self.array[rows]
+
+    def blocks(self, rows: Array | None = None) -> Iterator[Array]:
+        yield self.read(rows)
 
 
 class DevicePart(Part):

@@ -14,21 +14,19 @@ from tensorwire_server.core.budget import Budget
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.engine import Engine
-from tensorwire_server.engine.storage import Storage
 from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, Settings, StartupError
 from tensorwire_server.store.folder import Folder
 from tensorwire_server.store.store import Cluster, Store
 
 
 @dataclass(frozen=True)
-class Parts:
+class Assembly:
     backend: Backend
     admission: Admission
     engine: Engine
-    storage: Storage
 
 
-def assemble(settings: Settings) -> Parts:
+def assemble(settings: Settings) -> Assembly:
     """Call it on the event loop that will serve."""
     cluster = _cluster(settings)
     folder = None
@@ -41,7 +39,7 @@ def assemble(settings: Settings) -> Parts:
         )
     admission = Admission(budgets, settings.max_queue)
     store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors)
-    return Parts(backend, admission, Engine(backend, admission, store), Storage(admission, store))
+    return Assembly(backend, admission, Engine(backend, admission, store))
 
 
 @contextmanager

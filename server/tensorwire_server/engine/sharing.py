@@ -5,15 +5,17 @@ during a pass go together in the next.
 """
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorwire.errors import TensorwireError
 from tensorwire_server.core.context import CallCancelledError, Context
 from tensorwire_server.core.waiting import outlast
-from tensorwire_server.engine.workers import HostOutputs, Job, Workers
-from tensorwire_server.ops.plan import Outputs
+from tensorwire_server.engine.exchange import Output
+from tensorwire_server.engine.workers import Job, Results, Workers
+from tensorwire_server.ops.plan import Plan, Sharing
 
 # By this many, the pass is bound by arithmetic and not by memory, and more would only add delay.
 MAX_RIDERS = 64
@@ -22,8 +24,10 @@ MAX_RIDERS = 64
 @dataclass(eq=False)
 class _Rider:
     job: Job
+    plan: Plan
+    sharing: Sharing[Any]
     # None sends the job to run by itself.
-    outputs: "asyncio.Future[HostOutputs | None]" = field(default_factory=asyncio.Future)
+    outputs: "asyncio.Future[Results | None]" = field(default_factory=asyncio.Future)
     # Takes its pass out of the workers' queue, if no rider wants it any more.
     withdraw: Callable[[], object] = lambda: None
 
@@ -34,8 +38,9 @@ class SharedPasses:
         # A key is here while a pass runs for it, with the riders of the next.
         self._waiting: dict[Hashable, list[_Rider]] = {}
 
-    async def run(self, key: Hashable, job: Job) -> HostOutputs:
-        key, rider = (key, job.lane), _Rider(job)
+    async def run(self, key: Hashable, job: Job, plan: Plan) -> Results:
+        assert plan.sharing is not None
+        key, rider = (key, plan.sharing.key, job.lane), _Rider(job, plan, plan.sharing)
         if key in self._waiting:
             self._waiting[key].append(rider)
         else:
@@ -60,11 +65,17 @@ class SharedPasses:
         riders, waiting[:MAX_RIDERS] = waiting[:MAX_RIDERS], []
         jobs = [rider.job for rider in riders]
 
-        def run(ctx: Context) -> Sequence[Outputs]:
-            shares = [job.plan.sharing for job in jobs if job.plan.sharing]
-            return shares[0].run(ctx, [share.member for share in shares])
+        def run(ctx: Context) -> list[Results]:
+            if len(jobs) == 1:
+                return [jobs[0].run(ctx)]
+            ctx.threads = min(rider.plan.threads_on(ctx.backend) for rider in riders)
+            answers = riders[0].sharing.run(ctx, [rider.sharing.member for rider in riders])
+            return [
+                {Output(0, name): ctx.backend.to_host(array) for name, array in answer.items()}
+                for answer in answers
+            ]
 
-        def arrive(done: Future[list[HostOutputs]]) -> None:
+        def arrive(done: Future[list[Results]]) -> None:
             self._depart(key)
             error = CallCancelledError() if done.cancelled() else done.exception()
             for seat, rider in enumerate(riders):

@@ -12,11 +12,9 @@ from typing import TypeAlias
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.spec import Array
 from tensorwire_server.core.waiting import outlast
-from tensorwire_server.engine.exchange import Timing
+from tensorwire_server.engine.exchange import Output, Result, Timing
 from tensorwire_server.ops import direct
-from tensorwire_server.ops.plan import Outputs, Plan
 
 # Calls wait only behind others of their kind: up to a millisecond or so of steps, up to a
 # fraction of a second (one search of a large corpus), and the rest.
@@ -29,28 +27,25 @@ REMOTE_LANE, REMOTE_THREADS = -1, 16
 BRIEF_WORK = 1 << 18
 BRIEF_SECONDS = 0.001
 
-HostOutputs: TypeAlias = dict[str, Array]
+Results: TypeAlias = dict[Output, Result]
 
 
 @dataclass(eq=False)
 class Job:
     """An admitted call whose operands have their values."""
 
-    plan: Plan
+    run: Callable[[Context], Results]
     claims: Sequence[Claim]
     work: int
     timing: Timing
+    # Whether it mostly waits for a cluster.
+    remote: bool
     cancelled: bool = False
     since: float = field(default_factory=time.perf_counter)
 
     @property
     def lane(self) -> int:
-        return REMOTE_LANE if self.plan.remote else bisect.bisect_left(LANE_LIMITS, self.work)
-
-    def reserve(self, nbytes: int) -> None:
-        """For a result, which is on the device and then on the host."""
-        for claim in self.claims:
-            claim.grow(nbytes)
+        return REMOTE_LANE if self.remote else bisect.bisect_left(LANE_LIMITS, self.work)
 
 
 class Workers:
@@ -62,10 +57,10 @@ class Workers:
         sizes = 2, threads, threads, REMOTE_THREADS
         self._lanes = [ThreadPoolExecutor(size, "tensorwire-call") for size in sizes]
         # The passes that the event loop has left to run. While there are any, it waits for none.
-        self._background: set[Future[list[HostOutputs]]] = set()
+        self._background: set[Future[list[Results]]] = set()
 
-    async def run(self, job: Job) -> HostOutputs:
-        started = self.start([job], lambda ctx: [job.plan.run(ctx)])
+    async def run(self, job: Job) -> Results:
+        started = self.start([job], lambda ctx: [job.run(ctx)])
         if started.done():
             return started.result()[0]
 
@@ -76,22 +71,20 @@ class Workers:
         return (await outlast(asyncio.wrap_future(started), cancel))[0]
 
     def start(
-        self, jobs: Sequence[Job], run: Callable[[Context], Sequence[Outputs]]
-    ) -> Future[list[HostOutputs]]:
+        self, jobs: Sequence[Job], run: Callable[[Context], list[Results]]
+    ) -> Future[list[Results]]:
         """Submits one pass for ``jobs`` of one lane. It stops early only if all are cancelled.
 
         A brief pass is usually done when this returns.
         """
-        backend = self._backend
-        threads = min(job.plan.threads_on(backend) for job in jobs)
-        ctx = Context(backend, threads, lambda: all(job.cancelled for job in jobs), jobs[0].reserve)
-        ctx.reserve_scratch = jobs[0].claims[-1].grow
+        ctx = Context(self._backend, 1, lambda: all(job.cancelled for job in jobs))
+        ctx.claiming(jobs[0].claims)
 
-        def work() -> list[HostOutputs]:
+        def work() -> list[Results]:
             start = time.perf_counter()
             try:
                 with direct.running(ctx):
-                    return [direct.to_host(backend, outputs) for outputs in run(ctx)]
+                    return run(ctx)
             finally:
                 for job in jobs:
                     job.timing.queued += start - job.since

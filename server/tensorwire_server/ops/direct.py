@@ -1,6 +1,6 @@
 """Runs ops on the calling thread. The engine builds on this; self-checks use it as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,11 +8,12 @@ import numpy as np
 
 from tensorwire.arguments import Fields
 from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops import registry
-from tensorwire_server.ops.plan import Outputs
+from tensorwire_server.ops.plan import Outputs, Plan
 
 
 @contextmanager
@@ -38,9 +39,15 @@ def with_operands(fields: Fields) -> dict[str, Any]:
     return {name: convert(value) for name, value in fields.items()}
 
 
-def call(backend: Backend, op: str, fields: Fields) -> dict[str, Array]:
-    """Plans and runs ``op`` on host arrays, with no memory budget."""
-    plan = registry.plan(op, with_operands(fields))
-    ctx = Context(backend, plan.threads_on(backend))
+def run(
+    plan: Plan, backend: Backend, claims: Sequence[Claim], cancelled: Callable[[], bool]
+) -> dict[str, Array]:
+    """Runs a plan, and grows ``claims`` for results whose size only the values tell."""
+    ctx = Context(backend, plan.threads_on(backend), cancelled).claiming(claims)
     with running(ctx):
         return to_host(backend, plan.run(ctx))
+
+
+def call(backend: Backend, op: str, fields: Fields) -> dict[str, Array]:
+    """Plans and runs ``op`` on host arrays, with no memory budget."""
+    return run(registry.plan(op, with_operands(fields)), backend, (), lambda: False)

@@ -1,11 +1,12 @@
 """A plan: what an op will need and give, known from shapes alone, and how to run it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 
 Outputs: TypeAlias = Mapping[str, Array]
@@ -44,8 +45,16 @@ class Plan:
     # Calls with little work have a lane of their own.
     work: int = 0
     sharing: Sharing[Any] | None = None
-    # A sharded operand that the op uses where it lies. Any other is read from its file.
-    remote: Spec | None = None
+    # An operand that the op reads through its parts, wherever those lie. Any other is brought
+    # into memory whole.
+    corpus: Operand | None = None
+    # The outputs whose length the values decide.
+    bounded: Collection[str] = ()
+    # Whether the outputs are made a block at a time as they are sent, and so are never whole.
+    streams: bool = False
+    max_threads: int | None = None
+    # The same call with smaller tiles, for when memory is short.
+    smaller: "Callable[[], Plan] | None" = None
 
     @property
     def output_bytes(self) -> int:
@@ -53,9 +62,21 @@ class Plan:
 
     def threads_on(self, backend: Backend) -> int:
         affordable = MAX_THREAD_SCRATCH // max(self.thread_scratch, 1)
-        return max(1, min(backend.threads.count, affordable))
+        return max(1, min(self.max_threads or backend.threads.count, affordable))
 
     def scratch_on(self, backend: Backend) -> int:
         if backend.device_memory is not None:
             return self.scratch + self.gpu_scratch
         return self.scratch + self.thread_scratch * self.threads_on(backend)
+
+    def fitted(self, backend: Backend, room: int) -> "Plan":
+        """With fewer threads and then smaller tiles, until its scratch fits or neither is left."""
+        plan = self
+        while plan.scratch_on(backend) > room:
+            if plan.thread_scratch and (threads := plan.threads_on(backend)) > 1:
+                plan = replace(plan, max_threads=threads - 1)
+            elif plan.smaller is not None:
+                plan = plan.smaller()
+            else:
+                break
+        return plan

@@ -13,6 +13,7 @@ from tensorwire.wire import tensors
 from tensorwire.wire.schema import enum_words
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.engine.exchange import Output, Step
 
 
 def parse(kind: type[Message], data: bytes) -> Any:
@@ -42,19 +43,25 @@ def _zero_defaults(descriptor: Any) -> dict[str, Any]:
 
 
 class Decoded:
-    """A request's fields, and its operands by where their values come from."""
+    """A request as steps with plain fields, and the operands that come with it."""
 
     def __init__(self) -> None:
-        self.fields: dict[str, Any] = {}
+        self.steps: list[Step] = []
+        self.wanted: set[Output] = set()
         self.sent: list[Operand] = []
-        self.stored: list[Operand] = []
         # Those of `sent` whose bytes are still to come, by stream id.
         self.streamed: dict[int, Operand] = {}
         self.reply_as_values = False
 
-    def decode(self, request: Message) -> None:
-        self.fields = self._message(request)
-        self.reply_as_values = self.fields.pop("reply_as_values", False)
+    def decode(self, op: str, request: Message) -> None:
+        self.reply_as_values = getattr(request, "reply_as_values", False)
+        self.wanted = {Output(0, "")}
+        self._step(op, request)
+
+    def _step(self, op: str, request: Message) -> None:
+        self.steps.append(step := Step(op))
+        step.fields = self._message(request)
+        step.fields.pop("reply_as_values", None)
 
     def _message(self, message: Message) -> dict[str, Any]:
         refuse_unknown_fields(message)
@@ -65,7 +72,8 @@ class Decoded:
 
     def _value(self, field: Any, value: Any) -> Any:
         if isinstance(value, tensor_pb2.Operand):
-            return self._operand(field.name, value)
+            self.steps[-1].operands.append(operand := self._operand(field.name, value))
+            return operand
         if isinstance(value, Message):
             return self._message(value)
         if field.enum_type is not None:
@@ -78,8 +86,7 @@ class Decoded:
         refuse_unknown_fields(message)
         if message.HasField("stored"):
             # The engine looks up its shape and type.
-            self.stored.append(Operand((), np.dtype(np.void), stored=message.stored))
-            return self.stored[-1]
+            return Operand((), np.dtype(np.void), stored=message.stored)
         if not message.HasField("tensor"):
             raise malformed(f"{name} must have a tensor or the name of a stored one, got neither")
         tensor = message.tensor

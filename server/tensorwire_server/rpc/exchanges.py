@@ -1,19 +1,20 @@
 """One call's messages, in the two forms that the engine's `Exchange` takes: unary and streamed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 import grpc
 import numpy as np
-from google.protobuf.message import Message
 
 from tensorwire.errors import DeadlineExceededError, Reason, ResourceExhaustedError
+from tensorwire.results import StoredTensor
 from tensorwire.wire import chunks, tensors
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.engine.exchange import Timing
+from tensorwire_server.engine.exchange import Blocks, Output, Result, Timing
 from tensorwire_server.rpc.decoding import Decoded, parse, refuse_unknown_fields
 from tensorwire_server.settings import Settings
 
@@ -24,6 +25,15 @@ _USUAL_MESSAGE_BYTES = 4 << 20
 # A cancelled upload first looks like one that ended short. Waiting this long for the cancellation
 # keeps it from being counted as a malformed request.
 _CANCELLATION_LAG_SECONDS = 0.005
+# While others wait for memory, an upload must move this much in each stall timeout. A download
+# always must, as that is one of its chunks.
+_LEAST_PROGRESS_BYTES = chunks.CHUNK_BYTES
+
+
+def describe(message: Any, stored: StoredTensor) -> None:
+    message.name, message.version = stored.name, stored.version
+    message.dtype, message.persistent = tensors.DATA_TYPES[stored.dtype], stored.persistent
+    message.shape.extend(stored.shape)
 
 
 class Call(Decoded):
@@ -35,7 +45,10 @@ class Call(Decoded):
         # For errors and metrics. A Run call takes the name of its op.
         self.name = method.name
         self.timing = Timing()
+        self.is_contended: Callable[[], bool] = bool
         self.bytes_in = self.bytes_out = 0
+        # The reply, unless that is a stream.
+        self.response = method.response()
         self._context = context
         self._settings = settings
 
@@ -50,6 +63,37 @@ class Call(Decoded):
         self.bytes_out += len(data)
         await self._in_time(self._context.write(data), "read nothing")
 
+    async def receive_pieces(self) -> AsyncIterator[bytes | memoryview]:
+        for operand in () if self.streamed else self.sent:
+            yield operand.host.astype(operand.dtype.newbyteorder("<"), copy=False).tobytes()
+
+    async def send(self, results: Mapping[Output, Result]) -> None:
+        """Fills the response. If that is a stream, sends it and then the chunks of its tensors."""
+        body = getattr(self.response, self.name) if self.method.name == "run" else self.response
+        body.SetInParent()
+        size = sum(r.nbytes for r in results.values() if not isinstance(r, StoredTensor))
+        inline = (
+            not self.method.streams_reply or self.reply_as_values or size <= tensors.INLINE_BYTES
+        )
+        following: list[Array | Blocks] = []
+        for output, result in results.items():
+            message = getattr(body, output.name)
+            if isinstance(result, StoredTensor):
+                describe(message, result)
+            elif inline:
+                write = tensors.write_values if self.reply_as_values else tensors.write_data
+                write(message, await _whole(result))
+            else:
+                following.append(result)
+                tensors.describe(message, result)
+                message.stream_id = len(following)
+        if self.method.streams_reply:
+            await self.write(self.response.SerializeToString())
+        for stream_id, tensor in enumerate(following, 1):
+            async for block in _blocks(tensor):
+                for data, _ in chunks.encode(stream_id, block):
+                    await self.write(data)
+
     async def _first_message(self) -> Any:
         data = await self.read()
         if data is None:
@@ -57,17 +101,20 @@ class Call(Decoded):
         return parse(self.method.request, data)
 
     async def _in_time(self, step: Awaitable[Any], failing: str) -> Any:
-        seconds = self._settings.stall_timeout
         try:
-            async with asyncio.timeout(seconds or None):
+            async with asyncio.timeout(self._settings.stall_timeout or None):
                 return await step
         except TimeoutError:
-            raise DeadlineExceededError(
-                f"the client {failing} for {seconds:g} seconds", Reason.STREAM_STALLED
-            ) from None
+            raise self._stalled(failing) from None
 
-    def _check_fits(self, outputs: Mapping[str, Spec | Array], limit: int, remedy: str) -> None:
-        sizes = (8 * t.size if self.reply_as_values else t.nbytes for t in outputs.values())
+    def _stalled(self, failing: str) -> DeadlineExceededError:
+        return DeadlineExceededError(
+            f"the client {failing} for {self._settings.stall_timeout:g} seconds",
+            Reason.STREAM_STALLED,
+        )
+
+    def _check_fits(self, outputs: Collection[Spec | Array], limit: int, remedy: str) -> None:
+        sizes = (8 * t.size if self.reply_as_values else t.nbytes for t in outputs)
         size = sum(sizes) + _TENSOR_OVERHEAD * len(outputs)
         if size > limit:
             raise ResourceExhaustedError(
@@ -75,17 +122,12 @@ class Call(Decoded):
                 Reason.RESULT_TOO_LARGE,
             )
 
-    def _write_inline(self, tensor: Any, array: Array) -> None:
-        (tensors.write_values if self.reply_as_values else tensors.write_data)(tensor, array)
-
 
 class UnaryCall(Call):
-    """One message each way."""
-
-    response: Message
+    """A request of one message."""
 
     async def open(self) -> None:
-        self.decode(await self._first_message())
+        self.decode(self.name, await self._first_message())
         if self.bytes_in > self._settings.max_message_size:
             raise ResourceExhaustedError(
                 f"the request takes {self.bytes_in:,} bytes, and a message may have "
@@ -95,21 +137,15 @@ class UnaryCall(Call):
         if self.streamed:
             raise malformed("a stream_id belongs in a streamed call, such as Run")
 
-    def expect(self, outputs: Mapping[str, Spec | Array]) -> None:
+    def expect(self, outputs: Collection[Spec | Array]) -> None:
         self._check_fits(outputs, self._settings.max_message_size, "call Run")
 
     async def receive(self) -> None:
         """The operands came with the request."""
 
-    async def send(self, outputs: Mapping[str, Array]) -> None:
-        self.expect(outputs)
-        self.response = self.method.response()
-        for name, array in outputs.items():
-            self._write_inline(getattr(self.response, name), array)
-
 
 class StreamedCall(Call):
-    """A header and then chunks."""
+    """A request of a header and then chunks."""
 
     async def open(self) -> None:
         message = await self._first_message()
@@ -118,9 +154,9 @@ class StreamedCall(Call):
             raise malformed(f"a stream must start with a request, got {part or 'an empty message'}")
         if self.method.name == "run":
             self.name = part
-        self.decode(getattr(message, part))
+        self.decode(self.name, getattr(message, part))
 
-    def expect(self, outputs: Mapping[str, Spec | Array]) -> None:
+    def expect(self, outputs: Collection[Spec | Array]) -> None:
         if self.reply_as_values:
             limit = max(self._settings.max_message_size, _USUAL_MESSAGE_BYTES)
             self._check_fits(outputs, limit, "leave out reply_as_values")
@@ -139,14 +175,23 @@ class StreamedCall(Call):
             tally.count(stream_id, len(data))
             yield data
         await _finish(tally)
-        for operand in () if self.streamed else self.sent:
-            yield operand.host.astype(operand.dtype.newbyteorder("<"), copy=False).tobytes()
+        async for data in super().receive_pieces():
+            yield data
 
     async def _chunks(self) -> AsyncIterator[tuple[int, bytes | memoryview]]:
         if self.streamed:
             await self._context.send_initial_metadata(((ADMITTED_HEADER, "1"),))
+        patience = self._settings.stall_timeout
+        since, counted = time.monotonic(), self.bytes_in
         while (data := await self.read()) is not None:
+            if self.bytes_in - counted >= _LEAST_PROGRESS_BYTES:
+                since, counted = time.monotonic(), self.bytes_in
+            elif 0 < patience < time.monotonic() - since and self.is_contended():
+                raise self._stalled("kept other calls waiting for memory, and sent under 1 MiB")
             yield chunks.peek(data) or self._parse_chunk(data)
+        # gRPC reports a cancellation first as the stream's end, and right after as what it is.
+        # A second read waits in line behind that report, so a cancelled write goes no further.
+        await self.read()
 
     def _parse_chunk(self, data: bytes) -> tuple[int, bytes]:
         message = parse(self.method.request, data)
@@ -155,40 +200,23 @@ class StreamedCall(Call):
         refuse_unknown_fields(message.chunk)
         return message.chunk.stream_id, message.chunk.data
 
-    async def send(self, outputs: Mapping[str, Array]) -> None:
-        self.expect(outputs)
-        header = self.method.response()
-        response = getattr(header, self.name) if self.method.name == "run" else header
-        size = sum(array.nbytes for array in outputs.values())
-        inline = self.reply_as_values or size <= tensors.INLINE_BYTES
-        for stream_id, (name, array) in enumerate(outputs.items(), 1):
-            tensor = getattr(response, name)
-            if inline:
-                self._write_inline(tensor, array)
-            else:
-                tensors.describe(tensor, array)
-                tensor.stream_id = stream_id
-        await self.write(header.SerializeToString())
-        for stream_id, array in enumerate(() if inline else outputs.values(), 1):
-            await self._write_chunks(stream_id, array)
-
-    async def send_blocks(self, name: str, spec: Spec, blocks: AsyncIterator[Array]) -> None:
-        self.expect({name: spec})
-        if self.reply_as_values or spec.nbytes <= tensors.INLINE_BYTES:
-            whole = [block async for block in blocks] or [np.empty(spec.shape, spec.dtype)]
-            await self.send({name: np.concatenate(whole)})
-            return
-        tensor = {"dtype": tensors.DATA_TYPES[spec.dtype], "shape": spec.shape, "stream_id": 1}
-        await self.write(self.method.response(**{name: tensor}).SerializeToString())
-        async for block in blocks:
-            await self._write_chunks(1, block)
-
-    async def _write_chunks(self, stream_id: int, array: Array) -> None:
-        for message, _ in chunks.encode(stream_id, array):
-            await self.write(message)
-
 
 async def _finish(tally: chunks.Tally) -> None:
     if tally.received < tally.total:
         await asyncio.sleep(_CANCELLATION_LAG_SECONDS)
     tally.finish()
+
+
+async def _blocks(tensor: Array | Blocks) -> AsyncIterator[Array]:
+    if isinstance(tensor, Blocks):
+        async for block in tensor.blocks:
+            yield block
+    else:
+        yield tensor
+
+
+async def _whole(tensor: Array | Blocks) -> Array:
+    if not isinstance(tensor, Blocks):
+        return tensor
+    flat = [block.reshape(-1) async for block in tensor.blocks]
+    return np.concatenate([np.empty(0, tensor.dtype), *flat]).reshape(tensor.shape)

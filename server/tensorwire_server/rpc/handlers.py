@@ -99,8 +99,8 @@ class Handlers(grpc.GenericRpcHandler):
                     f"{self._settings.max_calls} calls are open; try again", Reason.SERVER_BUSY
                 )
             await call.open()
-            response = await respond(call)
-            data = None if response is None else response.SerializeToString()
+            await respond(call)
+            data = None if method.streams_reply else call.response.SerializeToString()
             call.bytes_out += len(data or b"")
             status = "OK"
             return data

@@ -72,9 +72,9 @@ async def serve(settings: Settings) -> int:
     if settings.parent is not None:
         threading.Thread(target=_follow, args=(settings.parent, address), daemon=True).start()
 
-    parts = assemble(settings)
-    metrics = _metrics_port(settings, parts.admission)
-    handlers = Handlers(routes(parts.engine, parts.storage), settings, metrics, lambda: stop(1))
+    built = assemble(settings)
+    metrics = _metrics_port(settings, built.admission)
+    handlers = Handlers(routes(built.engine), settings, metrics, lambda: stop(1))
     checks = [security.TokenCheck(settings.token, metrics)] if settings.token else []
     server = grpc.aio.server(handlers=[handlers], interceptors=checks, options=_options(settings))
     reflection.enable_server_reflection(
@@ -89,10 +89,10 @@ async def serve(settings: Settings) -> int:
         health_pb2_grpc.add_HealthServicer_to_server(probe, each)
         await each.start()
     if settings.warm:
-        await asyncio.to_thread(selection.warm, parts.backend, stopped.done)
+        await asyncio.to_thread(selection.warm, built.backend, stopped.done)
     if not stopped.done():
         await _set_health(probe, health_pb2.HealthCheckResponse.SERVING)
-        log.info("serving on %s with %s (%s)", address, parts.backend.name, parts.backend.device)
+        log.info("serving on %s with %s (%s)", address, built.backend.name, built.backend.device)
         if settings.parent is not None:
             print(READY, flush=True)
 

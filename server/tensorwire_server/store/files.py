@@ -177,16 +177,12 @@ class Draft:
 
     def __init__(self, target: Path, spec: Spec) -> None:
         self.target = target
-        self.restart(spec)
+        self.spec = Spec(spec.shape, spec.dtype)
+        self._end = len(npy.header(spec))
         self._path = target.with_name(DRAFT_PATTERN.replace("*", secrets.token_hex(12)))
         self._renamed = False
         with reporting(target):
             self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-
-    def restart(self, spec: Spec) -> None:
-        """Says what it is to hold, before anything is written."""
-        self.spec = Spec(spec.shape, spec.dtype)
-        self._end = len(npy.header(spec))
 
     def write(self, data: bytes | memoryview) -> None:
         """The next bytes of the elements."""

@@ -4,14 +4,14 @@ import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tensorwire.errors import FailedPreconditionError, Reason, ResourceExhaustedError
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.spec import Spec
 from tensorwire_server.settings import StartupError
-from tensorwire_server.store import files, npy
+from tensorwire_server.store import files
+from tensorwire_server.store.changes import Change, Extend, Replace
 from tensorwire_server.store.files import Draft, InDoubtError, TensorFile
 from tensorwire_server.store.names import NAME, NAME_RULE
 
@@ -85,24 +85,22 @@ class Folder:
     def draft(self, name: str, spec: Spec) -> Draft:
         return Draft(self._file(name), spec)
 
-    def save(self, name: str, spec: Spec, blocks: Iterable[Array]) -> TensorFile:
-        with closing(self.draft(name, spec)) as draft:
-            for block in blocks:
-                draft.write(npy.elements(block))
-            draft.finish()
-            return self.install(draft)
+    def commit(self, changes: Sequence[Change]) -> dict[str, TensorFile | None]:
+        """Makes each change in turn, and gives each name's file."""
+        return {change.name: self._make(change) for change in changes}
 
-    def install(self, draft: Draft) -> TensorFile:
-        """Puts a finished draft in the place of its name's file."""
-        file = draft.rename()
-        self._settle(file.path)
-        return file
-
-    def remove(self, name: str) -> None:
-        path = self._file(name)
-        with files.reporting(path):
-            path.unlink(missing_ok=True)
+    def _make(self, change: Change) -> TensorFile | None:
+        if isinstance(change, Extend):
+            change.file.grow(change.spec, change.blocks)
+            return change.file
+        path, file = self._file(change.name), None
+        if isinstance(change, Replace):
+            file = change.draft.rename()
+        else:
+            with files.reporting(path):
+                path.unlink(missing_ok=True)
         self._settle(path)
+        return file
 
     def _file(self, name: str) -> Path:
         return self._path / (name + SUFFIX)

@@ -1,65 +1,137 @@
-"""Picking rows of a stored tensor, and adding to them."""
+"""Picking rows of a stored tensor, and working out what an update makes of them."""
+
+import math
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from tensorwire.arguments import MAX_RANK
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.indices import check_integers, check_range
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.store.version import Version
+from tensorwire_server.core.spec import Array, Shape, Spec
 
 # A bound on the temporaries of a row update, for each value and each index: six 8-byte copies.
 UPDATE_BYTES = 48
 
 
-def selection(version: Version, indices: Spec) -> Spec:
+def count(name: str, spec: Spec) -> int:
+    if not spec.ndim:
+        raise InvalidArgumentError(f"{name!r} must have rows, got shape ()")
+    return spec.shape[0]
+
+
+def selection(name: str, spec: Spec, indices: Spec) -> Spec:
     """The shape and type of the rows that ``indices`` pick."""
     check_integers("indices", indices)
-    if indices.ndim != 1:
-        raise InvalidArgumentError(f"indices must have one axis, got shape {indices.shape}")
-    picked = version.with_rows(indices.size)
+    count(name, spec)
+    picked = Spec((*indices.shape, *spec.shape[1:]), spec.dtype)
+    if picked.ndim > MAX_RANK:
+        raise InvalidArgumentError(f"the rows may have {MAX_RANK} axes, got shape {picked.shape}")
     check_addressable("the result", picked.shape)
     return picked
 
 
-def checked(version: Version, indices: Operand) -> Array:
+def check_broadcasts(values: Spec, shape: Shape) -> None:
+    pairs = zip(values.shape[::-1], shape[::-1], strict=False)
+    if values.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
+        raise InvalidArgumentError(f"values must broadcast to shape {shape}, got {values.shape}")
+
+
+def checked(indices: Operand, rows: int) -> Array:
     """``indices`` as int64 row numbers."""
-    check_range("indices", indices.host, version.rows)
-    return indices.host.astype(np.int64, copy=False)
+    numbers = indices.host
+    check_range("indices", numbers, rows)
+    return numbers.astype(np.int64, copy=False)
 
 
-def added(array: Array, indices: Array, values: Array, scale: float) -> tuple[Array, Array]:
-    """The distinct ``indices``, and those rows after adding. Floats are rounded once."""
-    order = np.argsort(indices, kind="stable")
-    rows, starts = np.unique(indices[order], return_index=True)
+class Update(NamedTuple):
+    """Values for rows, grouped by row, with no copy of a value that serves several.
 
-    def total(terms: Array, factor: np.generic) -> Array:
-        sums: Array = terms[order].astype(factor.dtype, copy=False)
-        if len(rows) < len(order):
-            sums = np.add.reduceat(sums, starts)
-        sums *= factor
-        sums += array[rows].astype(factor.dtype, copy=False)
-        return sums
+    ``rows[i]`` gets ``values[sources[starts[i] : starts[i + 1]]]``, in the caller's order.
+    """
 
+    # Sorted and distinct.
+    rows: Array
+    starts: Array
+    sources: Array
+    # A matrix, with each of the tensor's rows flattened.
+    values: Array
+
+    @classmethod
+    def of(cls, indices: Array, values: Array, row: Shape) -> Self:
+        leading = values.shape[: max(values.ndim - len(row), 0)]
+        matrix = np.broadcast_to(values, (*leading, *row)).reshape(-1, math.prod(row))
+        sources = np.broadcast_to(np.arange(len(matrix)).reshape(leading), indices.shape).ravel()
+        order = np.argsort(indices, axis=None, kind="stable")
+        in_order = indices.ravel()[order]
+        starts = np.flatnonzero(np.concatenate([[True], in_order[1:] != in_order[:-1], [True]]))
+        return cls(
+            in_order[starts[:-1]], starts, sources[order], np.require(matrix, None, ("C", "W"))
+        )
+
+
+class Patch(NamedTuple):
+    """Sorted, distinct rows, and their new values: flattened, and in the stored type."""
+
+    rows: Array
+    values: Array
+
+    def then(self, later: "Patch") -> "Patch":
+        rows, first = np.unique(np.concatenate([later.rows, self.rows]), return_index=True)
+        return Patch(rows, np.concatenate([later.values, self.values])[first])
+
+    def apply(self, table: Array) -> None:
+        table.reshape(len(table), -1)[self.rows] = self.values
+
+
+def overwritten(table: Array, update: Update) -> Patch:
+    """Of the values for one row, the last wins."""
+    last = update.sources[update.starts[1:] - 1]
+    return Patch(update.rows, cast("values", update.values, table.dtype)[last])
+
+
+def added(ctx: Context, table: Array, earlier: Patch | None, update: Update, scale: float) -> Patch:
+    """The rows after adding ``scale`` times their values. Floats are rounded once."""
+    matrix, places = table.reshape(len(table), -1), update.rows
+    if earlier is not None:
+        known, matrix = Patch(update.rows, matrix[update.rows]).then(earlier)
+        places = np.searchsorted(known, update.rows)
+    return Patch(update.rows, sums(ctx, matrix, places, update, scale))
+
+
+def sums(ctx: Context, matrix: Array, places: Array, update: Update, scale: float) -> Array:
+    """``matrix[places]`` plus the update, in the matrix's type. A sum that does not fit raises."""
+
+    def total(values: Array, factor: np.generic) -> Array:
+        result: Array = values[update.sources].astype(factor.dtype, copy=False)
+        if len(places) < len(result):
+            result = np.add.reduceat(result, update.starts[:-1])
+        result *= factor
+        result += matrix[places].astype(factor.dtype, copy=False)
+        return result
+
+    values, dtype = update.values, matrix.dtype
     with np.errstate(all="ignore"):
         try:
             with np.errstate(over="raise"):
                 rounded = total(values, np.float64(scale))
         except FloatingPointError:
             raise InvalidArgumentError(
-                f"the sums must fit {array.dtype}, got one past the range of float64"
+                f"the sums must fit {dtype}, got one past the range of float64"
             ) from None
-        if array.dtype.kind == "f":
-            return rows, cast("the sums", rounded, array.dtype)
+        if dtype.kind == "f":
+            return cast("the sums", rounded, dtype)
         # Integers are summed modulo 2**64, and the float sum tells whether they wrapped. With a
         # 32-bit scale, each of its terms is off by less than 2**(64 + 31 - 52), far below 2**63.
         terms = values if values.dtype.kind != "f" else cast("values", values, np.dtype(np.int64))
         factor = cast("scale", np.array([scale]), np.dtype(np.int32)).astype(np.int64)[0]
-        exact = total(terms, factor).view(np.uint64 if array.dtype == np.uint64 else np.int64)
+        exact = total(terms, factor).view(np.uint64 if dtype == np.uint64 else np.int64)
         wrapped = np.abs(rounded - exact) >= 2.0**63
     if wrapped.any():
         raise InvalidArgumentError(
-            f"the sums must fit {array.dtype}, got {rounded.flat[wrapped.argmax()]:.0f}"
+            f"the sums must fit {dtype}, got {rounded.flat[wrapped.argmax()]:.0f}"
         )
-    return rows, cast("the sums", exact, array.dtype)
+    return cast("the sums", exact, dtype)

@@ -1,22 +1,22 @@
-"""The writes: what each asks of the current version, and the version that it makes."""
+"""The writes: what each asks of a name, and how it stages its effect where no reader sees it."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Protocol
 
 import numpy as np
 
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.attachments import Attachments
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store import rows
 from tensorwire_server.store.files import Draft, TensorFile
-from tensorwire_server.store.folder import Folder
-from tensorwire_server.store.version import Resident, Version
+from tensorwire_server.store.parts import Resident, Uploaded
 
 # A full buffer grows by this share of its rows, so that an append costs its own rows, amortised.
 SPARE_ROWS = 0.5
@@ -26,20 +26,43 @@ CAST_BYTES = 24
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A name as a write finds it."""
+class State:
+    """All that planning a write needs to know of a name."""
 
-    current: Version | None
-    # Also for a file that could not be loaded, and so has no version.
-    has_file: bool
-    data_folder: Folder | None
-    attachment_budget: Budget
+    # None while it has no tensor.
+    spec: Spec | None = None
+    # Also for a file that could not be loaded, and so has no tensor.
+    persistent: bool = False
+    # Whether its rows are in its file alone.
+    in_file: bool = False
+    # The rows that its buffer has room for.
+    capacity: int = 0
 
-    @property
-    def folder(self) -> Folder:
-        """For a write that has or makes a file."""
-        assert self.data_folder is not None
-        return self.data_folder
+
+@dataclass
+class Staged:
+    """A name as the writes of one transaction have left it so far."""
+
+    state: State
+    resident: Resident | None = None
+    # A persistent tensor's rows are those that are already on disk, and then the unsaved ones.
+    saved: TensorFile | Draft | None = None
+    unsaved: list[Part] = field(default_factory=list)
+    # Rows of `resident` that the commit overwrites in place.
+    patch: rows.Patch | None = None
+    token: str = ""
+
+
+class Space(Protocol):
+    """Where a transaction's writes may put rows."""
+
+    def stays_in_file(self, spec: Spec) -> bool:
+        """Whether a persistent tensor of ``spec`` is kept out of memory. It needs a folder."""
+
+    def resident(
+        self, array: Array, buffer: Array, claim: Claim, attachments: Attachments | None = None
+    ) -> Resident:
+        """Takes over ``buffer``, and its part of ``claim``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,19 +77,17 @@ class Write(ABC):
     creates: ClassVar[bool] = False
 
     @abstractmethod
-    def plan(self, slot: Slot) -> int:
-        """Checks the shapes, and gives the bytes needed beyond the operands."""
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        """Checks the shapes. Gives the name's next state, and the bytes beyond the operands."""
 
     @abstractmethod
-    def apply(self, slot: Slot, claim: Claim) -> Version | None:
-        """Makes the next version, on a worker thread. If it raises, nothing has changed.
+    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
+        """Reaches the ``state`` that `plan` gave, and changes nothing that readers see."""
 
-        ``claim`` covers the operands and the bytes that `plan` asked for.
-        """
-
-    def disturbs_readers(self, current: Version) -> bool:
-        """A resident version outlives its file, but the readers of a sharded one need that."""
-        return current.resident is None
+    @property
+    def source(self) -> Operand | None:
+        """An operand that it reads wherever that lies. The others are in memory."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,58 +97,39 @@ class Put(Write):
 
     replaces = creates = True
 
-    def persists(self, slot: Slot) -> bool:
-        return slot.has_file if self.persistent is None else self.persistent
+    @property
+    def source(self) -> Operand:
+        return self.tensor
 
-    def is_sharded(self, slot: Slot) -> bool:
-        return self.persists(slot) and slot.folder.is_sharded(self.tensor)
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        spec = Spec(self.tensor.shape, self.tensor.dtype)
+        persistent = state.persistent if self.persistent is None else self.persistent
+        if persistent and space.stays_in_file(spec):
+            return State(spec, persistent, in_file=True), self.tensor.block_bytes
+        capacity = spec.shape[0] if spec.ndim else 0
+        return State(spec, persistent, capacity=capacity), self.tensor.copy_bytes
 
-    def plan(self, slot: Slot) -> int:
-        if self.persistent and slot.data_folder is None:
-            raise FailedPreconditionError("persistent=True needs a server with --data-dir")
-        return 0
-
-    def apply(self, slot: Slot, claim: Claim) -> Version:
-        array = self.tensor.host
-        spec, file = Spec(array.shape, array.dtype), None
-        if self.persists(slot):
-            if not slot.has_file:
-                slot.folder.check_new(self.name)
-            file = slot.folder.save(self.name, spec, [array])
-        elif slot.has_file:
-            slot.folder.remove(self.name)
-        if self.is_sharded(slot):
-            return Version(self.name, spec, None, file)
-        return Version(self.name, spec, Resident.of(array, claim, slot.attachment_budget), file)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Install(Write):
-    """A `Put` of a sharded tensor, whose elements went straight to a draft."""
-
-    draft: Draft
-
-    replaces = creates = True
-
-    def plan(self, slot: Slot) -> int:
-        return 0
-
-    def apply(self, slot: Slot, claim: Claim) -> Version:
-        if not slot.has_file:
-            slot.folder.check_new(self.name)
-        return Version(self.name, self.draft.spec, None, slot.folder.install(self.draft))
+    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
+        part = self.tensor.part
+        if isinstance(part, Uploaded):
+            return Staged(state, saved=part.draft)
+        if state.in_file:
+            on_device = part.location is Location.DEVICE
+            return Staged(state, unsaved=[HostPart(part.read()) if on_device else part])
+        array = self.tensor.private_array()
+        resident = space.resident(array, array, claim)
+        return Staged(state, resident, unsaved=[resident])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delete(Write):
     replaces = True
 
-    def plan(self, slot: Slot) -> int:
-        return 0
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        return State(), 0
 
-    def apply(self, slot: Slot, claim: Claim) -> None:
-        if slot.has_file:
-            slot.folder.remove(self.name)
+    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
+        return Staged(state)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,76 +139,64 @@ class Append(Write):
 
     creates = True
 
-    def plan(self, slot: Slot) -> int:
-        if not self.values.ndim:
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        values, before = self.values, state.spec
+        if not values.ndim:
             raise InvalidArgumentError("values must have an axis of rows, got shape ()")
-        current = slot.current
-        if current is None:
-            return self._as_put().plan(slot)
-        spec = self._result(current)
-        if self.values.shape[1:] != spec.shape[1:]:
+        if before is None:
+            return self._as_put().plan(state, space)
+        spec = before.with_rows(rows.count(self.name, before) + values.shape[0])
+        if values.shape[1:] != spec.shape[1:]:
             raise InvalidArgumentError(
-                f"values must match the stored shape {current.spec.shape} after the first axis, "
-                f"got {self.values.shape}"
+                f"values must match the stored shape {before.shape} after the first axis, "
+                f"got {values.shape}"
             )
         check_addressable("the result", spec.shape)
-        outgrown = current.resident and len(current.resident.buffer) < spec.shape[0]
-        room = spec.nbytes if outgrown else current.block_bytes
-        return room + CAST_BYTES * min(self.values.size, CAST_BLOCK)
+        if state.in_file:
+            # The new rows wait for the commit, and the old ones may be copied to a new file.
+            as_they_are = values.dtype == spec.dtype and not values.copy_bytes
+            room = (0 if as_they_are else values.size * spec.dtype.itemsize) + spec.block_bytes
+        else:
+            room = spec.nbytes if state.capacity < spec.shape[0] else 0
+        after = replace(state, spec=spec, capacity=max(state.capacity, spec.shape[0]))
+        return after, room + CAST_BYTES * min(values.size, CAST_BLOCK)
 
-    def disturbs_readers(self, current: Version) -> bool:
-        return not current.resident and not (current.file and current.file.can_grow())
-
-    def apply(self, slot: Slot, claim: Claim) -> Version:
-        current = slot.current
-        if current is None:
-            return self._as_put().apply(slot, claim)
-        spec = self._result(current)
-        blocks = self._cast_blocks(spec)
-        if current.resident is None:
-            return Version(self.name, spec, None, self._extend(slot, current, blocks))
-        resident = current.resident
-        buffer = resident.buffer
-        if len(buffer) < spec.shape[0]:
-            buffer = _regrown(current, resident.array, spec.shape[0], claim)
-        added = unfilled = buffer[current.rows : spec.shape[0]].reshape(-1)
-        for block in blocks:
-            unfilled[: block.size], unfilled = block, unfilled[block.size :]
-        file = self._extend(slot, current, [added])
-        held = resident.claim if buffer is resident.buffer else claim.split(buffer.nbytes)
-        grown = Resident(buffer[: spec.shape[0]], buffer, held, resident.attachments)
-        return Version(self.name, spec, grown, file)
+    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
+        if old.state.spec is None or state.spec is None:
+            return self._as_put().stage(ctx, old, state, space, claim)
+        dtype = state.spec.dtype
+        start, stop, resident = old.state.spec.shape[0], state.spec.shape[0], old.resident
+        if resident is not None:
+            if len(resident.buffer) < stop:
+                buffer = _regrown(resident, stop, claim)
+                resident = space.resident(buffer[:stop], buffer, claim, resident.attachments)
+                state = replace(state, capacity=len(buffer))
+            else:
+                resident = resident.with_length(stop)
+            added = self._cast_into(resident.array[start:])
+        elif self.values.dtype == dtype:
+            added = self.values.private_array()
+        else:
+            added = self._cast_into(np.empty(self.values.shape, dtype))
+        return replace(old, state=state, resident=resident, unsaved=[*old.unsaved, HostPart(added)])
 
     def _as_put(self) -> Put:
         return Put(name=self.name, tensor=self.values, persistent=self.persistent)
 
-    def _result(self, current: Version) -> Spec:
-        return current.with_rows(current.rows + self.values.shape[0])
-
-    def _cast_blocks(self, spec: Spec) -> Iterator[Array]:
-        values = self.values.host.reshape(-1)
-        for at in range(0, values.size, CAST_BLOCK):
-            yield cast("values", values[at : at + CAST_BLOCK], spec.dtype)
-
-    def _extend(self, slot: Slot, current: Version, added: Iterable[Array]) -> TensorFile | None:
-        """Adds the rows to the file, if there is one. One from elsewhere is first written anew."""
-        file, spec = current.file, self._result(current)
-        if file is None:
-            return None
-        file.check_unchanged()
-        if not file.can_grow():
-            return slot.folder.save(self.name, spec, itertools.chain(current.blocks(), added))
-        file.grow(spec, added)
-        return file
+    def _cast_into(self, out: Array) -> Array:
+        source, target = self.values.host.reshape(-1), out.reshape(-1)
+        for at in range(0, source.size, CAST_BLOCK):
+            target[at : at + CAST_BLOCK] = cast("values", source[at : at + CAST_BLOCK], out.dtype)
+        return out
 
 
-def _regrown(current: Version, array: Array, needed: int, claim: Claim) -> Array:
-    """A larger buffer that starts with ``array``, and has as many spare rows as memory allows."""
-    spare = int(len(array) * SPARE_ROWS) if array.size else 0
-    while not claim.try_resize(claim.nbytes + current.with_rows(spare).nbytes):
+def _regrown(old: Resident, needed: int, claim: Claim) -> Array:
+    """A larger buffer that starts with the old rows, and has as many spare as memory allows."""
+    spare = int(old.shape[0] * SPARE_ROWS) if old.size else 0
+    while not claim.try_resize(claim.nbytes + old.with_rows(spare).nbytes):
         spare //= 2
-    buffer = np.empty(current.with_rows(needed + spare).shape, array.dtype)
-    buffer[: len(array)] = array
+    buffer = np.empty(old.with_rows(needed + spare).shape, old.dtype)
+    buffer[: old.shape[0]] = old.array
     return buffer
 
 
@@ -215,56 +205,55 @@ class _RowUpdate(Write):
     indices: Operand
     values: Operand
 
-    def plan(self, slot: Slot) -> int:
-        current = slot.current
-        if current is None:
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        if state.spec is None:
             raise NotFoundError(f"no tensor is stored as {self.name!r}")
-        if current.file:
+        if state.persistent:
             raise FailedPreconditionError(
                 f"{self.name!r} is persistent; update a copy in memory, and checkpoint it with put"
             )
-        shape = rows.selection(current, self.indices).shape
-        if self.values.shape != shape:
-            raise InvalidArgumentError(f"values must have shape {shape}, got {self.values.shape}")
-        return rows.UPDATE_BYTES * (self.values.size + self.indices.size)
+        picked = rows.selection(self.name, state.spec, self.indices)
+        rows.check_broadcasts(self.values, picked.shape)
+        return state, rows.UPDATE_BYTES * (picked.size + self.indices.size)
 
-    def disturbs_readers(self, current: Version) -> bool:
-        return True
-
-    def apply(self, slot: Slot, claim: Claim) -> Version:
-        current = slot.current
-        assert current is not None
-        assert current.resident is not None
-        indices = rows.checked(current, self.indices)
-        if self.values.size:
-            changed, values = self._new_rows(current.resident.array, indices)
-            current.resident.attachments.mark_stale(changed)
-            current.resident.array[changed] = values
-        return replace(current)
+    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
+        assert old.resident is not None
+        table = old.resident.array
+        indices = rows.checked(self.indices, len(table))
+        if not indices.size or not table.size:
+            return replace(old)
+        update = rows.Update.of(indices, self.values.host, table.shape[1:])
+        patch = self._patch(ctx, table, old.patch, update)
+        return replace(old, patch=patch if old.patch is None else old.patch.then(patch))
 
     @abstractmethod
-    def _new_rows(self, array: Array, indices: Array) -> tuple[Array, Array]:
-        """The distinct rows that change, and their values in the stored type."""
+    def _patch(
+        self, ctx: Context, table: Array, earlier: rows.Patch | None, update: rows.Update
+    ) -> rows.Patch:
+        """The rows that change. ``earlier`` is what this transaction has changed before."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SetRows(_RowUpdate):
-    def _new_rows(self, array: Array, indices: Array) -> tuple[Array, Array]:
-        changed, last = np.unique(indices[::-1], return_index=True)
-        return changed, cast("values", self.values.host, array.dtype)[::-1][last]
+    def _patch(
+        self, ctx: Context, table: Array, earlier: rows.Patch | None, update: rows.Update
+    ) -> rows.Patch:
+        return rows.overwritten(table, update)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AddToRows(_RowUpdate):
     scale: float = 1.0
 
-    def plan(self, slot: Slot) -> int:
-        if slot.current and slot.current.spec.dtype.kind == "b":
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        if state.spec is not None and state.spec.dtype.kind == "b":
             raise InvalidArgumentError(f"{self.name!r} must hold numbers, got bool")
-        return super().plan(slot)
+        return super().plan(state, space)
 
-    def _new_rows(self, array: Array, indices: Array) -> tuple[Array, Array]:
-        return rows.added(array, indices, self.values.host, self.scale)
+    def _patch(
+        self, ctx: Context, table: Array, earlier: rows.Patch | None, update: rows.Update
+    ) -> rows.Patch:
+        return rows.added(ctx, table, earlier, update, self.scale)
 
 
 WRITES: dict[str, type[Write]] = {

@@ -31,7 +31,7 @@ def take(x: Operand, indices: Operand, axis: int = 0) -> Plan:
     return Plan(
         {"result": result},
         run,
-        remote=None,
+        corpus=x if axis == 0 else None,
         scratch=gather.scratch(x, indices, axis),
     )
 

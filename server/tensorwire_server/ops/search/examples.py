@@ -19,6 +19,12 @@ class _Unkept:
         attachment.fill(ctx, tensor, slice(0, len(tensor)))
         return attachment
 
+    def mark_stale(self, rows: Array) -> None:
+        """Nothing is kept."""
+
+    def close(self) -> None:
+        """Nothing is kept."""
+
 
 def examples() -> Iterator[tuple[str, Fields]]:
     rng = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.indices import check_integers, check_range
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing
@@ -95,9 +96,9 @@ class _Call:
         """Adds the scratch and work of keeping ``k`` rows for each query."""
         rows, features = self.corpus.shape
         work = self.count * rows * max(features, 1) * self.metric.cost
-        if self.corpus.shards:
+        if self.corpus.location is Location.CLUSTER:
             scratch = shards.scratch(self.mask, self.exclude)
-            return Plan(outputs, run, scratch, work=work, remote=self.corpus)
+            return Plan(outputs, run, scratch, work=work, corpus=self.corpus)
         # The merged filter, and each row's own number in a self-search.
         filters = rows * ((self.exclude is not None) + 8 * (self.queries is None))
         if not self.count * k:
@@ -130,11 +131,11 @@ def knn(
     shape = (*call.batch, k)
     outputs = {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)}
     plan = call.plan(outputs, lambda ctx: _neighbors(ctx, call, k), k)
-    return replace(plan, sharing=_sharing(call, k))
+    return replace(plan, sharing=_sharing(call, k), bounded=outputs if mask or exclude else ())
 
 
 def _neighbors(ctx: Context, call: _Call, k: int) -> Outputs:
-    if call.corpus.shards:
+    if call.corpus.location is Location.CLUSTER:
         return shards.neighbors(ctx, call.corpus, call.question(), call.batch, k)
     keep = call.keep()
     shape = (*call.batch, min(k, call.reachable(keep)))
@@ -194,11 +195,13 @@ def radius_search(
     }
 
     def run(ctx: Context) -> Outputs:
-        if corpus.shards and call.count and corpus.shape[0]:
+        if corpus.location is Location.CLUSTER and call.count and corpus.shape[0]:
             return shards.matches(ctx, corpus, call.question(), radius)
         keep = call.keep()
         if not call.count or not (corpus.shape[0] if keep is None else keep.any()):
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
         return dict(zip(outputs, within(ctx, call.search(keep), radius), strict=True))
 
-    return call.plan(outputs, run, min(corpus.shape[0], 1))
+    return replace(
+        call.plan(outputs, run, min(corpus.shape[0], 1)), bounded=("distances", "indices")
+    )

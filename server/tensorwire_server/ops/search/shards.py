@@ -1,7 +1,7 @@
 """The other kind of corpus: one whose rows other machines hold and search."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def scratch(mask: Operand | None, exclude: Operand | None) -> int:
 
 def neighbors(ctx: Context, corpus: Operand, question: Question, batch: Shape, k: int) -> Outputs:
     shape = (*batch, min(k, max(question.eligible - (question.queries is None), 0)))
-    shards: Shards = corpus.shards
+    shards = cast(Shards, corpus.part)
     if 0 in shape:
         distances, indices = np.empty(shape, float_type(corpus)), np.empty(shape, np.int64)
     else:
@@ -78,7 +78,7 @@ def neighbors(ctx: Context, corpus: Operand, question: Question, batch: Shape, k
 
 def matches(ctx: Context, corpus: Operand, question: Question, radius: float) -> Outputs:
     """For at least one query and one row."""
-    shards: Shards = corpus.shards
+    shards = cast(Shards, corpus.part)
     distances, indices, offsets = shards.within(ctx, question, radius)
     return _outputs(ctx, distances=distances, indices=indices, offsets=offsets)
 

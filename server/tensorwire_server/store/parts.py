@@ -1,0 +1,61 @@
+"""The two places of a stored tensor's rows: the server's memory, and its file."""
+
+from tensorwire_server.core.attachments import Attachments
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.parts import HostPart, Location, Part
+from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.store.files import Draft, TensorFile
+from tensorwire_server.store.rows import Patch
+
+
+class Resident(HostPart):
+    """Appends share a buffer: a version sees its own first rows, and later ones fill the rest."""
+
+    attachments: Attachments
+
+    def __init__(self, array: Array, buffer: Array, claim: Claim, attachments: Attachments) -> None:
+        super().__init__(array, attachments=attachments)
+        self.buffer = buffer
+        # For the buffer. The store holds it while this is the current version, and so do readers.
+        self.claim = claim
+
+    def with_length(self, rows: int) -> "Resident":
+        return Resident(self.buffer[:rows], self.buffer, self.claim, self.attachments)
+
+    def overwrite(self, patch: Patch) -> None:
+        """While nobody reads the tensor."""
+        self.attachments.mark_stale(patch.rows)
+        patch.apply(self.array)
+
+
+class FilePart(Part):
+    """Rows that are read from their file each time. The store keeps it in place for readers."""
+
+    location = Location.FILE
+
+    def __init__(
+        self, file: TensorFile, spec: Spec, start: int = 0, attachments: Attachments | None = None
+    ) -> None:
+        super().__init__(spec, start, attachments)
+        self.file = file
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        if rows is None:
+            return self.file.read(self, self.start)
+        if isinstance(rows, slice):
+            first, stop, _ = rows.indices(self.shape[0])
+            return self.file.read(self.with_rows(stop - first), self.start + first)
+        return self.file.take(rows + self.start)
+
+
+class Uploaded(Part):
+    """A tensor that went from the wire straight to a new file, which a `put` takes over."""
+
+    location = Location.FILE
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.spec)
+        self.draft = draft
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        raise TypeError("only a put of its own is uploaded to a file, and no step reads it")
