@@ -15,6 +15,9 @@ import numba
 import platformdirs
 from numba.core import event
 
+from tensorwire.paths import user_path
+from tensorwire_server.backends.cpu.kernel_cache import KernelCache
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 log = logging.getLogger(__name__)
@@ -27,12 +30,13 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 def jit(function: F) -> F:
     """A serial kernel that releases the GIL and keeps to IEEE arithmetic, in the written order."""
-    folder = _cache_folder()
-    if folder is not None:
+    kernel = numba.njit(function, **_OPTIONS)
+    if (folder := _cache_folder()) is not None:
         # Numba misses edits to a kernel's helpers, so each state of the source has a folder.
         source = Path(sys.modules[function.__module__].__file__ or "")
         numba.config.CACHE_DIR = str(folder / _fingerprint(source))
-    return cast(F, numba.njit(function, cache=folder is not None, **_OPTIONS))
+        kernel._cache = KernelCache(function)  # Where cache=True would put Numba's own.
+    return cast(F, kernel)
 
 
 def inline(function: F) -> F:
@@ -42,7 +46,8 @@ def inline(function: F) -> F:
 
 @functools.cache
 def _cache_folder() -> Path | None:
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("tensorwire"))
+    given = os.environ.get("NUMBA_CACHE_DIR")
+    folder = user_path(given or platformdirs.user_cache_dir("tensorwire"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
