@@ -19,12 +19,13 @@ WIRE_TYPES = (
     *("float16", "float32", "float64"),
 )
 MAX_RANK = 32
-# The fields that no method's signature lets be None. On the wire it would be "unset", which the
-# server reads as 0 or as a default.
+# The fields whose signature has no place for None, with the op where others allow it. On the wire
+# None would be "unset", which the server reads as 0 or as a default.
 _NEVER_NONE = {
     *("name", "k", "radius", "num_classes", "dtype"),
     *("alpha", "scale", "min_squared_norm", "flatten_x", "flatten_y"),
     *("transpose_x", "transpose_y", "sparse", "paddle_compat", "strict"),
+    *("how", "largest", "keepdims", ("take", "axis"), ("topk", "axis")),
 }
 
 
@@ -70,7 +71,7 @@ def resolve(op: str, fields: Fields) -> dict[str, Any]:
             value = resolve(op, value)
         if value is not None:
             resolved[name] = value
-        elif name in _NEVER_NONE:
+        elif name in _NEVER_NONE or (op, name) in _NEVER_NONE:
             raise InvalidArgumentError(f"{op}: {name} must have a value, got None")
     return resolved
 
