@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.safetensors_file import Reader
 from tensorwire.results import Array
 
 # What the libraries raise for a file that is damaged, cut short, or of another format.
@@ -36,11 +37,7 @@ def _safetensors(path: Path, member: str | None) -> Array:
         name = _choose(path, file.keys(), member)
         if file.get_slice(name).get_dtype() != "BF16":
             return np.asarray(file.get_tensor(name))
-    # NumPy has no bfloat16, which is the upper half of a float32.
-    raw = dict(safetensors.deserialize(path.read_bytes()))[name]  # type: ignore[no-untyped-call]
-    bits = np.frombuffer(raw["data"], "<u2").astype(np.uint32)
-    bits <<= 16
-    return bits.view(np.float32).reshape(raw["shape"])
+    return Reader(path).values(name)
 
 
 def _choose(path: Path, names: Iterable[str], member: str | None) -> str:

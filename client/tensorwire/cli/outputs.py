@@ -5,7 +5,7 @@ import math
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import safetensors.numpy
 from tensorwire.cli import text
 from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError
+from tensorwire.cli.safetensors_file import Entry, Writer
 from tensorwire.paths import UserPath
 from tensorwire.results import Array
 
@@ -80,12 +81,28 @@ class Output:
         else:
             self._table(itertools.chain.from_iterable(map(text.matrix_lines, blocks)))
 
+    @contextmanager
+    def model(
+        self, entries: Mapping[str, Entry], metadata: Mapping[str, str]
+    ) -> Iterator[Writer | None]:
+        """A .safetensors file to fill a tensor at a time, or None if no output was named."""
+        if self._path is None:
+            yield None
+            return
+        if self._kind != ".safetensors":
+            raise CommandError(f"{self._path}: a whole model needs a .safetensors file")
+        self._require_room(sum(entry.nbytes for entry in entries.values()))
+        with self._replacing() as path, path.open("wb") as file:
+            yield Writer(file, entries, metadata)
+
+    def _require_room(self, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(self._partial).free):
+            raise CommandError(f"{self._path}: it needs {needed:,} bytes, and {free:,} are free")
+
     def _npy(
         self, shape: tuple[int, ...], dtype: "np.dtype[np.generic]", blocks: Iterable[Array]
     ) -> None:
-        needed, free = math.prod(shape) * dtype.itemsize, shutil.disk_usage(self._partial).free
-        if needed > free:
-            raise CommandError(f"{self._path}: it needs {needed:,} bytes, and {free:,} are free")
+        self._require_room(math.prod(shape) * dtype.itemsize)
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
         with self._replacing() as path, path.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call,unused-ignore]

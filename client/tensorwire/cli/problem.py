@@ -10,3 +10,8 @@ class CommandError(Exception):
 def quoted(text: str) -> str:
     """A user's text for a message: cut short, with control characters escaped."""
     return reprlib.repr(text)
+
+
+def printable(text: str) -> str:
+    """``text`` with its control characters escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -8,6 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tensorwire.cli.problem import printable
+
 # Work that ends sooner shows no bar.
 DELAY_SECONDS = 0.5
 TICK_SECONDS = 0.2
@@ -17,8 +19,7 @@ Report = Callable[[int, int], None]
 
 def say(text: str) -> None:
     """Writes one line, whatever control characters a file's name has brought into it."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    tqdm.write(f"tensorwire: {line}", file=sys.stderr)
+    tqdm.write(f"tensorwire: {printable(text)}", file=sys.stderr)
 
 
 @contextmanager

@@ -2,12 +2,10 @@
 
 import dataclasses
 import math
-import sys
 from collections.abc import Sequence
 
 import click
 import numpy as np
-from tqdm import tqdm
 
 from tensorwire.arguments import WIRE_TYPES
 from tensorwire.casting import cast
@@ -116,21 +114,13 @@ def delete(server: Server, name: str, if_version: str | None) -> None:
 def info(server: Server) -> None:
     """Show the server's version, back end and memory."""
     for name, value in dataclasses.asdict(server.call("info")).items():
-        click.echo(f"{name}: {_size(value) if isinstance(value, int) else value}")
+        click.echo(f"{name}: {text.size_text(value) if isinstance(value, int) else value}")
 
 
 def _describe(tensors: Sequence[StoredTensor]) -> None:
     lines = [["name", "shape", "dtype", "size", "persistent", "version"]]
     for tensor in tensors:
-        size = _size(math.prod(tensor.shape) * tensor.dtype.itemsize)
+        size = text.size_text(math.prod(tensor.shape) * tensor.dtype.itemsize)
         shape, persistent = text.shape_text(tensor.shape), "yes" if tensor.persistent else "no"
         lines.append([tensor.name, shape, tensor.dtype.name, size, persistent, tensor.version])
-    if sys.stdout.isatty():
-        text.show(lines)
-    else:
-        text.write(sys.stdout, lines)
-
-
-def _size(nbytes: int) -> str:
-    """Rounded for people, and in bytes for programs."""
-    return tqdm.format_sizeof(nbytes, "B") if sys.stdout.isatty() else str(nbytes)
+    text.report(lines)

@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 import click
 
+from tensorwire.cli import models
 from tensorwire.cli.command import Job, op_command
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.progress import say
@@ -40,7 +41,15 @@ def quantize(job: Job, x: str, **options: Any) -> None:
     """Turn X into symmetric integer codes.
 
     An archive gets the codes and max_abs. Otherwise max_abs goes to standard error.
+
+    A .safetensors file of several tensors is a model: each float matrix is quantised by row, or by
+    --channel-axis, and the rest is kept. A table shows the sizes and the errors.
     """
+    if model := models.open_model(x):
+        if options["max_abs"] is not None:
+            raise CommandError(f"{x}: --max-abs is for one tensor, and this is a whole model")
+        models.quantize(job, model, options["dtype"], options["channel_axis"] or 0)
+        return
     result = job.server.compute("quantize", job.load(x), **options)
     job.output.tensors(result._asdict())
     if not job.output.holds_several:
@@ -51,7 +60,12 @@ def quantize(job: Job, x: str, **options: Any) -> None:
 @click.argument("archive")
 @channel_axis_option
 def dequantize(job: Job, archive: str, channel_axis: int | None) -> None:
-    """Turn an archive that quantize wrote back into float32."""
+    """Turn an archive that quantize wrote back into float32, or into the model that it was."""
+    if (model := models.open_model(archive)) and models.RECORD in model.metadata:
+        if channel_axis is not None:
+            raise CommandError(f"{archive}: a model records its axis; leave out --channel-axis")
+        models.dequantize(job, model)
+        return
     if not archive.lower().endswith((".npz", ".safetensors")):
         raise CommandError(
             f"{archive}: it must be a .npz or .safetensors file of codes and max_abs"

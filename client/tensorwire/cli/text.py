@@ -3,12 +3,15 @@
 import csv
 import math
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO
 
 import click
 import numpy as np
+from tqdm import tqdm
 
+from tensorwire.cli.problem import printable
 from tensorwire.results import Array
 
 SCREEN_ROWS = 40
@@ -72,6 +75,24 @@ def show(lines: Sequence[Sequence[str]]) -> None:
     for number, line in enumerate(lines):
         cells = (cell.rjust(width) for cell, width in zip(line, widths, strict=True))
         click.echo(GAP.join(cells) if number else click.style(GAP.join(cells), bold=True))
+
+
+def report(lines: Sequence[Sequence[str]]) -> None:
+    """A short table: aligned on a terminal, and CSV in a pipe."""
+    if sys.stdout.isatty():
+        show(lines)
+    else:
+        write(sys.stdout, lines)
+
+
+def size_text(nbytes: int) -> str:
+    """Rounded for people, and in bytes for programs."""
+    return tqdm.format_sizeof(nbytes, "B") if sys.stdout.isatty() else str(nbytes)
+
+
+def inert(name: str) -> str:
+    """A name from a file as a cell, which neither a terminal nor a spreadsheet will act on."""
+    return "'" * name.startswith(("=", "+", "-", "@")) + printable(name)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
