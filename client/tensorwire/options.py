@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from tensorwire.arguments import Fields, TensorLike
+from tensorwire.arguments import Fields, Input, TensorLike
 from tensorwire.errors import InvalidArgumentError
-from tensorwire.results import StoredTensor
+from tensorwire.results import Quantized, StoredTensor
 
 Metric: TypeAlias = Literal[
     "minkowski",
@@ -22,6 +22,7 @@ Metric: TypeAlias = Literal[
 ]
 Wrt: TypeAlias = Literal["x", "y"]
 CodeType: TypeAlias = Literal["int16", "int8"]
+Factor: TypeAlias = TensorLike | Quantized[TensorLike, TensorLike]
 Reduction: TypeAlias = Literal["sum", "mean", "min", "max"]
 Combination: TypeAlias = Literal["add", "subtract", "multiply", "divide", "minimum", "maximum"]
 
@@ -59,6 +60,15 @@ def code_type(op: str, name: str, dtype: Any) -> Any:
     if word not in (None, *get_args(CodeType)):
         raise InvalidArgumentError(f"{op}: {name} must be int16 or int8, got {word!r}")
     return word
+
+
+def factor_fields(name: str, factor: Factor) -> Fields:
+    """One operand of ``matmul``. On the wire, codes are an operand that has a ``max_abs``."""
+    if not isinstance(factor, Quantized):
+        return {name: Input(factor)}
+    if factor.max_abs is None:  # It would mean "unset", and the codes would pass for values.
+        raise InvalidArgumentError(f"matmul: the max_abs of {name} is required")
+    return {name: Input(factor.codes), f"{name}_max_abs": Input(factor.max_abs)}
 
 
 def type_word(dtype: Any) -> Any:

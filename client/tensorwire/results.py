@@ -1,7 +1,7 @@
 """What the client's methods return."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,16 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Indices: TypeAlias = NDArray[np.int64]
+
+if TYPE_CHECKING:  # Python's own TypeVar has defaults only from 3.13 on.
+    from typing_extensions import TypeVar
+
+    Codes = TypeVar("Codes", covariant=True, default=NDArray[np.signedinteger[Any]])
+    MaxAbs = TypeVar("MaxAbs", covariant=True, default=NDArray[np.float32])
+else:
+    from typing import TypeVar
+
+    Codes, MaxAbs = TypeVar("Codes", covariant=True), TypeVar("MaxAbs", covariant=True)
 
 
 class CosSim(NamedTuple):
@@ -42,11 +52,14 @@ class Matches(NamedTuple):
     offsets: Indices
 
 
-class Quantized(NamedTuple):
-    """Integer codes, and the magnitude that the largest code stands for."""
+class Quantized(NamedTuple, Generic[Codes, MaxAbs]):
+    """Integer codes, and the magnitude that the largest code stands for.
 
-    codes: NDArray[np.signedinteger[Any]]
-    max_abs: NDArray[np.float32]
+    As an operand of ``matmul`` it may hold any two tensors, stored ones too.
+    """
+
+    codes: Codes
+    max_abs: MaxAbs
 
 
 class Top(NamedTuple):

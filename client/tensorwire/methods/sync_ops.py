@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from tensorwire import options
 from tensorwire.arguments import Input, TensorLike, weak_if_number
 from tensorwire.codes import Code, Paths, code_fields, paths_fields
-from tensorwire.options import CodeType, Combination, Metric, Reduction, Wrt
+from tensorwire.options import CodeType, Combination, Factor, Metric, Reduction, Wrt
 from tensorwire.results import (
     Array,
     Classes,
@@ -258,8 +258,8 @@ class SyncOps(ABC):
 
     def matmul(
         self,
-        x: TensorLike,
-        y: TensorLike,
+        x: Factor,
+        y: Factor,
         *,
         transpose_x: bool = False,
         transpose_y: bool = False,
@@ -271,13 +271,15 @@ class SyncOps(ABC):
     ) -> Floats:
         """``alpha`` times the matrix product. With ``quantize``, that of the operands' codes.
 
+        Either operand may be a `Quantized`, whose ``max_abs`` is one value, or one for each row of
+        the result (for ``x``) or each column (for ``y``). The other is then quantised likewise.
         ``flatten_x=c`` first merges the leading ``c`` axes into rows and the rest into columns.
         """
         return self._result(
             "matmul",
             timeout,
-            x=Input(x),
-            y=Input(y),
+            **options.factor_fields("x", x),
+            **options.factor_fields("y", y),
             transpose_x=transpose_x,
             transpose_y=transpose_y,
             alpha=alpha,

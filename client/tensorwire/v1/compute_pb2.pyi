@@ -1576,6 +1576,8 @@ class MatmulRequest(google.protobuf.message.Message):
     FLATTEN_X_FIELD_NUMBER: builtins.int
     FLATTEN_Y_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
+    X_MAX_ABS_FIELD_NUMBER: builtins.int
+    Y_MAX_ABS_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     transpose_x: builtins.bool
     """Swaps the last two axes of `x`."""
@@ -1601,6 +1603,17 @@ class MatmulRequest(google.protobuf.message.Message):
     def y(self) -> tensorwire.v1.tensor_pb2.Operand:
         """The right operand. A vector becomes a column."""
 
+    @property
+    def x_max_abs(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: says that `x` holds int16 or int8 codes, as from Quantize, and gives their max_abs:
+        a scalar, or one for each row of the result. If `y` holds no codes, it is quantised to the same
+        type with a max_abs for each column of the result. `quantize` must then be unset.
+        """
+
+    @property
+    def y_max_abs(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: the same for `y`, with columns for rows."""
+
     def __init__(
         self,
         *,
@@ -1612,10 +1625,12 @@ class MatmulRequest(google.protobuf.message.Message):
         flatten_x: builtins.int = ...,
         flatten_y: builtins.int = ...,
         quantize: tensorwire.v1.tensor_pb2.DataType.ValueType = ...,
+        x_max_abs: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        y_max_abs: tensorwire.v1.tensor_pb2.Operand | None = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_alpha", b"_alpha", "alpha", b"alpha", "x", b"x", "y", b"y"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_alpha", b"_alpha", "alpha", b"alpha", "flatten_x", b"flatten_x", "flatten_y", b"flatten_y", "quantize", b"quantize", "reply_as_values", b"reply_as_values", "transpose_x", b"transpose_x", "transpose_y", b"transpose_y", "x", b"x", "y", b"y"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_alpha", b"_alpha", "alpha", b"alpha", "x", b"x", "x_max_abs", b"x_max_abs", "y", b"y", "y_max_abs", b"y_max_abs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_alpha", b"_alpha", "alpha", b"alpha", "flatten_x", b"flatten_x", "flatten_y", b"flatten_y", "quantize", b"quantize", "reply_as_values", b"reply_as_values", "transpose_x", b"transpose_x", "transpose_y", b"transpose_y", "x", b"x", "x_max_abs", b"x_max_abs", "y", b"y", "y_max_abs", b"y_max_abs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_alpha", b"_alpha"]) -> typing.Literal["alpha"] | None: ...
 
 global___MatmulRequest = MatmulRequest

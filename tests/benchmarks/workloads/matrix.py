@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tensorwire import Quantized
 from tests.benchmarks.data import gaussian
 from tests.benchmarks.tensors import torch_tensors
 from tests.benchmarks.workload import Workload, absolute, normwise
@@ -101,6 +102,18 @@ def quantized(codes, side):
         x, y = torch_tensors(d, "x y", "process")
         return call
 
+    def pytorch_integers(d):
+        import torch
+
+        def call():
+            x_max, y_max = (a.abs().max().item() for a in (x, y))
+            pair = [(x, x_max), (y, y_max)]
+            left, right = ((a * (top / m)).round_().to(torch.int8) for a, m in pair)
+            return torch._int_mm(left, right) * ((x_max / top) * (y_max / top))
+
+        x, y = torch_tensors(d, "x y", "process")
+        return call
+
     def reference(d):
         x_max, y_max = quantiser.max_abs(d.x), quantiser.max_abs(d.y)
         x, y = (quantiser.quantize(a, codes, m) for a, m in [(d.x[SAMPLE], x_max), (d.y, y_max)])
@@ -112,9 +125,48 @@ def quantized(codes, side):
         (side, side),
         (side, side),
         ours=lambda ops, d: ops.matmul(d.x, d.y, quantize=codes),
-        peers={"NumPy": numpy, "PyTorch": pytorch},
+        peers={"NumPy": numpy, "PyTorch": pytorch}
+        | ({"PyTorch, _int_mm": pytorch_integers} if codes == "int8" else {}),
         reference=reference,
         tolerance=0,
+    )
+
+
+def layer(side, transposed, rows=1):
+    """Floats times int8 weights, against the same layer in float32."""
+    axis = 0 if transposed else 1
+
+    def data(scale):
+        weight = gaussian(side, side, seed=1)
+        max_abs = np.abs(weight).max(axis=1 - axis)
+        codes = np.rint(weight * np.expand_dims(127 / max_abs, 1 - axis)).astype(np.int8)
+        return {"x": gaussian(rows, side), "weight": weight, "codes": codes, "max_abs": max_abs}
+
+    def pytorch(d):
+        x, weight = torch_tensors(d, "x weight", "process")
+        return lambda: x @ (weight.T if transposed else weight)
+
+    def reference(d):
+        x_max = quantiser.max_abs(d.x[0])
+        codes = d.codes[SAMPLE].T if transposed else d.codes[:, SAMPLE]
+        sums = quantiser.quantize(d.x[0], "int8", x_max).astype(np.int64) @ codes
+        steps = float(x_max) / 127 * (d.max_abs[SAMPLE].astype(float) / 127)
+        return (sums * steps).astype(np.float32)
+
+    return Workload(
+        name=f"matmul, {rows} × {side} by int8 weights of {side}²{', transposed' * transposed}",
+        section="Matrix products",
+        on="server",
+        data=data,
+        stored=("codes", "max_abs"),
+        ours=lambda ops, d: ops.matmul(d.x, Quantized(d.codes, d.max_abs), transpose_y=transposed),
+        peers={"PyTorch": pytorch},
+        target=2,
+        reference=reference,
+        sample=lambda result, d: result[0, SAMPLE],
+        error=normwise,
+        tolerance=0,
+        reads=side * side,
     )
 
 
@@ -127,6 +179,8 @@ WORKLOADS = [
     matmul("500k of 4³", (500_000, 4, 4), (500_000, 4, 4)),
     quantized("int8", 1024),
     quantized("int16", 1024),
+    layer(8192, transposed=False),
+    layer(8192, transposed=True),
     transpose("16384²", (16_384, 16_384), (1, 0), on="gpu", target_share=0.8),
     matmul("4096³", (4096, 4096), (4096, 4096), on="gpu"),
 ]

@@ -59,7 +59,8 @@ from tensorwire_server.backends.cpu.vector_memory import (
 )
 
 __all__ = [
-    "FEATURES", "REGISTER_BYTES", "any_lane", "barrier", "bitcast", "broadcast", "convert",
+    "FEATURES", "HAS_BYTE_PRODUCTS", "REGISTER_BYTES", "any_lane", "barrier", "bitcast",
+    "broadcast", "byte_products", "convert",
     "copysign", "fence", "fma", "from_half", "iota", "join", "lane", "lanes", "load", "load_first",
     "mask_bits", "max_lanes", "maximum", "min_lanes", "minimum", "pair_products", "part",
     "polynomial", "prefetch", "rint", "select", "shuffle", "shuffler", "splat", "sqrt", "store",
@@ -310,6 +311,41 @@ def pair_products(a: Any, b: Any) -> Definition:
         return builder.add(every_other(0), every_other(1))
 
     return sums(vector, vector), with_avx2 if "avx2" in FEATURES else portably
+
+
+HAS_BYTE_PRODUCTS = ("avx512vnni" if REGISTER_BYTES == 64 else "avxvnni") in FEATURES
+
+
+@primitive
+def byte_products(sums: Any, unsigned: Any, signed: Any) -> Definition:
+    """Adds to each int32 lane the four products of the bytes in that lane of the other two.
+
+    With `HAS_BYTE_PRODUCTS` that is one instruction for each register.
+    """
+    vector, count = common(sums, unsigned, signed), REGISTER_BYTES // 4
+    if vector.dtype != types.int32 or vector.count % count:
+        raise TypingError(f"expected whole registers of int32, got {vector}")
+    register, every_byte = Vector(types.int32, count), Vector(types.int8, 4 * vector.count)
+
+    def with_vnni(context: Any, builder: Any, *operands: Any) -> Any:
+        name, pieces = f"llvm.x86.avx512.vpdpbusd.{8 * REGISTER_BYTES}", []
+        for at in range(0, vector.count, count):
+            parts = (pick(builder, value, value, range(at, at + count)) for value in operands)
+            pieces.append(call(builder, name, register.llvm, *parts))
+        while len(pieces) > 1:
+            pairs = zip(pieces[::2], pieces[1::2], strict=True)
+            pieces = [pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return pieces[0]
+
+    def portably(context: Any, builder: Any, total: Any, *operands: Any) -> Any:
+        both = [builder.bitcast(value, every_byte.llvm) for value in operands]
+        for byte in range(4):
+            a, b = (pick(builder, value, value, range(byte, every_byte.count, 4)) for value in both)
+            product = builder.mul(builder.zext(a, vector.llvm), builder.sext(b, vector.llvm))
+            total = builder.add(total, product)
+        return total
+
+    return vector(vector, vector, vector), with_vnni if HAS_BYTE_PRODUCTS else portably
 
 
 def _fold(vector: Vector, combine: Callable[..., Any]) -> Definition:

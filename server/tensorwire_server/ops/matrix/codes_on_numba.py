@@ -18,7 +18,8 @@ from tensorwire_server.ops.matrix.codes_on_numpy import through_floats
 # A block of sums is 4 rows by 2 vectors of 8 lanes: half of the registers.
 ROWS, LANES = 4, 8
 # A panel holds bytes, at most 128 in size: int8 codes, or the two halves of int16 codes. So a sum
-# of 512 products is at most 512 * 128 * 32767, which is below 2^31.
+# of 512 products is at most 512 * 128 * 32767, which is below 2^31. Where x has the code -32768,
+# which the quantiser never gives, panels are half as deep.
 PANEL_DEPTH = 512
 # This many panels take 256 KiB, and stay in the second cache while all rows pass by.
 PANELS = 16
@@ -36,9 +37,10 @@ def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | No
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     left, right = _padded(x, ROWS, 2), _padded(y, 2, 2 * LANES)
     sums = np.zeros((*batch, left.shape[-2], right.shape[-1]))
+    step = PANEL_DEPTH // (4 if left.min() == np.iinfo(np.int16).min else 2)
     for index in np.ndindex(batch):
         pairs, codes = (array[tuple(np.mod(index, array.shape[:-2]))] for array in (left, right))
-        _add_products(pairs.view(np.int32), codes, x.dtype == np.int16, sums[index])
+        _add_products(pairs.view(np.int32), codes, x.dtype == np.int16, step, sums[index])
     return sums[..., :rows, :columns]
 
 
@@ -107,14 +109,14 @@ def _add_block(
 
 
 @jit
-def _add_products(x: Array, y: Array, split: bool, out: Array) -> None:
-    """``out += x @ y``, where each element of ``x`` is a pair of neighbouring codes."""
+def _add_products(x: Array, y: Array, split: bool, step: int, out: Array) -> None:
+    """``out += x @ y``, ``step`` elements of ``x`` at a time. Each is a pair of codes."""
     (rows, pairs), columns = x.shape, y.shape[1]
     width = LANES if split else 2 * LANES
     panels = np.empty((PANELS * PANEL_DEPTH + 1) * LANES, np.int32)
     panels = panels[simd.until_aligned(panels, 0) % LANES :]
-    for start in range(0, pairs, PANEL_DEPTH // 2):
-        count = min(PANEL_DEPTH // 2, pairs - start)
+    for start in range(0, pairs, step):
+        count = min(step, pairs - start)
         for first in range(0, columns, PANELS * width):
             packed = min(PANELS, (columns - first) // width)
             for panel in range(packed):

@@ -16,3 +16,6 @@ def examples() -> Iterator[tuple[str, Fields]]:
     for codes in ("int16", "int8"):
         y = np.linspace(-1, 1, 96 * 96, dtype=np.float32).reshape(96, 96)
         yield "matmul", {"x": y, "y": y, "quantize": codes}
+        weights = {"y": (y * 127).astype(codes), "y_max_abs": y[-1]}
+        for transposed in (False, True):
+            yield "matmul", {"x": y[0], **weights, "transpose_y": transposed}

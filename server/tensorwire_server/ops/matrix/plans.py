@@ -9,7 +9,6 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.matrix import product, quantized, transpose_on_numpy
-from tensorwire_server.ops.matrix.permutation import simplified
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.quantization import passes
 from tensorwire_server.ops.registry import op
@@ -23,11 +22,7 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Plan:
     def run(ctx: Context) -> Outputs:
         out = ctx.empty(result)
         if result.size:
-            shape, moves = simplified(x.shape, order)
-            # Only bits are moved, so one kernel serves all the types of a size.
-            source, target = (a.reshape(-1).view(f"u{a.itemsize}") for a in (x.load(ctx), out))
-            target = target.reshape([shape[axis] for axis in moves])
-            transpose_on_numpy.permute(ctx, source.reshape(shape), moves, target)
+            transpose_on_numpy.transpose(ctx, x.load(ctx), order, out)
         return {"result": out}
 
     needs = min(x.size, transpose_on_numpy.BOX) * transpose_on_numpy.BYTES_PER_ELEMENT
@@ -44,6 +39,8 @@ def matmul(
     flatten_x: int = 0,
     flatten_y: int = 0,
     quantize: str | None = None,
+    x_max_abs: Operand | None = None,
+    y_max_abs: Operand | None = None,
 ) -> Plan:
     x_shape, y_shape = _matrices("x", x, flatten_x), _matrices("y", y, flatten_y)
     rows, depth = x_shape[:-3:-1] if transpose_x else x_shape[-2:]
@@ -56,35 +53,41 @@ def matmul(
     batch = rules.broadcast_batch(x_shape[:-2], y_shape[:-2])
     kept_rows = () if x.ndim == 1 and not transpose_x else (rows,)
     kept_columns = () if y.ndim == 1 and not transpose_y else (columns,)
-    codes = None if quantize is None else passes.code_type("quantize", quantize)
+    factors = (
+        quantized.Factor("x", x, x_max_abs, x_shape, by_rows=not transpose_x),
+        quantized.Factor("y", y, y_max_abs, y_shape, by_rows=transpose_y),
+    )
+    codes = quantized.code_type(*factors, quantize)
+    # Beside given codes, each row or column of floats has a scale of its own.
+    given = codes is not None and quantize is None
     dtype = rules.float_type(x, y) if codes is None else rules.FLOAT32
     result = Spec((*batch, *kept_rows, *kept_columns), dtype)
 
     def run(ctx: Context) -> Outputs:
         if result.size == 0 or depth == 0:
             return {"result": ctx.xp.full(result.shape, alpha * 0, dtype)}
-        left, right = x.load(ctx), y.load(ctx)
-        if codes is None:
-            arithmetic = product.in_floats(dtype, alpha)
-        else:
-            left, right, arithmetic = quantized.encoded(ctx, left, right, codes, alpha)
         out = ctx.empty(result)
-        product.multiply(
-            ctx,
-            _swapped(left.reshape(x_shape), transpose_x),
-            _swapped(right.reshape(y_shape), transpose_y),
-            out.reshape(*batch, rows, columns),
-            arithmetic,
-        )
+        matrices = out.reshape(*batch, rows, columns)
+        if codes is None:
+            left = _swapped(x.load(ctx).reshape(x_shape), transpose_x)
+            right = _swapped(y.load(ctx).reshape(y_shape), transpose_y)
+            arrays = product.merged(left, right, matrices)
+            product.multiply(ctx, *arrays, product.in_floats(dtype, alpha))
+        else:
+            x_codes, y_codes = (factor.load(ctx, codes, each_vector=given) for factor in factors)
+            quantized.multiply(ctx, x_codes, y_codes, alpha, matrices)
         return {"result": out}
 
     converts = codes is not None or not x.dtype == y.dtype == dtype
     needs = product.scratch(math.prod(batch), rows, columns, depth, converts)
     whole = 0
     if codes is not None:
-        quantized.check_depth(depth, codes)
-        whole = (x.size + y.size) * codes.itemsize
-        encoding = passes.scratch(max(x.size, y.size), 1)
+        quantized.check_depth(depth, codes, given)
+        whole = sum(factor.scratch(codes, each_vector=given) for factor in factors)
+        floats = max((f.operand.size for f in factors if f.max_abs is None), default=0)
+        encoding = passes.scratch(floats, floats // max(depth, 1) if given else 1)
+        # A GPU may copy the few rows of a thin product whole.
+        needs["gpu_scratch"] += min(rows, columns, quantized.THIN) * depth * codes.itemsize
         needs["thread_scratch"] = max(needs["thread_scratch"], encoding["thread_scratch"])
         needs["gpu_scratch"] = max(needs["gpu_scratch"], encoding["gpu_scratch"])
     return Plan({"result": result}, run, scratch=whole, work=result.size * depth, **needs)

@@ -35,12 +35,12 @@ class Arithmetic:
     max_depth: float
     # The type that the sums of several depths are added in.
     total: DType
-    # ``finish(ctx, sums, out)`` writes a tile of the result. The two may be one array.
-    finish: Callable[[Context, Array, Array], None]
+    # ``finish(ctx, sums, out, tile)`` writes a tile of the result. The two may be one array.
+    finish: Callable[[Context, Array, Array, Tile], None]
 
 
 def in_floats(dtype: DType, alpha: float) -> Arithmetic:
-    def finish(ctx: Context, sums: Array, out: Array) -> None:
+    def finish(ctx: Context, sums: Array, out: Array, tile: Tile) -> None:
         if alpha != 1 or sums is not out:
             ctx.xp.multiply(sums, dtype.type(alpha), out=out)
 
@@ -54,8 +54,7 @@ def scratch(batch: int, rows: int, columns: int, depth: int, converts: bool) -> 
 
 
 def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmetic) -> None:
-    """``out = x @ y``, where nothing is empty. The operands may be transposed, and of any type."""
-    x, y, out = _merged(x, y, out)
+    """``out = x @ y``, for `merged` arrays. The operands may be transposed, and of any type."""
     (*batch, rows, columns), depth = out.shape, x.shape[-1]
     in_place = x.dtype == y.dtype == out.dtype == arithmetic.total
     count, height, width, step = _tile_shape(ctx, out, depth, arithmetic, in_place)
@@ -82,7 +81,7 @@ def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmeti
     def whole_depth(numbers: slice) -> None:
         target = out[tile := tile_of(numbers.start)]
         into = target if out.dtype == arithmetic.total else None
-        arithmetic.finish(ctx, sums(tile, slice(0, depth), into), target)
+        arithmetic.finish(ctx, sums(tile, slice(0, depth), into), target, tile)
 
     tiles = len(batches) * down * across
     if tiles >= ctx.threads or step >= depth:
@@ -94,26 +93,26 @@ def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmeti
             total = np.zeros(parts[0].shape, arithmetic.total)
             while parts:
                 total += parts.pop().astype(arithmetic.total, copy=False)
-            arithmetic.finish(ctx, total, out[tile])
+            arithmetic.finish(ctx, total, out[tile], tile)
 
 
-def _merged(x: Array, y: Array, out: Array) -> tuple[Array, Array, Array]:
-    """Views of one rank with as few batch axes as possible, and at least one."""
+def merged(x: Array, y: Array, out: Array) -> tuple[Array, Array, Array]:
+    """Views of one rank with as few batch axes as possible, and at least one. None is empty."""
     if y.size == math.prod(y.shape[-2:]) and x.flags.c_contiguous:  # The batch is only more rows.
         x, y, out = (array.reshape(1, -1, array.shape[-1]) for array in (x, y, out))
         return x, y, out
     x_batch, y_batch = ((1,) * (out.ndim - array.ndim) + array.shape[:-2] for array in (x, y))
-    merged = [(1, 1)]
+    extents = [(1, 1)]
     for a, b in zip(x_batch, y_batch, strict=True):
-        last_a, last_b = merged[-1]
+        last_a, last_b = extents[-1]
         if a * b == 1 or last_a * last_b == 1 or (a == 1, b == 1) == (last_a == 1, last_b == 1):
-            merged[-1] = a * last_a, b * last_b
+            extents[-1] = a * last_a, b * last_b
         else:
-            merged.append((a, b))
+            extents.append((a, b))
     return (
-        x.reshape(*(a for a, _ in merged), *x.shape[-2:]),
-        y.reshape(*(b for _, b in merged), *y.shape[-2:]),
-        out.reshape(*map(max, merged), *out.shape[-2:]),
+        x.reshape(*(a for a, _ in extents), *x.shape[-2:]),
+        y.reshape(*(b for _, b in extents), *y.shape[-2:]),
+        out.reshape(*map(max, extents), *out.shape[-2:]),
     )
 
 

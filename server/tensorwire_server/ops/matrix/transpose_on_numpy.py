@@ -5,13 +5,21 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, Shape
-from tensorwire_server.ops.matrix.permutation import Boxes
+from tensorwire_server.ops.matrix.permutation import Boxes, simplified
 from tensorwire_server.ops.streaming import Tile, stream
 
 # The elements of a box: it stays in a core's own cache, and its runs span many cache lines.
 BOX = 1 << 15
 # A box's padded copy, or the tables of its offsets.
 BYTES_PER_ELEMENT = 32
+
+
+def transpose(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
+    """``out = x.transpose(axes)``, for contiguous arrays of any type that are not empty."""
+    shape, moves = simplified(x.shape, axes)
+    # Only bits are moved, so one kernel serves all the types of a size.
+    source, target = (array.reshape(-1).view(f"u{array.itemsize}") for array in (x, out))
+    permute(ctx, source.reshape(shape), moves, target.reshape([shape[axis] for axis in moves]))
 
 
 @kernel(numba=".transpose_on_numba", cuda=".transpose_on_cuda")

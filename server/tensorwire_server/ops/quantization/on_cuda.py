@@ -32,6 +32,7 @@ SOURCE = Source(
     LEAST_NORMAL=LEAST_NORMAL,
 )
 TO_FLOAT32 = Kernel(SOURCE, "to_float32", (np.uint16, np.uint64))
+TO_FLOAT64 = Kernel(SOURCE, "to_float64")
 RUN_MAXIMA = Kernel(SOURCE, "run_maxima")
 COLUMN_MAXIMA = Kernel(SOURCE, "column_maxima")
 ENCODE = Kernel(SOURCE, "encode", (np.int16, np.int8))
@@ -46,6 +47,13 @@ def as_float32(ctx: Context, x: Array) -> Array:
     out: Array = ctx.xp.empty(x.shape, np.uint32)
     TO_FLOAT32[bits.dtype](ctx, blocks(x.size, THREADS * PACK), THREADS, bits, x.size, out)
     return out.view(np.float32)
+
+
+@overrides(on_numpy.as_float64)
+def as_float64(ctx: Context, x: Array) -> Array:
+    out: Array = ctx.xp.empty(x.shape, np.float64)
+    TO_FLOAT64(ctx, blocks(x.size, THREADS), THREADS, x, x.size, out)
+    return out
 
 
 @overrides(on_numpy.raise_maxima)

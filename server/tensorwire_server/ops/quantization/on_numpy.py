@@ -28,6 +28,12 @@ def as_float32(ctx: Context, x: Array) -> Array:
     return x.astype(np.float32, copy=False)
 
 
+@kernel(cuda=".on_cuda")
+def as_float64(ctx: Context, x: Array) -> Array:
+    """A row-major float32 ``x`` as float64, keeping subnormal numbers."""
+    return x.astype(np.float64)
+
+
 @kernel(numba=".on_numba", cuda=".on_cuda")
 def raise_maxima(ctx: Context, x: Array, ceiling: int, found: Array, merging: Lock) -> None:
     """Raises ``found`` to the bits of each channel's largest magnitude, among those to ``ceiling``.

@@ -37,6 +37,10 @@ __global__ void __launch_bounds__(THREADS)
     store_up_to(out + at, size - at, results);
 }
 
+__global__ void __launch_bounds__(THREADS) to_float64(const float* x, i64 size, double* out) {
+    if (grid_thread() < size) out[grid_thread()] = widened(x[grid_thread()]);
+}
+
 // ---- The largest magnitudes, as integers. Their atomic maximum is the same in any order. ----
 
 DEVICE void keep_larger(Pack<int>& best, const int* bits, i64 count, int ceiling) {
