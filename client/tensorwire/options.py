@@ -1,6 +1,7 @@
 """The ops' options, and the few rules about them that only the client can apply."""
 
 import math
+import numbers
 import warnings
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -116,3 +117,9 @@ def warn_if_axis_is_ambiguous(op: str, axis: int | None, *tensors: TensorLike) -
             f"axis {axes[0]}, where NumPy uses the last. Pass axis= to choose.",
             stacklevel=3,
         )
+
+
+def radius_fields(radius: Any) -> dict[str, Any]:
+    """One number goes in the field that every server knows, and a tensor in its own."""
+    single = isinstance(radius, numbers.Number | None) or getattr(radius, "ndim", None) == 0
+    return {"radius": radius} if single else {"radii": Input(radius)}

@@ -79,6 +79,11 @@ class Cluster(ExitStack):
         self.port = int(scheduler.says(r"Scheduler at:\s+tcp://[\d.]+:(\d+)\n")[1])
         return scheduler
 
+    def scheduler_records(self):
+        """How many spans and task groups the scheduler remembers."""
+        command = sys.executable, "-m", LAUNCHER, "records", self.address
+        return int(subprocess.check_output(command, env=clean_environment(), cwd=ROOT))
+
     def start_workers(self, count, backend="numpy", memory_limit=0):
         flags = "--nthreads", 1, "--no-nanny", "--memory-limit", memory_limit
         workers = []

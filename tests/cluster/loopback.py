@@ -1,4 +1,4 @@
-"""Runs ``dask ...``, or else ``tensorwire-server ...``, with nothing aimed beyond 127.0.0.1.
+"""Runs ``dask ...``, ``records ADDRESS`` or else the server, with nothing aimed beyond 127.0.0.1.
 
 A worker with ``WORKER_FOLDER`` makes the file ``busy`` there when it computes, waits while
 there is a file ``hold``, and loses its device if there is ``broken``.
@@ -45,6 +45,15 @@ def steer(folder):
     CANDIDATES["cuda"] = (emulated, "")
 
 
+def print_records():
+    def count(dask_scheduler):
+        spans = dask_scheduler.extensions["spans"].spans.values()
+        return len(spans) + sum(len(span.groups) for span in spans)
+
+    with distributed.Client(sys.argv[2]) as client:
+        print(client.run_on_scheduler(count))
+
+
 if __name__ == "__main__":
     sys.addaudithook(refuse_other_hosts)
     import distributed.utils
@@ -56,6 +65,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "dask":
         del sys.argv[1]
         from dask.__main__ import main
+    elif sys.argv[1] == "records":
+        main = print_records
     else:
         from tensorwire_server.main import main
     main()

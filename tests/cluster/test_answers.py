@@ -9,6 +9,7 @@ import pytest
 from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tests.cluster.harness import ROOT, ClusterServer
 from tests.conftest import in_process
+from tests.ops.search.test_chosen_rows import check_random_searches, grid
 from tests.store.harness import MIB, assert_same, assert_search, refused, serving, whole_numbers
 from tests.support.servers import eventually
 
@@ -229,3 +230,23 @@ def test_workers_run_their_own_back_end(cluster, rng, backend, like):
         client.append("t", queries)
         corpus = np.vstack([corpus, queries])
     assert not any(worker.computed() for worker in workers)  # Only NumPy would have said so.
+
+
+def test_chosen_rows_and_batches(sharded, rng):
+    corpus = grid(rng, 41, 3)
+    sharded.put("t", corpus, persistent=True)
+    check_random_searches(sharded, rng, corpus, "t")
+    batch = grid(rng, 3, 9, 2)
+    sharded.put("t", batch, persistent=True)
+    assert_same_bits(sharded, "knn", None, batch, 4, lengths=[9, 2, 0])
+
+
+@slow
+def test_searches_leave_nothing_on_the_scheduler(shared_cluster, sharded):
+    sharded.put("t", [[0.0], [1.0]], persistent=True)
+    records = []
+    for _ in range(2):
+        for _ in range(10):
+            sharded.knn([0.0], "t", 1)
+        records.append(shared_cluster.cluster.scheduler_records())
+    assert records[0] == records[1] > 0

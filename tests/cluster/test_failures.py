@@ -10,7 +10,6 @@ import tensorwire
 from tensorwire import (
     DeadlineExceededError,
     FailedPreconditionError,
-    ResourceExhaustedError,
     UnavailableError,
 )
 from tests.cluster.harness import LAUNCHER
@@ -122,16 +121,18 @@ def test_searches_that_wait_for_a_worker_hold_up_no_other_op(cluster):
     assert [search.result().indices for search in searches] == [1] * 4
 
 
-def test_a_worker_refuses_more_than_it_can_hold(cluster):
+def test_a_worker_searches_in_the_file_what_it_cannot_hold(cluster):
     cluster.start_scheduler()
-    cluster.start_workers(1, memory_limit="400MiB")
+    (worker,) = cluster.start_workers(1, memory_limit="400MiB")
     cluster.data.mkdir()
-    np.lib.format.open_memmap(cluster.data / "huge.npy", "w+", np.float32, (1 << 20, 63))
+    huge = np.lib.format.open_memmap(cluster.data / "huge.npy", "w+", np.int8, (1 << 20, 255))
+    huge[1_000_000] = 1
+    huge.flush()
     client = cluster.start_server()
-    with refused(ResourceExhaustedError, r"the worker tcp://\S+: needs .* limit is 251,658,240"):
-        client.knn(np.zeros(63), "huge", 1)
-    client.put("t", [[1.0], [0.0]], persistent=True)
-    assert client.knn([0.0], "t", 1).indices == 1
+    found = client.knn(np.ones(255), "huge", 1, include=[3, 500_000, 1_000_000])
+    assert (found.distances, found.indices) == (0, 1_000_000)
+    assert client.radius_search(np.ones(255), "huge", 1).indices == 1_000_000
+    assert worker.resident_bytes() < huge.nbytes
 
 
 def test_rows_of_a_file_that_was_swapped_in_never_answer(shared_cluster, sharded, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.store import attachments as module
 from tensorwire_server.store.attachments import Attachments
 
@@ -20,10 +21,10 @@ class Doubled:
     def __init__(self, capacity):
         self.values, self.derived = np.zeros(capacity), 0
 
-    def fill(self, ctx, tensor, rows):
+    def fill(self, ctx, part, rows):
         ctx.check()
-        self.values[rows] = 2 * tensor[rows]
-        self.derived += len(tensor[rows])
+        self.values[rows] = 2 * part.read(rows)
+        self.derived += len(part.read(rows))
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Doubling:
     def nbytes(self, spec, capacity):
         return 8 * capacity
 
-    def allocate(self, ctx, tensor, capacity):
+    def allocate(self, ctx, part, capacity):
         return Doubled(capacity)
 
 
 def use(attachments, tensor, cancelled=lambda: False):
     ctx = Context(BACKEND, 1, cancelled)
     with ctx.cleanup:
-        doubled = attachments.get(ctx, Doubling(), tensor)
+        doubled = attachments.get(ctx, Doubling(), HostPart(tensor))
     if doubled is not None:
         np.testing.assert_array_equal(doubled.values[: len(tensor)], 2 * tensor)
     return doubled
@@ -92,7 +93,7 @@ def test_only_an_idle_attachment_gives_way(rng):
     attachments, call = Attachments(budget), Claim(budget)
     ctx = Context(BACKEND, 1)
     with ctx.cleanup:
-        first = attachments.get(ctx, Doubling(), tensor)
+        first = attachments.get(ctx, Doubling(), HostPart(tensor))
         assert not call.try_resize(500)
     assert call.try_resize(500)
     assert use(attachments, tensor) is None
@@ -104,7 +105,7 @@ def test_a_closed_attachment_is_counted_until_its_call_ends(rng):
     budget, tensor = Budget(1000), rng.random(100)
     attachments, ctx = Attachments(budget), Context(BACKEND, 1)
     with ctx.cleanup:
-        attachments.get(ctx, Doubling(), tensor)
+        attachments.get(ctx, Doubling(), HostPart(tensor))
         attachments.close()
         assert budget.used == 800
     assert use(attachments, tensor) is None

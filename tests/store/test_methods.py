@@ -195,7 +195,7 @@ def test_bad_shapes_and_indices_change_nothing(client):
         r"must be in \[0, 4\), got 4": lambda: client.set_rows("t", [0, 4], row * 2),
         r"must be in \[0, 4\), got -1": lambda: client.add_to_rows("t", [-1], row),
         r"get: indices must be in \[0, 4\)": lambda: client.get("t", indices=[2**62]),
-        "must hold integers, got float64": lambda: client.set_rows("t", [0.0], row),
+        "must hold whole numbers, got 0.5": lambda: client.set_rows("t", [0.5], row),
         "must hold integers, got bool": lambda: client.get("t", indices=[True] * 4),
         "may have 32 axes": lambda: client.get("t", indices=np.zeros((1,) * 32, int)),
         r"to shape \(2, 3\), got \(3, 3\)": lambda: client.add_to_rows("t", [0, 1], row * 3),

@@ -128,12 +128,20 @@ class SyncOps(ABC):
         metric: Metric = "minkowski",
         mask: TensorLike | None = None,
         exclude: TensorLike | None = None,
+        include: TensorLike | None = None,
+        candidates: TensorLike | None = None,
+        groups: TensorLike | None = None,
+        query_groups: TensorLike | None = None,
+        lengths: TensorLike | None = None,
         timeout: float | None = None,
     ) -> Neighbors:
         """The exact ``k`` nearest rows of ``corpus``, or all eligible rows if there are fewer.
 
         With ``queries=None`` each row searches the others. ``mask`` keeps the rows marked true,
-        and ``exclude`` lists rows to leave out.
+        ``include`` those listed, and ``exclude`` lists rows to leave out. Each query ranks only its
+        own ``candidates``, and no row of its own group. A corpus of shape (B, N, M) is a batch of
+        searches, with ``lengths`` rows in each. Where queries differ in their eligible rows, a
+        short answer is padded with a distance of infinity and the index N.
         """
         reply = self._compute(
             "knn",
@@ -143,6 +151,11 @@ class SyncOps(ABC):
             k=k,
             mask=Input(mask),
             exclude=Input(exclude),
+            include=Input(include),
+            candidates=Input(candidates),
+            groups=Input(groups),
+            query_groups=Input(query_groups),
+            lengths=Input(lengths),
             **options.metric_fields("knn", metric, p),
         )
         return Neighbors(**reply)
@@ -151,23 +164,35 @@ class SyncOps(ABC):
         self,
         queries: TensorLike | None,
         corpus: TensorLike,
-        radius: float,
+        radius: TensorLike,
         *,
         p: float | None = None,
         metric: Metric = "minkowski",
         mask: TensorLike | None = None,
         exclude: TensorLike | None = None,
+        include: TensorLike | None = None,
+        groups: TensorLike | None = None,
+        query_groups: TensorLike | None = None,
+        max_neighbors: int | None = None,
         timeout: float | None = None,
     ) -> Matches:
-        """Every row of ``corpus`` at a distance of at most ``radius``, in the order of `knn`."""
+        """Every row of ``corpus`` at a distance of at most ``radius``, in the order of `knn`.
+
+        ``radius`` is one number, or one for each query. ``max_neighbors`` keeps each query's
+        nearest. The filters are those of `knn`.
+        """
         reply = self._compute(
             "radius_search",
             timeout,
             queries=Input(queries),
             corpus=Input(corpus),
-            radius=radius,
             mask=Input(mask),
             exclude=Input(exclude),
+            include=Input(include),
+            groups=Input(groups),
+            query_groups=Input(query_groups),
+            max_neighbors=max_neighbors,
+            **options.radius_fields(radius),
             **options.metric_fields("radius_search", metric, p),
         )
         return Matches(**reply)

@@ -1030,6 +1030,11 @@ class KnnRequest(google.protobuf.message.Message):
     P_FIELD_NUMBER: builtins.int
     MASK_FIELD_NUMBER: builtins.int
     EXCLUDE_FIELD_NUMBER: builtins.int
+    INCLUDE_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    QUERY_GROUPS_FIELD_NUMBER: builtins.int
+    CANDIDATES_FIELD_NUMBER: builtins.int
+    LENGTHS_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     k: builtins.int
     """How many neighbours, at least 1. The result has fewer columns if fewer rows are eligible."""
@@ -1047,7 +1052,9 @@ class KnnRequest(google.protobuf.message.Message):
 
     @property
     def corpus(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """Shape (N, M). Its type alone decides the type of the distances."""
+        """Shape (N, M). Its type alone decides the type of the distances. Shape (B, N, M) is a batch of B
+        searches, whose `queries` are (B, Q, M) or unset, and which takes no filter but `lengths`.
+        """
 
     @property
     def mask(self) -> tensorwire.v1.tensor_pb2.Operand:
@@ -1056,6 +1063,26 @@ class KnnRequest(google.protobuf.message.Message):
     @property
     def exclude(self) -> tensorwire.v1.tensor_pb2.Operand:
         """Optional: the numbers of rows that are not eligible."""
+
+    @property
+    def include(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: the numbers of the only rows that are eligible, in any order."""
+
+    @property
+    def groups(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: (N) integers. A row of the query's own group is not eligible."""
+
+    @property
+    def query_groups(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """(Q) integers, or a scalar for a query of shape (M). Required with both `groups` and `queries`."""
+
+    @property
+    def candidates(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: (Q, C) row numbers, distinct for each query, which ranks only its own."""
+
+    @property
+    def lengths(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional, for a batch: (B) numbers of the rows of each corpus that count."""
 
     def __init__(
         self,
@@ -1067,10 +1094,15 @@ class KnnRequest(google.protobuf.message.Message):
         p: builtins.float | None = ...,
         mask: tensorwire.v1.tensor_pb2.Operand | None = ...,
         exclude: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        include: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        groups: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        query_groups: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        candidates: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        lengths: tensorwire.v1.tensor_pb2.Operand | None = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "mask", b"mask", "p", b"p", "queries", b"queries"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "k", b"k", "mask", b"mask", "metric", b"metric", "p", b"p", "queries", b"queries", "reply_as_values", b"reply_as_values"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_p", b"_p", "candidates", b"candidates", "corpus", b"corpus", "exclude", b"exclude", "groups", b"groups", "include", b"include", "lengths", b"lengths", "mask", b"mask", "p", b"p", "queries", b"queries", "query_groups", b"query_groups"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_p", b"_p", "candidates", b"candidates", "corpus", b"corpus", "exclude", b"exclude", "groups", b"groups", "include", b"include", "k", b"k", "lengths", b"lengths", "mask", b"mask", "metric", b"metric", "p", b"p", "queries", b"queries", "query_groups", b"query_groups", "reply_as_values", b"reply_as_values"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
 
 global___KnnRequest = KnnRequest
@@ -1085,7 +1117,10 @@ class KnnResponse(google.protobuf.message.Message):
     INDICES_FIELD_NUMBER: builtins.int
     @property
     def distances(self) -> tensorwire.v1.tensor_pb2.Tensor:
-        """Shape (Q, columns), or (columns) for a query of shape (M)."""
+        """Shape (Q, columns), (columns) for a query of shape (M), or (B, Q, columns) for a batch. With
+        `lengths`, `candidates` or `groups`, an answer that is shorter than the longest is padded with a
+        distance of infinity and the index N.
+        """
 
     @property
     def indices(self) -> tensorwire.v1.tensor_pb2.Tensor:
@@ -1115,6 +1150,11 @@ class RadiusSearchRequest(google.protobuf.message.Message):
     P_FIELD_NUMBER: builtins.int
     MASK_FIELD_NUMBER: builtins.int
     EXCLUDE_FIELD_NUMBER: builtins.int
+    INCLUDE_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    QUERY_GROUPS_FIELD_NUMBER: builtins.int
+    RADII_FIELD_NUMBER: builtins.int
+    MAX_NEIGHBORS_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     radius: builtins.float
     """The largest distance that matches."""
@@ -1124,6 +1164,8 @@ class RadiusSearchRequest(google.protobuf.message.Message):
     """The order of the Minkowski distance, from 0 to infinity, 2 if unset. 0 counts differing
     coordinates. Refused with any other metric.
     """
+    max_neighbors: builtins.int
+    """Keeps only so many of each query's nearest matches, at least 1. All if unset."""
     reply_as_values: builtins.bool
     """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
     @property
@@ -1142,6 +1184,22 @@ class RadiusSearchRequest(google.protobuf.message.Message):
     def exclude(self) -> tensorwire.v1.tensor_pb2.Operand:
         """Optional: the numbers of rows that are not eligible."""
 
+    @property
+    def include(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: the numbers of the only rows that are eligible, in any order."""
+
+    @property
+    def groups(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: (N) integers. A row of the query's own group is not eligible."""
+
+    @property
+    def query_groups(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """(Q) integers, or a scalar for a query of shape (M). Required with both `groups` and `queries`."""
+
+    @property
+    def radii(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: (Q) radii, one for each query, or a scalar for all. `radius` must then be unset."""
+
     def __init__(
         self,
         *,
@@ -1152,10 +1210,18 @@ class RadiusSearchRequest(google.protobuf.message.Message):
         p: builtins.float | None = ...,
         mask: tensorwire.v1.tensor_pb2.Operand | None = ...,
         exclude: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        include: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        groups: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        query_groups: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radii: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        max_neighbors: builtins.int | None = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "mask", b"mask", "p", b"p", "queries", b"queries"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "mask", b"mask", "metric", b"metric", "p", b"p", "queries", b"queries", "radius", b"radius", "reply_as_values", b"reply_as_values"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_neighbors", b"_max_neighbors", "_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "groups", b"groups", "include", b"include", "mask", b"mask", "max_neighbors", b"max_neighbors", "p", b"p", "queries", b"queries", "query_groups", b"query_groups", "radii", b"radii"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_neighbors", b"_max_neighbors", "_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "groups", b"groups", "include", b"include", "mask", b"mask", "max_neighbors", b"max_neighbors", "metric", b"metric", "p", b"p", "queries", b"queries", "query_groups", b"query_groups", "radii", b"radii", "radius", b"radius", "reply_as_values", b"reply_as_values"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_neighbors", b"_max_neighbors"]) -> typing.Literal["max_neighbors"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
 
 global___RadiusSearchRequest = RadiusSearchRequest

@@ -13,13 +13,13 @@ import dask
 from distributed import Future, KilledWorker
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.cluster.errand import Errand
 from tensorwire_server.cluster.link import Link, Members
-from tensorwire_server.cluster.merging import Found
 from tensorwire_server.cluster.placement import Placement
-from tensorwire_server.cluster.worker import Equip, Holding
+from tensorwire_server.cluster.worker import Equip, Shards, Task
 from tensorwire_server.core.context import CallCancelledError
 from tensorwire_server.core.spec import Spec
+from tensorwire_server.ops.search.corpus import Admit
+from tensorwire_server.ops.search.found import Found
 
 log = logging.getLogger(__name__)
 
@@ -45,19 +45,16 @@ class Round:
     # The same through appends.
     tensor: str
     spec: Spec
-    errand: Callable[[list[range]], Errand]
+    task: Callable[[list[range]], Task]
     # Raises if the call was cancelled.
     check: Callable[[], None]
-    # Is told the bytes of the answers before they are fetched, and raises if they do not fit.
-    admit: Callable[[int], None]
-    # A bound on those bytes, or None where only the data can tell.
-    answer_bytes: int | None
+    admit: Admit | None
 
 
 @dataclass
 class _Held:
     placement: Placement = field(default_factory=Placement)
-    holdings: dict[str, "Future[Holding]"] = field(default_factory=dict)
+    shards: dict[str, "Future[Shards]"] = field(default_factory=dict)
 
 
 class Dispatcher:
@@ -105,7 +102,7 @@ class Dispatcher:
 
     async def _attempt(self, round_: Round, members: Members) -> list[Found]:
         client = members.client
-        tasks: dict[str, Future[Found | None]] = {}
+        tasks: dict[str, Future[list[Found] | None]] = {}
 
         async def watching(step: Awaitable[T]) -> T:
             # Never cancelled, as Dask shares a fetch among callers. Releasing the tasks ends it.
@@ -123,32 +120,30 @@ class Dispatcher:
         try:
             tasks = self._submit(round_, members)
             futures = list(tasks.values())
-            if round_.answer_bytes is None:
+            if round_.admit is not None:
                 await watching(asyncio.gather(*(future.exception() for future in futures)))
                 sizes = await watching(client.nbytes([f.key for f in futures], summary=False))
                 round_.admit(sum(sizes.values()))
-            else:
-                round_.admit(round_.answer_bytes)
-            answers: list[Found | None] = await watching(client.gather(futures))
+            answers: list[list[Found] | None] = await watching(client.gather(futures))
         finally:
             for task in tasks.values():
                 task.release()  # This also stops one that is running.
         if any(answer is None for answer in answers):
             raise CancelledError
-        return [answer for answer in answers if answer is not None]
+        return [found for answer in answers for found in answer or ()]
 
-    def _submit(self, round_: Round, members: Members) -> dict[str, "Future[Found | None]"]:
+    def _submit(self, round_: Round, members: Members) -> dict[str, "Future[list[Found] | None]"]:
         """A task on each worker that has rows of this version."""
         held = self._place(round_, members)
         shards = held.placement.shards()
         workers = [worker for worker in shards if shards[worker][0].start < round_.spec.shape[0]]
-        pinned = {f"search-{uuid.uuid4().hex}": worker for worker in workers}
+        pinned = {_key(): worker for worker in workers}
         # As one graph, which costs the scheduler far less than one for each worker.
         with dask.annotate(workers=pinned.get):
             futures = members.client.map(
-                Holding.search,
-                [held.holdings[worker] for worker in workers],
-                [round_.errand(shards[worker]) for worker in workers],
+                Shards.search,
+                [held.shards[worker] for worker in workers],
+                [round_.task(shards[worker]) for worker in workers],
                 key=list(pinned),
             )
         return dict(zip(workers, futures, strict=True))
@@ -157,18 +152,23 @@ class Dispatcher:
         held = self._held.setdefault(round_.tensor, _Held())
         held.placement = held.placement.adapted(round_.spec, members.workers)
         shards = held.placement.shards()
-        held.holdings = {
-            worker: holding
-            for worker, holding in held.holdings.items()
+        held.shards = {
+            worker: future
+            for worker, future in held.shards.items()
             if worker in shards
-            and holding.client is members.client
-            and holding.status not in ("cancelled", "error")
+            and future.client is members.client
+            and future.status not in ("cancelled", "error")
         }
-        for worker in shards.keys() - held.holdings.keys():
-            held.holdings[worker] = members.client.submit(
-                Holding, self._equip, workers=worker, pure=False
+        for worker in shards.keys() - held.shards.keys():
+            held.shards[worker] = members.client.submit(
+                Shards, self._equip, workers=worker, key=_key()
             )
         return held
+
+
+def _key() -> tuple[str, str]:
+    """The scheduler keeps a record of every group of tasks for ever, so all of ours are in one."""
+    return "tensorwire", uuid.uuid4().hex
 
 
 async def _checking(task: "asyncio.Task[T]", check: Callable[[], None]) -> T:

@@ -1,26 +1,29 @@
-"""What runs on a Dask worker: it loads its shards, keeps them, and runs the usual ops on them."""
+"""What runs on a Dask worker: it keeps its shards in memory, and searches them as parts."""
 
 import functools
 import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from distributed import get_worker
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.cluster.errand import Errand, Filter, Source
-from tensorwire_server.cluster.merging import MERGE_FACTOR, Found, merged
 from tensorwire_server.core.backend import Backend, BackendBrokenError
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import CallCancelledError, Context
-from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart, KeepRows, Location, Part
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.ops import direct
+from tensorwire_server.ops.search.found import Found
+from tensorwire_server.ops.search.plans import plan_in_turn
+from tensorwire_server.ops.search.request import Search
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store import files, npy
 from tensorwire_server.store.attachments import Attachments
@@ -32,101 +35,88 @@ Equip: TypeAlias = Callable[[int, int | None], tuple[Backend, list[Budget]]]
 
 # Past this share of a worker's --memory-limit Dask starts to spill, which would drop shards.
 MEMORY_SHARE = 0.6
-# A load can be cancelled after each step of this size, and keeps what it has read.
-LOAD_STEP_BYTES = 32 << 20
 
-_starting = threading.Lock()
+_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class _Equipment:
-    backend: Backend
-    # The host's and, with a GPU, the device's.
-    budgets: list[Budget]
+class Source:
+    """One version of a tensor, as a file that the server and its workers all see."""
+
+    path: Path
+    layout: npy.Layout
+    modified_ns: int
+
+    def read_into(self, out: Array, start: int) -> None:
+        with files.reporting(self.path), files.opened(self.path) as fd:
+            if files.modified_ns(fd) < self.modified_ns:
+                raise UnavailableError(f"its {self.path.name} is older than the server's")
+            npy.read_into(fd, self.layout, out, start)
 
 
-@functools.cache
-def _equipment(equip: Equip) -> _Equipment:
-    worker = get_worker()
-    limit = worker.memory_manager.memory_limit
-    try:
-        return _Equipment(
-            *equip(worker.state.nthreads, int(limit * MEMORY_SHARE) if limit else None)
-        )
-    except StartupError as error:
-        raise UnavailableError(str(error)) from None
+class Shard(Part):
+    """Rows of a file, as the server names them to a worker."""
+
+    location = Location.FILE
+
+    def __init__(self, file: Source, spec: Spec, start: int) -> None:
+        super().__init__(spec, start)
+        self._file = file
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        if isinstance(rows, np.ndarray):
+            return np.concatenate([self.read(slice(row, row + 1)) for row in rows.tolist()])
+        first, stop, _ = (rows or slice(None)).indices(self.shape[0])
+        values = np.empty((stop - first, self.shape[1]), self.dtype)
+        self._file.read_into(values, self.start + first)
+        return values
 
 
-def _read(source: Source, out: Array, start: int) -> None:
-    with files.reporting(source.path), files.opened(source.path) as fd:
-        if files.modified_ns(fd) < source.modified_ns:
-            raise UnavailableError(f"its {source.path.name} is older than the server's")
-        npy.read_into(fd, source.layout, out, start)
+class Task(NamedTuple):
+    """One worker's share of a search."""
+
+    # All that it is to hold, even those that this version of the tensor does not reach.
+    shards: list[range]
+    # One for each `Shard` that it does reach.
+    searches: list[Search]
 
 
-class _Shard:
-    """Rows of a file, which never change. Appended ones are read when a search first needs them."""
+class _Kept:
+    """What a worker keeps of a shard: its rows in host memory, and what searches derive from them.
 
-    def __init__(self, rows: range, spec: Spec, budgets: list[Budget]) -> None:
-        self._start, self._loaded = rows.start, 0
-        # Its pages take memory only once they are filled.
-        self._buffer = np.empty((len(rows), spec.shape[1]), spec.dtype)
-        self._claim, self._attachments = Claim(budgets[0]), Attachments(budgets[-1])
-        self._loading = threading.Lock()
-        weakref.finalize(self, self._free, self._claim, self._attachments)
+    Both are attachments, so they are counted, follow appends, and give way when memory is short.
+    """
 
-    def operand(self, ctx: Context, source: Source) -> Operand:
-        array = self._buffer[: source.rows - self._start]
-        with self._loading:
-            if self._loaded < len(array):
-                self._load(ctx, source, array)
-        operand = Operand.of(array, self._attachments)
-        operand.stored = source.path.stem
-        return operand
+    def __init__(self, budgets: list[Budget]) -> None:
+        self._rows, self._derived = Attachments(budgets[0]), Attachments(budgets[-1])
+        for attachments in (self._rows, self._derived):
+            weakref.finalize(self, attachments.close)
 
-    def _load(self, ctx: Context, source: Source, array: Array) -> None:
-        budget = self._claim.budget
-        with budget.lock:
-            growth = max(array.nbytes - self._claim.nbytes, 0)
-            budget.check_possible(growth)
-            self._claim.grow(growth)
-            budget.stored += growth
-        step = max(LOAD_STEP_BYTES // max(array[0].nbytes, 1), 1)
-        while self._loaded < len(array):
-            ctx.check()
-            rows = array[self._loaded : self._loaded + step]
-            _read(source, rows, self._start + self._loaded)
-            self._loaded += len(rows)
-
-    @staticmethod
-    def _free(claim: Claim, attachments: Attachments) -> None:
-        attachments.close()
-        with claim.budget.lock:
-            claim.budget.stored -= claim.nbytes
-            claim.release()
+    def part(self, ctx: Context, shard: Part) -> Part:
+        """The shard in memory if it fits, and otherwise in its file."""
+        shard.attachments = self._derived
+        if (copy := self._rows.get(ctx, KeepRows(on_device=False), shard)) is None:
+            return shard
+        return HostPart(copy.array[: shard.shape[0]], shard.start, self._derived)
 
 
-class Holding:
+class Shards:
     """A worker's shards of one tensor. It is a task's result, so it lives as long as its future."""
 
     def __init__(self, equip: Equip) -> None:
         self._equip = equip
-        self._shards: dict[range, _Shard] = {}
-        self._lock = threading.Lock()
+        self._kept: dict[range, _Kept] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """If Dask moves or spills it, the rows stay behind: the file has them."""
-        return Holding, (self._equip,)
+        return Shards, (self._equip,)
 
-    def search(self, errand: Errand) -> Found | None:
-        """The task. It gives None if the server has lost interest."""
+    def search(self, task: Task) -> list[Found] | None:
+        """What Dask runs. It gives None if the server has lost interest."""
         worker = get_worker()
-        task = worker.state.tasks[worker.get_current_task()]
+        state = worker.state.tasks[worker.get_current_task()]
         try:
-            with _starting:
-                equipment = _equipment(self._equip)
-            shards = self._keep_only(errand.shards, errand.source, equipment)
-            return _Search(equipment, errand, lambda: task.state == "cancelled").run(shards)
+            return self._search(task, lambda: state.state == "cancelled")
         except CallCancelledError:
             return None
         except BackendBrokenError:
@@ -136,66 +126,25 @@ class Holding:
             refusal = type(error)(f"the worker {worker.address}: {error}", error.reason)
         raise refusal  # Outside the handler, since Dask keeps an error and all its frames.
 
-    def _keep_only(
-        self, wanted: Collection[range], source: Source, equipment: _Equipment
-    ) -> dict[range, _Shard]:
-        with self._lock:
-            self._shards = {
-                rows: self._shards.get(rows) or _Shard(rows, source.layout.spec, equipment.budgets)
-                for rows in wanted
-            }
-            return self._shards
+    def _search(self, task: Task, cancelled: Callable[[], bool]) -> list[Found]:
+        with _lock:
+            backend, budgets = _equipment(self._equip)
+            self._kept = {rows: self._kept.get(rows) or _Kept(budgets) for rows in task.shards}
+            kept = {rows.start: each for rows, each in self._kept.items()}
+        plan = plan_in_turn(task.searches, lambda ctx, shard: kept[shard.start].part(ctx, shard))
+        plan = plan.fitted(backend, budgets[-1].limit)
+        with ExitStack() as stack:
+            claims = [stack.enter_context(Claim(budget)) for budget in budgets]
+            claims[-1].resize(plan.scratch_on(backend))
+            outputs = direct.run(plan, backend, claims, cancelled)
+        return [Found(**outputs)] if outputs else []
 
 
-class _Search:
-    """One errand, shard by shard."""
-
-    def __init__(
-        self, equipment: _Equipment, errand: Errand, cancelled: Callable[[], bool]
-    ) -> None:
-        self._backend, self._budgets = equipment.backend, equipment.budgets
-        self._errand = errand
-        self._cancelled = cancelled
-
-    def run(self, shards: dict[range, _Shard]) -> Found:
-        errand, source = self._errand, self._errand.source
-        loading = Context(self._backend, 1, self._cancelled)
-        queries = self._queries()
-        parts: list[Found] = []
-        with Claim(self._budgets[0]) as claim:
-            for rows, shard in shards.items():
-                if rows.start < source.rows:
-                    found = self._ask(shard.operand(loading, source), queries, errand.shards[rows])
-                    parts.append(found._replace(indices=found.indices + rows.start))
-                    claim.resize(MERGE_FACTOR * sum(a.nbytes for part in parts for a in part))
-                    if errand.k is not None:
-                        parts = [merged(parts, errand.k)]
-            return merged(parts, errand.k)
-
-    def _queries(self) -> Array:
-        queries, source = self._errand.queries, self._errand.source
-        if not isinstance(queries, range):
-            return queries
-        rows = np.empty((len(queries), source.layout.shape[1]), source.layout.spec.dtype)
-        _read(source, rows, queries.start)
-        return rows
-
-    def _ask(self, corpus: Operand, queries: Array, kept: Filter) -> Found:
-        errand, backend = self._errand, self._backend
-        fields = {"corpus": corpus, "queries": queries, "metric": errand.metric.name}
-        if errand.metric.name == "minkowski":
-            fields["p"] = errand.metric.p
-        fields = direct.with_operands(fields | kept.fields(corpus.shape[0]))
-        if errand.k is None:
-            plan = registry.plan("radius_search", fields | {"radius": errand.radius})
-        else:
-            plan = registry.plan("knn", fields | {"k": errand.k})
-        with Claim(self._budgets[-1]) as claim:
-            claim.resize(queries.nbytes + plan.output_bytes + plan.scratch_on(backend))
-            ctx = Context(backend, plan.threads_on(backend), self._cancelled, claim.grow)
-            with direct.running(ctx):
-                found = direct.to_host(backend, plan.run(ctx))
-        distances, indices = found["distances"], found["indices"]
-        if errand.k is None:
-            return Found(distances, indices, np.diff(found["offsets"]))
-        return Found(distances.ravel(), indices.ravel(), np.full(len(queries), indices.shape[1]))
+@functools.cache
+def _equipment(equip: Equip) -> tuple[Backend, list[Budget]]:
+    worker = get_worker()
+    limit = worker.memory_manager.memory_limit
+    try:
+        return equip(worker.state.nthreads, int(limit * MEMORY_SHARE) if limit else None)
+    except StartupError as error:
+        raise UnavailableError(str(error)) from None

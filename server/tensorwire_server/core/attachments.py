@@ -1,20 +1,34 @@
 """Attachments: what an op derives from stored rows and keeps between calls, such as an index."""
 
+import mmap
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
+
+
+class Source(Protocol):
+    """The rows that an attachment is derived from: a `Part`, in memory or in a file."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read(self, rows: slice | Array | None = None) -> Array: ...
 
 
 class Attachment(Protocol):
     """Something derived from the rows of a stored tensor, and kept between calls."""
 
-    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
-        """Derives ``rows`` from the host array ``tensor``.
+    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
+        """Derives ``rows`` of ``part``, reading few enough at a time to need no memory to speak of.
 
         A slice is new rows at the end, while other calls may be reading earlier ones. An array is
         sorted, distinct rows that were changed in place, and then nobody is reading.
@@ -30,15 +44,15 @@ class Recipe(Hashable, Protocol[A]):
     def nbytes(self, spec: Spec, capacity: int) -> int:
         """What it takes in the back end's memory, with room for ``capacity`` rows."""
 
-    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> A:
-        """Makes one with no row filled. It may sample ``tensor``, but must not keep it."""
+    def allocate(self, ctx: Context, part: Source, capacity: int) -> A:
+        """Makes one with no row filled. It may sample ``part``, but must not keep it."""
 
 
 class Attachments(Protocol):
     """The attachments of one stored tensor."""
 
-    def get(self, ctx: Context, recipe: Recipe[A], tensor: Array) -> A | None:
-        """The attachment, up to date for ``tensor``'s rows, or None if memory is short.
+    def get(self, ctx: Context, recipe: Recipe[A], part: Source) -> A | None:
+        """The attachment, up to date for ``part``'s rows, or None if memory is short.
 
         It stays valid until the call ends, and may cover rows appended since the call began.
         """
@@ -48,3 +62,14 @@ class Attachments(Protocol):
 
     def close(self) -> None:
         """Drops them all. Calls that are using one keep it until they end."""
+
+
+def mapped(spec: Spec) -> Array:
+    """An unfilled array on pages of its own, which go back to the system when it is dropped.
+
+    What ``malloc`` gives out may stay with the process, and so beyond the budget.
+    """
+    pages = mmap.mmap(-1, max(spec.nbytes, 1), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every kernel.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, spec.dtype, spec.size).reshape(spec.shape)

@@ -1,5 +1,7 @@
 """The range check that every index passes before a kernel or a write uses it."""
 
+import numpy as np
+
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.spec import Array, Spec
 
@@ -15,3 +17,19 @@ def check_range(name: str, indices: Array, count: int) -> None:
     for extreme in (int(indices.min()), int(indices.max())) if indices.size else ():
         if not 0 <= extreme < count:
             raise InvalidArgumentError(f"{name} must be in [0, {count}), got {extreme}")
+
+
+def check_row_numbers(name: str, spec: Spec) -> None:
+    """Any type will do but bool, which is more likely a mask. A list begun as [] is float64."""
+    if spec.dtype.kind == "b" and spec.size:
+        raise InvalidArgumentError(f"{name} must hold integers, got bool")
+
+
+def row_numbers(name: str, values: Array, count: int) -> Array:
+    """``values`` as int64. Refuses them unless all are whole numbers in ``range(count)``."""
+    if values.dtype.kind == "f":
+        whole = np.isfinite(values) & (np.floor(values) == values)
+        if not whole.all():
+            raise InvalidArgumentError(f"{name} must hold whole numbers, got {values[~whole][0]}")
+    check_range(name, values, count)
+    return values.astype(np.int64, copy=False)

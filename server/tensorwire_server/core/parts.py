@@ -8,10 +8,13 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire_server.core.attachments import A, Attachments, Recipe
+from tensorwire_server.core.attachments import A, Attachments, Recipe, Source, mapped
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
+
+# Rows are copied this much at a time, which takes a few milliseconds.
+COPYING_BYTES = 8 << 20
 
 
 class Location(Enum):
@@ -53,12 +56,12 @@ class Part(Spec, ABC):
         """What ``recipe`` derives from stored rows. None if they are not, or memory is short."""
         if self.attachments is None or not ctx.attaches:
             return None
-        return self.attachments.get(ctx, recipe, self.read())
+        return self.attachments.get(ctx, recipe, self)
 
     def load(self, ctx: Context) -> Array:
         """All its rows as an array of the back end. A GPU keeps stored ones between calls."""
         if ctx.backend.device_memory is not None and self.attachments is not None:
-            if self.ndim and (copy := self.attachment(ctx, _KeepOnDevice())):
+            if self.ndim and (copy := self.attachment(ctx, KeepRows(on_device=True))):
                 return copy.array[: self.shape[0]]
             ctx.reserve_scratch(self.nbytes)  # Admission counted on their being there.
         return ctx.backend.to_device(self.read())
@@ -98,18 +101,30 @@ class DevicePart(Part):
 
 
 @dataclass
-class _DeviceCopy:
+class _Copy:
     array: Array
+    on_device: bool
 
-    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
-        where = rows if isinstance(rows, slice) else ctx.backend.to_device(rows)
-        self.array[where] = ctx.backend.to_device(tensor[rows])
+    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
+        move = ctx.backend.to_device if self.on_device else np.asarray
+        if not isinstance(rows, slice):
+            self.array[move(rows)] = move(part.read(rows))
+            return
+        size = COPYING_BYTES * part.shape[0] // max(part.nbytes, 1) + 1
+        for step in ctx.tiles(rows.stop - rows.start, size):
+            some = slice(rows.start + step.start, rows.start + step.stop)
+            self.array[some] = move(part.read(some))
 
 
 @dataclass(frozen=True)
-class _KeepOnDevice:
+class KeepRows:
+    """The recipe of a plain copy: on a GPU, or in host memory for rows that lie in a file."""
+
+    on_device: bool
+
     def nbytes(self, spec: Spec, capacity: int) -> int:
         return Spec((capacity, *spec.shape[1:]), spec.dtype).nbytes
 
-    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> _DeviceCopy:
-        return _DeviceCopy(ctx.empty(Spec((capacity, *tensor.shape[1:]), tensor.dtype)))
+    def allocate(self, ctx: Context, part: Source, capacity: int) -> _Copy:
+        spec = Spec((capacity, *part.shape[1:]), part.dtype)
+        return _Copy(ctx.empty(spec) if self.on_device else mapped(spec), self.on_device)

@@ -82,7 +82,7 @@ def _cluster(settings: Settings) -> Cluster | None:
     if settings.data_dir is None:
         raise StartupError("--cluster needs --data-dir, the folder that the workers read")
     try:
-        from tensorwire_server.cluster.corpus import DaskCluster
+        from tensorwire_server.cluster.part import DaskCluster
     except ImportError as error:
         raise StartupError(f"--cluster needs the extra [dask] ({error})") from None
     return DaskCluster(settings.cluster, _equip_worker)

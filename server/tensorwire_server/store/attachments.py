@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire_server.core.attachments import A, Recipe
+from tensorwire_server.core.attachments import A, Recipe, Source
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.spec import Spec
 
 # An attachment that is outgrown is made anew with this much room, so that appends cost their own
 # rows, amortised, and whatever it sampled keeps up with the data.
 GROWTH = 1.5
 # New rows are filled this much at a time, so that calls with short deadlines still get it done.
 FILL_STEP_BYTES = 64 << 20
-# How often a call that waits for another's filling looks whether it was cancelled.
-CHECK_SECONDS = 0.05
+# How often a call that waits for another's filling looks whether it should stop or give way.
+CHECK_SECONDS = 0.005
 
 
 @dataclass
@@ -46,16 +46,16 @@ class Attachments:
         self._building: dict[Recipe[Any], threading.Lock] = {}
         self._closed = False
 
-    def get(self, ctx: Context, recipe: Recipe[A], tensor: Array) -> A | None:
+    def get(self, ctx: Context, recipe: Recipe[A], part: Source) -> A | None:
         with self._turn(ctx, recipe):
-            entry = self._borrow(ctx, recipe, tensor)
+            entry = self._borrow(ctx, recipe, part)
             if entry is None:
                 return None
             if entry.attachment is None:
-                entry.attachment = recipe.allocate(ctx, tensor, entry.capacity)
+                entry.attachment = recipe.allocate(ctx, part, entry.capacity)
                 ctx.backend.synchronize()
-            if entry.stale is not None or entry.filled < len(tensor):
-                self._update(ctx, entry, tensor)
+            if entry.stale is not None or entry.filled < part.shape[0]:
+                self._update(ctx, entry, part)
             attachment: A = entry.attachment
             return attachment
 
@@ -85,19 +85,22 @@ class Attachments:
         finally:
             lock.release()
 
-    def _borrow(self, ctx: Context, recipe: Recipe[Any], tensor: Array) -> _Entry | None:
+    def _borrow(self, ctx: Context, recipe: Recipe[Any], part: Source) -> _Entry | None:
         budget = self._budget
         with budget.lock:
             entry = self._entries.get(recipe)
-            capacity = len(tensor)
-            if entry is not None and entry.capacity < capacity:
-                capacity = max(capacity, int(entry.capacity * GROWTH) + 1)
+            capacity = rows = part.shape[0]
+            if entry is not None and entry.capacity < rows:
+                capacity = max(rows, int(entry.capacity * GROWTH) + 1)
                 self._drop(recipe)
                 entry = None
             if entry is None:
-                nbytes = recipe.nbytes(Spec(tensor.shape, tensor.dtype), capacity)
                 # Only from free memory: two that evicted each other would be made for every call.
-                if self._closed or budget.used + nbytes > budget.limit:
+                spec, free = Spec(part.shape, part.dtype), budget.limit - budget.used
+                while capacity > rows and recipe.nbytes(spec, capacity) > free:
+                    capacity = rows + (capacity - rows) // 4
+                nbytes = recipe.nbytes(spec, capacity)
+                if self._closed or nbytes > free:
                     return None
                 entry = self._entries[recipe] = _Entry(None, Claim(budget), capacity)
                 entry.claim.resize(nbytes)
@@ -108,16 +111,16 @@ class Attachments:
             ctx.cleanup.callback(lambda: entry)
             return entry
 
-    def _update(self, ctx: Context, entry: _Entry, tensor: Array) -> None:
+    def _update(self, ctx: Context, entry: _Entry, part: Source) -> None:
         """A cancelled update leaves its rows marked as they were, for the next call to redo."""
         if entry.stale is not None and entry.stale.any():
-            entry.attachment.fill(ctx, tensor, np.flatnonzero(entry.stale))
+            entry.attachment.fill(ctx, part, np.flatnonzero(entry.stale))
             ctx.backend.synchronize()
         entry.stale = None
-        step = max(FILL_STEP_BYTES // tensor[:1].nbytes, 1) if tensor.size else len(tensor)
-        while entry.filled < len(tensor):
-            stop = min(entry.filled + step, len(tensor))
-            entry.attachment.fill(ctx, tensor, slice(entry.filled, stop))
+        rows = part.shape[0]
+        while entry.filled < rows:
+            stop = min(entry.filled + max(FILL_STEP_BYTES * rows // max(part.nbytes, 1), 1), rows)
+            entry.attachment.fill(ctx, part, slice(entry.filled, stop))
             ctx.backend.synchronize()
             entry.filled = stop
 

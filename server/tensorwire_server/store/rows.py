@@ -9,7 +9,7 @@ from tensorwire.arguments import MAX_RANK
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.indices import check_integers, check_range
+from tensorwire_server.core.indices import check_row_numbers, row_numbers
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 
@@ -25,7 +25,7 @@ def count(name: str, spec: Spec) -> int:
 
 def selection(name: str, spec: Spec, indices: Spec) -> Spec:
     """The shape and type of the rows that ``indices`` pick."""
-    check_integers("indices", indices)
+    check_row_numbers("indices", indices)
     count(name, spec)
     picked = Spec((*indices.shape, *spec.shape[1:]), spec.dtype)
     if picked.ndim > MAX_RANK:
@@ -42,9 +42,7 @@ def check_broadcasts(values: Spec, shape: Shape) -> None:
 
 def checked(indices: Operand, rows: int) -> Array:
     """``indices`` as int64 row numbers."""
-    numbers = indices.host
-    check_range("indices", numbers, rows)
-    return numbers.astype(np.int64, copy=False)
+    return row_numbers("indices", indices.host, rows)
 
 
 class Update(NamedTuple):

@@ -25,7 +25,7 @@ from tests.ops.search.reference import (
 from tests.support.device_traced import DeviceTraced
 from tests.support.stored import StoredCorpus
 
-LADDER = screens_on_cuda.ladder
+ALL_SCREENS = screens_on_cuda.screens
 SCREENS = {
     "_by_codes": PRODUCT_METRICS,
     "_by_products": PRODUCT_METRICS,
@@ -49,9 +49,9 @@ def same_as_unscreened(request, monkeypatch):
         def only(ctx, search):
             if screen is None:
                 return [lambda queries: screens_on_cuda._unscreened(ctx, queries)]
-            return [rung for rung in LADDER(ctx, search) if rung.func.__name__ == screen]
+            return [make for make in ALL_SCREENS(ctx, search) if make.func.__name__ == screen]
 
-        monkeypatch.setattr(screens_on_cuda, "ladder", only)
+        monkeypatch.setattr(screens_on_cuda, "screens", only)
         ops = StoredCorpus(backend) if screen == "_by_codes" else in_process(request.param)
         return getattr(ops, op)(*arguments, **options)
 
@@ -109,7 +109,7 @@ def test_screens_allow_for_what_a_query_loses_to_its_codes(same_as_unscreened, r
 
 @pytest.mark.parametrize(("queries", "rows", "features"), [(64, 162, 128), (65, 163, 129)])
 def test_tile_edges(cuda_ops, rng, queries, rows, features):
-    """The first slab has 34 rows, so the second fills a tile, or just spills over."""
+    """The first tile has 34 rows, so the second fills a block, or just spills over."""
     x, y = (rng.standard_normal((count, features), np.float32) for count in (queries, rows))
     stored = StoredCorpus(cuda_ops.backend)
     for ops, metric in ((stored, EUCLIDEAN), (cuda_ops, COSINE), (cuda_ops, {"p": 1})):

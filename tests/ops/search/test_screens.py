@@ -9,8 +9,9 @@ import pytest
 pytest.importorskip("numba")  # The GPU tests are collected without it.
 
 from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.ops.search.cpu import exact_on_numba, sweep
+from tensorwire_server.ops.search.cpu import exact_on_numba, scan
 from tensorwire_server.ops.search.cpu.screens import compact_on_numba, product_on_numba
 from tensorwire_server.ops.search.cpu.screens import on_numpy as screens_on_numpy
 from tensorwire_server.ops.search.cpu.screens.on_numpy import NoScreen
@@ -29,7 +30,7 @@ from tests.support.in_process import InProcess
 from tests.support.stored import StoredCorpus
 
 NUMBA, NUMPY = Backend("numba", 2), Backend("numpy", 2)
-LADDER = sweep.ladder
+ALL_SCREENS = scan.screens
 SCREENS = {
     "compact": (NUMBA, "CompactScreen", PRODUCT_METRICS),
     "product": (NUMBA, "ProductScreen", PRODUCT_METRICS),
@@ -44,13 +45,16 @@ def screen(request, monkeypatch):
     backend, name, metrics = SCREENS[request.param]
     monkeypatch.setattr(screens_on_numpy, "MIN_SCREENED_STEPS", 0)
 
+    def unscreened(ctx, search, density):
+        return [lambda queries: NoScreen(search, queries)]
+
     def only_this(ctx, search, density):
-        return [rung for rung in LADDER(ctx, search, 1) if rung.func.__name__ == name]
+        return [make for make in ALL_SCREENS(ctx, search, 1) if make.func.__name__ == name]
 
     def check(op, *arguments, **options):
-        monkeypatch.setattr(sweep, "ladder", lambda *_: [NoScreen])
+        monkeypatch.setattr(scan, "screens", unscreened)
         expected = getattr(InProcess(backend), op)(*arguments, **options)
-        monkeypatch.setattr(sweep, "ladder", only_this)
+        monkeypatch.setattr(scan, "screens", only_this)
         assert_same(getattr(StoredCorpus(backend), op)(*arguments, **options), expected)
         return expected
 
@@ -165,9 +169,11 @@ def scored(monkeypatch):
                 yield pairs
 
     def counting(*arguments):
-        return [lambda queries, rung=rung: Counting(rung(queries)) for rung in LADDER(*arguments)]
+        return [
+            lambda queries, make=make: Counting(make(queries)) for make in ALL_SCREENS(*arguments)
+        ]
 
-    monkeypatch.setattr(sweep, "ladder", counting)
+    monkeypatch.setattr(scan, "screens", counting)
     return counts
 
 
@@ -196,7 +202,7 @@ def test_the_product_screens_drop_nearly_every_row(scored, rng, metric, data):
         assert scored[name] < 128 * 20_000 * (0.3 if data == "sorted" else 0.04)
 
 
-def test_tight_clusters_move_a_search_down_the_ladder(scored, rng):
+def test_tight_clusters_move_a_search_from_screen_to_screen(scored, rng):
     corpus = rng.standard_normal((2, 24))[rng.integers(2, size=100_000)]
     corpus = (corpus + 1e-5 * rng.standard_normal(corpus.shape)).astype(np.float32)
     result = StoredCorpus(Backend("numba", 1)).knn(corpus[:64], corpus, 3)
@@ -218,7 +224,7 @@ def test_the_compact_copy_is_a_quarter_and_serves_three_metrics(rng):
     for metric in ("euclidean", "sqeuclidean", "neg_dot"):
         ops.knn(corpus[0], corpus, 1, metric=metric)
     recipe = compact_on_numba.Compact(normalise=False)
-    made = recipe.allocate(None, corpus, len(corpus))
+    made = recipe.allocate(None, HostPart(corpus), len(corpus))
     size = made.codes.nbytes + made.terms.nbytes + made.frame.centre.nbytes
     assert ops.budget.used == size == recipe.nbytes(Spec(corpus.shape, corpus.dtype), len(corpus))
     assert size < 0.27 * corpus.nbytes

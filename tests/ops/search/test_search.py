@@ -217,13 +217,13 @@ def test_radius_search_of_a_corpus_against_itself(ops):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"corpus": np.zeros(6)}, r"corpus must have shape \(N, M\), got \(6,\)"),
+        ({"corpus": np.zeros(6)}, r"corpus must have shape \(N, M\),.* got \(6,\)"),
         ({"queries": np.zeros((2, 3))}, r"queries must have shape \(Q, 1\) or \(1,\).*\(2, 3\)"),
         ({"queries": np.zeros((1, 1, 1))}, r"queries must have shape .* got \(1, 1, 1\)"),
         ({"queries": 1.0}, r"queries must have shape .* got \(\)"),
         ({"mask": [True] * 5}, r"mask must have shape \(6,\), got \(5,\)"),
         ({"mask": [1] * 6}, "mask must hold booleans, got int64"),
-        ({"exclude": [0.5]}, "exclude must hold integers, got float64"),
+        ({"exclude": [0.5]}, "exclude must hold whole numbers, got 0.5"),
         ({"exclude": [True] * 6}, "exclude must hold integers, got bool"),
         ({"exclude": [[1]]}, r"exclude must be a list of row numbers, got shape \(1, 1\)"),
         ({"exclude": [6]}, r"exclude must be in \[0, 6\), got 6"),

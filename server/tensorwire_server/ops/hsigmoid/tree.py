@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tensorwire.arguments import Fields
 from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.attachments import Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
@@ -92,7 +93,7 @@ class _KeptTree:
         # With the editions and the number of classes that it was derived from.
         self.tree: tuple[tuple[object, object, int], Tree] | None = None
 
-    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
+    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
         self.edition, self.tree = object(), None
 
 
@@ -103,7 +104,7 @@ class _KeepTree:
     def nbytes(self, spec: Spec, capacity: int) -> int:
         return 2 * 8 * self.nodes
 
-    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> _KeptTree:
+    def allocate(self, ctx: Context, part: Source, capacity: int) -> _KeptTree:
         return _KeptTree()
 
 

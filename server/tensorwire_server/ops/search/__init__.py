@@ -1,9 +1,12 @@
 """Exact search: `knn` and `radius_search`.
 
-`plans` turns a call into a `Search`, which the two kernels of `on_numpy` answer. On the CPU they
-`sweep` the corpus tile by tile, in three steps that each have a NumPy and a Numba version:
+    plans       check a call, and turn it into a `Search` (request, filter, sizes)
+    corpus      takes it to each part of the corpus, and merges what they have `Found`
+    kernels     search one part, with cpu/ or cuda/
 
-- ``screens``: drop the pairs that provably lie beyond a query's limit (see `bounds`).
-- ``exact``: score the rest, with the one routine that gives every returned distance.
-- ``select``: keep the best, which tightens the limits for the next tile.
+A kernel goes through its part tile by tile, in three steps:
+
+- screen: drop the pairs that provably lie beyond a query's limit (see `bounds`).
+- score: give the rest to the one exact routine, from which every returned distance comes.
+- select: keep the best, which tightens the limits for the next tile.
 """

@@ -24,8 +24,8 @@ In a half-space, <a, b> = <A, B> + <a, b - B> + <a - A, B> and |a| <= 1, so
     0 - P - 1 r - (s + γ |A|) |B|  <=  T.
 
 Both read ``curved * bias - P - per_residual * r - per_length * |B| <= ceiling``. A row keeps
-``bias``, r and |B|, its *terms*, and `line` gives the rest for a query. A screen drops a pair only
-when the left side is greater than the right.
+``bias``, r and |B|, its *terms*, and `coefficients` gives the rest for a query. A screen drops a
+pair only when the left side is greater than the right.
 
 **Rounding.** The test runs in float32, with fewer than 8 roundings on the way of any term, so its
 error is below 2⁻²¹ times the sum of the terms' sizes. Each term is moved by `SLACK`, twice that,
@@ -45,9 +45,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorwire_server.core.attachments import Source
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.search.cpu.sizes import CHUNK_VALUES
 
 SLACK = 2.0**-20
 FLOOR = 2.0**-40
@@ -59,6 +59,8 @@ MAX_FEATURES = 1 << 16
 # The centre is the median of this many rows. It is a tenth or two of a standard deviation off,
 # and unlike a mean it ignores outliers.
 SAMPLE = 63
+# Very wide rows are sampled only up to this many values.
+SAMPLE_VALUES = 1 << 15
 
 # The shapes of the region: a ball whose radius goes with the limit or with its root, or flat.
 BALL, ROOT_BALL, HALF_SPACE = range(3)
@@ -99,14 +101,15 @@ class Frame(NamedTuple):
     normalise: bool
 
     @classmethod
-    def sampled(cls, corpus: Array, normalise: bool) -> Frame:
-        count = max(min(SAMPLE, len(corpus), CHUNK_VALUES // corpus.shape[1]), 1)
+    def sampled(cls, corpus: Source, normalise: bool) -> Frame:
+        rows, features = corpus.shape
+        count = max(min(SAMPLE, rows, SAMPLE_VALUES // features), 1)
         # Golden-ratio steps fall in with no period that the rows may have.
-        picks = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * len(corpus)
-        sample = corpus[picks.astype(np.int64)].astype(np.float64)
+        picks = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * rows
+        sample = corpus.read(picks.astype(np.int64)).astype(np.float64)
         sample = sample[np.isfinite(sample).all(axis=1)]
         if not len(sample):
-            return cls(np.zeros(corpus.shape[1]), 1.0, normalise)
+            return cls(np.zeros(features), 1.0, normalise)
         if normalise:
             sample = normalised(sample)[0]
         middle = len(sample) // 2
@@ -126,7 +129,7 @@ class Frame(NamedTuple):
 def row_terms(squared_length: Any, residual: Any) -> tuple[Any, Any, Any]:
     """``bias``, r and |B| of stand-ins, from their distances to their points' float32 forms.
 
-    This and `line` take arrays, or scalars when Numba compiles them.
+    This and `coefficients` take arrays, or scalars when Numba compiles them.
     """
     length = np.sqrt(squared_length)
     residual = residual + (length + residual) * FLOAT32_RESIDUAL + FLOOR
@@ -134,8 +137,8 @@ def row_terms(squared_length: Any, residual: Any) -> tuple[Any, Any, Any]:
     return bias, residual, length
 
 
-class Probes(NamedTuple):
-    """A block of queries as points, with what `line` needs of each."""
+class QueryPoints(NamedTuple):
+    """A block of queries as points, with what `coefficients` needs of each."""
 
     points: Array
     # R is ``gain * reach + offset``, or the root of that, and T is the same.
@@ -145,7 +148,7 @@ class Probes(NamedTuple):
     wild: Array
 
     @classmethod
-    def of(cls, queries: Array, frame: Frame, metric: Metric) -> Probes:
+    def of(cls, queries: Array, frame: Frame, metric: Metric) -> QueryPoints:
         count, features = queries.shape
         # The exact routine's error, and that of making points, for lengths of 1; and what
         # underflow can add to a sum.
@@ -174,17 +177,17 @@ class Probes(NamedTuple):
         return cls(points, gains, offsets, ~tame)
 
     def table(self, stand_ins: Array, error: float) -> Array:
-        """The arguments of `line` after the reach, a row each, for these stand-ins and their γ."""
+        """For these stand-ins and their γ, a row for each later argument of `coefficients`."""
         lengths = np.sqrt(squares(stand_ins))
         residuals = np.sqrt(squares(self.points - stand_ins)) + FLOOR * (1 + lengths)
         residuals[self.wild] = np.nan
         return np.array([self.gains, self.offsets, lengths, residuals, lengths * (error + SLACK)])
 
 
-def line(
+def coefficients(
     shape: int, reach: Any, gain: Any, offset: Any, length: Any, residual: Any, product_error: Any
 ) -> tuple[Any, Any, Any]:
-    """``per_residual``, ``per_length`` and ``ceiling``."""
+    """A query's side of the test: ``per_residual``, ``per_length`` and ``ceiling``."""
     level = gain * reach + offset
     up = 1 + SLACK
     if shape == HALF_SPACE:

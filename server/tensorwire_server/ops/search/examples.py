@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorwire.arguments import Fields
-from tensorwire_server.core.attachments import A, Recipe
+from tensorwire_server.core.attachments import A, Recipe, Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array
@@ -14,9 +14,9 @@ from tensorwire_server.core.spec import Array
 class _Unkept:
     """Derives attachments for one call, so that an example takes the path of a stored corpus."""
 
-    def get(self, ctx: Context, recipe: Recipe[A], tensor: Array) -> A:
-        attachment = recipe.allocate(ctx, tensor, len(tensor))
-        attachment.fill(ctx, tensor, slice(0, len(tensor)))
+    def get(self, ctx: Context, recipe: Recipe[A], part: Source) -> A:
+        attachment = recipe.allocate(ctx, part, part.shape[0])
+        attachment.fill(ctx, part, slice(0, part.shape[0]))
         return attachment
 
     def mark_stale(self, rows: Array) -> None:
@@ -36,3 +36,4 @@ def examples() -> Iterator[tuple[str, Fields]]:
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}
         yield "knn", {"queries": queries, "corpus": stored, "k": 3}
         yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
+        yield "knn", {"corpus": corpus.reshape(3, -1, 24)[:, :9].copy(), "k": 2}

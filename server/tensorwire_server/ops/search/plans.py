@@ -1,117 +1,39 @@
-"""The shape rules of `knn` and `radius_search`. Only the kernels read the corpus's values."""
+"""The plans of `knn` and `radius_search`. Only the kernels read the corpus's values."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.indices import check_integers, check_range
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import Location
-from tensorwire_server.core.spec import Array, Shape, Spec
+from tensorwire_server.core.parts import Location, Part
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
-from tensorwire_server.ops.search import shards
-from tensorwire_server.ops.search.cpu import sizes
-from tensorwire_server.ops.search.cpu.searches import nearest, within
+from tensorwire_server.ops.search import kernels
+from tensorwire_server.ops.search.arguments import Arguments
+from tensorwire_server.ops.search.corpus import in_turn
 from tensorwire_server.ops.search.cuda.searches import search_scratch
+from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.found import NO_ROW, Found
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sizes import (
+    MAX_SHARING_K,
+    MERGING_BYTES,
+    Sizes,
+    capacity,
+    query_bytes,
+)
 
 # Past this many queries a pass is bound by arithmetic, so sharing it would only add waiting.
 MAX_SHARING_QUERIES = 16
-# Every member of a pass pays for the largest k in it.
-MAX_SHARING_K = 128
-
-
-@dataclass(frozen=True)
-class _Call:
-    """The arguments that both ops take."""
-
-    corpus: Operand
-    queries: Operand | None
-    metric: Metric
-    mask: Operand | None
-    exclude: Operand | None
-
-    def __post_init__(self) -> None:
-        if self.corpus.ndim != 2:
-            raise InvalidArgumentError(f"corpus must have shape (N, M), got {self.corpus.shape}")
-        rows, features = self.corpus.shape
-        queries = self.queries
-        if queries is not None and (queries.ndim > 2 or queries.shape[-1:] != (features,)):
-            raise InvalidArgumentError(
-                f"queries must have shape (Q, {features}) or ({features},) to match the corpus, "
-                f"got {queries.shape}"
-            )
-        if self.mask is not None:
-            check_shape("mask", self.mask, (rows,))
-            if self.mask.dtype.kind != "b" and rows:
-                raise InvalidArgumentError(f"mask must hold booleans, got {self.mask.dtype}")
-        if self.exclude is not None:
-            check_integers("exclude", self.exclude)
-            if self.exclude.ndim > 1:
-                raise InvalidArgumentError(
-                    f"exclude must be a list of row numbers, got shape {self.exclude.shape}"
-                )
-
-    @property
-    def batch(self) -> Shape:
-        """The axes of the queries, less the features: none for a single vector."""
-        return (self.queries or self.corpus).shape[:-1]
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.batch)
-
-    def reachable(self, keep: Array | None = None) -> int:
-        """The number of rows that every query has to choose from."""
-        rows = self.corpus.shape[0] if keep is None else int(np.count_nonzero(keep))
-        return max(rows - (self.queries is None), 0)
-
-    def keep(self) -> Array | None:
-        """Checks ``exclude`` and merges it with ``mask``."""
-        keep = None if self.mask is None else self.mask.host
-        if self.exclude is not None and self.exclude.size:
-            rows = self.corpus.shape[0]
-            check_range("exclude", self.exclude.host, rows)
-            keep = np.ones(rows, bool) if keep is None else keep.copy()
-            keep[self.exclude.host] = False
-        return keep
-
-    def search(self, keep: Array | None) -> Search:
-        if self.queries is None:
-            return Search(self.corpus, self.corpus, self.metric, keep, np.arange(self.count))
-        queries = self.queries if self.batch else Operand.of(self.queries.host[None])
-        return Search(self.corpus, queries, self.metric, keep)
-
-    def question(self) -> shards.Question:
-        return shards.Question.of(self.corpus, self.queries, self.metric, self.mask, self.exclude)
-
-    def plan(self, outputs: Mapping[str, Spec], run: Callable[[Context], Outputs], k: int) -> Plan:
-        """Adds the scratch and work of keeping ``k`` rows for each query."""
-        rows, features = self.corpus.shape
-        work = self.count * rows * max(features, 1) * self.metric.cost
-        if self.corpus.location is Location.CLUSTER:
-            scratch = shards.scratch(self.mask, self.exclude)
-            return Plan(outputs, run, scratch, work=work, corpus=self.corpus)
-        # The merged filter, and each row's own number in a self-search.
-        filters = rows * ((self.exclude is not None) + 8 * (self.queries is None))
-        if not self.count * k:
-            return Plan(outputs, run, filters)
-        shared = sizes.shared_scratch(self.count, rows, features, k)
-        return Plan(
-            outputs,
-            run,
-            scratch=filters + shared,
-            gpu_scratch=max(search_scratch(self.count, rows, features, k) - shared, 0),
-            thread_scratch=sizes.thread_scratch(self.count, rows, features),
-            work=work,
-        )
+# Padding looks at this many places between two checks.
+PADDING_STEP = 1 << 20
 
 
 @op
@@ -123,52 +45,95 @@ def knn(
     p: float | None = None,
     mask: Operand | None = None,
     exclude: Operand | None = None,
+    include: Operand | None = None,
+    groups: Operand | None = None,
+    query_groups: Operand | None = None,
+    candidates: Operand | None = None,
+    lengths: Operand | None = None,
 ) -> Plan:
-    call = _Call(corpus, queries, Metric.parse(metric, p), mask, exclude)
+    distance = Metric.parse(metric, p)
+    if corpus.ndim not in (2, 3):
+        raise InvalidArgumentError(
+            f"corpus must have shape (N, M), or (B, N, M) for a batch, got {corpus.shape}"
+        )
+    eligible = Filter(corpus.shape[-2], mask, include, exclude)
+    call = Arguments(corpus, queries, distance, eligible, groups, query_groups, candidates, lengths)
+    call.check_shapes()
     if k < 1:
         raise InvalidArgumentError(f"k must be at least 1, got {k}")
-    k = min(k, call.reachable())
-    shape = (*call.batch, k)
+    k = min(k, call.choices)
+    shape = (*call.axes, k)
     outputs = {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)}
-    plan = call.plan(outputs, lambda ctx: _neighbors(ctx, call, k), k)
-    return replace(plan, sharing=_sharing(call, k), bounded=outputs if mask or exclude else ())
+
+    def planned(sizes: Sizes) -> Plan:
+        plan = _plan(call, outputs, lambda ctx: _neighbors(ctx, call, k, sizes), k, sizes)
+        return replace(
+            plan,
+            # Columns that no query fills are cut off, which takes a copy.
+            scratch=plan.scratch + plan.output_bytes * call.uneven,
+            sharing=_sharing(call, k, sizes),
+            bounded=outputs if call.uneven or not eligible.absent else (),
+        )
+
+    return _shrinking(planned, _first_sizes(corpus))
 
 
-def _neighbors(ctx: Context, call: _Call, k: int) -> Outputs:
-    if call.corpus.location is Location.CLUSTER:
-        return shards.neighbors(ctx, call.corpus, call.question(), call.batch, k)
-    keep = call.keep()
-    shape = (*call.batch, min(k, call.reachable(keep)))
-    if 0 in shape:
-        distances = ctx.empty(Spec(shape, float_type(call.corpus)))
-        return {"distances": distances, "indices": ctx.empty(Spec(shape, INT64))}
-    distances, indices = nearest(ctx, call.search(keep), shape[-1])
-    return {"distances": distances.reshape(shape), "indices": indices.reshape(shape)}
+def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
+    corpus, search = call.search(ctx, sizes)
+    # With candidates or groups, a query's own row may not be among the eligible ones anyway.
+    own_row = call.queries is None and not call.uneven
+    k = min(k, max(search.filter.count - own_row, 0))
+    if not call.count * k:
+        shape = (*call.axes, k)
+        found = Found(ctx.empty(Spec(shape, search.dtype)), ctx.empty(Spec(shape, INT64)))
+    elif call.batched:
+        found = kernels.nearest_in_batch(ctx, replace(search, k=k))
+    else:
+        found = corpus.nearest(ctx, replace(search, k=k))
+    if call.uneven and found.indices.size:
+        found = _padded(ctx, found, search.rows)
+    shape = (*call.axes, found.indices.shape[-1])
+    return {"distances": found.distances.reshape(shape), "indices": found.indices.reshape(shape)}
 
 
-def _sharing(call: _Call, k: int) -> Sharing[tuple[_Call, int]] | None:
+def _padded(ctx: Context, found: Found, rows: int) -> Found:
+    """As wide as the longest answer, with infinity and the index ``rows`` in the empty places."""
+    xp, k, width = ctx.xp, found.indices.shape[-1], 0
+    distances, indices = found.distances.reshape(-1, k), found.indices.reshape(-1, k)
+    for lines in ctx.tiles(len(indices), PADDING_STEP // k + 1):
+        empty = indices[lines] == NO_ROW
+        width = max(width, k - int(xp.count_nonzero(empty.all(axis=0))))
+        distances[lines] = xp.where(empty, np.inf, distances[lines])
+        indices[lines] = xp.where(empty, rows, indices[lines])
+    return Found(*(xp.ascontiguousarray(each[:, :width]) for each in (distances, indices)))
+
+
+def _sharing(call: Arguments, k: int, sizes: Sizes) -> Sharing[tuple[Arguments, int]] | None:
     """Calls can share a pass when all but their queries and ``k`` is stored, and the same."""
-    common = (call.corpus, call.mask, call.exclude)
-    if call.queries is None or any(operand and not operand.stored for operand in common):
+    corpus = call.corpus
+    if not (corpus.stored and call.filter.stored and call.queries) or call.uneven or call.batched:
         return None
     if not (0 < call.count <= MAX_SHARING_QUERIES and 0 < k <= MAX_SHARING_K):
         return None
-    names = tuple(operand and (operand.stored, operand.shape) for operand in common)
-    # With k within a factor of 2 of the largest, a member's own scratch covers its part.
-    return Sharing((names, call.metric, sizes.capacity(k)), (call, k), _shared_neighbors)
+
+    def run(ctx: Context, members: Sequence[tuple[Arguments, int]]) -> list[Outputs]:
+        return _shared_neighbors(ctx, members, sizes)
+
+    # With k within a factor of 2 of the largest, a member's own scratch covers its share.
+    return Sharing((corpus.stored, call.filter, call.metric, capacity(k), sizes), (call, k), run)
 
 
-def _shared_neighbors(ctx: Context, members: Sequence[tuple[_Call, int]]) -> list[Outputs]:
+def _shared_neighbors(
+    ctx: Context, members: Sequence[tuple[Arguments, int]], sizes: Sizes
+) -> list[Outputs]:
     """An answer depends on no other query, and is a prefix of that for a larger ``k``."""
-    first = members[0][0]
     rows = [np.atleast_2d(call.queries.host) for call, _ in members if call.queries]
-    queries = Operand.of(np.concatenate(rows, dtype=FLOAT64))
-    together = _Call(first.corpus, queries, first.metric, first.mask, first.exclude)
-    found = _neighbors(ctx, together, max(k for _, k in members))
+    together = replace(members[0][0], queries=Operand.of(np.concatenate(rows, dtype=FLOAT64)))
+    found = _neighbors(ctx, together, max(k for _, k in members), sizes)
     answers: list[Outputs] = []
     start = 0
     for call, k in members:
-        own = slice(start, start + call.count) if call.batch else start
+        own = slice(start, start + call.count) if call.axes else start
         answers.append({name: array[own, :k].copy() for name, array in found.items()})
         start += call.count
     return answers
@@ -177,31 +142,136 @@ def _shared_neighbors(ctx: Context, members: Sequence[tuple[_Call, int]]) -> lis
 @op
 def radius_search(
     corpus: Operand,
-    radius: float,
+    radius: float = 0.0,
     queries: Operand | None = None,
     metric: str = "minkowski",
     p: float | None = None,
     mask: Operand | None = None,
     exclude: Operand | None = None,
+    include: Operand | None = None,
+    groups: Operand | None = None,
+    query_groups: Operand | None = None,
+    radii: Operand | None = None,
+    max_neighbors: int | None = None,
 ) -> Plan:
-    call = _Call(corpus, queries, Metric.parse(metric, p), mask, exclude)
+    distance = Metric.parse(metric, p)
+    if corpus.ndim != 2:
+        raise InvalidArgumentError(f"corpus must have shape (N, M), got {corpus.shape}")
+    eligible = Filter(corpus.shape[0], mask, include, exclude)
+    call = Arguments(corpus, queries, distance, eligible, groups, query_groups)
+    call.check_shapes()
     if math.isnan(radius):
         raise InvalidArgumentError(f"radius must be a number, got {radius}")
-    # The matches start empty, and the kernel reserves their memory as it finds them.
+    if radii is not None and radius:
+        raise InvalidArgumentError(f"radius must be unset beside radii, got {radius}")
+    if radii is not None and radii.ndim:
+        check_shape("radius", radii, (call.count,))
+    if max_neighbors is not None and max_neighbors < 1:
+        raise InvalidArgumentError(f"max_neighbors must be at least 1, got {max_neighbors}")
+    k = max_neighbors if max_neighbors and max_neighbors < call.choices else None
+    # The matches start empty, and their memory is reserved as they are found.
     outputs = {
         "distances": Spec((0,), float_type(corpus)),
         "indices": Spec((0,), INT64),
         "offsets": Spec((call.count + 1,), INT64),
     }
 
-    def run(ctx: Context) -> Outputs:
-        if corpus.location is Location.CLUSTER and call.count and corpus.shape[0]:
-            return shards.matches(ctx, corpus, call.question(), radius)
-        keep = call.keep()
-        if not call.count or not (corpus.shape[0] if keep is None else keep.any()):
+    def run(ctx: Context, sizes: Sizes) -> Outputs:
+        parts, search = call.search(ctx, sizes)
+        limits: Array = np.full(call.count, radius if radii is None else radii.host, np.float64)
+        if np.isnan(limits).any():
+            raise InvalidArgumentError("radius must be a number, got nan")
+        if not call.count * search.filter.count:
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
-        return dict(zip(outputs, within(ctx, call.search(keep), radius), strict=True))
+        return parts.within(ctx, replace(search, k=k, limits=limits))._asdict()
 
+    def planned(sizes: Sizes) -> Plan:
+        rows = k or min(corpus.shape[0], 1)
+        plan = _plan(call, outputs, lambda ctx: run(ctx, sizes), rows, sizes, merges=bool(k))
+        # Each query's radius, and its counts of matches.
+        scratch = plan.scratch + 32 * call.count
+        return replace(plan, scratch=scratch, bounded=("distances", "indices"))
+
+    return _shrinking(planned, _first_sizes(corpus))
+
+
+def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Part]) -> Plan:
+    """For a worker: one search in several parts, each of which it is to ``load`` first.
+
+    The outputs are the fields of the answer, or none if no row is eligible.
+    """
+    largest = max(searches, key=lambda search: search.rows)
+
+    def run(ctx: Context, sizes: Sizes) -> Outputs:
+        loaded = (replace(each, corpus=load(ctx, each.corpus), sizes=sizes) for each in searches)
+        answers = [found.to_device(ctx)._asdict() for found in in_turn(ctx, loaded)]
+        return {
+            name: array for each in answers for name, array in each.items() if array is not None
+        }
+
+    def planned(sizes: Sizes) -> Plan:
+        count, k, width = largest.count, largest.k or 1, largest.candidate_count
+        plan = Plan({}, lambda ctx: run(ctx, sizes), count * k * MERGING_BYTES)
+        return _with_scratch(plan, largest.corpus, count, k, width, sizes, merges=False)
+
+    return _shrinking(planned, Sizes())
+
+
+def _shrinking(planned: Callable[[Sizes], Plan], sizes: Sizes) -> Plan:
+    """The plan for ``sizes``, which leads on to those for smaller ones."""
+    plan = planned(sizes)
+    return (
+        plan if sizes.least else replace(plan, smaller=lambda: _shrinking(planned, sizes.halved()))
+    )
+
+
+def _first_sizes(corpus: Operand) -> Sizes:
+    return Sizes()
+
+
+def _plan(
+    call: Arguments,
+    outputs: Mapping[str, Spec],
+    run: Callable[[Context], Outputs],
+    k: int,
+    sizes: Sizes,
+    merges: bool = False,
+) -> Plan:
+    """Adds the scratch and work of keeping ``k`` rows for each query."""
+    corpus = call.corpus
+    plan = Plan(outputs, run, call.scratch, corpus=None if call.batched else corpus)
+    if not call.count * k:
+        return plan
+    width = call.candidates.shape[-1] if call.candidates else 0
+    work = call.count * (width or corpus.shape[-2]) * max(corpus.shape[-1], 1) * call.metric.cost
+    plan = replace(plan, work=work)
+    if corpus.location is Location.CLUSTER:
+        return plan  # The answers are claimed once the number of workers is known.
+    merges |= corpus.location is Location.FILE and not call.batched
+    return _with_scratch(plan, corpus, call.count, k, width, sizes, merges=merges)
+
+
+def _with_scratch(
+    plan: Plan,
+    part: Operand | Part,
+    queries: int,
+    k: int,
+    width: int,
+    sizes: Sizes,
+    *,
+    merges: bool,
+) -> Plan:
+    """Adds what it takes to keep ``k`` rows of ``part``, perhaps among ``width`` candidates."""
+    (rows, features), scratch = part.shape[-2:], plan.scratch
+    if merges:
+        queries = min(queries, sizes.round_queries(features, k, width))
+        scratch += queries * (8 * features + MERGING_BYTES * k)
+    if part.location is Location.FILE:
+        scratch += min(part.nbytes, max(sizes.part_bytes, part.nbytes // max(rows, 1)))
+    shared = sizes.shared_scratch(queries, rows, query_bytes(features, k, width))
     return replace(
-        call.plan(outputs, run, min(corpus.shape[0], 1)), bounded=("distances", "indices")
+        plan,
+        scratch=scratch + shared,
+        gpu_scratch=max(search_scratch(queries, rows, features, k) - shared, 0),
+        thread_scratch=sizes.thread_scratch(queries, rows, features),
     )

@@ -1,26 +1,46 @@
 """What a search kernel is asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from tensorwire_server.core.operand import Operand
+import numpy as np
+
+from tensorwire_server.core.parts import HostPart, Part
 from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.rules import float_type
+from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.sizes import Sizes
 
 
 @dataclass(frozen=True)
 class Search:
-    """Queries, a corpus, and the rows of it that may answer them. Every value is checked."""
+    """Queries, some rows of a corpus, and which of those may answer which query.
 
-    # (N, M), of any type.
-    corpus: Operand
-    # (Q, M), of any type. In a self-search this is ``corpus`` itself.
-    queries: Operand
+    Every value has been checked, and every plain array is on the host. Kernels number rows from
+    the first of ``corpus``, as the methods here do.
+    """
+
+    # (N, M), of any type. In a batch, (B, N, M).
+    corpus: Part
+    # (Q, M), of any type. In a batch, (B, Q, M).
+    queries: Part
     metric: Metric
-    # A host array of N booleans: the rows that may be returned. None keeps them all.
-    keep: Array | None = None
-    # A host array of Q int64: a row that each query leaves out, or -1 for none.
-    skip: Array | None = None
+    # The rows that are eligible for all queries.
+    filter: Filter
+    # The most rows to find for each query, or None for all that are within its limit.
+    k: int | None
+    # (Q,) float64: the distance past which a query wants no row, or NaN where it has none.
+    limits: Array | None = None
+    # In a self-search, which row of the whole tensor the first query is. See `own_rows`.
+    first_query: int | None = None
+    # (N,) and (Q,) int64. A row of the query's own group is not eligible.
+    groups: Array | None = None
+    query_groups: Array | None = None
+    # (Q, C) int64 rows of the whole tensor, outside which none is eligible. See `candidates_of`.
+    candidates: Array | None = None
+    # In a batch, (B,) int64: how many rows of each corpus count. No other filter applies there.
+    lengths: Array | None = None
+    sizes: Sizes = field(default_factory=Sizes)
 
     @property
     def dtype(self) -> DType:
@@ -28,5 +48,60 @@ class Search:
         return float_type(self.corpus)
 
     @property
+    def count(self) -> int:
+        return self.queries.shape[-2]
+
+    @property
+    def rows(self) -> int:
+        return self.corpus.shape[-2]
+
+    @property
     def features(self) -> int:
-        return self.corpus.shape[1]
+        return self.corpus.shape[-1]
+
+    @property
+    def candidate_count(self) -> int:
+        return 0 if self.candidates is None else int(self.candidates.shape[1])
+
+    def limits_of(self, block: slice) -> Array:
+        """A new array of the limits of some queries."""
+        if self.limits is None:
+            return np.full(block.stop - block.start, np.nan)
+        return self.limits[block].copy()
+
+    def own_rows(self, block: slice) -> Array | None:
+        """In a self-search, the row that each of these queries leaves out. It may lie elsewhere."""
+        if self.first_query is None:
+            return None
+        return np.arange(block.start, block.stop) + (self.first_query - self.corpus.start)
+
+    def candidates_of(self, block: slice) -> Array:
+        """These queries' candidates, with -1 for those in other parts or outside the filter."""
+        assert self.candidates is not None
+        rows = self.candidates[block] - self.corpus.start
+        here = (rows >= 0) & (rows < self.rows)
+        here[here] = self.filter.admits(rows[here])
+        return np.where(here, rows, -1)
+
+    def of_part(self, part: Part) -> "Search":
+        """The same search in ``part``, which holds some of these rows."""
+        start = part.start - self.corpus.start
+        rows = slice(start, start + part.shape[0])
+        return replace(
+            self, corpus=part, filter=self.filter.cut(rows), groups=_at(self.groups, rows)
+        )
+
+    def of_queries(self, block: slice) -> "Search":
+        """The same search for some of the queries, which are read into host memory."""
+        return replace(
+            self,
+            queries=HostPart(self.queries.read(block)),
+            limits=_at(self.limits, block),
+            first_query=None if self.first_query is None else self.first_query + block.start,
+            query_groups=_at(self.query_groups, block),
+            candidates=_at(self.candidates, block),
+        )
+
+
+def _at(array: Array | None, where: slice) -> Array | None:
+    return None if array is None else array[where]

@@ -16,39 +16,40 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import NAMES
 from tensorwire_server.ops.search.cpu import exact_on_numpy
 from tensorwire_server.ops.search.cpu.exact_on_numpy import LEAST_SAFE_SUM, Scorer
+from tensorwire_server.ops.search.cpu.panels import Pairs
 from tensorwire_server.ops.search.cpu.rows_on_numba import (
     ROWS_AHEAD,
     WIDTH,
     Rows,
-    folder,
+    lanewise,
     padded,
     prefetch,
     products,
     read,
     safe_square,
 )
-from tensorwire_server.ops.search.cpu.tiles import Pairs, Scored
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sorting import Scored
 
-_MINKOWSKI, _SQEUCLIDEAN, _COSINE = map(NAMES.index, ("minkowski", "sqeuclidean", "cosine"))
+MINKOWSKI, SQEUCLIDEAN, COSINE = map(NAMES.index, ("minkowski", "sqeuclidean", "cosine"))
 
 
 @overrides(exact_on_numpy.scorer)
-def scorer(ctx: Context, search: Search, queries: Array, skip: Array) -> Scorer:
-    corpus, name = Rows.of(search.corpus.host), NAMES.index(search.metric.name)
-    block, squares = _prepared(queries, name == _COSINE)
-    settings = (*corpus, block, squares, skip, name, search.metric.p, search.dtype == np.float32)
+def scorer(ctx: Context, search: Search, queries: Array) -> Scorer:
+    name = NAMES.index(search.metric.name)
+    settings = *prepared(queries, name == COSINE), name, search.metric.p, search.dtype == np.float32
 
-    def score(pairs: Pairs, limits: Array) -> Scored:
-        distances = np.empty(len(pairs.rows))
-        count = _score(*settings, limits, *pairs, distances)
+    def score(matrix: Array, places: Array, pairs: Pairs, limits: Array) -> Scored:
+        distances = np.empty(len(places))
+        arguments = *Rows.of(matrix), *settings, limits, places, *pairs, distances
+        count = _score(*arguments)
         return Scored(pairs.queries[:count], pairs.rows[:count], distances[:count])
 
     return score
 
 
 @jit
-def _prepared(queries: Array, cosine: bool) -> tuple[Array, Array]:
+def prepared(queries: Array, cosine: bool) -> tuple[Array, Array]:
     """The queries padded, in memory that Numba aligns for vectors, and their squared lengths."""
     count, features = queries.shape
     block, squares = np.empty((count, padded(features))), np.empty(count)
@@ -82,7 +83,7 @@ def _keep_widest(x: Any, y: Any, widest: Any) -> Any:
     return simd.select(gap != gap, gap, simd.maximum(gap, widest))
 
 
-_squares, _gaps, _signs, _widest = map(folder, (_add_square, _add_gap, _add_sign, _keep_widest))
+_squares, _gaps, _signs, _widest = map(lanewise, (_add_square, _add_gap, _add_sign, _keep_widest))
 
 
 @inline
@@ -121,6 +122,21 @@ def _cosine_distance(product: float, squares: float) -> float:
     return 0.0 if cosine > 1 else 2.0 if cosine < -1 else 1 - cosine
 
 
+@inline
+def distance(
+    x: Array, at: int, y: Array, squares: float, name: int, p: float, single: bool
+) -> float:
+    """From the query at ``x[at]`` to a widened row. ``squares`` is |x|² |y|², for cosine."""
+    if name == MINKOWSKI:
+        exact = _norm(x, at, y, p)
+    elif name == SQEUCLIDEAN:
+        exact = simd.sum_lanes(_squares(x, at, y))
+    else:
+        product = simd.sum_lanes(products(x, at, y))
+        exact = _cosine_distance(product, squares) if name == COSINE else 0 - product
+    return float(np.float64(np.float32(exact)) if single else exact)
+
+
 @jit
 def _score(
     raw: Array,
@@ -129,11 +145,11 @@ def _score(
     row_bytes: int,
     block: Array,
     squares: Array,
-    skip: Array,
     name: int,
     p: float,
     single: bool,
     limits: Array,
+    places: Array,
     queries: Array,
     rows: Array,
     distances: Array,
@@ -145,27 +161,16 @@ def _score(
     corpus = Rows(raw, kind, features, row_bytes)
     y = np.empty(padded(features))
     kept, held, square = 0, -1, 0.0
-    for pair in range(rows.size):
-        ahead = min(pair + ROWS_AHEAD, rows.size - 1)
-        if pair < ahead and rows[ahead] != rows[ahead - 1]:
-            prefetch(corpus, rows[ahead])
-        query, row = queries[pair], rows[pair]
-        if row != held:
-            read(corpus, row, y)
-            held, square = row, safe_square(y) if name == _COSINE else 0.0
-        at = query * y.size
-        if name == _MINKOWSKI:
-            distance = _norm(block, at, y, p)
-        elif name == _SQEUCLIDEAN:
-            distance = simd.sum_lanes(_squares(block, at, y))
-        else:
-            product = simd.sum_lanes(products(block, at, y))
-            distance = 0 - product
-            if name == _COSINE:
-                distance = _cosine_distance(product, squares[query] * square)
-        if single:
-            distance = np.float64(np.float32(distance))
-        if not distance > limits[query] and row != skip[query]:
-            queries[kept], rows[kept], distances[kept] = query, row, distance
+    for pair in range(places.size):
+        ahead = min(pair + ROWS_AHEAD, places.size - 1)
+        if pair < ahead and places[ahead] != places[ahead - 1]:
+            prefetch(corpus, places[ahead])
+        query, place = queries[pair], places[pair]
+        if place != held:
+            read(corpus, place, y)
+            held, square = place, safe_square(y) if name == COSINE else 0.0
+        exact = distance(block, query * y.size, y, squares[query] * square, name, p, single)
+        if not exact > limits[query]:
+            queries[kept], rows[kept], distances[kept] = query, rows[pair], exact
             kept += 1
     return kept

@@ -13,31 +13,32 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.search.cpu.sizes import CHUNK_VALUES
-from tensorwire_server.ops.search.cpu.tiles import Pairs, Scored
+from tensorwire_server.ops.search.cpu.panels import Pairs
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sorting import Scored
 
 # A sum of powers above this lost nothing that matters to underflow.
 LEAST_SAFE_SUM = 1e-280
 # Squared lengths between this and its inverse have a product that is safe too.
 LEAST_SAFE_SQUARE = 1e-140
 
-# Scores pairs, and gives those that are not past their query's limit. It may overwrite the pairs.
-Scorer: TypeAlias = Callable[[Pairs, Array], Scored]
+# Takes a matrix, where in it each pair's row is, the pairs and the limits. Gives the pairs that are
+# not past their query's limit, with distances rounded to the result type. It may overwrite them.
+Scorer: TypeAlias = Callable[[Array, Array, Pairs, Array], Scored]
 
 
 @kernel(numba=".exact_on_numba")
-def scorer(ctx: Context, search: Search, queries: Array, skip: Array) -> Scorer:
-    """The routine for a float64 block of queries, each of which leaves out the row in ``skip``."""
+def scorer(ctx: Context, search: Search, queries: Array) -> Scorer:
+    """The routine for a float64 block of queries."""
+    size = max(search.sizes.chunk_values // max(search.features, 1), 1)
 
-    def score(pairs: Pairs, limits: Array) -> Scored:
+    def score(matrix: Array, places: Array, pairs: Pairs, limits: Array) -> Scored:
         distances = np.empty(len(pairs.rows))
-        for part in ctx.tiles(len(distances), max(CHUNK_VALUES // max(search.features, 1), 1)):
-            rows = search.corpus.host[pairs.rows[part]].astype(np.float64, copy=False)
-            exact = _distances(queries[pairs.queries[part]], rows, search.metric)
-            distances[part] = exact.astype(search.dtype)
-        beyond = (distances > limits[pairs.queries]) | (pairs.rows == skip[pairs.queries])
-        return Scored(*pairs, distances).at(~beyond)
+        for chunk in ctx.tiles(len(distances), size):
+            rows = matrix[places[chunk]].astype(np.float64, copy=False)
+            exact = _distances(queries[pairs.queries[chunk]], rows, search.metric)
+            distances[chunk] = exact.astype(search.dtype)
+        return Scored(*pairs, distances).at(~(distances > limits[pairs.queries]))
 
     return score
 

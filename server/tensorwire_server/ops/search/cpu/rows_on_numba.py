@@ -123,7 +123,7 @@ def prefetch(rows: Rows, row: int) -> None:
         simd.prefetch(rows.raw, start + offset)
 
 
-def folder(step: Callable[..., Any]) -> Callable[..., Any]:
+def lanewise(step: Callable[..., Any]) -> Callable[..., Any]:
     """Makes ``fold(x, at, y)``, which runs ``total = step(x[at + i], y[i], total)`` by lanes."""
 
     @inline
@@ -136,8 +136,8 @@ def folder(step: Callable[..., Any]) -> Callable[..., Any]:
     return fold
 
 
-products = folder(simd.fma)
-_peaks = folder(inline(lambda _, y, peak: simd.maximum(abs(y), peak)))
+products = lanewise(simd.fma)
+_peaks = lanewise(inline(lambda _, y, peak: simd.maximum(abs(y), peak)))
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Selection with a heap for each query, whose top is the worst row kept."""
+"""Selection with a heap of entries for each query, whose top is the worst row kept."""
 
 import threading
 
@@ -9,136 +9,72 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu import select_on_numpy
-from tensorwire_server.ops.search.cpu.select_on_numpy import NO_ROW, Shortlist
-from tensorwire_server.ops.search.cpu.tiles import Scored
-
-# Steps of sorting between checks for cancellation: a few milliseconds.
-SORTING_STEPS = 1 << 15
+from tensorwire_server.ops.search.cpu.select_on_numpy import Shortlist
+from tensorwire_server.ops.search.found import EMPTY, Found
+from tensorwire_server.ops.search.sorting import MOVE_STEP, Lists, Scored, sort
+from tensorwire_server.ops.search.sorting_on_numba import before
 
 
 @overrides(select_on_numpy.shortlist)
 def shortlist(ctx: Context, limits: Array, k: int) -> Shortlist:
-    return _Heaps(limits, k)
+    return Heaps(ctx, limits, k)
 
 
-@overrides(select_on_numpy.in_order)
-def in_order(ctx: Context, scored: Scored, counts: Array) -> tuple[Array, Array]:
-    offsets = np.concatenate(([0], counts.cumsum()))
-    distances, rows = np.empty_like(scored.distances), np.empty_like(scored.rows)
-    places = offsets.copy()
-    for part in ctx.tiles(len(rows), 16 * SORTING_STEPS):
-        _group(*scored.at(part), places, distances, rows)
-    _sort_lists(ctx, distances, rows, offsets, int(counts.max()))
-    return distances, rows
-
-
-class _Heaps:
-    def __init__(self, limits: Array, k: int) -> None:
+class Heaps:
+    def __init__(self, ctx: Context, limits: Array, k: int) -> None:
         self.limits = limits
-        self._k = k
-        self._distances = np.full(len(limits) * k, np.nan)
-        self._rows = np.full(len(limits) * k, NO_ROW)
-        self._vacant = np.full(len(limits), k)
+        self._ctx, self._k = ctx, k
+        entries = np.empty(len(limits) * k, np.complex128)
+        for step in ctx.tiles(len(entries), MOVE_STEP):
+            entries[step] = EMPTY
+        # The arguments of `push` that follow the entry.
+        self.state = entries, k, np.full(len(limits), k), limits
         self._lock = threading.Lock()
 
     def offer(self, scored: Scored) -> None:
         if len(scored.rows):
             with self._lock:
-                _offer(*scored, self._distances, self._rows, self._k, self._vacant, self.limits)
+                _push_all(scored.queries, scored.rows, scored.distances, *self.state)
 
     def settle(self) -> None:
         pass
 
-    def ranked(self, ctx: Context) -> tuple[Array, Array]:
-        k = self._k
-        _sort_lists(ctx, self._distances, self._rows, np.arange(0, len(self._rows) + 1, k), k)
-        return self._distances.reshape(-1, k), self._rows.reshape(-1, k)
-
-
-def _sort_lists(ctx: Context, distances: Array, rows: Array, offsets: Array, longest: int) -> None:
-    def sort(lists: slice) -> None:
-        for steps in ctx.tiles(2 * longest, SORTING_STEPS):
-            _heap_sort(
-                distances, rows, offsets[lists.start : lists.stop + 1], steps.start, steps.stop
-            )
-
-    ctx.parallel(len(offsets) - 1, SORTING_STEPS // (2 * longest + 1) + 1, sort)
+    def write(self, out: Found) -> None:
+        entries = self.state[0]
+        if self._k > 1:
+            sort(self._ctx, Lists(entries, np.arange(0, len(entries) + 1, self._k)))
+        out.fill(self._ctx, entries)
 
 
 @inline
-def _after(distance: float, row: int, other: float, other_row: int) -> bool:
-    """Whether a row comes after another: by distance, then by number, with NaN last."""
-    if abs(distance - other) > 0:
-        return distance > other
-    return row > other_row if np.isnan(distance) == np.isnan(other) else np.isnan(distance)
-
-
-@inline
-def _sink(
-    distances: Array, rows: Array, start: int, size: int, place: int, distance: float, row: int
-) -> None:
-    """Puts an entry at ``place`` in the heap at ``start``, or as far below as it belongs."""
-    hole, last = start + place, start + size - 1
-    while 2 * hole - start < last:
-        left = 2 * hole - start + 1
-        right = min(left + 1, last)
-        child = left + _after(distances[right], rows[right], distances[left], rows[left])
-        if not _after(distances[child], rows[child], distance, row):
+def push(query: int, entry: complex, heaps: Array, k: int, vacant: Array, limits: Array) -> None:
+    """A heap fills from the back, where entries have little way to sink. Its top comes last."""
+    top = query * k
+    if not before(entry, heaps[top]):
+        return
+    vacant[query] = max(vacant[query] - 1, 0)
+    hole, last = top + vacant[query], top + k - 1
+    while 2 * hole - top < last:
+        left = 2 * hole - top + 1
+        child = left + before(heaps[left], heaps[min(left + 1, last)])
+        if not before(entry, heaps[child]):
             break
-        distances[hole], rows[hole] = distances[child], rows[child]
+        heaps[hole] = heaps[child]
         hole = child
-    distances[hole], rows[hole] = distance, row
+    heaps[hole] = entry
+    if not np.isnan(heaps[top].real):
+        limits[query] = heaps[top].real
 
 
 @jit
-def _offer(
+def _push_all(
     queries: Array,
-    new_rows: Array,
-    new_distances: Array,
-    distances: Array,
     rows: Array,
+    distances: Array,
+    heaps: Array,
     k: int,
     vacant: Array,
     limits: Array,
 ) -> None:
-    """A heap fills from the back, where entries have little way to sink. Its top comes last."""
     for i in range(queries.size):
-        query, distance, row = queries[i], new_distances[i], new_rows[i]
-        top = query * k
-        if _after(distances[top], rows[top], distance, row):
-            vacant[query] = max(vacant[query] - 1, 0)
-            _sink(distances, rows, top, k, vacant[query], distance, row)
-            if not np.isnan(distances[top]):
-                limits[query] = distances[top]
-
-
-@jit
-def _heap_sort(distances: Array, rows: Array, offsets: Array, first: int, last: int) -> None:
-    """Takes steps ``first`` to ``last`` for each list. One of n entries is sorted after 2 n."""
-    for i in range(offsets.size - 1):
-        start, size = offsets[i], offsets[i + 1] - offsets[i]
-        for step in range(first, min(last, 2 * size)):
-            # The first n steps build the heap from the back, and the rest move its top there.
-            building = step < size
-            place = size - 1 - step if building else 2 * size - 1 - step
-            distance, row = distances[start + place], rows[start + place]
-            if not building:
-                distances[start + place], rows[start + place] = distances[start], rows[start]
-            heap, hole = (size, place) if building else (place, 0)
-            if heap:
-                _sink(distances, rows, start, heap, hole, distance, row)
-
-
-@jit
-def _group(
-    queries: Array,
-    rows: Array,
-    distances: Array,
-    places: Array,
-    to_distances: Array,
-    to_rows: Array,
-) -> None:
-    for i in range(queries.size):
-        place = places[queries[i]]
-        places[queries[i]] += 1
-        to_distances[place], to_rows[place] = distances[i], rows[i]
+        push(queries[i], complex(distances[i], rows[i]), heaps, k, vacant, limits)

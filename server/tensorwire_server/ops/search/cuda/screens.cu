@@ -1,7 +1,7 @@
-// Screens: each lists, for every query, the rows of a slab that it cannot prove to be too far.
+// Screens: each lists, for every query, the rows of a tile that it cannot prove to be too far.
 // The test sits in the tile's epilogue, so no distance is written to memory.
 
-// Each query's candidates, as places in the slab. A count goes on past the capacity, so that the
+// Each query's candidates, as places in the tile. A count goes on past the capacity, so that the
 // host can tell that a list is incomplete.
 struct Lists {
     const bool* keep;
@@ -111,7 +111,7 @@ struct alignas(16) Line {
     }
 };
 
-// `line` of bounds.py for a tile's queries. `table` is that of `Probes`, and then a row of steps.
+// `coefficients` of bounds.py for a tile's queries. `table` is that of `QueryPoints`, then the steps.
 DEVICE void draw_lines(Line* lines, const Place& tile, const double* table, i64 height, int region,
                        const double* limits, bool single) {
     if (threadIdx.x < tile.height) {

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.backends.cuda.kernel import FLOATS, PACK_BYTES, Kernel, blocks
+from tensorwire_server.core.attachments import Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.distance import rows_on_cuda as shared
@@ -50,30 +51,30 @@ class Lists(NamedTuple):
     capacity: int
 
 
-# Lists the candidates among a slab of the corpus. It is given the slab, and its rows on the device.
+# Lists the candidates among a tile of the corpus. It is given the tile, and its rows on the device.
 Screen: TypeAlias = Callable[[slice, Array, Lists], None]
 # Makes a screen for some queries, a float64 host array.
-Rung: TypeAlias = Callable[[Array], Screen]
+ScreenMaker: TypeAlias = Callable[[Array], Screen]
 
 
-def ladder(ctx: Context, search: Search) -> list[Rung]:
+def screens(ctx: Context, search: Search) -> list[ScreenMaker]:
     """Each screen costs more than the one before it, and prunes data that the other cannot."""
     metric, features = search.metric, search.features
     if not (features and (metric.of_differences or features <= bounds.MAX_FEATURES)):
         return [partial(_unscreened, ctx)]
-    rungs: list[Rung] = []
+    makers: list[ScreenMaker] = []
     if bounds.region(metric) is not None and features <= bounds.MAX_FEATURES:
         compact = None
         if search.corpus.size >= COMPACT_VALUES and features >= COMPACT_FEATURES:
             compact = search.corpus.attachment(ctx, _KeepCodes(metric.name == "cosine"))
         if compact is not None:
-            rungs.append(partial(_by_codes, ctx, metric, compact))
-        many = search.queries.shape[0] >= PRODUCT_QUERIES and features >= PRODUCT_FEATURES
+            makers.append(partial(_by_codes, ctx, metric, compact))
+        many = search.count >= PRODUCT_QUERIES and features >= PRODUCT_FEATURES
         if many or not metric.of_differences:
-            rungs.append(partial(_by_products, ctx, search))
+            makers.append(partial(_by_products, ctx, search))
     if metric.of_differences:
-        rungs.append(partial(_directly, ctx, search))
-    return rungs
+        makers.append(partial(_directly, ctx, search))
+    return makers
 
 
 def direct_error(metric: Metric, features: int, dtype: DType) -> float:
@@ -96,7 +97,7 @@ def _directly(ctx: Context, search: Search, queries: Array) -> Screen:
     on_device = ctx.backend.to_device(queries.astype(dtype))
     test = (features, kind, metric.p, direct_error(metric, features, dtype))
 
-    def screen(slab: slice, rows: Array, lists: Lists) -> None:
+    def screen(tile: slice, rows: Array, lists: Lists) -> None:
         size = len(rows) if rows.dtype == dtype else STRIP_BYTES // (features * dtype.itemsize)
         for strip in ctx.tiles(len(rows), max(size, 1)):
             pairs = (len(queries), strip.stop - strip.start)
@@ -114,7 +115,7 @@ def _directly(ctx: Context, search: Search, queries: Array) -> Screen:
 def _unscreened(ctx: Context, queries: Array) -> Screen:
     """Lists every pair: a direct screen that reads nothing, and whose error is total."""
 
-    def screen(slab: slice, rows: Array, lists: Lists) -> None:
+    def screen(tile: slice, rows: Array, lists: Lists) -> None:
         pairs = (len(queries), len(rows))
         launch = DIRECTLY[FLOAT32, DIFFERENCE_STEPS[Kind.CITYBLOCK]]
         test = (0, Kind.CITYBLOCK, 1, 1)
@@ -132,7 +133,7 @@ def _width(features: int, dtype: DType) -> int:
 class _StandIns:
     """Makes the codes and terms of rows, in one frame."""
 
-    def __init__(self, ctx: Context, corpus: Array, normalise: bool, dtype: DType) -> None:
+    def __init__(self, ctx: Context, corpus: Source, normalise: bool, dtype: DType) -> None:
         self.frame = bounds.Frame.sampled(corpus, normalise)
         self.dtype, self.width = dtype, _width(corpus.shape[1], dtype)
         self._centre = ctx.backend.to_device(self.frame.centre)
@@ -151,25 +152,25 @@ class _StandIns:
 
     def of_queries(self, ctx: Context, queries: Array, metric: Metric) -> tuple[Array, Array]:
         """Their codes, and the table that ``draw_lines`` reads."""
-        probes = bounds.Probes.of(queries, self.frame, metric)
+        asking = bounds.QueryPoints.of(queries, self.frame, metric)
         count, features = queries.shape
         codes = np.zeros((count, self.width), self.dtype)
         if self.dtype == INT8:
-            steps = np.maximum(np.abs(probes.points).max(1) / 127, bounds.FLOOR).astype(FLOAT32)
-            codes[:, :features] = np.rint(probes.points / steps[:, None])
+            steps = np.maximum(np.abs(asking.points).max(1) / 127, bounds.FLOOR).astype(FLOAT32)
+            codes[:, :features] = np.rint(asking.points / steps[:, None])
             # The integer product is exact. Converting and scaling it rounds three times.
             error = bounds.product_error(3)
         else:
             steps, error = np.ones(count), bounds.product_error(features)
-            codes[:, :features] = probes.points
+            codes[:, :features] = asking.points
         stand_ins = codes[:, :features] * steps.astype(FLOAT64)[:, None]
-        table = np.vstack([probes.table(stand_ins, error), steps])
+        table = np.vstack([asking.table(stand_ins, error), steps])
         return ctx.backend.to_device(codes), ctx.backend.to_device(table)
 
 
 def _by_products(ctx: Context, search: Search, queries: Array) -> Screen:
     metric, height = search.metric, len(queries)
-    stand_ins = _StandIns(ctx, search.corpus.host, metric.name == "cosine", FLOAT32)
+    stand_ins = _StandIns(ctx, search.corpus, metric.name == "cosine", FLOAT32)
     points, table = stand_ins.of_queries(ctx, queries, metric)
     size = max(min(STRIP_BYTES // (4 * stand_ins.width + 16), STRIP_PAIRS // height), 1)
 
@@ -180,7 +181,7 @@ def _by_products(ctx: Context, search: Search, queries: Array) -> Screen:
         arguments = (products, terms, table, bounds.region(metric), *products.shape, *lists)
         BY_PRODUCTS(ctx, shared.tile_grid(*products.shape), THREADS, *arguments)
 
-    def screen(slab: slice, rows: Array, lists: Lists) -> None:
+    def screen(tile: slice, rows: Array, lists: Lists) -> None:
         for strip in ctx.tiles(len(rows), size):
             screen_strip(rows[strip], lists._replace(first_place=strip.start))
 
@@ -195,12 +196,12 @@ class _Codes:
     codes: Array
     terms: Array
 
-    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
-        numbers: Any = range(len(tensor))[rows] if isinstance(rows, slice) else rows
-        for strip in ctx.tiles(len(numbers), max(STRIP_BYTES // tensor[:1].nbytes, 1)):
-            part = numbers[strip]
-            at = slice(part.start, part.stop) if isinstance(part, range) else part
-            coded = self.stand_ins.of_rows(ctx, ctx.backend.to_device(tensor[at]))
+    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
+        numbers: Any = range(part.shape[0])[rows] if isinstance(rows, slice) else rows
+        for strip in ctx.tiles(len(numbers), max(STRIP_BYTES // (part.nbytes // part.shape[0]), 1)):
+            some = numbers[strip]
+            at = slice(some.start, some.stop) if isinstance(some, range) else some
+            coded = self.stand_ins.of_rows(ctx, ctx.backend.to_device(part.read(at)))
             self.codes[at], self.terms[at] = coded
 
 
@@ -211,8 +212,8 @@ class _KeepCodes:
     def nbytes(self, spec: Spec, capacity: int) -> int:
         return capacity * (_width(spec.shape[1], INT8) + 16) + 8 * spec.shape[1]
 
-    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> _Codes:
-        stand_ins = _StandIns(ctx, tensor, self.normalise, INT8)
+    def allocate(self, ctx: Context, part: Source, capacity: int) -> _Codes:
+        stand_ins = _StandIns(ctx, part, self.normalise, INT8)
         codes = ctx.xp.empty((capacity, stand_ins.width), INT8)
         return _Codes(stand_ins, codes, ctx.xp.empty((capacity, 4), FLOAT32))
 
@@ -221,9 +222,9 @@ def _by_codes(ctx: Context, metric: Metric, corpus: _Codes, queries: Array) -> S
     codes, table = corpus.stand_ins.of_queries(ctx, queries, metric)
     own, words = codes.view(np.int32), corpus.codes.view(np.int32)
 
-    def screen(slab: slice, rows: Array, lists: Lists) -> None:
+    def screen(tile: slice, rows: Array, lists: Lists) -> None:
         pairs = (len(queries), len(rows))
-        test = (words.shape[1], corpus.terms[slab], table, bounds.region(metric))
-        BY_CODES(ctx, shared.tile_grid(*pairs), THREADS, own, words[slab], *test, *pairs, *lists)
+        test = (words.shape[1], corpus.terms[tile], table, bounds.region(metric))
+        BY_CODES(ctx, shared.tile_grid(*pairs), THREADS, own, words[tile], *test, *pairs, *lists)
 
     return screen

@@ -56,7 +56,8 @@ DEVICE void sort(Entry* entries, i64 count) {
 // its list of candidates.
 __global__ void __launch_bounds__(MOST_SELECTING_THREADS)
     select_best(const int* places, const double* scores, int* counts, int capacity, i64 first_row,
-                const i64* skip, i64 k, i64 room, i64* shortlists, i64* held, double* limits) {
+                const i64* skip, const i64* groups, const i64* query_groups, i64 k, i64 room,
+                i64* shortlists, i64* held, double* limits) {
     __shared__ Entry nearby[SHARED_ENTRIES];
     __shared__ u64 filled;
     const i64 query = blockIdx.x;
@@ -75,7 +76,9 @@ __global__ void __launch_bounds__(MOST_SELECTING_THREADS)
         if (joins) {
             const i64 at = query * capacity + first + threadIdx.x;
             const Entry entry = Entry::of(scores[at], first_row + places[at]);
-            joins = !(skip && entry.row == skip[query]) && (sorted < k || entry < entries[k - 1]);
+            const bool barred = (skip && entry.row == skip[query]) ||
+                                (groups && groups[entry.row] == query_groups[query]);
+            joins = !barred && (sorted < k || entry < entries[k - 1]);
             if (joins) entries[atomicAdd(&filled, 1ull)] = entry;
         }
         size += __syncthreads_count(joins);
@@ -95,12 +98,14 @@ __global__ void __launch_bounds__(MOST_SELECTING_THREADS)
     }
 }
 
-// The full shortlists as the op's outputs, a thread to each entry.
+// The shortlists as the op's outputs, a thread to each place.
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-    write_neighbors(const i64* shortlists, i64 room, i64 k, i64 size, T* distances, i64* indices) {
+    write_neighbors(const i64* shortlists, const i64* held, i64 no_row, i64 room, i64 k, i64 size,
+                    T* distances, i64* indices) {
     const i64 at = grid_thread();
     if (at >= size) return;
-    const Entry entry = reinterpret_cast<const Entry*>(shortlists)[at / k * room + at % k];
+    const Entry* const own = reinterpret_cast<const Entry*>(shortlists) + at / k * room;
+    const Entry entry = at % k < held[at / k] ? own[at % k] : Entry{0x7ff8000000000000, no_row};
     distances[at] = entry.distance(), indices[at] = entry.row;
 }

@@ -13,30 +13,33 @@ from numpy.typing import NDArray
 
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.core.attachments import Source, mapped
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.ops.search.bounds import FLOOR, Frame, Probes
+from tensorwire_server.ops.search.bounds import FLOOR, Frame, QueryPoints
+from tensorwire_server.ops.search.cpu.panels import Pairs, Panels
 from tensorwire_server.ops.search.cpu.rows_on_numba import WIDTH
 from tensorwire_server.ops.search.cpu.screens.on_numpy import reaches
 from tensorwire_server.ops.search.cpu.screens.product_on_numba import (
     STEP,
     TERMS,
     hit_pairs,
-    lines,
     points_of,
+    query_tests,
     set_terms,
     surviving,
     term,
 )
-from tensorwire_server.ops.search.cpu.sizes import PANEL, STRIP_VALUES, TILE_ROWS
-from tensorwire_server.ops.search.cpu.tiles import Pairs, Tile
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sizes import PANEL
 
 ROW_LEVELS = 127
 QUERY_LEVELS = 32767
 # With a query's integers summing to this in size, plus a half each from rounding, a product with
 # a row's stays under 2³¹.
 QUERY_TOTAL = 1 << 24
+# A thread encodes this many values at a time, which takes about a megabyte.
+ENCODING_VALUES = 1 << 17
 
 
 @dataclass
@@ -48,15 +51,18 @@ class CompactCorpus:
     codes: Array
     terms: Array
 
-    def fill(self, ctx: Context, tensor: Array, rows: slice | NDArray[np.int64]) -> None:
-        listed = range(len(tensor))[rows] if isinstance(rows, slice) else rows
+    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
+        listed = range(part.shape[0])[rows] if isinstance(rows, slice) else rows
 
-        def encode(part: slice) -> None:
-            some = listed[part]
+        def encode(step: slice) -> None:
+            some = listed[step]
             strip = np.arange(some.start, some.stop) if isinstance(some, range) else some
-            _encode(*points_of(tensor, strip, self.frame), strip, self.codes, self.terms)
+            values = part.read(slice(some.start, some.stop) if isinstance(some, range) else some)
+            _encode(
+                *points_of(values, np.arange(len(strip)), self.frame), strip, self.codes, self.terms
+            )
 
-        ctx.parallel(len(listed), min(STRIP_VALUES // tensor.shape[1], TILE_ROWS), encode)
+        ctx.parallel(len(listed), ENCODING_VALUES // (part.shape[1] + 8) + 1, encode)
 
 
 @dataclass(frozen=True)
@@ -67,23 +73,16 @@ class Compact:
 
     def nbytes(self, spec: Spec, capacity: int) -> int:
         features = spec.shape[1]
-        return sum(part.nbytes for part in self._parts(features, capacity)) + 8 * features
+        return sum(array.nbytes for array in self._arrays(features, capacity)) + 8 * features
 
-    def allocate(self, ctx: Context, tensor: Array, capacity: int) -> CompactCorpus:
-        codes, terms = map(_aligned, self._parts(tensor.shape[1], capacity))
-        return CompactCorpus(Frame.sampled(tensor, self.normalise), codes, terms)
+    def allocate(self, ctx: Context, part: Source, capacity: int) -> CompactCorpus:
+        codes, terms = map(mapped, self._arrays(part.shape[1], capacity))
+        return CompactCorpus(Frame.sampled(part, self.normalise), codes, terms)
 
-    def _parts(self, features: int, capacity: int) -> tuple[Spec, Spec]:
+    def _arrays(self, features: int, capacity: int) -> tuple[Spec, Spec]:
         panels = -(-capacity // PANEL)
         codes = Spec((panels, (features + 1) // 2, PANEL), np.dtype(np.int16))
         return codes, Spec((panels, TERMS, PANEL), np.dtype(np.float32))
-
-
-def _aligned(spec: Spec) -> Array:
-    """An unfilled array in which no load straddles two cache lines."""
-    raw = np.empty(spec.nbytes + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
 
 
 @jit
@@ -115,20 +114,22 @@ def _encode(points: Array, squares: Array, rows: Array, codes: Array, terms: Arr
 class CompactScreen:
     def __init__(self, search: Search, shape: int, corpus: CompactCorpus, queries: Array) -> None:
         self.search, self.shape, self.corpus = search, shape, corpus
-        probes = Probes.of(queries, corpus.frame, search.metric)
-        sizes = np.abs(probes.points)
-        steps = np.maximum(sizes.max(axis=1) / QUERY_LEVELS, sizes.sum(axis=1) / QUERY_TOTAL)
+        asking = QueryPoints.of(queries, corpus.frame, search.metric)
+        magnitudes = np.abs(asking.points)
+        steps = np.maximum(
+            magnitudes.max(axis=1) / QUERY_LEVELS, magnitudes.sum(axis=1) / QUERY_TOTAL
+        )
         self.steps = np.maximum(steps, FLOOR).astype(np.float32)
-        levels = np.rint(probes.points / self.steps[:, None])
-        self.table = probes.table(levels * self.steps[:, None], 0.0)
+        levels = np.rint(asking.points / self.steps[:, None])
+        self.table = asking.table(levels * self.steps[:, None], 0.0)
         codes = np.zeros((len(queries), 2 * corpus.codes.shape[1]), np.int16)
         codes[:, : search.features] = levels
         self.pairs = codes.view(np.int32)
 
-    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
-        tests = lines(self.shape, reaches(limits, self.search), self.table)
+    def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
+        tests = query_tests(self.shape, reaches(limits, self.search), self.table)
         hits = _scan(self.corpus.codes, self.corpus.terms, *tile, self.pairs, self.steps, tests)
-        return hit_pairs(hits, tile.panels)
+        return hit_pairs(hits, tile.numbers, self.search.sizes.listed_pairs)
 
 
 @inline
@@ -178,20 +179,20 @@ def _scan(
     quarter. A lone query waits on memory, which gives a core half as much again in four streams.
     """
     count, depth = pairs.shape
-    groups, last = count // 4, panels.size - 1
+    quartets, last = count // 4, panels.size - 1
     quarter = last // 4 + 1
     hits = np.empty((panels.size, count), np.uint16)
-    # The groups fetch the next panel between them, so that memory and arithmetic overlap.
-    pace = -(-PANEL // max(groups, 1))
+    # The quartets of queries fetch the next panel between them, while they compute.
+    pace = -(-PANEL // max(quartets, 1))
     for first in range(quarter):
         for line in range(first, panels.size, quarter):
             panel = panels[line]
             following = panels[line + quarter if line + quarter <= last else min(first + 1, last)]
             for which in range(TERMS):
                 simd.prefetch(terms, (following * TERMS + which) * PANEL)
-            for group in range(groups):
-                q = 4 * group
-                ahead = depth * (following * PANEL + min(group * pace, PANEL - pace))
+            for quartet in range(quartets):
+                q = 4 * quartet
+                ahead = depth * (following * PANEL + min(quartet * pace, PANEL - pace))
                 same = panel, panel, panel, panel
                 sums = _four_sums(codes, same, pairs, (q, q + 1, q + 2, q + 3), ahead, pace)
                 for i, total in enumerate(sums):
@@ -200,7 +201,7 @@ def _scan(
         second, third = min(first + quarter, last), min(first + 2 * quarter, last)
         four = first, second, third, min(first + 3 * quarter, last)
         apart = panels[first], panels[second], panels[third], panels[four[3]]
-        for q in range(4 * groups, count):
+        for q in range(4 * quartets, count):
             sums = _four_sums(codes, apart, pairs, (q, q, q, q), 0, 0)
             for i, total in enumerate(sums):
                 bits = _verdict(total, terms, apart[i], steps, tests, q)

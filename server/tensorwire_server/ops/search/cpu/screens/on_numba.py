@@ -5,21 +5,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorwire_server.core.attachments import Attachment
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, relative_error
 from tensorwire_server.ops.search import bounds
+from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, marked_pairs
 from tensorwire_server.ops.search.cpu.screens import on_numpy
-from tensorwire_server.ops.search.cpu.screens.compact_on_numba import Compact, CompactScreen
+from tensorwire_server.ops.search.cpu.screens.compact_on_numba import (
+    Compact,
+    CompactCorpus,
+    CompactScreen,
+)
 from tensorwire_server.ops.search.cpu.screens.on_numpy import (
     NoScreen,
-    Rung,
+    ScreenMaker,
     reaches,
     worth_screening,
 )
 from tensorwire_server.ops.search.cpu.screens.product_on_numba import ProductScreen
-from tensorwire_server.ops.search.cpu.tiles import Pairs, Tile, marked_pairs
 from tensorwire_server.ops.search.request import Search
 
 # Converting a row for a float screen costs about as much as scoring it for this many queries.
@@ -28,22 +33,29 @@ MIN_CONVERTING_QUERIES = 3
 MIN_COMPACT_DENSITY = 0.1
 
 
-@overrides(on_numpy.ladder)
-def ladder(ctx: Context, search: Search, density: float) -> list[Rung]:
-    if not worth_screening(search):
-        return [NoScreen]
+@overrides(on_numpy.screens)
+def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
+    makers: list[ScreenMaker] = []
     metric, shape = search.metric, bounds.region(search.metric)
-    rungs: list[Rung] = []
-    if shape is not None and density >= MIN_COMPACT_DENSITY:
-        compact = search.corpus.attachment(ctx, Compact(metric.name == "cosine"))
-        if compact is not None:
-            rungs.append(functools.partial(CompactScreen, search, shape, compact))
-    if search.queries.shape[0] * metric.cost >= MIN_CONVERTING_QUERIES:
+    if shape is not None and density >= MIN_COMPACT_DENSITY and (copy := _compact(ctx, search)):
+        makers.append(functools.partial(CompactScreen, search, shape, copy))
+    if worth_screening(search) and search.count * metric.cost >= MIN_CONVERTING_QUERIES:
         if shape is not None:
-            rungs.append(functools.partial(ProductScreen, search, shape))
+            makers.append(functools.partial(ProductScreen, ctx, search, shape))
         if metric.of_differences:
-            rungs.append(functools.partial(DifferenceScreen, ctx, search))
-    return rungs or [NoScreen]
+            makers.append(functools.partial(DifferenceScreen, ctx, search))
+    return makers or [functools.partial(NoScreen, search)]
+
+
+@overrides(on_numpy.compact_copy)
+def compact_copy(ctx: Context, search: Search) -> Attachment | None:
+    return _compact(ctx, search)
+
+
+def _compact(ctx: Context, search: Search) -> CompactCorpus | None:
+    if bounds.region(search.metric) is None or not worth_screening(search):
+        return None
+    return search.corpus.attachment(ctx, Compact(search.metric.name == "cosine"))
 
 
 class DifferenceScreen:
@@ -62,14 +74,15 @@ class DifferenceScreen:
         self.gain = (1 + relative_error(search.metric, search.features, dtype)) ** 2 * (1 + 2**-40)
         self.offset = 2 * search.features * float(np.finfo(dtype).smallest_subnormal)
 
-    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
-        for rows in tile.strips(*self.queries.shape):
+    def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
+        for rows in tile.strips(self.search.sizes, *self.queries.shape):
+            self.ctx.check()
             yield from self.sift(rows, limits)
 
     def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
         search, dtype = self.search, self.queries.dtype
-        strip = search.corpus.host.take(rows, axis=0).astype(dtype, copy=False)
+        strip = search.corpus.read(rows).astype(dtype, copy=False)
         entries = np.empty((len(rows), len(self.queries)), dtype)
         fill_tile(self.ctx, search.metric, strip, self.queries, entries)
         ceilings = (reaches(limits, search) * self.gain + self.offset).astype(dtype)
-        return marked_pairs(~(entries > ceilings), rows)
+        return marked_pairs(~(entries > ceilings), rows, search.sizes.listed_pairs)

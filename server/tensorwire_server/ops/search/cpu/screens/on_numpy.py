@@ -6,12 +6,12 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from tensorwire_server.core.attachments import Attachment
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
-from tensorwire_server.ops.search.cpu.sizes import BATCH_PAIRS, CHUNK_VALUES
-from tensorwire_server.ops.search.cpu.tiles import Pairs, Tile, marked_pairs
+from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, marked_pairs
 from tensorwire_server.ops.search.request import Search
 
 # What scoring a pair costs beyond its features, as a number of features.
@@ -23,28 +23,34 @@ MIN_SCREENED_STEPS = 400_000
 class Screen(Protocol):
     """Rules out rows for one block of queries. Any thread may use it."""
 
-    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
+    def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
         """Each pair with an eligible row, unless its distance is proved to be past the limit."""
 
 
 # Makes a screen for a float64 block of queries.
-Rung: TypeAlias = Callable[[Array], Screen]
+ScreenMaker: TypeAlias = Callable[[Array], Screen]
 
 
 @kernel(numba=".on_numba")
-def ladder(ctx: Context, search: Search, density: float) -> list[Rung]:
-    """The screens to try, cheapest first. A sweep moves on when one lets too much through.
+def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
+    """The screens to try, cheapest first. A scan moves on when one lets too much through.
 
     ``density`` is the share of eligible rows in the panels that have any.
     """
     shape = bounds.region(search.metric)
     if shape is None or not worth_screening(search):
-        return [NoScreen]
-    return [functools.partial(ProductScreen, search, shape)]
+        return [functools.partial(NoScreen, search)]
+    return [functools.partial(ProductScreen, ctx, search, shape)]
+
+
+@kernel(numba=".on_numba")
+def compact_copy(ctx: Context, search: Search) -> Attachment | None:
+    """The copy of a stored part that a screen reads in place of its rows, if there can be one."""
+    return None
 
 
 def worth_screening(search: Search) -> bool:
-    pairs, features = search.queries.shape[0] * search.corpus.shape[0], search.features
+    pairs, features = search.count * search.rows, search.features
     steps = pairs * (features * search.metric.cost + SCORE_OVERHEAD)
     return 0 < features <= bounds.MAX_FEATURES and steps >= MIN_SCREENED_STEPS
 
@@ -58,46 +64,47 @@ def reaches(limits: Array, search: Search) -> Array:
 class NoScreen:
     """Lets every pair through."""
 
-    def __init__(self, queries: Array) -> None:
-        self._queries = np.arange(len(queries))
+    def __init__(self, search: Search, queries: Array) -> None:
+        self._queries, self._most = np.arange(len(queries)), search.sizes.listed_pairs
 
-    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
+    def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
         rows, count = tile.rows(), len(self._queries)
-        size = BATCH_PAIRS // count
+        size = self._most // count
         for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
-            yield Pairs(np.tile(self._queries, len(batch)), batch.repeat(count))
+            some = rows[start : start + size]
+            yield Pairs(np.tile(self._queries, len(some)), some.repeat(count))
 
 
 class ProductScreen:
     """The test of `bounds` with float32 stand-ins, made a strip at a time, and BLAS."""
 
-    def __init__(self, search: Search, shape: int, queries: Array) -> None:
-        self.search, self.shape = search, shape
-        self.frame = bounds.Frame.sampled(search.corpus.host, search.metric.name == "cosine")
-        probes = bounds.Probes.of(queries, self.frame, search.metric)
-        self.probes = probes.points.astype(np.float32)
-        self.table = probes.table(self.probes, bounds.product_error(search.features))
+    def __init__(self, ctx: Context, search: Search, shape: int, queries: Array) -> None:
+        self.ctx, self.search, self.shape = ctx, search, shape
+        self.frame = bounds.Frame.sampled(search.corpus, search.metric.name == "cosine")
+        asking = bounds.QueryPoints.of(queries, self.frame, search.metric)
+        self.queries = asking.points.astype(np.float32)
+        self.table = asking.table(self.queries, bounds.product_error(search.features))
 
-    def survivors(self, tile: Tile, limits: Array) -> Iterator[Pairs]:
-        for rows in tile.strips(*self.probes.shape):
+    def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
+        for rows in tile.strips(self.search.sizes, *self.queries.shape):
+            self.ctx.check()
             yield from self.sift(rows, limits)
 
     def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
         points, terms = self._stand_ins(rows)
-        line = bounds.line(self.shape, reaches(limits, self.search), *self.table)
-        per_residual, per_length, ceilings = np.array(line, np.float32)
+        test = bounds.coefficients(self.shape, reaches(limits, self.search), *self.table)
+        per_residual, per_length, ceilings = np.array(test, np.float32)
         curved = np.full_like(ceilings, self.shape != bounds.HALF_SPACE)
         floors = terms @ np.array([curved, -per_residual, -per_length])
-        floors -= points @ self.probes.T
-        return marked_pairs(~(floors > ceilings), rows)
+        floors -= points @ self.queries.T
+        return marked_pairs(~(floors > ceilings), rows, self.search.sizes.listed_pairs)
 
     def _stand_ins(self, rows: Array) -> tuple[Array, Array]:
-        corpus, features = self.search.corpus.host, self.search.features
+        corpus, features = self.search.corpus, self.search.features
         points = np.empty((len(rows), features), np.float32)
-        size = max(CHUNK_VALUES // features, 1)
+        size = max(self.search.sizes.chunk_values // features, 1)
         for start in range(0, len(rows), size):
-            chunk = corpus[rows[start : start + size]].astype(np.float64, copy=False)
+            chunk = corpus.read(rows[start : start + size]).astype(np.float64, copy=False)
             points[start : start + size] = self.frame.points(chunk)
         squares = bounds.squares(points)
         terms = np.array(bounds.row_terms(squares, 0.0), np.float32).T

@@ -15,6 +15,7 @@ from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.bounds import HALF_SPACE, WILD, Frame
+from tensorwire_server.ops.search.cpu.panels import Pairs, fetched
 from tensorwire_server.ops.search.cpu.rows_on_numba import (
     ROWS_AHEAD,
     WIDTH,
@@ -26,25 +27,26 @@ from tensorwire_server.ops.search.cpu.rows_on_numba import (
 )
 from tensorwire_server.ops.search.cpu.screens import on_numpy as screens_on_numpy
 from tensorwire_server.ops.search.cpu.screens.on_numpy import reaches
-from tensorwire_server.ops.search.cpu.sizes import BATCH_PAIRS, PANEL
-from tensorwire_server.ops.search.cpu.tiles import Pairs
+from tensorwire_server.ops.search.sizes import PANEL
 
 # The terms of `bounds`, and the size of a step of the compact screen's integers.
 BIAS, RESIDUAL, LENGTH, STEP = range(4)
 TERMS = 4
 _ALL_ROWS = (1 << PANEL) - 1
 
-_line, _row_terms = inline(bounds.line), inline(bounds.row_terms)
+_coefficients, _row_terms = inline(bounds.coefficients), inline(bounds.row_terms)
 
 
 class ProductScreen(screens_on_numpy.ProductScreen):
     """Converts a strip in one pass, and tests its products while they are still in the cache."""
 
     def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
-        points, squares = points_of(self.search.corpus.host, rows, self.frame)
-        tests = lines(self.shape, reaches(limits, self.search), self.table)
-        hits = _sift(self.probes @ points.T, squares, tests)
-        for queries, places in hit_pairs(hits, np.arange(len(hits))):
+        points, squares = points_of(*fetched(self.search.corpus, rows), self.frame)
+        tests = query_tests(self.shape, reaches(limits, self.search), self.table)
+        hits = _sift(self.queries @ points.T, squares, tests)
+        for queries, places in hit_pairs(
+            hits, np.arange(len(hits)), self.search.sizes.listed_pairs
+        ):
             yield Pairs(queries, rows[places])
 
 
@@ -105,11 +107,11 @@ def set_terms(terms: Array, row: int, point: float, stand_in: float, residual: f
 
 
 @jit
-def lines(shape: int, reach: Array, table: Array) -> Array:
+def query_tests(shape: int, reach: Array, table: Array) -> Array:
     """Each query's ``curved``, ``-per_residual``, ``-per_length`` and ``ceiling``."""
     tests = np.empty((reach.size, 4), np.float32)
     for i in range(reach.size):
-        per_residual, per_length, ceiling = _line(
+        per_residual, per_length, ceiling = _coefficients(
             shape, reach[i], table[0, i], table[1, i], table[2, i], table[3, i], table[4, i]
         )
         tests[i, 0], tests[i, 1] = shape != HALF_SPACE, -per_residual
@@ -150,9 +152,9 @@ def _sift(products: Array, squares: Array, tests: Array) -> Array:
     return hits
 
 
-def hit_pairs(hits: Array, panels: Array) -> Iterator[Pairs]:
+def hit_pairs(hits: Array, panels: Array, most: int) -> Iterator[Pairs]:
     """Lists the set bits of ``hits``, whose lines are those of ``panels``, row by row."""
-    done, size = 0, min(hits.size * PANEL, BATCH_PAIRS)
+    done, size = 0, min(hits.size * PANEL, most)
     while done < len(panels):
         queries, rows = np.empty(size, np.int64), np.empty(size, np.int64)
         done, count = _list(hits, panels, done, queries, rows)

@@ -10,9 +10,11 @@ from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import CallCancelledError, Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import direct, registry
-from tensorwire_server.ops.search.cpu import searches as on_numpy
-from tensorwire_server.ops.search.cpu import select_on_numba, sizes
-from tensorwire_server.ops.search.cpu.tiles import visiting_order
+from tensorwire_server.ops.search import sorting
+from tensorwire_server.ops.search.cpu import searches
+from tensorwire_server.ops.search.cpu.panels import visiting_order
+from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.sizes import Sizes
 from tests.ops.search.reference import (
     COSINE,
     EUCLIDEAN,
@@ -46,8 +48,10 @@ def run(backend, work, **options):
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 255, 256, 257, 1025, 5000])
 def test_the_visiting_order_has_each_eligible_row_once(rng, rows):
     keep = rng.random(rows) < 0.05
-    assert sorted(visiting_order(rows, None).rows()) == list(range(rows))
-    assert sorted(visiting_order(rows, keep).rows()) == list(np.flatnonzero(keep))
+    assert sorted(visiting_order(Filter(rows)).rows()) == list(range(rows))
+    assert sorted(visiting_order(Filter(rows, Operand.of(keep))).rows()) == list(
+        np.flatnonzero(keep)
+    )
 
 
 @pytest.mark.parametrize("metric", METRICS, ids=metric_id)
@@ -63,7 +67,7 @@ def test_an_answer_ignores_its_companions_and_is_a_prefix(cpu_ops, rng, metric):
             assert_same(part, [array[some, :k] for array in whole])
 
 
-@pytest.mark.parametrize("count", [1, 3, 4, 5, 511, 512, sizes.MAX_BLOCK * 2 + 1])
+@pytest.mark.parametrize("count", [1, 3, 4, 5, 511, 512, Sizes().block_queries * 2 + 1])
 def test_any_number_of_queries_on_any_number_of_threads(cpu_ops, rng, count):
     queries, corpus = normal(rng, count, 3), normal(rng, 300_000 // max(count, 4) + 1, 3)
     result = StoredCorpus(cpu_ops.backend).knn(queries, corpus, 3)
@@ -94,7 +98,7 @@ def test_rows_too_wide_for_any_screen(cpu_ops, rng):
     assert_nearest(StoredCorpus(cpu_ops.backend).knn(corpus, corpus, 2), corpus, corpus, 2)
 
 
-@pytest.mark.parametrize("k", [on_numpy.GUESS_FROM_K - 1, on_numpy.GUESS_FROM_K, 500])
+@pytest.mark.parametrize("k", [searches.GUESS_FROM_K - 1, searches.GUESS_FROM_K, 500])
 @pytest.mark.parametrize("kind", ["gaussian", "tied", "drifting", "not-finite"])
 def test_large_k(cpu_ops, rng, kind, k):
     corpus = HARD_DATA[kind](rng, (9000, 4)).astype(np.float32)
@@ -112,7 +116,7 @@ def test_a_guess_that_falls_short_is_made_good(cpu_ops, rng):
 
 
 def test_a_list_longer_than_a_step_of_sorting(cpu_ops, rng):
-    corpus = normal(rng, select_on_numba.SORTING_STEPS + 9, 1).round(2)
+    corpus = normal(rng, 5 * sorting.SORT_STEP + 9, 1).round(2)
     order = np.argsort(abs(corpus[:, 0]), kind="stable")
     expected = abs(corpus[order, 0]), order
     assert_same(cpu_ops.knn([0], corpus, len(corpus)), expected)

@@ -1,0 +1,166 @@
+"""The arguments that both searches take: their rules, and the `Search` that they come to."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.indices import check_integers, check_row_numbers, row_numbers
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart, Part
+from tensorwire_server.core.spec import Array, Shape
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.rules import check_shape
+from tensorwire_server.ops.search.corpus import Corpus
+from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sizes import Sizes
+from tensorwire_server.ops.search.sorting import MOVE_STEP
+
+
+@dataclass(frozen=True)
+class Arguments:
+    corpus: Operand
+    queries: Operand | None
+    metric: Metric
+    filter: Filter
+    groups: Operand | None = None
+    query_groups: Operand | None = None
+    candidates: Operand | None = None
+    lengths: Operand | None = None
+
+    @property
+    def batched(self) -> bool:
+        return self.corpus.ndim == 3
+
+    @property
+    def axes(self) -> Shape:
+        """The axes of the queries, less the features: none for a single vector."""
+        return (self.queries or self.corpus).shape[:-1]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.axes)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether queries may differ in how many rows are eligible."""
+        return bool(self.groups or self.candidates or self.lengths)
+
+    @property
+    def choices(self) -> int:
+        """The most rows that a query can have to choose from."""
+        listed = [self.filter.include.size] if self.filter.include else []
+        listed += self.candidates.shape[-1:] if self.candidates else []
+        return max(min([self.filter.rows - (self.queries is None), *listed]), 0)
+
+    @property
+    def scratch(self) -> int:
+        """For `search`: the filter, and the other row numbers as int64."""
+        numbers = (self.groups, self.query_groups, self.candidates, self.lengths)
+        return self.filter.scratch + sum(10 * each.size for each in numbers if each)
+
+    def check_shapes(self) -> None:
+        if self.batched:
+            self._check_batch()
+            return
+        rows, features = self.corpus.shape
+        queries = self.queries
+        if queries is not None and (queries.ndim > 2 or queries.shape[-1:] != (features,)):
+            raise InvalidArgumentError(
+                f"queries must have shape (Q, {features}) or ({features},) to match the corpus, "
+                f"got {queries.shape}"
+            )
+        if self.lengths is not None:
+            raise InvalidArgumentError(
+                f"lengths goes only with a corpus of shape (B, N, M), got {self.corpus.shape}"
+            )
+        self.filter.check_shapes()
+        if self.query_groups and not self.groups:
+            raise InvalidArgumentError("query_groups needs groups, which has one for each row")
+        if self.groups and queries and not self.query_groups:
+            raise InvalidArgumentError("groups needs query_groups, unless queries is None")
+        if self.query_groups and not queries:
+            raise InvalidArgumentError("a self-search takes only groups, and no query_groups")
+        for name, groups, shape in (
+            ("groups", self.groups, (rows,)),
+            ("query_groups", self.query_groups, self.axes),
+        ):
+            if groups is not None:
+                check_shape(name, groups, shape)
+                check_integers(name, groups)
+        if self.candidates is not None:
+            check_row_numbers("candidates", self.candidates)
+            if not self.candidates.ndim or self.candidates.shape[:-1] != self.axes:
+                wanted = f"({self.count}, C)" if self.axes else "(C,)"
+                raise InvalidArgumentError(
+                    f"candidates must have shape {wanted}, got {self.candidates.shape}"
+                )
+
+    def _check_batch(self) -> None:
+        batch, _, features = self.corpus.shape
+        queries = self.queries
+        if queries is not None and (queries.ndim != 3 or queries.shape[::2] != (batch, features)):
+            raise InvalidArgumentError(
+                f"queries must have shape ({batch}, Q, {features}) to match the corpus, "
+                f"got {queries.shape}"
+            )
+        if not self.filter.absent or self.groups or self.query_groups or self.candidates:
+            raise InvalidArgumentError(
+                f"a batch of corpora, of shape {self.corpus.shape}, takes no filter but lengths"
+            )
+        if self.lengths is not None:
+            check_shape("lengths", self.lengths, (batch,))
+            check_row_numbers("lengths", self.lengths)
+
+    def search(self, ctx: Context, sizes: Sizes) -> tuple[Corpus, Search]:
+        """Checks the values. The search has no ``k`` and no limits yet."""
+        corpus = Corpus(self.corpus.parts)
+        whole: Part = corpus if len(corpus.parts) > 1 else corpus.parts[0]
+        queries = whole if self.queries is None else self.queries.part
+        groups = self.groups.host.astype(np.int64, copy=False) if self.groups else None
+        return corpus, Search(
+            corpus=whole,
+            queries=queries if self.axes else HostPart(queries.read()[None]),
+            metric=self.metric,
+            filter=self.filter.evaluated(),
+            k=None,
+            first_query=0 if self.queries is None else None,
+            groups=groups,
+            query_groups=groups if self.queries is None else self._query_groups(),
+            candidates=self._candidates(ctx),
+            lengths=self._lengths() if self.batched else None,
+            sizes=sizes,
+        )
+
+    def _query_groups(self) -> Array | None:
+        if self.groups is None or self.query_groups is None:
+            return None
+        both = self.groups.host, self.query_groups.host
+        # As int64, a uint64 past its range would be taken for a negative number.
+        huge = any(each.dtype == np.uint64 and int(each.max(initial=0)) >> 63 for each in both)
+        if huge and any(each.min(initial=0) < 0 for each in both):
+            raise InvalidArgumentError("groups and query_groups must fit in one integer type")
+        return both[1].astype(np.int64, copy=False).reshape(-1)
+
+    def _candidates(self, ctx: Context) -> Array | None:
+        if self.candidates is None:
+            return None
+        width = self.candidates.shape[-1]
+        rows = row_numbers("candidates", self.candidates.host, self.filter.rows)
+        rows = rows.reshape(self.count, width)
+        for block in ctx.tiles(self.count if width > 1 else 0, MOVE_STEP // (2 * width + 1) + 1):
+            ordered = np.sort(rows[block], axis=1)
+            if (repeated := ordered[:, 1:][ordered[:, 1:] == ordered[:, :-1]]).size:
+                raise InvalidArgumentError(
+                    f"candidates must be distinct for each query, got {repeated[0]} twice"
+                )
+        return rows
+
+    def _lengths(self) -> Array:
+        batch, rows, _ = self.corpus.shape
+        if self.lengths is None:
+            return np.full(batch * bool(self.count), rows)
+        return row_numbers("lengths", self.lengths.host, rows + 1)

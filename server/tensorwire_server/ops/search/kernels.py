@@ -1,0 +1,55 @@
+"""The searches of one part. They run on the CPU, unless a GPU overrides them.
+
+Each gets at least one query and one row that passes the filter, and returns arrays of its back end.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.parts import DevicePart, HostPart, Part
+from tensorwire_server.ops.search.cpu import batches_on_numpy, searches
+from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.found import NO_ROW, Found
+from tensorwire_server.ops.search.request import Search
+
+
+@kernel(cuda=".cuda.searches")
+def nearest(ctx: Context, search: Search) -> Found:
+    """A (Q, k) table. Rows past a query's limit may be left out, and places stay empty."""
+    return searches.nearest(ctx, search)
+
+
+@kernel(cuda=".cuda.searches")
+def within(ctx: Context, search: Search) -> Found:
+    """All rows whose rounded distance is at most the query's limit, which is not rounded.
+
+    Their memory is claimed through ``ctx.reserve``, as they are found.
+    """
+    return searches.within(ctx, search)
+
+
+@kernel()
+def nearest_in_batch(ctx: Context, search: Search) -> Found:
+    """A (B, Q, k) table: `nearest` for each corpus of a batch. Some may have no rows."""
+    assert search.k is not None
+    assert search.lengths is not None
+    if (found := batches_on_numpy.all_at_once(ctx, search)) is not None:
+        return found
+    shape = (len(search.lengths), search.count, search.k)
+    found = Found(ctx.xp.empty(shape, search.dtype), ctx.xp.empty(shape, np.int64))
+    for number, rows in enumerate(search.lengths.tolist()):
+        corpus = _member(ctx, search.corpus, number, rows)
+        queries = _member(ctx, search.queries, number, search.count)
+        one = replace(search, corpus=corpus, queries=queries, filter=Filter(rows), lengths=None)
+        distances, indices = nearest(ctx, one)[:2] if rows else (np.nan, NO_ROW)
+        found.distances[number], found.indices[number] = distances, indices
+    return found
+
+
+def _member(ctx: Context, batch: Part, number: int, rows: int) -> Part:
+    if isinstance(batch, DevicePart):
+        return DevicePart(batch.array[number, :rows], ctx.backend)
+    return HostPart(batch.read(slice(number, number + 1))[0, :rows])
