@@ -1,14 +1,18 @@
-"""Imports every op's modules, so that a missing, unnamed or mismatched override raises."""
+"""Imports every module with kernels, so that a missing, unnamed or mismatched override raises."""
 
 import importlib
 import pkgutil
 
-from tensorwire_server import ops
+from tensorwire_server import ops, store
 from tensorwire_server.core.dispatch import Overridable
 from tensorwire_server.engine.selection import CANDIDATES
 
 if __name__ == "__main__":
-    for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+    for found in [
+        found
+        for layer in (ops, store)
+        for found in pkgutil.walk_packages(layer.__path__, f"{layer.__name__}.")
+    ]:
         for value in list(vars(importlib.import_module(found.name)).values()):
             for backend in value.modules if isinstance(value, Overridable) else ():
                 if backend not in CANDIDATES:

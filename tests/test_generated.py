@@ -53,7 +53,7 @@ def test_sync_methods_are_those_derived_from_the_async_ones():
 def test_each_op_has_an_rpc_a_plan_a_method_an_example_and_a_reference():
     from tensorwire import Client
 
-    others = {"run", "get_server_info"}
+    others = {"run", "pipeline", "get_server_info"}
     rpcs = {name for name, method in METHODS.items() if "Compute" in method.service} - others
     assert rpcs == set(OPS) == set(registry.planners()) == {op for op, _ in registry.examples()}
     reference = "".join(page.read_text() for page in (ROOT / "docs/ops").glob("*.md"))

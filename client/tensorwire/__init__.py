@@ -8,12 +8,14 @@ __version__ = "0.1.0"
 __all__ = [
     "TLS",
     "AsyncClient",
+    "AsyncPipeline",
     "ClassCode",
     "Classes",
     "Client",
     "CosSim",
     "CustomCode",
     "DeadlineExceededError",
+    "Deferred",
     "FailedPreconditionError",
     "Grads",
     "HSigmoidGrads",
@@ -23,6 +25,7 @@ __all__ = [
     "Neighbors",
     "NotFoundError",
     "Paths",
+    "Pipeline",
     "Quantized",
     "Reason",
     "ResourceExhaustedError",
@@ -34,6 +37,7 @@ __all__ = [
     "Top",
     "UnauthenticatedError",
     "UnavailableError",
+    "Value",
     "huffman_paths",
     "local",
 ]
@@ -58,6 +62,7 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from tensorwire.huffman import huffman_paths
+    from tensorwire.pipeline import AsyncPipeline, Pipeline
     from tensorwire.private_server import local
     from tensorwire.results import (
         Classes,
@@ -72,11 +77,12 @@ if TYPE_CHECKING:
         StoredTensor,
         Top,
     )
+    from tensorwire.values import Deferred, Value
 else:
     # Searched in this order, in which those that need gRPC come last.
     _MODULES = (
-        *("errors", "results", "codes", "huffman", "private_server"),
-        *("channels", "client", "async_client"),
+        *("errors", "results", "codes", "huffman", "values", "private_server"),
+        *("channels", "client", "async_client", "pipeline"),
     )
 
     def __getattr__(name):

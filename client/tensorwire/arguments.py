@@ -61,6 +61,10 @@ def weak_if_number(value: TensorLike) -> TensorLike:
     return np.asarray(value).view(Number) if plain else value
 
 
+def stored_name(name: str | StoredTensor) -> str:
+    return name.name if isinstance(name, StoredTensor) else name
+
+
 def resolve(op: str, fields: Fields) -> dict[str, Any]:
     """Replaces each `Input`, at any depth, by an array or a `Stored`, and drops what is None."""
     resolved = {}

@@ -11,45 +11,49 @@ DType: TypeAlias = np.dtype[Any]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Indices: TypeAlias = NDArray[np.int64]
 
-if TYPE_CHECKING:  # Python's own TypeVar has defaults only from 3.13 on.
-    from typing_extensions import TypeVar
+# The types of a result's fields: arrays, or in a pipeline each a `Value`.
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # Python's own has no default before 3.13.
 
-    Codes = TypeVar("Codes", covariant=True, default=NDArray[np.signedinteger[Any]])
-    MaxAbs = TypeVar("MaxAbs", covariant=True, default=NDArray[np.float32])
+    F = TypeVar("F", default=Floats, covariant=True)
+    N = TypeVar("N", default=Indices, covariant=True)
+    A = TypeVar("A", default=Array, covariant=True)
+    Codes = TypeVar("Codes", default=NDArray[np.signedinteger[Any]], covariant=True)
+    MaxAbs = TypeVar("MaxAbs", default=NDArray[np.float32], covariant=True)
 else:
     from typing import TypeVar
 
-    Codes, MaxAbs = TypeVar("Codes", covariant=True), TypeVar("MaxAbs", covariant=True)
+    F, N, A, Codes, MaxAbs = map(TypeVar, ("F", "N", "A", "Codes", "MaxAbs"))
 
 
-class CosSim(NamedTuple):
+class CosSim(NamedTuple, Generic[F]):
     """Cosine similarities, and the floored norms that they were divided by."""
 
-    similarity: Floats
-    x_norm: Floats
-    y_norm: Floats
+    similarity: F
+    x_norm: F
+    y_norm: F
 
 
-class Grads(NamedTuple):
+class Grads(NamedTuple, Generic[F]):
     """The gradients of two inputs. The one that ``wrt=`` left out is None."""
 
-    dx: Floats | None = None
-    dy: Floats | None = None
+    dx: F | None = None
+    dy: F | None = None
 
 
-class Neighbors(NamedTuple):
+class Neighbors(NamedTuple, Generic[F, N]):
     """For each query its nearest rows: nearest first, ties by lower index, NaN last."""
 
-    distances: Floats
-    indices: Indices
+    distances: F
+    indices: N
 
 
-class Matches(NamedTuple):
+class Matches(NamedTuple, Generic[F, N]):
     """Rows within a radius. Query ``i`` owns ``offsets[i]:offsets[i + 1]`` of the other two."""
 
-    distances: Floats
-    indices: Indices
-    offsets: Indices
+    distances: F
+    indices: N
+    offsets: N
 
 
 class Quantized(NamedTuple, Generic[Codes, MaxAbs]):
@@ -62,39 +66,39 @@ class Quantized(NamedTuple, Generic[Codes, MaxAbs]):
     max_abs: MaxAbs
 
 
-class Top(NamedTuple):
+class Top(NamedTuple, Generic[A, N]):
     """The best values along an axis and their places: sorted, ties by lower index, NaN last."""
 
-    values: Array
-    indices: Indices
+    values: A
+    indices: N
 
 
-class SparseRows(NamedTuple):
+class SparseRows(NamedTuple, Generic[F, N]):
     """The non-zero rows of a matrix: their numbers, sorted and distinct, and their values."""
 
-    rows: Indices
-    values: Floats
+    rows: N
+    values: F
 
 
-class Classes(NamedTuple):
+class Classes(NamedTuple, Generic[F, N]):
     """For each sample its likeliest classes, likeliest first, ties by lower label."""
 
-    log_probs: Floats
-    labels: Indices
+    log_probs: F
+    labels: N
 
 
 @dataclass(frozen=True)
-class HSigmoidGrads:
+class HSigmoidGrads(Generic[F, N]):
     """A hierarchical-sigmoid loss and its gradients.
 
     When they are sparse, ``rows`` lists the nodes that ``dweight`` and ``dbias`` hold.
     """
 
-    loss: Floats
-    dx: Floats
-    dweight: Floats
-    dbias: Floats | None = None
-    rows: Indices | None = None
+    loss: F
+    dx: F
+    dweight: F
+    dbias: F | None = None
+    rows: N | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 
+from tensorwire.steps import Steps
 from tensorwire.v1 import tensor_pb2
 from tensorwire.wire import tensors
 from tensorwire.wire.requests import Request
@@ -14,6 +15,7 @@ from tensorwire.wire.schema import METHODS, OPS
 from tensorwire_server.ops import registry
 
 STORED = {"table": np.arange(12, dtype=np.float32).reshape(4, 3), "rows": np.array([1, 0])}
+THROUGH_RUN = [*OPS, "pipeline"]
 # Field 1000, which no message has.
 UNKNOWN_FIELD = b"\xc0\x3e\x01"
 
@@ -47,6 +49,7 @@ def valid_requests():
         ("add_to_rows", rows),
         ("get", {"name": "table", "indices": rows["indices"]}),
         ("delete", {"name": "new"}),
+        ("pipeline", _pipeline()),
         ("stat", {"name": "table"}),
         ("list_tensors", {}),
         ("get_server_info", {}),
@@ -57,6 +60,16 @@ def valid_requests():
         kind = type(kind().header) if is_streamed(name) else kind
         requests.setdefault(name, []).append(kind.FromString(Request(name, kind, fields).header))
     return requests
+
+
+def _pipeline():
+    p = Steps()
+    found = p.knn(STORED["table"], "table", 2, exclude="rows")
+    rows = p.take("table", found.indices)
+    p.add_to_rows("table", STORED["rows"], p.reduce(rows * 0, "sum", axis=0))
+    near = p.radius_search(p.get("table", indices=STORED["rows"]), STORED["table"], 9.0)
+    stored = p.put("new", p.reshape(near.distances, (-1, 1)))
+    return p._request([found, stored, p.stat("rows"), p.append("new", [[1]]), p.delete("new")])
 
 
 def _is_small(value):
@@ -72,7 +85,8 @@ def is_streamed(name):
 def parts(message):
     """``message`` and all the messages in it."""
     nested = (value for field, value in message.ListFields() if field.message_type)
-    return [message, *(part for value in nested for part in parts(value))]
+    items = (item for value in nested for item in (value if hasattr(value, "add") else [value]))
+    return [message, *(part for item in items for part in parts(item))]
 
 
 def tensors_in(message):
@@ -100,6 +114,10 @@ def _any_field(rng, message):
     if isinstance(value, tensor_pb2.Operand) and rng.random() < 0.6:
         value.tensor.shape.extend(rng.integers(0, 4, rng.integers(3)))
         _retype(rng, [value.tensor])
+    elif hasattr(value, "add"):
+        for _ in range(pick(rng, (1, 2, 300))):
+            value.add()
+        _any_field(rng, value[0])
     elif field.message_type:
         value.SetInParent()
         _any_field(rng, value)
@@ -151,8 +169,8 @@ def _reshape(rng, found):
 
 def as_stream(rng, name, request):
     """The RPC that streams ``request``, and its messages, with chunks cut and mixed at random."""
-    method = METHODS["run" if name in OPS else name]
-    first = method.request(**{name if name in OPS else "header": request})
+    method = METHODS["run" if name in THROUGH_RUN else name]
+    first = method.request(**{name if name in THROUGH_RUN else "header": request})
     queues = []
     for stream_id, tensor in enumerate(tensors_in(first), 7):
         if data := tensor.data:

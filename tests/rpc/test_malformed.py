@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from tensorwire.wire.replies import Reply
-from tensorwire.wire.schema import METHODS, OPS
+from tensorwire.wire.schema import METHODS
 from tests.rpc import malformed
-from tests.rpc.malformed import STORED, as_stream, is_streamed, pick, valid_requests
+from tests.rpc.malformed import STORED, THROUGH_RUN, as_stream, is_streamed, pick, valid_requests
 from tests.support.service import PATIENCE, Watched, verdict
 
 NAMES = [name for name in METHODS if name != "run"]
@@ -43,7 +43,7 @@ def send_bent(server, client, name, rounds, seed=0):
         for _ in range(pick(rng, (0, 1, 1, 1, 1, 2, 2, 3))):
             malformed.bend(rng, request)
         method, messages = METHODS[name], [request.SerializeToString()]
-        if is_streamed(name) or (name in OPS and rng.random() < 0.1):
+        if is_streamed(name) or (name in THROUGH_RUN and rng.random() < 0.1):
             method, messages = as_stream(rng, name, request)
         if rng.random() < 0.05:
             at = rng.integers(min(len(messages[0]), 40) + 1)
@@ -74,7 +74,9 @@ def tensors_of(method, messages):
     return {name: (array.shape, array.tobytes()) for name, array in reply.tensors.items()}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name in OPS or is_streamed(name)])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name in THROUGH_RUN or is_streamed(name)]
+)
 def test_broken_streams_are_refused_and_change_nothing(server, client, name):
     rng = prepare(name, client)
     request, before = pick(rng, valid_requests()[name]), client.list_tensors()
@@ -85,7 +87,7 @@ def test_broken_streams_are_refused_and_change_nothing(server, client, name):
 
     streamed = send(server, method, messages)
     assert isinstance(streamed, list)
-    if name in OPS:
+    if name in THROUGH_RUN:
         unary = send(server, METHODS[name], [request.SerializeToString()])
         assert tensors_of(method, streamed) == tensors_of(METHODS[name], unary)
 

@@ -240,3 +240,16 @@ def test_a_version_is_never_used_again(client):
         versions.append(client.set_rows("t", [0], TABLE[:1]).version)
         client.delete("t")
     assert len(set(versions)) == 8
+
+
+def test_indices_have_any_shape_and_values_broadcast(client):
+    client.put("t", TABLE)
+    indices, expected = np.array([[3, 0], [3, 3]]), TABLE.copy()
+    assert_same(client.get("t", indices=indices), TABLE[indices])
+    assert_same(client.get("t", indices=2), TABLE[2])
+    for values in (2.0, [1, 2, 3], [[1], [2]], np.arange(6).reshape(2, 1, 3)):
+        client.add_to_rows("t", indices, values, scale=2)
+        np.add.at(expected, indices, 2 * np.float32(values))
+        assert_same(client.get("t"), expected)
+    client.set_rows("t", indices, [[[5]], [[6]]])
+    assert_same(client.get("t"), np.float32([[5] * 3, *TABLE[1:3], [6] * 3]))

@@ -2,7 +2,7 @@
 
 ``RIG_CUDA`` picks the cuda back end. Files in the folder ``RIG_FOLDER`` steer the numpy one:
 ``hold`` pauses every pass, ``hold-N`` the Nth, and ``broken`` and ``faulty`` make them fail. It
-adds a byte to ``passes`` for each.
+adds a byte to ``passes`` for each. The emulated GPU lists its downloads' bytes in ``downloads``.
 """
 
 import os
@@ -43,7 +43,16 @@ def cuda(threads):
         return Wrong("numpy", threads)
     from tests.backends.cuda.backends import cuda_backend
 
-    return cuda_backend("emulated")
+    backend = cuda_backend("emulated")
+    to_host = backend.to_host
+
+    def counted(array):
+        with (Path(os.environ["RIG_FOLDER"]) / "downloads").open("a") as downloads:
+            print(array.nbytes, file=downloads)
+        return to_host(array)
+
+    backend.to_host = counted
+    return backend
 
 
 if __name__ == "__main__":

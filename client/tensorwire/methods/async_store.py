@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from tensorwire.arguments import Input, TensorLike, resolve
+from tensorwire.arguments import Input, TensorLike, resolve, stored_name
 from tensorwire.methods.async_calls import AsyncCalls
+from tensorwire.methods.async_pipeline import AsyncPipeline
 from tensorwire.results import Array, StoredTensor
 from tensorwire.wire.replies import stored_tensor
 from tensorwire.wire.requests import Progress, Request, check_progress
@@ -16,6 +17,10 @@ class AsyncStore(AsyncCalls):
     A write is atomic and is never retried. With ``if_version`` it happens only while that is the
     tensor's version, where ``""`` stands for no tensor, and so is safe to repeat.
     """
+
+    def pipeline(self) -> AsyncPipeline:
+        """An empty pipeline: several ops and writes, run as one call."""
+        return AsyncPipeline(self)
 
     async def put(
         self,
@@ -119,14 +124,16 @@ class AsyncStore(AsyncCalls):
         ``progress`` is called with the bytes received and the bytes in all.
         """
         check_progress("get", progress)
-        fields = resolve("get", {"name": _name(name), "indices": Input(indices)})
+        fields = resolve("get", {"name": stored_name(name), "indices": Input(indices)})
         request = Request("get", METHODS["get"].request, {"header": fields}, stream_large=True)
         reply = await self._read(METHODS["get"], request, self._attempts("get", timeout), progress)
         return reply.tensors["tensor"]
 
     async def stat(self, name: str | StoredTensor, *, timeout: float | None = None) -> StoredTensor:
         """A stored tensor's description, or the error that any use of its name would give."""
-        request = Request("stat", METHODS["stat"].request, resolve("stat", {"name": _name(name)}))
+        request = Request(
+            "stat", METHODS["stat"].request, resolve("stat", {"name": stored_name(name)})
+        )
         reply = await self._read(METHODS["stat"], request, self._attempts("stat", timeout))
         return stored_tensor(reply.messages[0].stored)
 
@@ -145,10 +152,9 @@ class AsyncStore(AsyncCalls):
         timeout: float | None = None,
     ) -> None:
         """Removes a tensor. A missing name is fine."""
-        fields = resolve("delete", {"name": _name(name), "if_version": if_version})
-        await self._write(
-            METHODS["delete"], Request("delete", METHODS["delete"].request, fields), timeout
-        )
+        fields = resolve("delete", {"name": stored_name(name), "if_version": if_version})
+        request = Request("delete", METHODS["delete"].request, fields)
+        await self._write(METHODS["delete"], request, self._attempts("delete", timeout))
 
     async def _upload(
         self,
@@ -159,13 +165,9 @@ class AsyncStore(AsyncCalls):
         /,
         **fields: Any,
     ) -> StoredTensor:
-        header = resolve(op, {"name": _name(name), **fields})
+        header = resolve(op, {"name": stored_name(name), **fields})
         request = Request(
             op, METHODS[op].request, {"header": header}, stream_large=True, progress=progress
         )
-        reply = await self._write(METHODS[op], request, timeout)
+        reply = await self._write(METHODS[op], request, self._attempts(op, timeout))
         return stored_tensor(reply.messages[0].stored)
-
-
-def _name(name: str | StoredTensor) -> str:
-    return name.name if isinstance(name, StoredTensor) else name

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from tensorwire.arguments import resolve
+from tensorwire.arguments import Fields, resolve
 from tensorwire.channels import addresses, authorization
 from tensorwire.errors import (
     DeadlineExceededError,
@@ -27,6 +27,7 @@ from tensorwire.wire.tensors import INLINE_BYTES
 
 # The size of their results is known only once they have run, and that should not happen twice.
 _ALWAYS_STREAMED = {"radius_search"}
+_WRITES = {"put", "append", "set_rows", "add_to_rows", "delete"}
 
 
 class SyncCalls(SyncOps):
@@ -64,19 +65,23 @@ class SyncCalls(SyncOps):
         )
 
     def _compute(self, op: str, timeout: float | None, /, **fields: Any) -> dict[str, Array]:
-        fields = resolve(op, fields)
-        attempts = self._attempts(op, timeout)
-        if tensor_bytes(fields) <= INLINE_BYTES and op not in _ALWAYS_STREAMED:
-            request = Request(op, METHODS[op].request, fields)
+        return (self._call(op, resolve(op, fields), timeout, [op])).tensors
+
+    def _call(
+        self, name: str, fields: Fields, timeout: float | None, steps: Sequence[str]
+    ) -> Reply:
+        """An op or a pipeline: through its own RPC if it is small, and otherwise through Run."""
+        attempts = self._attempts(name, timeout)
+        send = self._read if _WRITES.isdisjoint(steps) else self._write
+        if tensor_bytes(fields) <= INLINE_BYTES and _ALWAYS_STREAMED.isdisjoint(steps):
+            method = METHODS[name]
             try:
-                reply = self._read(METHODS[op], request, attempts)
-                return reply.tensors
+                return send(method, Request(name, method.request, fields), attempts)
             except ResourceExhaustedError as error:
                 if error.reason not in (Reason.RESULT_TOO_LARGE, Reason.REQUEST_TOO_LARGE):
                     raise
-        request = Request(op, METHODS["run"].request, {op: fields}, stream_large=True)
-        reply = self._read(METHODS["run"], request, attempts)
-        return reply.tensors
+        request = Request(name, METHODS["run"].request, {name: fields}, stream_large=True)
+        return send(METHODS["run"], request, attempts)
 
     def _attempts(self, op: str, timeout: float | None) -> Attempts:
         return Attempts(op, self._timeout if timeout is None else timeout, len(self._addresses))
@@ -101,9 +106,8 @@ class SyncCalls(SyncOps):
             self._sleep(pause)
             turn += 1
 
-    def _write(self, method: Method, request: Request, timeout: float | None) -> Reply:
+    def _write(self, method: Method, request: Request, attempts: Attempts) -> Reply:
         """Makes a call that changes the store: once, and on the first address."""
-        attempts = self._attempts(request.op, timeout)
         if 0 in self._lost:
             # The channel may still be backing off from a server that has since returned.
             probe = METHODS["get_server_info"]

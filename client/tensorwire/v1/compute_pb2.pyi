@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import tensorwire.v1.store_pb2
 import tensorwire.v1.tensor_pb2
 import typing
 
@@ -236,6 +237,7 @@ class RunRequest(google.protobuf.message.Message):
     COMBINE_FIELD_NUMBER: builtins.int
     RESHAPE_FIELD_NUMBER: builtins.int
     CAST_FIELD_NUMBER: builtins.int
+    PIPELINE_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -364,6 +366,10 @@ class RunRequest(google.protobuf.message.Message):
     def cast(self) -> global___CastRequest:
         """Starts Cast."""
 
+    @property
+    def pipeline(self) -> global___PipelineRequest:
+        """Starts Pipeline."""
+
     def __init__(
         self,
         *,
@@ -399,10 +405,11 @@ class RunRequest(google.protobuf.message.Message):
         combine: global___CombineRequest | None = ...,
         reshape: global___ReshapeRequest | None = ...,
         cast: global___CastRequest | None = ...,
+        pipeline: global___PipelineRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline"] | None: ...
 
 global___RunRequest = RunRequest
 
@@ -444,6 +451,7 @@ class RunResponse(google.protobuf.message.Message):
     COMBINE_FIELD_NUMBER: builtins.int
     RESHAPE_FIELD_NUMBER: builtins.int
     CAST_FIELD_NUMBER: builtins.int
+    PIPELINE_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -572,6 +580,10 @@ class RunResponse(google.protobuf.message.Message):
     def cast(self) -> global___CastResponse:
         """Answers Cast."""
 
+    @property
+    def pipeline(self) -> global___PipelineResponse:
+        """Answers Pipeline."""
+
     def __init__(
         self,
         *,
@@ -607,12 +619,169 @@ class RunResponse(google.protobuf.message.Message):
         combine: global___CombineResponse | None = ...,
         reshape: global___ReshapeResponse | None = ...,
         cast: global___CastResponse | None = ...,
+        pipeline: global___PipelineResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline"] | None: ...
 
 global___RunResponse = RunResponse
+
+@typing.final
+class PipelineRequest(google.protobuf.message.Message):
+    """The request of Pipeline."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`. Steps leave theirs unset."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorwire.v1.tensor_pb2.Tensor]:
+        """Tensors that steps take by their place here, so that each is sent once. At most 4,096."""
+
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
+        """What to run, in order. At most 256."""
+
+    @property
+    def wanted(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorwire.v1.tensor_pb2.StepOutput]:
+        """What to send back. An empty name stands for all of a step's outputs. At most 4,096."""
+
+    def __init__(
+        self,
+        *,
+        inputs: collections.abc.Iterable[tensorwire.v1.tensor_pb2.Tensor] | None = ...,
+        steps: collections.abc.Iterable[global___Step] | None = ...,
+        wanted: collections.abc.Iterable[tensorwire.v1.tensor_pb2.StepOutput] | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "reply_as_values", b"reply_as_values", "steps", b"steps", "wanted", b"wanted"]) -> None: ...
+
+global___PipelineRequest = PipelineRequest
+
+@typing.final
+class Step(google.protobuf.message.Message):
+    """One step of a pipeline. Get gives the output "tensor", and Delete none. The other writes and Stat
+    give "stored", which may be wanted but is no operand.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OP_FIELD_NUMBER: builtins.int
+    PUT_FIELD_NUMBER: builtins.int
+    APPEND_FIELD_NUMBER: builtins.int
+    SET_ROWS_FIELD_NUMBER: builtins.int
+    ADD_TO_ROWS_FIELD_NUMBER: builtins.int
+    DELETE_FIELD_NUMBER: builtins.int
+    GET_FIELD_NUMBER: builtins.int
+    STAT_FIELD_NUMBER: builtins.int
+    @property
+    def op(self) -> global___RunRequest:
+        """Any op, as in the first message of Run."""
+
+    @property
+    def put(self) -> tensorwire.v1.store_pb2.PutHeader:
+        """Stores a tensor."""
+
+    @property
+    def append(self) -> tensorwire.v1.store_pb2.AppendHeader:
+        """Adds rows."""
+
+    @property
+    def set_rows(self) -> tensorwire.v1.store_pb2.SetRowsHeader:
+        """Overwrites rows."""
+
+    @property
+    def add_to_rows(self) -> tensorwire.v1.store_pb2.AddToRowsHeader:
+        """Adds to rows."""
+
+    @property
+    def delete(self) -> tensorwire.v1.store_pb2.DeleteRequest:
+        """Removes a tensor."""
+
+    @property
+    def get(self) -> tensorwire.v1.store_pb2.GetHeader:
+        """Reads a tensor, or some of its rows."""
+
+    @property
+    def stat(self) -> tensorwire.v1.store_pb2.StatRequest:
+        """Describes a tensor."""
+
+    def __init__(
+        self,
+        *,
+        op: global___RunRequest | None = ...,
+        put: tensorwire.v1.store_pb2.PutHeader | None = ...,
+        append: tensorwire.v1.store_pb2.AppendHeader | None = ...,
+        set_rows: tensorwire.v1.store_pb2.SetRowsHeader | None = ...,
+        add_to_rows: tensorwire.v1.store_pb2.AddToRowsHeader | None = ...,
+        delete: tensorwire.v1.store_pb2.DeleteRequest | None = ...,
+        get: tensorwire.v1.store_pb2.GetHeader | None = ...,
+        stat: tensorwire.v1.store_pb2.StatRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["add_to_rows", b"add_to_rows", "append", b"append", "delete", b"delete", "get", b"get", "kind", b"kind", "op", b"op", "put", b"put", "set_rows", b"set_rows", "stat", b"stat"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_to_rows", b"add_to_rows", "append", b"append", "delete", b"delete", "get", b"get", "kind", b"kind", "op", b"op", "put", b"put", "set_rows", b"set_rows", "stat", b"stat"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["op", "put", "append", "set_rows", "add_to_rows", "delete", "get", "stat"] | None: ...
+
+global___Step = Step
+
+@typing.final
+class PipelineResponse(google.protobuf.message.Message):
+    """The response of Pipeline."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepResult]:
+        """Each output that was wanted, once, in the order of the steps."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___StepResult] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
+
+global___PipelineResponse = PipelineResponse
+
+@typing.final
+class StepResult(google.protobuf.message.Message):
+    """One output of a pipeline."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: builtins.int
+    TENSOR_FIELD_NUMBER: builtins.int
+    STORED_FIELD_NUMBER: builtins.int
+    @property
+    def output(self) -> tensorwire.v1.tensor_pb2.StepOutput:
+        """Which it is."""
+
+    @property
+    def tensor(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """The output of an op or of Get."""
+
+    @property
+    def stored(self) -> tensorwire.v1.store_pb2.StoredTensor:
+        """The tensor after a write, or as Stat found it."""
+
+    def __init__(
+        self,
+        *,
+        output: tensorwire.v1.tensor_pb2.StepOutput | None = ...,
+        tensor: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        stored: tensorwire.v1.store_pb2.StoredTensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["output", b"output", "stored", b"stored", "tensor", b"tensor", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["output", b"output", "stored", b"stored", "tensor", b"tensor", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["tensor", "stored"] | None: ...
+
+global___StepResult = StepResult
 
 @typing.final
 class Code(google.protobuf.message.Message):

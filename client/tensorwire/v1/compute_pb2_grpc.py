@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ComputeServiceStub(object):
-    """Tensor ops. None changes the server, so any call may be retried.
+    """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
     or more, and then float64. Operands are required unless marked optional. A request that has a
@@ -53,6 +53,11 @@ class ComputeServiceStub(object):
                 '/tensorwire.v1.ComputeService/Run',
                 request_serializer=tensorwire_dot_v1_dot_compute__pb2.RunRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_compute__pb2.RunResponse.FromString,
+                _registered_method=True)
+        self.Pipeline = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Pipeline',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.PipelineRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.PipelineResponse.FromString,
                 _registered_method=True)
         self.CosSim = channel.unary_unary(
                 '/tensorwire.v1.ComputeService/CosSim',
@@ -212,7 +217,7 @@ class ComputeServiceStub(object):
 
 
 class ComputeServiceServicer(object):
-    """Tensor ops. None changes the server, so any call may be retried.
+    """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
     or more, and then float64. Operands are required unless marked optional. A request that has a
@@ -235,6 +240,15 @@ class ComputeServiceServicer(object):
         """Runs any op on tensors of any size. Each way, the first message holds the op's own request or
         response, and chunks follow for each tensor in it that has a `stream_id`. The server sends its
         headers once it has reserved memory for the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pipeline(self, request, context):
+        """Runs ops, reads and writes as one call, and keeps what passes between them on the server.
+        Every read sees the store as it was before the writes, which commit together at the end or not
+        at all. After RESULT_TOO_LARGE nothing was written, so the call may be repeated through Run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -474,6 +488,11 @@ def add_ComputeServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorwire_dot_v1_dot_compute__pb2.RunRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_compute__pb2.RunResponse.SerializeToString,
             ),
+            'Pipeline': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pipeline,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.PipelineRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.PipelineResponse.SerializeToString,
+            ),
             'CosSim': grpc.unary_unary_rpc_method_handler(
                     servicer.CosSim,
                     request_deserializer=tensorwire_dot_v1_dot_compute__pb2.CosSimRequest.FromString,
@@ -638,7 +657,7 @@ def add_ComputeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ComputeService(object):
-    """Tensor ops. None changes the server, so any call may be retried.
+    """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
     or more, and then float64. Operands are required unless marked optional. A request that has a
@@ -694,6 +713,33 @@ class ComputeService(object):
             '/tensorwire.v1.ComputeService/Run',
             tensorwire_dot_v1_dot_compute__pb2.RunRequest.SerializeToString,
             tensorwire_dot_v1_dot_compute__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pipeline(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Pipeline',
+            tensorwire_dot_v1_dot_compute__pb2.PipelineRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.PipelineResponse.FromString,
             options,
             channel_credentials,
             insecure,

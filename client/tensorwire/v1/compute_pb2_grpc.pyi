@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ComputeServiceStub:
-    """Tensor ops. None changes the server, so any call may be retried.
+    """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
     or more, and then float64. Operands are required unless marked optional. A request that has a
@@ -44,6 +44,15 @@ class ComputeServiceStub:
     """Runs any op on tensors of any size. Each way, the first message holds the op's own request or
     response, and chunks follow for each tensor in it that has a `stream_id`. The server sends its
     headers once it has reserved memory for the call.
+    """
+
+    Pipeline: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.PipelineRequest,
+        tensorwire.v1.compute_pb2.PipelineResponse,
+    ]
+    """Runs ops, reads and writes as one call, and keeps what passes between them on the server.
+    Every read sees the store as it was before the writes, which commit together at the end or not
+    at all. After RESULT_TOO_LARGE nothing was written, so the call may be repeated through Run.
     """
 
     CosSim: grpc.UnaryUnaryMultiCallable[
@@ -241,7 +250,7 @@ class ComputeServiceStub:
     """The same values in another type. Floats may round but not overflow, and integers must be exact."""
 
 class ComputeServiceAsyncStub:
-    """Tensor ops. None changes the server, so any call may be retried.
+    """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
     or more, and then float64. Operands are required unless marked optional. A request that has a
@@ -266,6 +275,15 @@ class ComputeServiceAsyncStub:
     """Runs any op on tensors of any size. Each way, the first message holds the op's own request or
     response, and chunks follow for each tensor in it that has a `stream_id`. The server sends its
     headers once it has reserved memory for the call.
+    """
+
+    Pipeline: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.PipelineRequest,
+        tensorwire.v1.compute_pb2.PipelineResponse,
+    ]
+    """Runs ops, reads and writes as one call, and keeps what passes between them on the server.
+    Every read sees the store as it was before the writes, which commit together at the end or not
+    at all. After RESULT_TOO_LARGE nothing was written, so the call may be repeated through Run.
     """
 
     CosSim: grpc.aio.UnaryUnaryMultiCallable[
@@ -463,7 +481,7 @@ class ComputeServiceAsyncStub:
     """The same values in another type. Floats may round but not overflow, and integers must be exact."""
 
 class ComputeServiceServicer(metaclass=abc.ABCMeta):
-    """Tensor ops. None changes the server, so any call may be retried.
+    """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
     or more, and then float64. Operands are required unless marked optional. A request that has a
@@ -492,6 +510,17 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
         """Runs any op on tensors of any size. Each way, the first message holds the op's own request or
         response, and chunks follow for each tensor in it that has a `stream_id`. The server sends its
         headers once it has reserved memory for the call.
+        """
+
+    @abc.abstractmethod
+    def Pipeline(
+        self,
+        request: tensorwire.v1.compute_pb2.PipelineRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.PipelineResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.PipelineResponse]]:
+        """Runs ops, reads and writes as one call, and keeps what passes between them on the server.
+        Every read sees the store as it was before the writes, which commit together at the end or not
+        at all. After RESULT_TOO_LARGE nothing was written, so the call may be repeated through Run.
         """
 
     @abc.abstractmethod

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atensorwire/v1/tensor.proto\x12\rtensorwire.v1\"~\n\x06Tensor\x12&\n\x05\x64type\x18\x01 \x01(\x0e\x32\x17.tensorwire.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x03(\x01\x12\x11\n\tstream_id\x18\x05 \x01(\r\x12\x0c\n\x04weak\x18\x06 \x01(\x08\"N\n\x07Operand\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.tensorwire.v1.TensorH\x00\x12\x10\n\x06stored\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"(\n\x05\x43hunk\x12\x11\n\tstream_id\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xa8\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x01\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x02\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x06\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x07\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\t\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x0b\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x0c\x42M\n\x10io.tensorwire.v1B\x0bTensorProtoP\x01Z\x1atensorwire/v1;tensorwirev1\xaa\x02\rTensorwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atensorwire/v1/tensor.proto\x12\rtensorwire.v1\"~\n\x06Tensor\x12&\n\x05\x64type\x18\x01 \x01(\x0e\x32\x17.tensorwire.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x03(\x01\x12\x11\n\tstream_id\x18\x05 \x01(\r\x12\x0c\n\x04weak\x18\x06 \x01(\x08\"\x8c\x01\n\x07Operand\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.tensorwire.v1.TensorH\x00\x12\x10\n\x06stored\x18\x02 \x01(\tH\x00\x12\x0f\n\x05input\x18\x03 \x01(\rH\x00\x12+\n\x06output\x18\x04 \x01(\x0b\x32\x19.tensorwire.v1.StepOutputH\x00\x42\x08\n\x06source\"(\n\nStepOutput\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\"(\n\x05\x43hunk\x12\x11\n\tstream_id\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xa8\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x01\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x02\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x06\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x07\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\t\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x0b\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x0c\x42M\n\x10io.tensorwire.v1B\x0bTensorProtoP\x01Z\x1atensorwire/v1;tensorwirev1\xaa\x02\rTensorwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,12 +32,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorwire.v1.tensor_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.tensorwire.v1B\013TensorProtoP\001Z\032tensorwire/v1;tensorwirev1\252\002\rTensorwire.V1'
-  _globals['_DATATYPE']._serialized_start=296
-  _globals['_DATATYPE']._serialized_end=592
+  _globals['_DATATYPE']._serialized_start=401
+  _globals['_DATATYPE']._serialized_end=697
   _globals['_TENSOR']._serialized_start=45
   _globals['_TENSOR']._serialized_end=171
-  _globals['_OPERAND']._serialized_start=173
-  _globals['_OPERAND']._serialized_end=251
-  _globals['_CHUNK']._serialized_start=253
-  _globals['_CHUNK']._serialized_end=293
+  _globals['_OPERAND']._serialized_start=174
+  _globals['_OPERAND']._serialized_end=314
+  _globals['_STEPOUTPUT']._serialized_start=316
+  _globals['_STEPOUTPUT']._serialized_end=356
+  _globals['_CHUNK']._serialized_start=358
+  _globals['_CHUNK']._serialized_end=398
 # @@protoc_insertion_point(module_scope)

@@ -141,23 +141,55 @@ class Operand(google.protobuf.message.Message):
 
     TENSOR_FIELD_NUMBER: builtins.int
     STORED_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     stored: builtins.str
     """The name of a stored tensor. The call sees one whole version of it."""
+    input: builtins.int
+    """In a pipeline only: the place of a tensor in `PipelineRequest.inputs`, counted from 0."""
     @property
     def tensor(self) -> global___Tensor:
         """A tensor sent with this call."""
+
+    @property
+    def output(self) -> global___StepOutput:
+        """In a pipeline only: a tensor that an earlier step gives."""
 
     def __init__(
         self,
         *,
         tensor: global___Tensor | None = ...,
         stored: builtins.str = ...,
+        input: builtins.int = ...,
+        output: global___StepOutput | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["source", b"source", "stored", b"stored", "tensor", b"tensor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["source", b"source", "stored", b"stored", "tensor", b"tensor"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["tensor", "stored"] | None: ...
+    def HasField(self, field_name: typing.Literal["input", b"input", "output", b"output", "source", b"source", "stored", b"stored", "tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["input", b"input", "output", b"output", "source", b"source", "stored", b"stored", "tensor", b"tensor"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["tensor", "stored", "input", "output"] | None: ...
 
 global___Operand = Operand
+
+@typing.final
+class StepOutput(google.protobuf.message.Message):
+    """An output of one step of a pipeline."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The step's place in `PipelineRequest.steps`, counted from 0."""
+    name: builtins.str
+    """The name of a field in the response to that step's request, such as "result" or "indices"."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "step", b"step"]) -> None: ...
+
+global___StepOutput = StepOutput
 
 @typing.final
 class Chunk(google.protobuf.message.Message):

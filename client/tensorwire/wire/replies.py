@@ -7,15 +7,18 @@ from google.protobuf.message import Message
 
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import Array, StoredTensor
-from tensorwire.v1 import store_pb2
+from tensorwire.v1 import compute_pb2, store_pb2
 from tensorwire.v1.tensor_pb2 import Tensor
 from tensorwire.wire import chunks, tensors
 from tensorwire.wire.requests import Progress
+
+_STEP_RESULT = compute_pb2.StepResult.DESCRIPTOR
 
 
 class Reply:
     """Collects the messages of one reply, and the tensors in them by the names of their fields.
 
+    In a pipeline's results, the name has the result's place in front, as in ``"0.tensor"``.
     It passes over what a newer server may add: fields, their streams, and kinds of message.
     """
 
@@ -53,7 +56,7 @@ class Reply:
         if self._assembler is not None and stream_id in self._assembler.declared:
             self._assembler.add(stream_id, data)
 
-    def _read_tensors(self, message: Message) -> dict[int, Array]:
+    def _read_tensors(self, message: Message, prefix: str = "") -> dict[int, Array]:
         """Gives those that are still to be filled, by stream id."""
         streamed = {}
         for field, value in message.ListFields():
@@ -65,11 +68,16 @@ class Reply:
                     )
                 spec = tensors.read_spec(field.name, value)
                 if value.stream_id:
-                    self.tensors[field.name] = streamed[value.stream_id] = np.empty(*spec)
+                    self.tensors[prefix + field.name] = streamed[value.stream_id] = np.empty(*spec)
                 else:
-                    self.tensors[field.name] = tensors.read_inline(field.name, value, *spec)
+                    self.tensors[prefix + field.name] = tensors.read_inline(
+                        field.name, value, *spec
+                    )
             elif isinstance(value, Message):
                 streamed |= self._read_tensors(value)
+            elif field.message_type is _STEP_RESULT:
+                for place, result in enumerate(value):
+                    streamed |= self._read_tensors(result, f"{place}.")
         return streamed
 
 

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from tensorwire.arguments import Fields, Stored
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array
-from tensorwire.v1.tensor_pb2 import Operand
+from tensorwire.v1.tensor_pb2 import Operand, Tensor
 from tensorwire.wire import chunks, tensors
 from tensorwire.wire.schema import enum_numbers
 
@@ -35,6 +35,8 @@ def tensor_bytes(fields: Fields) -> int:
             total += value.nbytes
         elif isinstance(value, dict):
             total += tensor_bytes(value)
+        elif isinstance(value, list):
+            total += sum(item.nbytes for item in value if isinstance(item, np.ndarray))
     return total
 
 
@@ -98,12 +100,28 @@ class Request:
             elif isinstance(value, dict):
                 getattr(message, name).SetInParent()
                 self._fill(getattr(message, name), value)
-            elif self._streamed:
-                self.arrays.append(value)
-                tensors.describe(getattr(message, name).tensor, value)
-                getattr(message, name).tensor.stream_id = len(self.arrays)
+            elif isinstance(value, list):
+                for item in value:
+                    self._fill_item(getattr(message, name).add(), item)
             else:
-                tensors.write_data(getattr(message, name).tensor, value)
+                self._set_tensor(getattr(message, name).tensor, value)
+
+    def _fill_item(self, message: Any, item: Array | Fields | bytes) -> None:
+        """An entry of a list: a tensor, a message's fields, or a message that is serialised."""
+        if isinstance(item, np.ndarray):
+            self._set_tensor(message, item)
+        elif isinstance(item, bytes):
+            message.MergeFromString(item)
+        else:
+            self._fill(message, item)
+
+    def _set_tensor(self, tensor: Tensor, array: Array) -> None:
+        if self._streamed:
+            self.arrays.append(array)
+            tensors.describe(tensor, array)
+            tensor.stream_id = len(self.arrays)
+        else:
+            tensors.write_data(tensor, array)
 
     def _set_scalar(self, message: Message, field: Any, value: Any) -> None:
         name = field.name

@@ -15,6 +15,8 @@ STORE_SERVICE: str = store_pb2.DESCRIPTOR.services_by_name["StoreService"].full_
 REASON_TRAILER = "tensorwire-reason"
 # In the headers of a streamed call, once the server has reserved memory for it.
 ADMITTED_HEADER = "tensorwire-admitted"
+# In one pipeline.
+MAX_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ def _methods(module: Any) -> list[Method]:
 
 
 METHODS = {method.name: method for method in _methods(compute_pb2) + _methods(store_pb2)}
-OPS = [field.name for field in compute_pb2.RunRequest.DESCRIPTOR.fields if field.name != "chunk"]
+OPS = [
+    n for n in compute_pb2.RunRequest.DESCRIPTOR.fields_by_name if n not in ("chunk", "pipeline")
+]
 
 
 @functools.cache

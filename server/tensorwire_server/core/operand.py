@@ -36,6 +36,11 @@ class Operand(Spec):
         operand.hold(np.require(array, operand.dtype, ("C", "A", "W", "E")), attachments)
         return operand
 
+    @classmethod
+    def named(cls, stored: str | None = None) -> Self:
+        """A stored tensor, or a step's output. Planning gives it a shape and a type."""
+        return cls((), np.dtype(np.void), stored)
+
     def hold(self, array: Array, attachments: Attachments | None = None) -> None:
         self.parts = [HostPart(array, attachments=attachments)]
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 
 from tensorwire import __version__
 from tensorwire.results import ServerInfo, StoredTensor
@@ -12,8 +11,10 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.exchange import Blocks, Exchange, Output, Result, wire_bytes
-from tensorwire_server.engine.program import Program
+from tensorwire_server.engine.planner import Planner
+from tensorwire_server.engine.runner import Runner
 from tensorwire_server.engine.sharing import SharedPasses
+from tensorwire_server.engine.steps import Step, link
 from tensorwire_server.engine.workers import Job, Workers
 from tensorwire_server.store.parts import Uploaded
 from tensorwire_server.store.store import Store
@@ -35,75 +36,95 @@ class Engine:
         return ServerInfo(__version__, self._backend.name, self._backend.device, limit, used)
 
     async def call(self, exchange: Exchange) -> None:
-        transaction = Transaction(self.store)
-        program = Program(exchange, transaction, self._backend, self._admission.budgets)
-        writes = list(program.writes.values())
+        link(exchange.steps)
         exchange.is_contended = lambda: bool(self._admission.queue)
-        program.describe_stored()
-        to_file = _upload_to_file(exchange, program, transaction)
-        async with self._admission.admit(program.plan(), exchange.timing) as claims:
-            async with AsyncExitStack() as held:
-                held.push_async_callback(transaction.close)
-                held.callback(program.release)
-                await (
-                    self._spool(exchange, to_file, transaction) if to_file else exchange.receive()
-                )
-                # The snapshot comes only now, so that a slow upload never holds up a write.
-                reads = {operand.stored or "" for operand in program.stored}
-                await held.enter_async_context(transaction.begin(reads, writes))
-                if program.describe_stored() or writes:
-                    for claim, need in zip(claims, program.plan(), strict=True):
-                        claim.resize(need)
-                program.bind(claims)
-                results = await self._run(exchange, program, transaction, claims)
-                tensors = [r for r in results.values() if not isinstance(r, StoredTensor)]
-                exchange.expect(tensors)
-                if writes:
-                    program.release()
-                    await transaction.commit()
-                if any(isinstance(tensor, Blocks) for tensor in tensors):
-                    await exchange.send(results)  # These are read from the snapshot.
-                    return
-            # A slow download keeps nothing but what it has yet to fetch.
-            size = sum(tensor.nbytes for tensor in tensors)
-            for claim, nbytes in zip(claims, (size + wire_bytes(size), 0), strict=False):
-                claim.try_resize(nbytes)
-            await exchange.send(results)
+        transaction = Transaction(self.store)
+        planner = Planner(exchange, transaction, self._backend, self._admission.budgets)
+        planner.describe_stored()
+        spooled = _spooled_put(exchange.steps, transaction)
+        async with self._admission.admit(planner.plan_call(), exchange.timing) as claims:
+            try:
+                await (_spool(exchange, spooled, transaction) if spooled else exchange.receive())
+                results = await self._transact(exchange, planner, transaction, claims)
+            finally:
+                _release(exchange)
+                await transaction.close()
+            if results is not None:
+                # A slow download keeps nothing but what it has yet to fetch.
+                size = sum(r.nbytes for r in results.values() if not isinstance(r, StoredTensor))
+                for claim, nbytes in zip(claims, (size + wire_bytes(size), 0), strict=False):
+                    claim.try_resize(nbytes)
+                await exchange.send(results)
 
-    async def _spool(self, exchange: Exchange, put: Put, transaction: Transaction) -> None:
-        """The tensor passes through memory a piece at a time, so it may have any size."""
-        in_thread = self.store.in_thread
-        await in_thread(lambda: self.store.folder.check_room(put.name, put.tensor))
-        draft = await in_thread(lambda: transaction.draft(put.name, put.tensor))
-        async for piece in exchange.receive_pieces():
-            await in_thread(functools.partial(draft.write, piece))
-        put.tensor.parts = [Uploaded(draft)]
+    async def _transact(
+        self, exchange: Exchange, planner: Planner, transaction: Transaction, claims: list[Claim]
+    ) -> dict[Output, Result] | None:
+        """Gives the results, or sends them itself if they are read from the snapshot.
+
+        That is taken only after the upload, so that a slow one never holds up a write.
+        """
+        steps = exchange.steps
+        stored = {o: o.stored for step in steps for o in step.operands if o.stored is not None}
+        writes = [step.write for step in steps if step.write]
+        async with transaction.begin(set(stored.values()), writes):
+            if planner.describe_stored() or writes:
+                for claim, need in zip(claims, planner.plan_call(), strict=True):
+                    claim.resize(need)
+            for operand, name in stored.items():
+                operand.parts = [transaction.snapshot[name].part]
+            results = await self._run(exchange, planner, transaction, claims)
+            tensors = [each for each in results.values() if not isinstance(each, StoredTensor)]
+            exchange.expect(tensors)  # Before the commit, so that a refused call wrote nothing.
+            if writes:
+                await transaction.commit()
+            if not any(isinstance(tensor, Blocks) for tensor in tensors):
+                return results
+            await exchange.send(results)
+            return None
 
     async def _run(
-        self,
-        exchange: Exchange,
-        program: Program,
-        transaction: Transaction,
-        claims: Sequence[Claim],
+        self, exchange: Exchange, planner: Planner, transaction: Transaction, claims: list[Claim]
     ) -> dict[Output, Result]:
-        if not program.computes:  # Copies and the disk, which need no worker.
-            return await self.store.in_thread(lambda: program.run(Context(self._backend, 1)))
-        plans = program.plans
+        steps, planned = exchange.steps, planner.planned
+        run = Runner(steps, planner, transaction, claims).run
+        if not any(step.is_op for step in steps):  # Copies and the disk, which need no worker.
+            return await self.store.in_thread(lambda: run(Context(self._backend, 1)))
+        plans = [each.plan for each in planned.values()]
         waits = any(plan.corpus and plan.corpus.location is Location.CLUSTER for plan in plans)
-        job = Job(program.run, claims, program.work, exchange.timing, waits)
-        if exchange.name == "pipeline" or not program.is_shareable:
+        work = sum(
+            plan.work or sum(spec.size for spec in (*step.operands, *plan.outputs.values()))
+            for step, plan in zip(planned, plans, strict=True)
+        )
+        job = Job(run, claims, work, exchange.timing, waits)
+        lone = planned[steps[0]] if steps[0].number is None else None
+        if lone is None or lone.plan.sharing is None or lone.to_read:
             return await self._workers.run(job)
-        versions = tuple(version.token for version in transaction.snapshot.values())
-        return await self._passes.run((exchange.name, *sorted(versions)), job, plans[0])
+        versions = sorted(version.token for version in transaction.snapshot.values())
+        return await self._passes.run((exchange.name, *versions), job, lone.plan)
 
 
-def _upload_to_file(exchange: Exchange, program: Program, transaction: Transaction) -> Put | None:
-    """A lone `put` whose tensor is to stay out of memory goes from the wire to its file."""
-    put = next(iter(program.writes.values()), None)
-    if exchange.name != "put" or not isinstance(put, Put) or put.tensor.stored is not None:
+def _spooled_put(steps: Sequence[Step], transaction: Transaction) -> Put | None:
+    """A lone `put` of a sent tensor that is to stay out of memory."""
+    put = steps[0].write if steps and steps[0].number is None else None
+    if not isinstance(put, Put) or put.tensor.stored is not None:
         return None
     transaction.store.check(put)
     if not put.plan(transaction.state(put.name), transaction)[0].in_file:
         return None
     put.tensor.location = Location.FILE
     return put
+
+
+async def _spool(exchange: Exchange, put: Put, transaction: Transaction) -> None:
+    """The tensor goes from the wire to its file a piece at a time, so it may have any size."""
+    store = transaction.store
+    await store.in_thread(lambda: store.folder.check_room(put.name, put.tensor))
+    draft = await store.in_thread(lambda: transaction.draft(put.name, put.tensor))
+    async for piece in exchange.receive_pieces():
+        await store.in_thread(functools.partial(draft.write, piece))
+    put.tensor.parts = [Uploaded(draft)]
+
+
+def _release(exchange: Exchange) -> None:
+    for operand in (*exchange.sent, *(each for step in exchange.steps for each in step.operands)):
+        operand.release()

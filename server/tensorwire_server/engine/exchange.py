@@ -1,12 +1,13 @@
-"""The engine's view of one call: its steps, and its transport."""
+"""The engine's view of one call's transport."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorwire.results import StoredTensor
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.engine.steps import Step
 
 
 @dataclass
@@ -17,20 +18,8 @@ class Timing:
     computing: float = 0.0
 
 
-@dataclass(eq=False)
-class Step:
-    """An op, a read or a write. A lone RPC is a call of one step."""
-
-    op: str
-    fields: dict[str, Any] = field(default_factory=dict)
-    # The tensors among the fields, at any depth.
-    operands: list[Operand] = field(default_factory=list)
-    # Those of its outputs that later steps take, by name.
-    passed_on: dict[str, Operand] = field(default_factory=dict)
-
-
 class Output(NamedTuple):
-    """One output of one step. Among those that are wanted, an empty name stands for all."""
+    """One output of one step."""
 
     step: int
     name: str
@@ -50,7 +39,6 @@ class Exchange(Protocol):
     # For errors and metrics: the op, or "pipeline".
     name: str
     steps: list[Step]
-    wanted: set[Output]
     # The operands whose values the client sends.
     sent: list[Operand]
     timing: Timing

@@ -8,9 +8,11 @@ import numpy as np
 from tensorwire.arguments import Fields
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops import cuda_kernels, direct, registry
 from tensorwire_server.settings import StartupError
+from tensorwire_server.store import rows
 
 log = logging.getLogger(__name__)
 
@@ -81,3 +83,4 @@ def warm(backend: Backend, stopping: Callable[[], bool]) -> None:
         if stopping():
             return
         direct.call(backend, op, fields)
+    rows.warm(Context(backend, 1))

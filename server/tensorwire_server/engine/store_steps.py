@@ -1,27 +1,24 @@
 """Plans the steps that read or write the store, in the form of an op's plan."""
 
-import dataclasses
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.engine.exchange import Blocks, Step
+from tensorwire_server.engine.exchange import Blocks
 from tensorwire_server.ops.plan import Plan
 from tensorwire_server.store import rows
 from tensorwire_server.store.store import Store
 from tensorwire_server.store.transaction import Transaction
-from tensorwire_server.store.writes import WRITES, Write
+from tensorwire_server.store.writes import State, Write
 
 
-def write_of(step: Step) -> Write:
-    for field in dataclasses.fields(WRITES[step.op]):
-        if field.default is dataclasses.MISSING and field.name not in step.fields:
-            raise InvalidArgumentError(f"{field.name} is required")
-    return WRITES[step.op](**step.fields)
+def write(transaction: Transaction, write: Write, states: dict[str, State]) -> Plan:
+    """It gives no tensor, so its plan has nothing to run before the write is staged."""
+    states[write.name], scratch = write.plan(states[write.name], transaction)
+    return Plan({}, lambda ctx: {}, scratch, corpus=write.source)
 
 
 def stat(transaction: Transaction, tensor: Operand) -> Plan:

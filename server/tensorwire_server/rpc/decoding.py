@@ -3,17 +3,19 @@
 import functools
 from typing import Any
 
-import numpy as np
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tensorwire.errors import InvalidArgumentError, Reason
-from tensorwire.v1 import tensor_pb2
+from tensorwire.v1 import compute_pb2, tensor_pb2
 from tensorwire.wire import tensors
-from tensorwire.wire.schema import enum_words
+from tensorwire.wire.schema import MAX_STEPS, enum_words
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.engine.exchange import Output, Step
+from tensorwire_server.engine.steps import ALL, Step
+
+# The most inputs that a pipeline may have, and the most outputs that it may want.
+_MAX_LISTED = 4096
 
 
 def parse(kind: type[Message], data: bytes) -> Any:
@@ -47,19 +49,46 @@ class Decoded:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.wanted: set[Output] = set()
         self.sent: list[Operand] = []
         # Those of `sent` whose bytes are still to come, by stream id.
         self.streamed: dict[int, Operand] = {}
         self.reply_as_values = False
+        self._inputs: list[Operand] = []
 
-    def decode(self, op: str, request: Message) -> None:
+    def decode(self, name: str, request: Any) -> None:
         self.reply_as_values = getattr(request, "reply_as_values", False)
-        self.wanted = {Output(0, "")}
-        self._step(op, request)
+        if name == "pipeline":
+            self._pipeline(request)
+        else:
+            self._add(Step(name, wanted={ALL}), request)
 
-    def _step(self, op: str, request: Message) -> None:
-        self.steps.append(step := Step(op))
+    def _pipeline(self, request: compute_pb2.PipelineRequest) -> None:
+        refuse_unknown_fields(request)
+        for field, limit in (
+            ("steps", MAX_STEPS),
+            ("inputs", _MAX_LISTED),
+            ("wanted", _MAX_LISTED),
+        ):
+            if (count := len(getattr(request, field))) > limit:
+                raise InvalidArgumentError(
+                    f"{field} may have at most {limit:,} entries, got {count:,}"
+                )
+        self._inputs = [self._sent(f"input {i}", each) for i, each in enumerate(request.inputs)]
+        for number, message in enumerate(request.steps):
+            with (step := Step("unknown", number)):
+                step.op, body = _chosen(message, "kind")
+                if step.op == "op":
+                    step.op, body = _chosen(body, "part")
+                if step.op in ("chunk", "pipeline"):
+                    raise malformed("a step must be an op, a read or a write")
+                if getattr(body, "reply_as_values", False):
+                    raise malformed("reply_as_values belongs to the pipeline, not to a step")
+                self._add(step, body)
+        for output in request.wanted:
+            self._giver("wanted", output, len(self.steps)).wanted.add(output.name)
+
+    def _add(self, step: Step, request: Message) -> None:
+        self.steps.append(step)
         step.fields = self._message(request)
         step.fields.pop("reply_as_values", None)
 
@@ -84,12 +113,33 @@ class Decoded:
 
     def _operand(self, name: str, message: tensor_pb2.Operand) -> Operand:
         refuse_unknown_fields(message)
-        if message.HasField("stored"):
-            # The engine looks up its shape and type.
-            return Operand((), np.dtype(np.void), stored=message.stored)
-        if not message.HasField("tensor"):
+        source = message.WhichOneof("source")
+        if source == "stored":
+            return Operand.named(message.stored)
+        if source == "tensor":
+            return self._sent(name, message.tensor)
+        if source is None:
             raise malformed(f"{name} must have a tensor or the name of a stored one, got neither")
-        tensor = message.tensor
+        if (number := self.steps[-1].number) is None:
+            raise malformed(f"{name} may be an {source} only in a pipeline")
+        if source == "output":
+            passed_on = self._giver(name, message.output, number).passed_on
+            return passed_on.setdefault(message.output.name, Operand.named())
+        if message.input >= len(self._inputs):
+            raise InvalidArgumentError(
+                f"{name} must be one of the {len(self._inputs)} inputs, got input {message.input}"
+            )
+        return self._inputs[message.input]
+
+    def _giver(self, name: str, output: tensor_pb2.StepOutput, before: int) -> Step:
+        refuse_unknown_fields(output)
+        if output.step >= before:
+            raise InvalidArgumentError(
+                f"{name} must come from one of the first {before} steps, got step {output.step}"
+            )
+        return self.steps[output.step]
+
+    def _sent(self, name: str, tensor: tensor_pb2.Tensor) -> Operand:
         refuse_unknown_fields(tensor)
         operand = Operand(*tensors.read_spec(name, tensor), weak=tensor.weak)
         if not tensor.stream_id:
@@ -100,3 +150,11 @@ class Decoded:
             raise malformed(f"{name} must have a stream_id of its own, got {tensor.stream_id}")
         self.sent.append(operand)
         return operand
+
+
+def _chosen(message: Message, oneof: str) -> tuple[str, Any]:
+    """The name and the value of the field that is set."""
+    refuse_unknown_fields(message)
+    if (name := message.WhichOneof(oneof)) is None:
+        raise malformed("a step must be an op, a read or a write, got an empty message")
+    return name, getattr(message, name)

@@ -48,7 +48,7 @@ class Call(Decoded):
         self.is_contended: Callable[[], bool] = bool
         self.bytes_in = self.bytes_out = 0
         # The reply, unless that is a stream.
-        self.response = method.response()
+        self.response: Any = method.response()
         self._context = context
         self._settings = settings
 
@@ -77,7 +77,11 @@ class Call(Decoded):
         )
         following: list[Array | Blocks] = []
         for output, result in results.items():
-            message = getattr(body, output.name)
+            if self.name == "pipeline":
+                kind = "stored" if isinstance(result, StoredTensor) else "tensor"
+                message = getattr(body.results.add(output=output._asdict()), kind)
+            else:
+                message = getattr(body, output.name)
             if isinstance(result, StoredTensor):
                 describe(message, result)
             elif inline:

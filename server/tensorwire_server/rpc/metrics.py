@@ -35,6 +35,7 @@ class Metrics:
             Histogram, namespace="tensorwire", registry=registry, buckets=_SECONDS
         )
         self._calls = counter("calls", "Finished calls.", ["op", "status"])
+        self._steps = counter("pipeline_steps", "Steps of finished pipelines.", ["op", "status"])
         self._received = counter("received_bytes", "Bytes of request messages.")
         self._sent = counter("sent_bytes", "Bytes of response messages.")
         self._queued = seconds("queue_seconds", "Waits for memory and a worker.", ["op"])
@@ -60,6 +61,8 @@ class Metrics:
 
     def record(self, call: Call, status: str) -> None:
         self.count(call.name, status)
+        for step in call.steps if call.name == "pipeline" else ():
+            self._steps.labels(step.op, status).inc()
         self._received.inc(call.bytes_in)
         self._sent.inc(call.bytes_out)
         self._queued.labels(call.name).observe(call.timing.queued)

@@ -9,6 +9,7 @@ from tensorwire.arguments import MAX_RANK
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.indices import check_row_numbers, row_numbers
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
@@ -100,6 +101,14 @@ def added(ctx: Context, table: Array, earlier: Patch | None, update: Update, sca
     return Patch(update.rows, sums(ctx, matrix, places, update, scale))
 
 
+def warm(ctx: Context) -> None:
+    """Compiles the kernels of `added`."""
+    for dtype in (np.float32, np.float64):
+        table = np.ones((1, 1), dtype)
+        added(ctx, table, None, Update.of(np.zeros(1, np.int64), table, (1,)), 1.0)
+
+
+@kernel(numba=".rows_on_numba")
 def sums(ctx: Context, matrix: Array, places: Array, update: Update, scale: float) -> Array:
     """``matrix[places]`` plus the update, in the matrix's type. A sum that does not fit raises."""
 

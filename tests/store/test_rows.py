@@ -1,0 +1,37 @@
+"""The sums of `add_to_rows` on both CPU back ends, against exact arithmetic."""
+
+import numpy as np
+import pytest
+
+from tensorwire import InvalidArgumentError
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.context import Context
+from tensorwire_server.store import rows
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def ctx(request):
+    return Context(Backend(request.param, 2), 2)
+
+
+def added(ctx, table, indices, values, scale):
+    update = rows.Update.of(np.asarray(indices), np.asarray(values, table.dtype), table.shape[1:])
+    rows.added(ctx, table, None, update, scale).apply(table)
+    return table
+
+
+@pytest.mark.parametrize("shape", [(7,), (7, 1), (40, 3, 5), (3000, 129)])
+def test_sums_are_rounded_once(ctx, rng, shape):
+    """Whole numbers of 24 bits have exact sums in float64, and not in float32."""
+    table = rng.integers(-(2**24), 2**24, shape).astype(np.float32)
+    indices = rng.integers(len(table), size=(len(table), 3))
+    values = rng.integers(-(2**24), 2**24, (len(table), 1, *shape[1:]))
+    expected = table.astype(np.int64)
+    np.add.at(expected, indices, -3 * values)
+    assert np.array_equal(added(ctx, table, indices, values, -3.0), expected.astype(np.float32))
+
+
+def test_overflow_is_refused_and_an_infinite_term_is_not(ctx):
+    assert added(ctx, np.float32([1, 2]), [0], [np.inf], 1.0).tolist() == [np.inf, 2]
+    with pytest.raises(InvalidArgumentError, match="must fit float32"):
+        added(ctx, np.float32([3e38]), [0], [3e38], 1.0)
