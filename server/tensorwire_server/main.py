@@ -81,6 +81,7 @@ _COUNT = click.IntRange(min=1)
 @_option("--max-tensors", "The most tensors that may be stored.", default=10_000, type=_COUNT)
 @_option("--cluster", "tcp://host:port of a Dask scheduler, to search persistent matrices there.")
 @_option("--read-only/--no-read-only", "Refuse writes, and share the folder with other servers.")
+@_option("--follow/--no-follow", "With --read-only, show the writer's commits as they come.")
 @_option(
     "--token-file", "Holds the token that clients must send. Or set TENSORWIRE_TOKEN.", type=_FILE
 )

@@ -27,6 +27,7 @@ class Settings:
     grace_period: float
     data_dir: Path | None
     read_only: bool
+    follow: bool
     max_tensors: int
     token: str | None = field(repr=False)
     tls_cert: Path | None

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cluster.harness import Cluster
+from tests.store.harness import contents
 from tests.support.servers import eventually
 
 
@@ -32,4 +33,4 @@ def sharded(shared_cluster):
     for tensor in client.list_tensors():
         client.delete(tensor)
     eventually(lambda: client.info().memory_used == 0)
-    assert [path.name for path in shared_cluster.cluster.data.iterdir()] == [".tensorwire.lock"]
+    assert not contents(shared_cluster.cluster.data)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.store.harness import OnFaultyDisk
+from tests.store.harness import OWN_FILES, OnFaultyDisk
 from tests.support.servers import eventually
 
 
@@ -20,7 +20,7 @@ def server(shared_server):
         for tensor in client.list_tensors():
             client.delete(tensor)
         eventually(lambda: client.info().memory_used == 0)
-    assert [path.name for path in shared_server.data.iterdir()] == [".tensorwire.lock"]
+    assert {path.name for path in shared_server.data.iterdir()} == OWN_FILES
 
 
 @pytest.fixture

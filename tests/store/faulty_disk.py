@@ -52,8 +52,14 @@ def watch(name, describe):
     setattr(os, name, watched)
 
 
+def written(fd, data, at):
+    if bytes(data[8:10]) == b" {":
+        return "write log"
+    return "write rows" if at else "write header"
+
+
 if __name__ == "__main__":
-    watch("pwrite", lambda fd, data, at: "write rows" if at else "write header")
+    watch("pwrite", written)
     watch("fsync", lambda fd: "sync folder" if stat.S_ISDIR(os.fstat(fd).st_mode) else "sync file")
     watch("ftruncate", lambda *_: "truncate")
     watch("replace", lambda *_: "rename")

@@ -10,6 +10,7 @@ from tests.support.servers import Server
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
+OWN_FILES = {".tensorwire.lock", ".tensorwire.log"}
 
 
 class OnFaultyDisk(Server):
@@ -59,9 +60,9 @@ def names(client):
 
 
 def contents(folder):
-    """Each file's bytes by its name, less the lock."""
+    """Each file's bytes by its name, less the lock and the log."""
     files = [path for path in folder.iterdir() if path.is_file()]
-    return {path.name: path.read_bytes() for path in files if path.name != ".tensorwire.lock"}
+    return {path.name: path.read_bytes() for path in files if path.name not in OWN_FILES}
 
 
 def whole_numbers(rng, *shape):

@@ -25,25 +25,6 @@ WRITES = {
 }
 
 
-def calls(server):
-    return [step for step in server.steps if step not in ("done", "in the middle")]
-
-
-def test_syncs_come_in_the_order_that_survives_power_loss(client, server):
-    """Whatever is not yet synced may reach the disk in any order, or never."""
-    server.cue()
-    client.put("t", START, persistent=True)
-    assert calls(server) == ["write rows", "write header", "sync file", "rename", "sync folder"]
-    server.cue()
-    client.append("t", MORE)
-    assert calls(server) == ["write rows", "truncate", "sync file", "write header", "sync file"]
-    for remove in (lambda: client.put("t", START, persistent=False), lambda: client.delete("t")):
-        client.put("t", START, persistent=True)
-        server.cue()
-        remove()
-        assert calls(server) == ["remove", "sync folder"]
-
-
 def held(client, name):
     return client.get(name).tobytes() if name in names(client) else None
 
@@ -103,16 +84,18 @@ def test_a_disk_that_fails_at_any_step_tears_nothing(client, server, kind):
     server.cue()
     write(client)
     steps = server.steps
-    # Until this call has begun, the write can be undone.
-    decisive = steps.index({"put": "rename", "append": "write header", "delete": "remove"}[kind])
-    for number in (number for number, step in enumerate(steps) if step != "done"):
+    # The write is decided by its first line in the log, and durable before the second.
+    decided, durable = (number for number, step in enumerate(steps) if step == "write log")
+    for number in (n for n, step in enumerate(steps[:durable]) if step != "done"):
+        if (kind, number) == ("delete", decided):
+            continue  # It goes ahead without the log.
         server.cue()
         before, files = client.put("t", START, persistent=True), contents(server.data)
         server.cue("ENOSPC", number)
         with pytest.raises(TensorwireError, match=r"t\.npy.*No space left") as caught:
             write(client)
         server.cue()
-        if number < decisive + (kind != "append"):
+        if number <= decided:
             assert (caught.type, caught.value.reason) == (ResourceExhaustedError, "DISK_FULL")
             assert (client.list_tensors(), contents(server.data)) == ([before], files)
             assert_same(client.get("t"), START)

@@ -117,7 +117,7 @@ def test_any_layout_loads_and_grows(client, folder, name):
         client.append(name, more)
         array = np.concatenate([array, more])
         np.testing.assert_array_equal(np.load(path), array, strict=True)
-        assert path.stat().st_size == 128 + array.nbytes
+        assert len(path.read_bytes().partition(b" \n")[2]) == array.nbytes
         inodes.append(path.stat().st_ino)
     assert inodes[0] == inodes[1]  # It is written anew at most once.
 

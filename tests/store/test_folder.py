@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorwire_server.store.folder import Folder
 
 from tensorwire import FailedPreconditionError, NotFoundError
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.store import npy
-from tensorwire_server.store.folder import Folder
 from tensorwire_server.store.store import Store
 from tests.store.harness import MIB, assert_same, contents, names, refused, serving
 from tests.support.service import refused_start

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensorwire import ResourceExhaustedError
+from tensorwire import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.v1 import store_pb2, store_pb2_grpc
 from tests.store.harness import (
     MIB,
@@ -28,7 +28,7 @@ def test_a_full_store_refuses_and_evicts_nothing(client):
     for call in (
         lambda: client.put("c", block),
         lambda: client.put("a", block),
-        lambda: client.append("a", block[: MIB * 4]),
+        lambda: client.append("a", block[: MIB * 9]),
     ):
         with refused(ResourceExhaustedError, "limit is 67,108,864 bytes.*take 41,943,040"):
             call()
@@ -67,6 +67,65 @@ def test_spare_rows_give_way_when_memory_is_short(client):
     client.append("t", [7])
     assert 30 * MIB < client.info().memory_used <= 34 * MIB
     assert_same(client.get("t", indices=[0, 30 * MIB]), np.uint8([0, 7]))
+
+
+@pytest.mark.parametrize(
+    "first", [1, *(pytest.param(rows * 1024, marks=pytest.mark.slow) for rows in (9, 80))]
+)
+def test_a_tensor_grows_to_nine_tenths_of_the_budget_and_deleting_returns_it(first):
+    limit, rows = 128 * MIB, np.arange(MIB // 2, dtype=np.float32).reshape(-1, 256)
+    with serving(f"--memory-limit={limit}") as client:
+        idle = client.server.resident_bytes()
+        stored = client.put("t", np.ones((first, 256), np.float32))
+        while stored.shape[0] * 1024 < 0.9 * limit:
+            stored = client.append("t", rows)
+        assert client.server.peak_resident_bytes() < idle + 1.1 * limit
+        assert client.info().memory_used <= stored.shape[0] * 1024 + 2 * MIB
+        picked = client.get("t", indices=[first - 1, first, stored.shape[0] - 1])
+        assert_same(picked, np.vstack([np.ones(256, np.float32), rows[0], rows[-1]]))
+        client.delete("t")
+        eventually(lambda: client.server.resident_bytes() < idle + 0.15 * limit, 5)
+
+
+def test_a_refused_append_gives_back_what_it_grew_by(client):
+    before, used = client.put("t", np.zeros(10 * MIB, np.uint8)), client.info().memory_used
+    values = np.full(3 * MIB, 7, np.int16)
+    values[-1] = 256
+    with refused(InvalidArgumentError, "256"):
+        client.append("t", values)
+    assert (client.stat("t"), client.info().memory_used) == (before, used)
+    client.append("t", values[:-1])
+    assert_same(client.get("t")[10 * MIB - 1 :], np.append(0, values[:-1]).astype(np.uint8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("largest", [400 << 10, 6 * MIB, 100 * MIB])
+def test_resident_memory_stays_near_the_budget_under_churn(rng, largest):
+    """Tensors of up to ``largest`` bytes fill the store, most go, and large ones follow."""
+    limit, values = 256 * MIB, np.ones(100 * MIB, np.uint8)
+    with serving(f"--memory-limit={limit}") as client:
+        idle, held = client.server.resident_bytes(), []
+        fresh = (f"t{number}" for number in itertools.count())
+
+        def fill(most):
+            refusals = 0
+            while refusals < 6:
+                size = int(most * 2 ** rng.uniform(-3 if most < MIB else -10, 0))
+                name = str(rng.choice(held)) if held and rng.random() < 0.4 else next(fresh)
+                try:
+                    (client.put if rng.random() < 0.5 else client.append)(name, values[:size])
+                    held.extend({name} - set(held))
+                except ResourceExhaustedError:
+                    refusals += 1
+
+        for most in (largest, 60 * MIB) * 2:
+            fill(most)
+            for name in rng.permutation(held)[len(held) // 4 :].tolist():
+                client.delete(name)
+                held.remove(name)
+        peak = client.server.peak_resident_bytes() - idle
+        print(f"peak: {peak / limit:.3f} of the budget")
+        assert 0.8 * limit < peak < 1.1 * limit
 
 
 def test_the_number_of_names_is_bounded(client):

@@ -1,14 +1,14 @@
 """A sharded tensor, as the one part of a corpus whose rows the workers search."""
 
 from tensorwire_server.cluster.dispatch import Dispatcher, Round
-from tensorwire_server.cluster.worker import Equip, Shard, Source, Task
+from tensorwire_server.cluster.worker import Equip, Shard, Task
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops.search.corpus import Admit
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
-from tensorwire_server.store.files import TensorFile
+from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.parts import FilePart
 
 
@@ -39,7 +39,7 @@ class ClusterPart(FilePart):
 
     def ask(self, ctx: Context, search: Search, admit: Admit | None) -> list[Found]:
         file, rows = self.file, self.shape[0]
-        source = Source(file.path, file.layout, file.modified_ns)
+        source = file.remote()
 
         def task(shards: list[range]) -> Task:
             reached = [range(s.start, min(s.stop, rows)) for s in shards if s.start < rows]

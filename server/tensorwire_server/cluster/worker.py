@@ -7,8 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,8 +23,8 @@ from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.plans import plan_in_turn
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.settings import StartupError
-from tensorwire_server.store import files, npy
 from tensorwire_server.store.attachments import Attachments
+from tensorwire_server.store.disk.files import RemoteFile
 
 log = logging.getLogger(__name__)
 
@@ -39,27 +37,12 @@ MEMORY_SHARE = 0.6
 _lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Source:
-    """One version of a tensor, as a file that the server and its workers all see."""
-
-    path: Path
-    layout: npy.Layout
-    modified_ns: int
-
-    def read_into(self, out: Array, start: int) -> None:
-        with files.reporting(self.path), files.opened(self.path) as fd:
-            if files.modified_ns(fd) < self.modified_ns:
-                raise UnavailableError(f"its {self.path.name} is older than the server's")
-            npy.read_into(fd, self.layout, out, start)
-
-
 class Shard(Part):
     """Rows of a file, as the server names them to a worker."""
 
     location = Location.FILE
 
-    def __init__(self, file: Source, spec: Spec, start: int) -> None:
+    def __init__(self, file: RemoteFile, spec: Spec, start: int) -> None:
         super().__init__(spec, start)
         self._file = file
 

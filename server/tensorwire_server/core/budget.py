@@ -82,6 +82,11 @@ class Claim:
             part.nbytes = nbytes
         return part
 
+    def absorb(self, other: "Claim") -> None:
+        """The reverse of `split`."""
+        with self.budget.lock:
+            self.nbytes, other.nbytes = self.nbytes + other.nbytes, 0
+
     def retain(self) -> Self:
         with self.budget.lock:
             self.holders += 1

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorwire.arguments import Number
+from tensorwire_server.core import mappings
 from tensorwire_server.core.attachments import A, Attachments, Recipe
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import HostPart, Location, Part
@@ -68,8 +69,11 @@ class Operand(Spec):
 
     def private_array(self) -> Array:
         """`host`, as an array that nobody else refers to."""
-        shared = self.part.location is Location.HOST and not self.expendable
-        return self.host.copy() if shared else self.host
+        if self.part.location is not Location.HOST or self.expendable:
+            return self.host
+        copy = mappings.empty(self)
+        copy[...] = self.host
+        return copy
 
     def load(self, ctx: Context, dtype: DTypeLike | None = None) -> Array:
         """The values as an array of the back end. The plan's scratch must cover a conversion."""

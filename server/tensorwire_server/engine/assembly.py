@@ -1,5 +1,6 @@
 """Builds everything below the gRPC layer from the settings."""
 
+import asyncio
 import gc
 import os
 from collections.abc import Iterator
@@ -15,7 +16,9 @@ from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, Settings, StartupError
-from tensorwire_server.store.folder import Folder
+from tensorwire_server.store.disk.files import Role
+from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.loading import Loader
 from tensorwire_server.store.store import Cluster, Store
 
 
@@ -24,14 +27,18 @@ class Assembly:
     backend: Backend
     admission: Admission
     engine: Engine
+    # The event loop keeps a task only as long as something else refers to it.
+    following: asyncio.Task[None] | None
 
 
 def assemble(settings: Settings) -> Assembly:
     """Call it on the event loop that will serve."""
     cluster = _cluster(settings)
     folder = None
-    if settings.data_dir is not None:
-        folder = Folder(settings.data_dir, settings.read_only, sharded=cluster is not None)
+    if settings.follow and not (settings.read_only and settings.data_dir):
+        raise StartupError("--follow needs --read-only and --data-dir")
+    if settings.data_dir is not None and not settings.read_only:
+        folder = Folder(settings.data_dir)
     threads = settings.threads or machine.cpu_count()
     with _never_collected():
         backend, budgets = _equip(
@@ -39,7 +46,13 @@ def assemble(settings: Settings) -> Assembly:
         )
     admission = Admission(budgets, settings.max_queue)
     store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors)
-    return Assembly(backend, admission, Engine(backend, admission, store))
+    following = None
+    if settings.data_dir is not None:
+        role = Role.FOLLOWER if settings.follow else Role.WRITER if folder else Role.READER
+        loader = Loader(store, settings.data_dir, role)
+        loader.load()
+        following = asyncio.create_task(loader.follow()) if settings.follow else None
+    return Assembly(backend, admission, Engine(backend, admission, store), following)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from tensorwire_server.engine.workers import Job, Workers
 from tensorwire_server.store.parts import Uploaded
 from tensorwire_server.store.store import Store
 from tensorwire_server.store.transaction import Transaction
-from tensorwire_server.store.writes import Put
+from tensorwire_server.store.writes import Write
 
 
 class Engine:
@@ -41,7 +41,7 @@ class Engine:
         transaction = Transaction(self.store)
         planner = Planner(exchange, transaction, self._backend, self._admission.budgets)
         planner.describe_stored()
-        spooled = _spooled_put(exchange.steps, transaction)
+        spooled = _spooled_write(exchange.steps, transaction)
         async with self._admission.admit(planner.plan_call(), exchange.timing) as claims:
             try:
                 await (_spool(exchange, spooled, transaction) if spooled else exchange.receive())
@@ -103,26 +103,26 @@ class Engine:
         return await self._passes.run((exchange.name, *versions), job, lone.plan)
 
 
-def _spooled_put(steps: Sequence[Step], transaction: Transaction) -> Put | None:
-    """A lone `put` of a sent tensor that is to stay out of memory."""
-    put = steps[0].write if steps and steps[0].number is None else None
-    if not isinstance(put, Put) or put.tensor.stored is not None:
+def _spooled_write(steps: Sequence[Step], transaction: Transaction) -> Write | None:
+    """A lone write of a sent tensor that is to stay out of memory."""
+    write = steps[0].write if steps and steps[0].number is None else None
+    if write is None or write.source is None or write.source.stored is not None:
         return None
-    transaction.store.check(put)
-    if not put.plan(transaction.state(put.name), transaction)[0].in_file:
+    transaction.store.check(write)
+    if not write.spools(transaction.state(write.name), transaction):
         return None
-    put.tensor.location = Location.FILE
-    return put
+    write.source.location = Location.FILE
+    return write
 
 
-async def _spool(exchange: Exchange, put: Put, transaction: Transaction) -> None:
-    """The tensor goes from the wire to its file a piece at a time, so it may have any size."""
-    store = transaction.store
-    await store.in_thread(lambda: store.folder.check_room(put.name, put.tensor))
-    draft = await store.in_thread(lambda: transaction.draft(put.name, put.tensor))
+async def _spool(exchange: Exchange, write: Write, transaction: Transaction) -> None:
+    """The tensor goes from the wire to a file a piece at a time, so it may have any size."""
+    in_thread, (tensor,) = transaction.store.in_thread, exchange.sent
+    draft = await in_thread(lambda: transaction.draft(write.name, tensor))
     async for piece in exchange.receive_pieces():
-        await store.in_thread(functools.partial(draft.write, piece))
-    put.tensor.parts = [Uploaded(draft)]
+        await in_thread(functools.partial(draft.write, piece))
+    await in_thread(draft.finish)
+    tensor.parts = [Uploaded(draft)]
 
 
 def _release(exchange: Exchange) -> None:

@@ -13,6 +13,7 @@ from tensorwire.results import StoredTensor
 from tensorwire.wire import chunks, tensors
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
 from tensorwire.wire.tensors import malformed
+from tensorwire_server.core import mappings
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine.exchange import Blocks, Output, Result, Timing
 from tensorwire_server.rpc.decoding import Decoded, parse, refuse_unknown_fields
@@ -167,7 +168,7 @@ class StreamedCall(Call):
 
     async def receive(self) -> None:
         for operand in self.streamed.values():
-            operand.hold(np.empty(operand.shape, operand.dtype))
+            operand.hold(mappings.empty(operand))
         assembler = chunks.Assembler({key: item.host for key, item in self.streamed.items()})
         async for stream_id, data in self._chunks():
             assembler.add(stream_id, data)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.store.files import Draft, TensorFile
+from tensorwire_server.store.disk.drafts import Draft
+from tensorwire_server.store.disk.files import TensorFile
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Extend:
     name: str
     file: TensorFile
     spec: Spec
+    # It starts with the file's lineage.
+    version: str
     blocks: Iterable[Array]
 
 

@@ -1,10 +1,13 @@
 """The two places of a stored tensor's rows: the server's memory, and its file."""
 
+from collections.abc import Iterator
+
 from tensorwire_server.core.attachments import Attachments
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.store.files import Draft, TensorFile
+from tensorwire_server.store.disk.drafts import Draft
+from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.rows import Patch
 
 
@@ -29,7 +32,7 @@ class Resident(HostPart):
 
 
 class FilePart(Part):
-    """Rows that are read from their file each time. The store keeps it in place for readers."""
+    """Rows that are read from their file each time. They outlast a put or a delete."""
 
     location = Location.FILE
 
@@ -40,22 +43,20 @@ class FilePart(Part):
         self.file = file
 
     def read(self, rows: slice | Array | None = None) -> Array:
-        if rows is None:
-            return self.file.read(self, self.start)
-        if isinstance(rows, slice):
-            first, stop, _ = rows.indices(self.shape[0])
-            return self.file.read(self.with_rows(stop - first), self.start + first)
-        return self.file.take(rows + self.start)
+        if rows is None or isinstance(rows, slice):
+            return self.file.read(
+                range(self.start, self.start + self.shape[0])[rows or slice(None)]
+            )
+        return self.file.take(rows + self.start if self.start else rows)
+
+    def blocks(self, rows: Array | None = None) -> Iterator[Array]:
+        is_whole = rows is None and self.shape == self.file.spec.shape
+        return self.file.blocks() if is_whole else super().blocks(rows)
 
 
-class Uploaded(Part):
-    """A tensor that went from the wire straight to a new file, which a `put` takes over."""
-
-    location = Location.FILE
+class Uploaded(FilePart):
+    """A tensor that went from the wire straight to a finished draft, which a `put` takes over."""
 
     def __init__(self, draft: Draft) -> None:
-        super().__init__(draft.spec)
+        super().__init__(draft.file, draft.spec)
         self.draft = draft
-
-    def read(self, rows: slice | Array | None = None) -> Array:
-        raise TypeError("only a put of its own is uploaded to a file, and no step reads it")

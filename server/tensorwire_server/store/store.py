@@ -6,10 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
-from pathlib import Path
 from typing import Protocol, TypeVar
-
-import numpy as np
 
 from tensorwire.errors import (
     FailedPreconditionError,
@@ -19,18 +16,18 @@ from tensorwire.errors import (
     TensorwireError,
 )
 from tensorwire.results import StoredTensor
-from tensorwire_server.core.budget import Budget, Claim
-from tensorwire_server.core.parts import Location, Part
+from tensorwire_server.core import mappings
+from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.parts import Part
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.core.waiting import outlast
-from tensorwire_server.store import npy
 from tensorwire_server.store.access import Access
 from tensorwire_server.store.attachments import Attachments
-from tensorwire_server.store.files import TensorFile
-from tensorwire_server.store.folder import Folder
+from tensorwire_server.store.disk.files import TensorFile
+from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.names import check_name
 from tensorwire_server.store.parts import FilePart, Resident
-from tensorwire_server.store.version import Version, new_token
+from tensorwire_server.store.version import Version
 from tensorwire_server.store.writes import Staged, State, Write
 
 log = logging.getLogger(__name__)
@@ -39,6 +36,12 @@ T = TypeVar("T")
 
 # They mostly wait for the disk, and a write in memory should not queue behind a few that do.
 THREADS = 16
+# Whenever this share of the budget has been stored or freed, the heap's free pages go back to the
+# system. Large tensors have mappings of their own, which could not use those pages.
+TRIM_SHARE = 1 / 64
+MAX_UNTRIMMED_BYTES = 64 << 20
+# The most that a stream holds in flight.
+STREAM_BYTES = 8 << 20
 
 
 class Cluster(Protocol):
@@ -63,44 +66,47 @@ class Store:
         max_tensors: int,
     ) -> None:
         # Tensors are in the host's memory, and attachments in the back end's.
-        self._budget, self._attachment_budget = budgets[0], budgets[-1]
+        self.budgets, self._budget = budgets, budgets[0]
         self._folder = folder
         self._cluster = cluster
         self._read_only = read_only
         self._max_tensors = max_tensors
-        self._versions: dict[str, Version] = {}
+        self.versions: dict[str, Version] = {}
         # Names whose files gave no tensor, each with what its users are told.
-        self._unusable: dict[str, TensorwireError] = {}
+        self.unusable: dict[str, TensorwireError] = {}
         # Names whose first write is under way.
         self._arriving: set[str] = set()
         self._readers, self._writers = Access(), Access()
         self._threads = ThreadPoolExecutor(THREADS, "tensorwire-store")
-        if folder is not None:
-            self._load_all(folder)
+        self._turnover = 0
 
     @property
     def folder(self) -> Folder:
-        if self._folder is None:
-            raise FailedPreconditionError("persistent=True needs a server with --data-dir")
+        """For a write that has or makes a file."""
+        assert self._folder is not None
         return self._folder
 
+    def check_has_folder(self) -> None:
+        if self._folder is None:
+            raise FailedPreconditionError("persistent=True needs a server with --data-dir")
+
     def describe_all(self) -> list[StoredTensor]:
-        return [self._versions[name].describe() for name in sorted(self._versions)]
+        return [self.versions[name].describe() for name in sorted(self.versions)]
 
     def current(self, name: str) -> Version:
         """The version to plan with. Its values may be used only through `reading`."""
-        if name not in self._versions:
+        if name not in self.versions:
             check_name(name)
             self._check_usable(name)
             raise NotFoundError(f"no tensor is stored as {name!r}")
-        return self._versions[name]
+        return self.versions[name]
 
     @asynccontextmanager
     async def reading(self, names: Collection[str]) -> AsyncIterator[dict[str, Version]]:
         """The current versions of those of ``names`` that exist, which stay whole meanwhile."""
         async with self._readers.hold(names, alone=False):
             with ExitStack() as claims:
-                versions = {name: self._versions[name] for name in names if name in self._versions}
+                versions = {name: self.versions[name] for name in names if name in self.versions}
                 for version in versions.values():
                     if isinstance(version.part, Resident):
                         claims.enter_context(version.part.claim.retain())
@@ -114,7 +120,7 @@ class Store:
             raise FailedPreconditionError("the server is read-only", Reason.READ_ONLY)
         if not write.replaces or write.if_version is not None:
             self._check_usable(write.name)
-        current = self._versions.get(write.name)
+        current = self.versions.get(write.name)
         if write.if_version not in (None, current.token if current else ""):
             state = f"is at version {current.token!r}" if current else "does not exist"
             raise FailedPreconditionError(
@@ -122,16 +128,16 @@ class Store:
                 Reason.VERSION_MISMATCH,
             )
         if write.creates and current is None:
-            self._check_count({write.name})
+            self._check_room_for({write.name})
 
     @asynccontextmanager
     async def turn(self, writes: Sequence[Write]) -> AsyncIterator[None]:
         """Keeps other writes off these names, and off names that differ from them only in case,
         which some file systems treat as one."""
         async with self._writers.hold([write.name.lower() for write in writes], alone=True):
-            new = {write.name for write in writes if write.creates} - self._versions.keys()
+            new = {write.name for write in writes if write.creates} - self.versions.keys()
             if new:
-                self._check_count(new)
+                self._check_room_for(new)
             self._arriving |= new
             try:
                 yield
@@ -144,81 +150,102 @@ class Store:
 
     def unchanged(self, name: str) -> Staged:
         """A name as a transaction finds it."""
-        if name not in self._versions:
-            return Staged(State(persistent=name in self._unusable))
-        part, file = self._versions[name].part, self._versions[name].file
+        if name not in self.versions:
+            return Staged(State(persistent=name in self.unusable))
+        part, file = self.versions[name].part, self.versions[name].file
         resident = part if isinstance(part, Resident) else None
-        capacity = len(resident.buffer) if resident and part.ndim else 0
-        in_file = part.location is not Location.HOST
-        state = State(Spec(part.shape, part.dtype), file is not None, in_file, capacity)
-        return Staged(state, resident, file)
+        state = State(Spec(part.shape, part.dtype), file is not None, in_file=resident is None)
+        return Staged(state.held_by(resident) if resident else state, resident, file)
 
-    def new_attachments(self) -> Attachments:
-        return Attachments(self._attachment_budget)
+    @property
+    def free_bytes(self) -> int:
+        """What a call could have of the host's memory, if it waited for all others."""
+        return self._budget.limit - self._budget.stored
 
-    def file_part(self, file: TensorFile, spec: Spec) -> Part:
-        return self._cluster.part(file, spec) if self._cluster else FilePart(file, spec)
+    def stays_in_file(self, spec: Spec, need: int, free: int) -> bool:
+        """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
+        if spec.ndim != 2:
+            return False
+        return self._cluster is not None or not fits(need, free)
+
+    def file_part(self, name: str, file: TensorFile) -> Part:
+        """For the next version of ``name``. The attachments go on through appends."""
+        if self._cluster:
+            return self._cluster.part(file, file.spec)
+        old = self.versions.get(name)
+        grew = old is not None and _same_file(old.file, file)
+        if not (old and grew and isinstance(old.part, FilePart)):
+            log.info("%r does not fit in memory, so its rows stay in its file", name)
+        attachments = old.part.attachments if old and grew else Attachments(self.budgets[-1])
+        return FilePart(file, file.spec, attachments=attachments)
+
+    def needs_its_path(self, name: str) -> bool:
+        """Whether readers would lose their rows if the name's file were replaced or removed."""
+        part = self.versions[name].part if name in self.versions else None
+        return isinstance(part, FilePart) and (bool(self._cluster) or part.file.inode.fd is None)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """For copies and the disk. Once it has begun, ``work`` ends before its caller does."""
         return await outlast(asyncio.get_running_loop().run_in_executor(self._threads, work))
 
     def publish(self, name: str, new: Version | None) -> None:
-        self._unusable.pop(name, None)
+        self.unusable.pop(name, None)
         self._arriving.discard(name)
-        old = self._versions.pop(name, None)
+        old = self.versions.pop(name, None)
+        stored = self._budget.stored
         if new is not None:
-            self._versions[name] = new
+            self.versions[name] = new
             if isinstance(new.part, Resident):
-                self._budget.stored += new.part.claim.retain().nbytes
+                new.part.claim.retain()
+        self._budget.stored = stored + _bytes_of(new) - _bytes_of(old)
         if old is not None:
             attachments = old.part.attachments
             if attachments and not (new and new.part.attachments is attachments):
                 attachments.close()
             if isinstance(old.part, Resident):
-                self._budget.stored -= old.part.claim.nbytes
                 old.part.claim.release()
-            elif self._cluster and old.file and not (new and new.file is old.file):
+            elif self._cluster and old.file and not (new and _same_file(new.file, old.file)):
                 self._cluster.forget(old.file)
+        self._count_turnover(abs(self._budget.stored - stored))
         self._budget.on_release()  # A waiting call may now never fit, and should be told.
 
     def set_aside(self, name: str, error: TensorwireError) -> None:
         """Leaves the name's file as it is, until a put or a delete says otherwise."""
-        log.warning("%s", error)
+        if str(error) != str(self.unusable.get(name)):
+            log.warning("%s", error)
         self.publish(name, None)
-        self._unusable[name] = error
+        self.unusable[name] = error
 
     def _check_usable(self, name: str) -> None:
-        if name in self._unusable:
+        if name in self.unusable:
             # A copy, since an error that is raised keeps its call's frames.
-            raise copy.copy(self._unusable[name])
+            raise copy.copy(self.unusable[name])
 
-    def _check_count(self, new: set[str]) -> None:
-        if len(self._versions) + len(self._arriving | new) > self._max_tensors:
+    def check_count(self, count: int) -> None:
+        if count > self._max_tensors:
             raise ResourceExhaustedError(
                 f"the store has its limit of {self._max_tensors:,} tensors; delete some, or raise "
                 "--max-tensors"
             )
 
-    def _load_all(self, folder: Folder) -> None:
-        for name, path in folder.found():
-            try:
-                self._load(folder, name, path)
-            except TensorwireError as error:
-                self.set_aside(name, type(error)(f"{name!r} is not loaded: {error}", error.reason))
-        log.info("tensors from the data folder: %d", len(self._versions))
+    def _check_room_for(self, new: set[str]) -> None:
+        self.check_count(len(self.versions) + len(self._arriving | new))
 
-    def _load(self, folder: Folder, name: str, path: Path) -> None:
-        self._check_count({name})
-        with TensorFile.open(path) as (file, fd), Claim(self._budget) as claim:
-            spec = file.layout.spec
-            if folder.is_sharded(spec):
-                part = self.file_part(file, spec)
-            else:
-                claim.resize(spec.nbytes)
-                array = np.empty(spec.shape, spec.dtype)
-                npy.read_into(fd, file.layout, array)
-                if not self._read_only:  # A replica's writer may be at work.
-                    file.check_unchanged()
-                part = Resident(array, array, claim, self.new_attachments())
-            self.publish(name, Version(name, part, file, new_token()))
+    def _count_turnover(self, nbytes: int) -> None:
+        self._turnover += nbytes
+        if self._turnover > min(TRIM_SHARE * self._budget.limit, MAX_UNTRIMMED_BYTES):
+            self._turnover = 0
+            self._threads.submit(mappings.trim_heap)
+
+
+def fits(need: int, free: int) -> bool:
+    """With room to send or receive those bytes."""
+    return need + min(2 * need, STREAM_BYTES) <= free
+
+
+def _bytes_of(version: Version | None) -> int:
+    return version.part.buffer.nbytes if version and isinstance(version.part, Resident) else 0
+
+
+def _same_file(one: TensorFile | None, other: TensorFile) -> bool:
+    return one is not None and one.identity == other.identity

@@ -2,23 +2,25 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import StoredTensor
-from tensorwire_server.core.attachments import Attachments
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.parts import Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.core.waiting import outlast
-from tensorwire_server.store import npy
+from tensorwire_server.store.buffers import Buffers
 from tensorwire_server.store.changes import Change, Extend, Remove, Replace
-from tensorwire_server.store.files import Draft, InDoubtError, TensorFile
-from tensorwire_server.store.parts import FilePart, Resident
-from tensorwire_server.store.store import Store
-from tensorwire_server.store.version import Version, new_token
-from tensorwire_server.store.writes import Staged, State, Write
+from tensorwire_server.store.disk.drafts import Draft, can_grow, new_version
+from tensorwire_server.store.disk.files import TensorFile, lineage
+from tensorwire_server.store.disk.folder import InDoubtError
+from tensorwire_server.store.parts import FilePart
+from tensorwire_server.store.store import Store, fits
+from tensorwire_server.store.version import Version
+from tensorwire_server.store.writes import Cast, Staged, State, Write
 
 
 class Transaction:
@@ -31,22 +33,23 @@ class Transaction:
         self._reading = AsyncExitStack()
         self._staged: dict[str, Staged] = {}
         # The memory and the new files that it has made. A commit keeps those that it needs.
-        self._claims, self._drafts = ExitStack(), ExitStack()
+        self.buffers, self._drafts = Buffers(store.budgets), ExitStack()
+        # Fixed for a while, so that a write is staged as it was planned.
+        self._free = store.free_bytes
         self._has_drafts = False
 
-    def stays_in_file(self, spec: Spec) -> bool:
-        return self.store.folder.is_sharded(spec)
+    def stays_in_file(self, spec: Spec, need: int) -> bool:
+        self.store.check_has_folder()
+        return self.store.stays_in_file(spec, need, self._free)
 
-    def resident(
-        self, array: Array, buffer: Array, claim: Claim, attachments: Attachments | None = None
-    ) -> Resident:
-        own = self._claims.enter_context(claim.split(buffer.nbytes))
-        return Resident(array, buffer, own, attachments or self.store.new_attachments())
+    def fits(self, need: int) -> bool:
+        return fits(need, self._free)
 
-    def draft(self, name: str, spec: Spec) -> Draft:
+    def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
         """A file that may become ``name``'s. It waits for the disk."""
         self._has_drafts = True
-        return self._drafts.enter_context(closing(self.store.folder.draft(name, spec)))
+        self.store.folder.check_room(name, spec)
+        return self._drafts.enter_context(closing(self.store.folder.draft(name, spec, version)))
 
     @asynccontextmanager
     async def begin(self, reads: Collection[str], writes: Sequence[Write]) -> AsyncIterator[None]:
@@ -60,9 +63,11 @@ class Transaction:
             if reads:
                 self.snapshot = await self._reading.enter_async_context(self.store.reading(reads))
             self._staged = {write.name: self.store.unchanged(write.name) for write in writes}
+            self._free = self.store.free_bytes
             try:
                 yield
             finally:
+                self.buffers.close()
                 self._staged.clear()
 
     def state(self, name: str) -> State:
@@ -74,7 +79,7 @@ class Transaction:
         old = self._staged[write.name]
         state, _ = write.plan(old.state, self)
         new = self._staged[write.name] = write.stage(ctx, old, state, self, claim)
-        new.token = new_token()
+        new.token = _next_version(new)
         if (spec := state.spec) is None:
             return None
         return StoredTensor(write.name, spec.shape, spec.dtype, state.persistent, new.token)
@@ -87,9 +92,8 @@ class Transaction:
         if any(each.state.persistent for each in (*before.values(), *staged.values())):
             changes = await store.in_thread(lambda: self._changes(before))
         await self._reading.aclose()
-        # Readers of a tensor in memory outlive its file, but those of any other need it.
         disturbed = {
-            c.name for c in changes if before[c.name].state.in_file and type(c) is not Extend
+            c.name for c in changes if type(c) is not Extend and store.needs_its_path(c.name)
         }
         disturbed |= {name for name in staged if staged[name].patch is not None}
         async with store.without_readers(disturbed):
@@ -99,7 +103,6 @@ class Transaction:
                 self._publish({})
 
     async def close(self) -> None:
-        self._claims.close()
         if self._has_drafts:
             await self.store.in_thread(self._drafts.close)
 
@@ -119,22 +122,22 @@ class Transaction:
     def _saving(self, name: str, new: Staged) -> Change:
         spec, saved, parts = new.state.spec, new.saved, new.unsaved
         assert spec is not None
-        if isinstance(saved, TensorFile):
-            saved.check_unchanged()
-            if saved.can_grow():
-                return Extend(name, saved, spec, [part.read() for part in parts])
-            parts = [new.resident] if new.resident else [FilePart(saved, saved.layout.spec), *parts]
-        draft = saved if isinstance(saved, Draft) else self.draft(name, spec)
-        for part in parts:
-            for block in part.blocks():
-                draft.write(npy.elements(block))
-        draft.finish()
+        if isinstance(saved, Draft):
+            return Replace(name, saved)
+        if saved is not None:
+            if lineage(new.token) == saved.lineage:
+                return Extend(name, saved, spec, new.token, _blocks(parts))
+            parts = [new.resident] if new.resident else [FilePart(saved, saved.spec), *parts]
+        draft = self.draft(name, spec, new.token)
+        draft.fill(_blocks(parts))
         return Replace(name, draft)
 
     async def _apply(self, changes: list[Change]) -> None:
         def write() -> dict[str, TensorFile | None]:
             files = self.store.folder.commit(changes) if changes else {}
-            for new in self._staged.values():
+            for name, new in self._staged.items():
+                if new.state.in_file and (file := files[name]):
+                    file.hold()
                 if new.patch is not None and new.resident is not None:
                     new.resident.overwrite(new.patch)
             return files
@@ -149,7 +152,23 @@ class Transaction:
 
     def _publish(self, files: dict[str, TensorFile | None]) -> None:
         """With no await in it, so that no call sees half."""
+        self.buffers.keep_growth()
         for name, new in self._staged.items():
-            spec, file = new.state.spec, files.get(name)
-            part = new.resident or (self.store.file_part(file, spec) if file and spec else None)
+            file = files.get(name)
+            part = new.resident or (self.store.file_part(name, file) if file else None)
             self.store.publish(name, Version(name, part, file, new.token) if part else None)
+
+
+def _next_version(new: Staged) -> str:
+    """It also says whether the file will grow where it is, or be written anew."""
+    saved, spec = new.saved, new.state.spec
+    if isinstance(saved, Draft):
+        return saved.version
+    if saved is None or spec is None:
+        return new_version()
+    saved.check_unchanged()
+    return new_version(saved.lineage if can_grow(saved, spec) else None)
+
+
+def _blocks(parts: Sequence[Part | Cast]) -> Iterator[Array]:
+    return (block for part in parts for block in part.blocks())

@@ -1,16 +1,10 @@
 """One state of a stored tensor."""
 
-import secrets
 from dataclasses import dataclass
 
 from tensorwire.results import StoredTensor
 from tensorwire_server.core.parts import Part
-from tensorwire_server.store.files import TensorFile
-
-
-def new_token() -> str:
-    """Random, so that it is not used again even after a restart."""
-    return secrets.token_hex(12)
+from tensorwire_server.store.disk.files import TensorFile
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,23 @@
 """The writes: what each asks of a name, and how it stages its effect where no reader sees it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Protocol
 
-import numpy as np
-
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensorwire_server.core.attachments import Attachments
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, Part
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.store import rows
-from tensorwire_server.store.files import Draft, TensorFile
+from tensorwire_server.store.buffers import Buffers, reserve_bytes
+from tensorwire_server.store.disk.drafts import Draft
+from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.parts import Resident, Uploaded
 
-# A full buffer grows by this share of its rows, so that an append costs its own rows, amortised.
-SPARE_ROWS = 0.5
 # Values are cast this many at a time, and a cast with its checks takes this much for each.
 CAST_BLOCK = 1 << 16
 CAST_BYTES = 24
@@ -35,8 +33,27 @@ class State:
     persistent: bool = False
     # Whether its rows are in its file alone.
     in_file: bool = False
-    # The rows that its buffer has room for.
+    # The bytes of its buffer, and the size that this can grow to without moving.
     capacity: int = 0
+    reserve: int = 0
+
+    def held_by(self, resident: Resident) -> "State":
+        return replace(self, capacity=resident.buffer.nbytes, reserve=reserve_bytes(resident))
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The values of an append, in the stored type."""
+
+    part: Part
+    dtype: DType
+
+    def blocks(self) -> Iterator[Array]:
+        for block in self.part.blocks():
+            values = block.reshape(-1)
+            step = CAST_BLOCK if values.dtype != self.dtype else max(values.size, 1)
+            for at in range(0, values.size, step):
+                yield cast("values", values[at : at + step], self.dtype)
 
 
 @dataclass
@@ -47,7 +64,7 @@ class Staged:
     resident: Resident | None = None
     # A persistent tensor's rows are those that are already on disk, and then the unsaved ones.
     saved: TensorFile | Draft | None = None
-    unsaved: list[Part] = field(default_factory=list)
+    unsaved: list[Part | Cast] = field(default_factory=list)
     # Rows of `resident` that the commit overwrites in place.
     patch: rows.Patch | None = None
     token: str = ""
@@ -56,13 +73,13 @@ class Staged:
 class Space(Protocol):
     """Where a transaction's writes may put rows."""
 
-    def stays_in_file(self, spec: Spec) -> bool:
-        """Whether a persistent tensor of ``spec`` is kept out of memory. It needs a folder."""
+    buffers: Buffers
 
-    def resident(
-        self, array: Array, buffer: Array, claim: Claim, attachments: Attachments | None = None
-    ) -> Resident:
-        """Takes over ``buffer``, and its part of ``claim``."""
+    def stays_in_file(self, spec: Spec, need: int) -> bool:
+        """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
+
+    def fits(self, need: int) -> bool:
+        """Whether a call can have so much memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +106,10 @@ class Write(ABC):
         """An operand that it reads wherever that lies. The others are in memory."""
         return None
 
+    def spools(self, state: State, space: Space) -> bool:
+        """Whether a `source` that is sent should go from the wire straight to the disk."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Put(Write):
@@ -101,13 +122,18 @@ class Put(Write):
     def source(self) -> Operand:
         return self.tensor
 
+    def spools(self, state: State, space: Space) -> bool:
+        return self.plan(state, space)[0].in_file
+
     def plan(self, state: State, space: Space) -> tuple[State, int]:
-        spec = Spec(self.tensor.shape, self.tensor.dtype)
+        tensor = self.tensor
+        spec = Spec(tensor.shape, tensor.dtype)
         persistent = state.persistent if self.persistent is None else self.persistent
-        if persistent and space.stays_in_file(spec):
-            return State(spec, persistent, in_file=True), self.tensor.block_bytes
-        capacity = spec.shape[0] if spec.ndim else 0
-        return State(spec, persistent, capacity=capacity), self.tensor.copy_bytes
+        # One that was spooled stays in its file, whatever has changed during its upload.
+        is_spooled = tensor.location is Location.FILE and tensor.stored is None
+        if is_spooled or (persistent and space.stays_in_file(spec, spec.nbytes)):
+            return State(spec, persistent=True, in_file=True), tensor.block_bytes
+        return State(spec, persistent, False, spec.nbytes, spec.nbytes), tensor.copy_bytes
 
     def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
         part = self.tensor.part
@@ -116,9 +142,8 @@ class Put(Write):
         if state.in_file:
             on_device = part.location is Location.DEVICE
             return Staged(state, unsaved=[HostPart(part.read()) if on_device else part])
-        array = self.tensor.private_array()
-        resident = space.resident(array, array, claim)
-        return Staged(state, resident, unsaved=[resident])
+        resident = space.buffers.adopt(self.tensor.private_array(), claim)
+        return Staged(state.held_by(resident), resident, unsaved=[resident])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +164,16 @@ class Append(Write):
 
     creates = True
 
+    @property
+    def source(self) -> Operand:
+        return self.values
+
+    def spools(self, state: State, space: Space) -> bool:
+        if state.spec is None:
+            return self._as_put().spools(state, space)
+        after, need = self.plan(state, space)
+        return after.in_file and not space.fits(self.values.nbytes + need)
+
     def plan(self, state: State, space: Space) -> tuple[State, int]:
         values, before = self.values, state.spec
         if not values.ndim:
@@ -152,52 +187,41 @@ class Append(Write):
                 f"got {values.shape}"
             )
         check_addressable("the result", spec.shape)
-        if state.in_file:
+        scratch = CAST_BYTES * min(values.size, CAST_BLOCK)
+        scratch += values.block_bytes if self._is_on_disk else 0
+        stays = spec.nbytes <= state.reserve
+        growth = max(spec.nbytes - state.capacity, 0) if stays else spec.nbytes
+        sent = values.nbytes if values.stored is None and not self._is_on_disk else 0
+        if state.in_file or (
+            state.persistent and space.stays_in_file(spec, growth + scratch + sent)
+        ):
             # The new rows wait for the commit, and the old ones may be copied to a new file.
-            as_they_are = values.dtype == spec.dtype and not values.copy_bytes
-            room = (0 if as_they_are else values.size * spec.dtype.itemsize) + spec.block_bytes
-        else:
-            room = spec.nbytes if state.capacity < spec.shape[0] else 0
-        after = replace(state, spec=spec, capacity=max(state.capacity, spec.shape[0]))
-        return after, room + CAST_BYTES * min(values.size, CAST_BLOCK)
+            waiting = 0 if self._is_on_disk else values.copy_bytes
+            return State(spec, True, in_file=True), waiting + spec.block_bytes + scratch
+        capacity, reserve = max(state.capacity, spec.nbytes), max(state.reserve, spec.nbytes)
+        return replace(state, spec=spec, capacity=capacity, reserve=reserve), growth + scratch
 
     def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
         if old.state.spec is None or state.spec is None:
             return self._as_put().stage(ctx, old, state, space, claim)
-        dtype = state.spec.dtype
-        start, stop, resident = old.state.spec.shape[0], state.spec.shape[0], old.resident
-        if resident is not None:
-            if len(resident.buffer) < stop:
-                buffer = _regrown(resident, stop, claim)
-                resident = space.resident(buffer[:stop], buffer, claim, resident.attachments)
-                state = replace(state, capacity=len(buffer))
-            else:
-                resident = resident.with_length(stop)
-            added = self._cast_into(resident.array[start:])
-        elif self.values.dtype == dtype:
-            added = self.values.private_array()
-        else:
-            added = self._cast_into(np.empty(self.values.shape, dtype))
-        return replace(old, state=state, resident=resident, unsaved=[*old.unsaved, HostPart(added)])
+        values, dtype = self.values, state.spec.dtype
+        if state.in_file or old.resident is None:
+            source = values.part if self._is_on_disk else HostPart(values.private_array())
+            return Staged(state, saved=old.saved, unsaved=[*old.unsaved, Cast(source, dtype)])
+        resident = space.buffers.extend(old.resident, state.spec.shape[0], claim)
+        added = resident.array[old.resident.shape[0] :]
+        unfilled = added.reshape(-1)
+        for piece in Cast(values.part, dtype).blocks():
+            unfilled[: piece.size], unfilled = piece, unfilled[piece.size :]
+        unsaved = [*old.unsaved, HostPart(added)]
+        return replace(old, state=state.held_by(resident), resident=resident, unsaved=unsaved)
+
+    @property
+    def _is_on_disk(self) -> bool:
+        return self.values.location in (Location.FILE, Location.CLUSTER)
 
     def _as_put(self) -> Put:
         return Put(name=self.name, tensor=self.values, persistent=self.persistent)
-
-    def _cast_into(self, out: Array) -> Array:
-        source, target = self.values.host.reshape(-1), out.reshape(-1)
-        for at in range(0, source.size, CAST_BLOCK):
-            target[at : at + CAST_BLOCK] = cast("values", source[at : at + CAST_BLOCK], out.dtype)
-        return out
-
-
-def _regrown(old: Resident, needed: int, claim: Claim) -> Array:
-    """A larger buffer that starts with the old rows, and has as many spare as memory allows."""
-    spare = int(old.shape[0] * SPARE_ROWS) if old.size else 0
-    while not claim.try_resize(claim.nbytes + old.with_rows(spare).nbytes):
-        spare //= 2
-    buffer = np.empty(old.with_rows(needed + spare).shape, old.dtype)
-    buffer[: old.shape[0]] = old.array
-    return buffer
 
 
 @dataclass(frozen=True, kw_only=True)

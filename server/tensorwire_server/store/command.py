@@ -1,0 +1,106 @@
+"""The ``tensorwire-store`` command. It only reads the data folder, so a server may be writing."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import click
+
+from tensorwire import __version__
+from tensorwire.errors import Reason, TensorwireError
+from tensorwire_server.settings import StartupError
+from tensorwire_server.store.changes import Replace
+from tensorwire_server.store.disk.files import TensorFile
+from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.disk.replica import Replica
+from tensorwire_server.store.disk.system import allow_many_open_files
+
+_DATA_DIR = click.argument(
+    "data_dir", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Backs up and checks a data folder, also while a server writes to it."""
+    allow_many_open_files()
+
+
+@main.command()
+@_DATA_DIR
+def verify(data_dir: Path) -> None:
+    """Checks every checksum. Exits with 1 if a file is damaged."""
+
+    def check(name: str, file: TensorFile) -> None:
+        file.load()
+        click.echo(f"{name}: {'ok' if file.layout.seal else 'readable, with no checksum'}")
+
+    with _as_command_errors():
+        damaged = _visit(data_dir, check)
+    sys.exit(1 if damaged else 0)
+
+
+@main.command()
+@_DATA_DIR
+@click.argument("target", type=click.Path(file_okay=False, path_type=Path))
+def backup(data_dir: Path, target: Path) -> None:
+    """Copies the tensors, as they all were at one moment, to a new or empty folder.
+
+    To restore it, start a server on the copy. A damaged file is left out, and the exit status is 1.
+    """
+    copies: list[Replace] = []
+    with _as_command_errors(), ExitStack() as cleanup:
+        if target.exists() and any(not p.name.startswith(".tensorwire") for p in _files(target)):
+            raise click.ClickException(f"{target} is not empty")
+        folder = cleanup.enter_context(closing(Folder(target)))
+
+        def copy(name: str, file: TensorFile) -> None:
+            if file.layout.seal is None:
+                file.load()  # For its version.
+            draft = folder.draft(name, file.spec, file.seal.version)
+            cleanup.enter_context(closing(draft)).fill(file.blocks())
+            copies.append(Replace(name, draft))
+
+        damaged = _visit(data_dir, copy)
+        folder.commit(copies)  # So an interrupted backup has no tensors, rather than some.
+    nbytes = sum(each.draft.spec.nbytes for each in copies)
+    click.echo(f"copied {len(copies):,} tensors, {nbytes:,} bytes")
+    sys.exit(1 if damaged else 0)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """A new volume has a lost+found."""
+    return (path for path in folder.iterdir() if path.name != "lost+found")
+
+
+def _visit(data_dir: Path, work: Callable[[str, TensorFile], None]) -> int:
+    """Gives each tensor of one moment to ``work``. Reports the damaged ones, and counts them."""
+    damaged, found = 0, Replica(data_dir).changes()
+    for name in sorted(found):
+        file = found.pop(name)
+        try:
+            if isinstance(file, TensorwireError):
+                raise file
+            if file is not None:
+                work(name, file)
+        except TensorwireError as error:
+            was_lost = isinstance(file, TensorFile) and file.inode.changed
+            if error.reason != Reason.DAMAGED_FILE or was_lost:
+                raise
+            click.echo(f"{name}: {error}", err=True)
+            damaged += 1
+    return damaged
+
+
+@contextmanager
+def _as_command_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TensorwireError, StartupError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()

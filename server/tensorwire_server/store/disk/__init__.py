@@ -1,0 +1,10 @@
+"""The data folder. docs/store.md gives its format, and says why a commit is safe.
+
+npy       the bytes of one file, with its version and checksum
+files     a tensor's file at one version, and reading it
+drafts    what a commit writes before it counts
+log       the commit log
+lock      what keeps a second writer out
+folder    the writer: commits and recovery
+replica   a reader beside the writer: whole commits, and what changed since the last look
+"""

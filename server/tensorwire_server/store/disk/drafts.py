@@ -1,0 +1,131 @@
+"""What a commit writes before it counts: a new file under a hidden name, or rows past the last."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from zlib_ng.zlib_ng import crc32
+
+from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.store.disk import npy
+from tensorwire_server.store.disk.files import Inode, Role, TensorFile, stamp_of
+from tensorwire_server.store.disk.npy import Layout, Seal
+from tensorwire_server.store.disk.system import opened, reporting, sync, write
+
+DRAFT_PATTERN = ".tensorwire-*.tmp"
+
+
+def draft_path(target: Path, version: str) -> Path:
+    return target.with_name(DRAFT_PATTERN.replace("*", f"{version}-{target.name}"))
+
+
+def new_version(lineage: str | None = None) -> str:
+    """Random, so that not even a restart uses it again. An append keeps the ``lineage``."""
+    lineage = lineage or ""
+    return lineage + secrets.token_hex((npy.VERSION_DIGITS - len(lineage)) // 2)
+
+
+def _write_summing(fd: int, data: bytes | memoryview, at: int, crc: int) -> int:
+    view = memoryview(data)
+    for start in range(0, len(view), npy.PIECE_BYTES):
+        piece = view[start : start + npy.PIECE_BYTES]
+        write(fd, piece, at + start)
+        crc = crc32(piece, crc)
+    return crc
+
+
+class Draft:
+    """A file being written. Closing it removes it, unless a commit has taken it over."""
+
+    def __init__(self, target: Path, spec: Spec, version: str | None = None) -> None:
+        self.target = target
+        self.committed = False
+        self.spec = Spec(spec.shape, spec.dtype)
+        self.version = version or new_version()
+        self._open = ExitStack()
+        self._end, self._crc = Layout.of(spec, Seal(self.version, 0)).offset, 0
+        self.path = draft_path(target, self.version)
+        with reporting(target):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self._fd = self._open.enter_context(opened(self.path, flags))
+
+    def write(self, data: bytes | memoryview) -> None:
+        """The next bytes of the elements."""
+        with reporting(self.target):
+            self._crc = _write_summing(self._fd, data, self._end, self._crc)
+        self._end += len(data)
+
+    def fill(self, blocks: Iterable[Array]) -> None:
+        """Writes all the elements, and finishes."""
+        for block in blocks:
+            self.write(npy.elements(block))
+        self.finish()
+
+    def finish(self) -> None:
+        layout = Layout.of(self.spec, Seal(self.version, self._crc))
+        assert self._end == layout.end
+        with reporting(self.target):
+            write(self._fd, npy.header(layout), 0)
+            sync(self._fd)
+            status = os.fstat(self._fd)
+            self._open.close()
+        inode = Inode(self.target, Role.WRITER, stamp_of(status), draft=self.path)
+        self.file = TensorFile(inode, layout, status.st_mtime_ns)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._open.close()
+        if not self.committed:
+            with suppress(OSError):  # The next start would remove it.
+                self.path.unlink()
+
+
+def can_grow(file: TensorFile, spec: Spec) -> bool:
+    """Whether a sealed header for ``spec`` can replace its own, and no link shares the file."""
+    layout, path = file.layout, file.path
+    with reporting(path):
+        if path.is_symlink() or path.stat().st_nlink > 1 or not os.access(path, os.W_OK):
+            return False
+    if layout.fortran_order or layout.dtype != layout.dtype.newbyteorder("<"):
+        return False
+    if layout.offset > npy.SECTOR_BYTES:
+        return False
+    return len(npy.header(replace(layout, shape=spec.shape, seal=file.seal))) == layout.offset
+
+
+class Tail:
+    """Rows being added to a file that `can_grow`. Closing it cuts them off, unless committed."""
+
+    def __init__(self, before: TensorFile) -> None:
+        before.check_unchanged()
+        self.committed = False
+        self._before = self.file = before
+        before.inode.stamp = None
+
+    def fill(self, spec: Spec, version: str, blocks: Iterable[Array]) -> None:
+        """The header stays as it is, so the rows do not count yet."""
+        before = self._before
+        end, crc = before.layout.end, before.seal.crc
+        with reporting(before.path), opened(before.path, os.O_WRONLY) as fd:
+            for block in blocks:
+                crc = _write_summing(fd, npy.elements(block), end, crc)
+                end += block.nbytes
+            os.ftruncate(fd, end)  # A crash may have left more.
+            sync(fd)
+            layout = replace(before.layout, shape=spec.shape, seal=Seal(version, crc))
+            assert end == layout.end
+            # What it will be once it has its header.
+            self.file = TensorFile(before.inode, layout, os.fstat(fd).st_mtime_ns)
+
+    def close(self) -> None:
+        before = self._before
+        if not self.committed:  # This only gives the space back.
+            with suppress(OSError), opened(before.path, os.O_WRONLY) as fd:
+                os.ftruncate(fd, before.layout.end)
+        try:
+            before.inode.stamp = stamp_of(before.path.stat())
+        except OSError:
+            before.inode.changed = True

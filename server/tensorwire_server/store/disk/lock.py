@@ -1,0 +1,51 @@
+"""What keeps a second writer out of the data folder."""
+
+import fcntl
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+LOCK_FILE = ".tensorwire.lock"
+
+
+def _locked(path: Path, flags: int) -> int:
+    """A descriptor whose lock ends with the process, however that ends."""
+    fd = os.open(path, flags, 0o666)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+class WriterLock:
+    """Locks the folder itself, which nobody can remove from under it, and a file in it.
+
+    Only the file's lock reaches other NFS clients, and release 0.1.0. Taking either raises
+    `BlockingIOError` if another writer has it.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / LOCK_FILE
+        self._renewing = threading.Lock()
+        self._folder = _locked(folder, os.O_RDONLY)
+        try:
+            self._file = _locked(self._path, os.O_RDWR | os.O_CREAT)
+        except OSError:
+            os.close(self._folder)
+            raise
+
+    def renew(self) -> None:
+        """Locks the file again if it was removed."""
+        with self._renewing:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(self._path.stat(), os.fstat(self._file)):
+                    return
+            removed, self._file = self._file, _locked(self._path, os.O_RDWR | os.O_CREAT)
+            os.close(removed)
+
+    def release(self) -> None:
+        os.close(self._file)
+        os.close(self._folder)

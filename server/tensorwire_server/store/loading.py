@@ -1,0 +1,197 @@
+"""Brings the data folder's files into the store: at start, and as a replica follows."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from tensorwire.errors import Reason, ResourceExhaustedError, TensorwireError, UnavailableError
+from tensorwire_server.core import mappings
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.settings import StartupError
+from tensorwire_server.store.buffers import Buffers, reserve_bytes
+from tensorwire_server.store.disk.files import Role, TensorFile
+from tensorwire_server.store.disk.replica import Found, Replica
+from tensorwire_server.store.disk.system import allow_many_open_files
+from tensorwire_server.store.parts import Resident
+from tensorwire_server.store.store import Store
+from tensorwire_server.store.version import Version
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+# A name that is set aside for one of these waits for its next commit. Others are tried again.
+_LASTING = (Reason.DAMAGED_FILE, Reason.MEMORY_LIMIT)
+
+
+@dataclass
+class _Load:
+    """A file, and the memory that it will be read into, unless its rows stay where they are."""
+
+    file: TensorFile
+    # The version of it that the store has, if only rows were added since.
+    earlier: TensorFile | None
+    resident: Resident | None
+
+
+_Outcome: TypeAlias = _Load | TensorwireError | None
+
+
+class Loader:
+    """While it works, nothing else writes to the store."""
+
+    def __init__(self, store: Store, folder: Path, role: Role) -> None:
+        self._store = store
+        self._replica = Replica(folder, role)
+
+    def load(self) -> None:
+        """For an empty store. Each name is loaded or set aside on its own."""
+        allow_many_open_files()
+        try:
+            found = self._replica.changes()
+        except TensorwireError as error:
+            path = self._replica.path
+            raise StartupError(f"cannot read the data folder {path}: {error}") from None
+        for name in _in_order(found):
+            with closing(Buffers(self._store.budgets)) as buffers:
+                self._publish(self._read({name: found.pop(name)}, buffers, starting=True), buffers)
+        self._replica.advance()
+        log.info("tensors from the data folder: %d", len(self._store.versions))
+
+    async def follow(self) -> None:
+        complaint = ""
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                await self.catch_up()
+            except Exception as error:  # Or it would serve old rows for good, without a word.
+                if complaint != (complaint := str(error)):
+                    expected = isinstance(error, TensorwireError)
+                    log.warning("keeping the last state: %s", error, exc_info=not expected)
+            else:
+                if complaint:
+                    log.info("caught up with the writer")
+                complaint = ""
+
+    async def catch_up(self) -> None:
+        """Publishes all that has changed at once. If it raises, nothing is published."""
+        store = self._store
+
+        def read() -> dict[str, _Outcome]:
+            lost = {n for n, v in store.versions.items() if v.file and v.file.inode.changed}
+            failed = {n for n, error in store.unusable.items() if error.reason not in _LASTING}
+            found = self._replica.changes([*store.versions, *store.unusable], lost | failed)
+            # Until a lost file has a successor, its users are told to try again.
+            waiting = {name for name in lost if isinstance(found[name], TensorwireError)}
+            news = {n: f for n, f in found.items() if n not in waiting and not self._has(n, f)}
+            return self._read(news, buffers, starting=False)
+
+        with closing(Buffers(store.budgets)) as buffers:
+            self._publish(await store.in_thread(read), buffers)
+        self._replica.advance()
+
+    def _has(self, name: str, file: Found) -> bool:
+        earlier = self._earlier(name, file) if isinstance(file, TensorFile) else None
+        if not isinstance(file, TensorFile) or earlier is None:
+            return False
+        return file.layout.seal in (None, earlier.seal)
+
+    def _earlier(self, name: str, file: TensorFile) -> TensorFile | None:
+        current = self._store.versions.get(name)
+        return current.file if current and current.file and file.continues(current.file) else None
+
+    def _read(
+        self, found: dict[str, Found], buffers: Buffers, starting: bool
+    ) -> dict[str, _Outcome]:
+        """Finds memory for all before it reads any, so that trying again costs next to nothing."""
+        store, outcomes = self._store, dict[str, _Outcome]()
+        count = len(store.versions) - sum(name in store.versions for name in found)
+        free = store.free_bytes
+        with ExitStack() as claims:
+            for name in _in_order(found):
+                file = found[name]
+                if not isinstance(file, TensorFile):
+                    outcomes[name] = file
+                    continue
+                # A name that no call has seen need not hold back the others.
+                with _noting(outcomes, name, any_error=starting or name in store.unusable):
+                    store.check_count(count + 1)
+                    claim = claims.enter_context(Claim(store.budgets[0]))
+                    outcomes[name], taken = self._allot(name, file, free, buffers, claim)
+                    count, free = count + 1, free - taken
+        for name, load in outcomes.items():
+            if isinstance(load, _Load):
+                with _noting(outcomes, name, any_error=starting):
+                    _fill(load)
+        return outcomes
+
+    def _allot(
+        self, name: str, file: TensorFile, free: int, buffers: Buffers, claim: Claim
+    ) -> tuple[_Load, int]:
+        """Also gives the bytes that it took."""
+        spec, earlier = file.spec, self._earlier(name, file)
+        old = self._store.versions[name].part if earlier else None
+        need = spec.nbytes
+        if isinstance(old, Resident) and need <= reserve_bytes(old):
+            need = max(need - old.buffer.nbytes, 0)
+        if (old and not isinstance(old, Resident)) or self._store.stays_in_file(spec, need, free):
+            return _Load(file, earlier, None), 0
+        claim.resize(need)
+        if isinstance(old, Resident):
+            return _Load(file, earlier, buffers.extend(old, spec.shape[0], claim)), need
+        return _Load(file, None, buffers.adopt(mappings.empty(spec), claim)), need
+
+    def _publish(self, outcomes: dict[str, _Outcome], buffers: Buffers) -> None:
+        """With no await in it, so that no call sees half."""
+        store = self._store
+        buffers.keep_growth()
+        for name, outcome in outcomes.items():
+            if isinstance(outcome, _Load):
+                file = outcome.file
+                part = outcome.resident or store.file_part(name, file)
+                store.publish(name, Version(name, part, file, file.seal.version))
+            elif outcome is None:
+                store.publish(name, None)
+            else:
+                error = type(outcome)(f"{name!r} is not loaded: {outcome}", outcome.reason)
+                store.set_aside(name, error)
+
+
+def _in_order(found: dict[str, Found]) -> list[str]:
+    """Matrices come last, since only they can do without memory."""
+
+    def is_matrix(name: str) -> bool:
+        file = found[name]
+        return isinstance(file, TensorFile) and file.spec.ndim == 2
+
+    return sorted(sorted(found), key=is_matrix)
+
+
+def _fill(load: _Load) -> None:
+    file, earlier = load.file, load.earlier
+    try:
+        file.load(load.resident.array if load.resident else None, earlier)
+    except TensorwireError as error:
+        if earlier is None or error.reason != Reason.DAMAGED_FILE:
+            raise
+        earlier.inode.changed = True  # An older copy may have been restored, and grown another way.
+        raise UnavailableError("it has to be read again from its start") from None
+    if load.resident:
+        file.inode.close()
+
+
+@contextmanager
+def _noting(outcomes: dict[str, _Outcome], name: str, any_error: bool) -> Iterator[None]:
+    """Damage sets the name aside, and so may ``any_error``. Else an error stops the others too."""
+    try:
+        try:
+            yield
+        except MemoryError as error:
+            raise ResourceExhaustedError(str(error)) from None
+    except TensorwireError as error:
+        if not any_error and error.reason != Reason.DAMAGED_FILE:
+            raise type(error)(f"{name!r}: {error}", error.reason) from None
+        outcomes[name] = type(error)(str(error), error.reason)

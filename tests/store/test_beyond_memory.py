@@ -1,0 +1,136 @@
+"""Persistent matrices whose rows stay in their files."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
+from tensorwire.v1 import store_pb2, store_pb2_grpc
+from tensorwire_server.store.disk.folder import Folder
+from tests.store.disk.harness import commit
+from tests.store.harness import MIB, assert_same, contents, refused, serving
+from tests.support.servers import eventually
+
+LIMIT = 20 * MIB
+FLAG = f"--memory-limit={LIMIT}"
+# Rows of 1 KiB, and three times the budget.
+LARGE = np.arange(3 * LIMIT // 4, dtype=np.int32).reshape(-1, 256)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("beyond")
+    np.save(folder / "a-fits-alone.npy", LARGE[: 11 * 1024])
+    np.save(folder / "b-vector.npy", LARGE[: 2 * 1024].ravel())
+    np.save(folder / "fortran.npy", np.asfortranarray(LARGE[: 21 * 1024]))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    with serving("--data-dir", folder, FLAG) as client:
+        client.idle = client.server.resident_bytes()
+        yield client
+
+
+def test_matrices_make_way_at_start(client):
+    assert client.info().memory_used == 2 * MIB
+    assert "'a-fits-alone' does not fit in memory" in client.server.log
+    assert_same(client.get("a-fits-alone"), LARGE[: 11 * 1024])
+    client.append("fortran", LARGE[21 * 1024 : 22 * 1024])
+    assert_same(client.get("fortran"), LARGE[: 22 * 1024])
+
+
+def test_put_append_and_get_pass_through_memory(client, folder):
+    used = client.info().memory_used
+    client.put("t", LARGE[:-5], persistent=True)
+    client.append("t", LARGE[-5:].astype(np.float64))
+    assert_same(client.get("t"), LARGE)
+    indices = np.int64([[len(LARGE) - 1, 0], [7, 7]])
+    assert_same(client.get("t", indices=indices), LARGE[indices])
+    assert_same(client.take("t", indices), LARGE[indices])
+    client.put("copy", "t", persistent=True)
+    client.append("copy", "t")
+    stored = client.append("copy", LARGE[: 12 * 1024].astype(np.int64))  # Too large an upload.
+    assert client.info().memory_used == used
+    assert client.server.peak_resident_bytes() < client.idle + 1.5 * LIMIT
+    assert_same(np.load(folder / "copy.npy"), np.vstack([LARGE, LARGE, LARGE[: 12 * 1024]]))
+    with serving("--data-dir", folder, "--read-only", FLAG) as replica:
+        assert replica.stat("copy") == stored
+        assert_same(replica.get("copy", indices=[len(LARGE) + 3]), LARGE[[3]])
+    client.delete("copy")
+
+
+def test_an_append_that_outgrows_memory_moves_the_rows_out(client):
+    used, step = client.info().memory_used, 1024
+    for start in range(0, 22 * step, step):
+        client.append("grows", LARGE[start : start + step], persistent=True)
+        if start == 5 * step:
+            assert client.info().memory_used > used + 5 * MIB
+    assert client.info().memory_used == used
+    assert_same(client.get("grows"), LARGE[: 22 * step])
+
+
+def test_what_needs_the_rows_in_memory_is_refused(client, folder):
+    before = client.put("t", LARGE, persistent=True)
+    for call in (
+        lambda: client.transpose("t"),
+        lambda: client.put("t", "t", persistent=False),
+        lambda: client.put("cube", LARGE[None], persistent=True),
+    ):
+        with refused(ResourceExhaustedError, "limit is 20,971,520"):
+            call()
+    with refused(InvalidArgumentError, "0.5"):
+        client.append("t", np.vstack([LARGE[:3000], np.full((1, 256), 0.5)]))
+    assert client.stat("t") == before
+    assert (folder / "t.npy").stat().st_size == 192 + LARGE.nbytes
+    assert not list(folder.glob("*.tmp"))
+
+
+def test_a_download_outlives_its_file_and_holds_up_no_write(client):
+    client.put("t", LARGE, persistent=True)
+    with client.server.channel() as channel:
+        request = store_pb2.GetRequest(header={"name": "t"})
+        download = store_pb2_grpc.StoreServiceStub(channel).Get(iter([request]))
+        next(download)
+        client.delete("t")
+        assert b"".join(message.chunk.data for message in download) == LARGE.tobytes()
+    eventually(lambda: not [path for path in open_files(client) if "t.npy" in path])
+
+
+def open_files(client):
+    """Also those that are deleted, whose disk space they keep."""
+    fds = Path(f"/proc/{client.server.process.pid}/fd")
+    return [os.path.realpath(fd) for fd in fds.iterdir()]
+
+
+@pytest.mark.parametrize("change", ["truncated", "saved over"])
+def test_no_change_to_a_file_harms_the_server(client, folder, change):
+    client.put("t", LARGE[: 21 * 1024], persistent=True)
+    if change == "truncated":
+        os.truncate(folder / "t.npy", 1000)
+    else:
+        np.save(folder / "t.npy", -LARGE[: 22 * 1024])
+    for call in (
+        lambda: client.get("t"),
+        lambda: client.get("t", indices=[20_000, 5]),
+        lambda: client.append("t", LARGE[:1]),
+    ):
+        with refused(FailedPreconditionError, r"t\.npy", "DAMAGED_FILE"):
+            call()
+    client.delete("t")
+
+
+def test_damage_is_found_at_start_though_the_rows_stay_in_the_file(tmp_path):
+    with closing(Folder(tmp_path)) as folder:
+        commit(folder, t=("put", LARGE[: 21 * 1024]))
+    with (tmp_path / "t.npy").open("r+b") as file:
+        os.pwrite(file.fileno(), b"\xff", 13 * MIB)
+    files = contents(tmp_path)
+    with serving("--data-dir", tmp_path, FLAG) as client:
+        with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
+            client.stat("t")
+        assert contents(tmp_path) == files
