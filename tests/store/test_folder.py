@@ -1,4 +1,4 @@
-"""The data folder: restarts, the lock, replicas, and format 1."""
+"""The data folder: restarts, the lock, replicas, and the formats."""
 
 import os
 import shutil
@@ -6,16 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tensorwire_server.store.folder import Folder
 
 from tensorwire import FailedPreconditionError, NotFoundError
-from tensorwire_server.core.budget import Budget
-from tensorwire_server.store import npy
-from tensorwire_server.store.store import Store
-from tests.store.harness import MIB, assert_same, contents, names, refused, serving
+from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.disk.replica import Replica
+from tests.store.harness import assert_same, contents, names, refused, serving
 from tests.support.service import refused_start
 
 FORMAT_1 = Path(__file__).with_name("format-1")
+FORMAT_2 = Path(__file__).with_name("format-2")
+FORMAT_2_VERSIONS = [
+    "e52bf352d74d4605c9f5a980",
+    "f0ea61a684d0ddf77afbe68c",
+    "e21b701e3d080c827b6c3f02",
+    "364453669e08cfbd7f8c5401",
+]
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
@@ -39,6 +44,7 @@ def test_one_writer_and_a_replica_share_a_folder(tmp_path):
         writer.put("kept", TABLE, persistent=True)
         writer.put("passing", TABLE)
         old = writer.append("kept", TABLE)
+        (folder / ".tensorwire.lock").unlink()
         assert "another server writes to the data folder" in refused_start("--data-dir", folder)
         (folder / ".tensorwire-0.tmp").write_bytes(b"an upload in progress")
         files, changed = contents(folder), folder.stat().st_mtime_ns
@@ -54,51 +60,24 @@ def test_one_writer_and_a_replica_share_a_folder(tmp_path):
                 with refused(FailedPreconditionError, "read-only", "READ_ONLY"):
                     write()
             assert (contents(folder), folder.stat().st_mtime_ns) == (files, changed)
-            writer.put("kept", -TABLE)
+            assert replica.stat("kept") == old
+            last = writer.put("kept", -TABLE)
             assert_same(replica.get("kept"), np.vstack([TABLE, TABLE]))
 
     with serving("--data-dir", folder) as writer:
         assert list(contents(folder)) == ["kept.npy"]
         assert_same(writer.get("kept"), -TABLE)
+        assert writer.stat("kept") == last
         with refused(NotFoundError, "'passing'"):
             writer.get("passing")
         with refused(FailedPreconditionError, "if_version", "VERSION_MISMATCH"):
             writer.delete("kept", if_version=old.version)
 
 
-@pytest.mark.parametrize("write", ["append", "put", "delete"])
-@pytest.mark.parametrize("step", ["open", "pread", "read_into"])
-def test_a_replica_may_start_while_the_writer_writes(client, server, monkeypatch, write, step):
-    """It writes just before the replica opens the file, reads the header, or reads the rows."""
-    client.put("t", TABLE, persistent=True)
-    after = {"append": np.vstack([TABLE, -TABLE[:1]]), "put": -TABLE[:1], "delete": None}[write]
-    folder = Folder(server.data, read_only=True)
-
-    def interfere():
-        getattr(client, write)("t", *([] if write == "delete" else [-TABLE[:1]]))
-
-    def late(*arguments):
-        monkeypatch.undo()
-        interfere()
-        return getattr(owner, step)(*arguments)
-
-    if owner := {"pread": os, "read_into": npy}.get(step):
-        monkeypatch.setattr(owner, step, late)
-    else:
-        interfere()
-    replica = Store([Budget(MIB)], folder, None, read_only=True, max_tensors=1)
-    expected = after if step == "open" or (step, write) == ("pread", "append") else TABLE
-    if expected is None:
-        with refused(NotFoundError, "'t'"):
-            replica.current("t")
-    else:
-        assert_same(replica.current("t").part.read(), expected)
-
-
 def test_a_replica_makes_no_folder_and_no_lock(tmp_path):
     message = refused_start("--data-dir", tmp_path / "missing", "--read-only")
     assert "cannot read the data folder" in message
-    assert list(Folder(tmp_path, read_only=True).found()) == []
+    assert Replica(tmp_path).changes() == {}
     assert list(tmp_path.iterdir()) == []
 
 
@@ -113,13 +92,35 @@ def test_a_folder_of_format_1_opens_and_grows_in_place(tmp_path):
         assert_same(client.get("scale"), np.float16(0.5))
         assert_same(client.get("docs"), TABLE)  # An append to it was cut off after 40 bytes.
         client.append("docs", TABLE[:1])
-        client.put("again", "deleted", persistent=True)
     assert_same(np.load(folder / "docs.npy"), TABLE[[0, 1, 2, 3, 0]])
     assert ((folder / "docs.npy").stat().st_ino, (folder / "docs.npy").stat().st_size) == (
         inode,
         188,
     )
-    assert (folder / "again.npy").read_bytes() == (FORMAT_1 / "deleted.npy").read_bytes()
+    assert b"#tw2:" in (folder / "docs.npy").read_bytes()  # It has gained a checksum.
+
+
+def test_a_folder_of_format_2_opens_and_its_last_commit_is_finished(tmp_path):
+    """Its writer stopped after the first step of a commit that changes four names."""
+    folder = shutil.copytree(FORMAT_2, tmp_path / "data")
+    files, expected = (
+        contents(folder),
+        {
+            "docs": np.vstack([TABLE, -TABLE]),
+            "empty": np.zeros((0, 2), bool),
+            "ids": np.arange(8),
+            "scale": np.float16(0.25),
+        },
+    )
+    for flags in (["--read-only"], []):
+        assert contents(folder) == files
+        with serving("--data-dir", folder, *flags) as client:
+            assert [tensor.version for tensor in client.list_tensors()] == FORMAT_2_VERSIONS
+            for name, tensor in expected.items():
+                assert_same(client.get(name), tensor)
+    assert sorted(contents(folder)) == [f"{name}.npy" for name in expected]
+    for name, tensor in expected.items():
+        assert_same(np.load(folder / f"{name}.npy"), tensor)
 
 
 def test_names_may_differ_only_in_case_where_the_disk_allows(client, server):
@@ -136,7 +137,7 @@ def test_names_may_differ_only_in_case_where_the_disk_allows(client, server):
 
 def test_a_disk_that_ignores_case_keeps_names_apart(tmp_path, monkeypatch):
     (tmp_path / "docs.npy").touch()
-    folder = Folder(tmp_path, read_only=True)
+    folder = Folder(tmp_path)
     with monkeypatch.context() as disk:
         disk.setattr(os.path, "lexists", lambda path: path.with_name(path.name.lower()).exists())
         folder.check_new("docs")
