@@ -4,7 +4,7 @@
 #   docker compose -f docker/compose.cluster.yaml up --scale worker=4
 #
 # Whoever reaches the scheduler can run any code on the workers and the server. So the cluster has
-# an internal network, and only the server has a published port.
+# an internal network, and only the servers have published ports.
 name: tensorwire-cluster
 
 x-node: &node
@@ -52,7 +52,7 @@ services:
       replicas: 2
     depends_on: [scheduler]
 
-  server:
+  server: &server
     <<: *node
     command: [--cluster, "tcp://scheduler:8786"]
     environment:
@@ -65,6 +65,16 @@ services:
     # Longer than the server's own grace period.
     stop_grace_period: 30s
     depends_on: [scheduler]
+
+  # A second way in for searches, which follows the server's writes. Start it with --profile replica.
+  replica:
+    <<: *server
+    profiles: [replica]
+    command: [--cluster, "tcp://scheduler:8786", --read-only, --follow]
+    ports:
+      - 127.0.0.1:50061:50051
+    volumes:
+      - data:/data:ro
 
 networks:
   cluster:

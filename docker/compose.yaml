@@ -4,7 +4,10 @@
 #   docker compose -f docker/compose.yaml up cpu
 #   docker compose -f docker/compose.yaml up gpu
 #
-# The two share the port and the data, so run one at a time.
+# The two share the port and the data, so run one at a time. Beside either, this starts a replica
+# that follows its writes, on port 50061:
+#
+#   docker compose -f docker/compose.yaml up replica
 name: tensorwire
 
 x-server: &server
@@ -48,6 +51,20 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+
+  replica:
+    <<: *server
+    profiles: [replica]
+    image: tensorwire:cpu
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    command: [--read-only, --follow]
+    ports:
+      - 127.0.0.1:50061:50051
+    volumes:
+      - data:/data:ro
+      - cache:/cache
 
 volumes:
   data:

@@ -1,4 +1,4 @@
-# The folder of NAME.npy files that the replicas read, and that a job or one writing server fills.
+# The folder of NAME.npy files that the writer fills and the replicas follow.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

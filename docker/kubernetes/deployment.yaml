@@ -1,4 +1,4 @@
-# Read-only replicas of one data folder. They need the Secret `tensorwire`, with the key `token`.
+# Replicas that follow the writer's data folder. They need the Secret `tensorwire`, with the key `token`.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +25,8 @@ spec:
           image: tensorwire:cpu
           env:
             - name: TENSORWIRE_READ_ONLY
+              value: "1"
+            - name: TENSORWIRE_FOLLOW
               value: "1"
             - name: TENSORWIRE_BACKEND
               value: numba

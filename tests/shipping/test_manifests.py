@@ -28,9 +28,10 @@ def test_a_compose_file_is_valid_and_needs_a_token(file):
     for service in services(file, "--profile=*").values():
         assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
         if not service.get("entrypoint"):
-            main.make_context("tensorwire-server", service.get("command") or [])
+            flags = main.make_context("tensorwire-server", service.get("command") or []).params
             assert service["environment"] == TOKEN
-            assert "/data" in {volume["target"] for volume in service["volumes"]}
+            (data,) = (volume for volume in service["volumes"] if volume["target"] == "/data")
+            assert data.get("read_only", False) == flags["read_only"] == flags["follow"]
     assert "TENSORWIRE_TOKEN" in attempt("docker-compose", "--file", file, "config").stderr
 
 
@@ -49,8 +50,10 @@ def test_the_manifests_fit_the_schemas_of_kubernetes():
     assert run(validator, "--strict", *MANIFESTS).count("passed for resource") == len(MANIFESTS)
 
 
-def test_the_manifests_fit_the_server_and_each_other():
-    kinds = {each["kind"]: each for each in (yaml.safe_load(m.read_text()) for m in MANIFESTS)}
+@pytest.mark.parametrize("name", ["tensorwire", "tensorwire-writer"])
+def test_the_manifests_fit_the_server_and_each_other(name):
+    manifests = [yaml.safe_load(manifest.read_text()) for manifest in MANIFESTS]
+    kinds = {m["kind"]: m for m in manifests if m["metadata"]["name"] in (name, "tensorwire-data")}
     pod, service = kinds["Deployment"]["spec"]["template"], kinds["Service"]["spec"]
     (container,) = pod["spec"]["containers"]
     env = {variable["name"]: variable["value"] for variable in container["env"]}
@@ -66,4 +69,11 @@ def test_the_manifests_fit_the_server_and_each_other():
     grace_period = OPTIONS["TENSORWIRE_GRACE_PERIOD"].default
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
     assert pod["spec"]["terminationGracePeriodSeconds"] > pause + grace_period
-    assert (service["clusterIP"], service["selector"]) == ("None", pod["metadata"]["labels"])
+    assert service["selector"] == pod["metadata"]["labels"]
+    follows = env.get("TENSORWIRE_READ_ONLY") == env.get("TENSORWIRE_FOLLOW") == "1"
+    assert follows == mounts["/data"]["persistentVolumeClaim"].get("readOnly", False)
+    if name == "tensorwire":
+        assert (follows, service["clusterIP"]) == (True, "None")
+    else:
+        spec = kinds["Deployment"]["spec"]
+        assert (follows, spec["replicas"], spec["strategy"]["type"]) == (False, 1, "Recreate")
