@@ -13,7 +13,7 @@ from tensorwire.results import Array, StoredTensor
 from tensorwire.v1.compute_pb2 import Step
 from tensorwire.values import Deferred, Value
 from tensorwire.wire.replies import Reply, stored_tensor
-from tensorwire.wire.requests import Request
+from tensorwire.wire.requests import Request, identity
 from tensorwire.wire.schema import MAX_STEPS, METHODS, OPS
 
 
@@ -190,6 +190,5 @@ def _as_inputs(fields: Fields, inputs: dict[Hashable, tuple[int, Array]]) -> Fie
         if isinstance(field, dict):
             result[name] = _as_inputs(field, inputs)
         elif isinstance(field, np.ndarray):
-            memory = field.__array_interface__["data"][0], field.shape, field.strides, field.dtype
-            result[name] = {"input": inputs.setdefault(memory, (len(inputs), field))[0]}
+            result[name] = {"input": inputs.setdefault(identity(field), (len(inputs), field))[0]}
     return result

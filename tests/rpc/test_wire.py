@@ -127,3 +127,12 @@ def test_reflection_describes_the_services(server):
     (service,) = descriptor_pb2.FileDescriptorProto.FromString(files[0]).service
     assert {"Run", "Knn"} < {method.name for method in service.method}
     assert {health(server.raw, name) for name in ("", *services)} == {SERVING}
+
+
+def test_an_array_that_is_two_arguments_is_sent_once(server, client, rng):
+    z = rng.standard_normal((20, 1 << 14), np.float32)
+    before = server.metric("received_bytes_total")
+    once = client.cdist(z, z[:])
+    server.settle()
+    assert z.nbytes < server.metric("received_bytes_total") - before < z.nbytes + 4096
+    assert np.array_equal(once, client.cdist(z, z.copy()))

@@ -103,7 +103,7 @@ class Tensor(google.protobuf.message.Message):
     """The elements, little-endian and row-major, with no padding."""
     stream_id: builtins.int
     """In the first message of a stream only: the bytes of `data` follow in the chunks that have this
-    id. Each tensor of a message has its own, and 0 means none.
+    id, and 0 means none. Tensors of one request with the same id are one tensor, sent once.
     """
     weak: builtins.bool
     """In a request only, on a tensor with no axes: it is a plain number, whose `dtype` says only

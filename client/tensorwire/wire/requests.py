@@ -1,6 +1,6 @@
 """Builds a request from a method's fields, as one message or as a stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,11 @@ def tensor_bytes(fields: Fields) -> int:
     return total
 
 
+def identity(array: Array) -> Hashable:
+    """Equal for views of the same elements, which need to be sent only once."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
 def check_progress(op: str, progress: object) -> None:
     if progress is not None and not callable(progress):
         raise InvalidArgumentError(
@@ -68,8 +73,11 @@ class Request:
         self._total = tensor_bytes(fields)
         self._streamed = stream_large and self._total > tensors.INLINE_BYTES
         self.arrays: list[Array] = []
+        self._stream_ids: dict[Hashable, int] = {}
         message = kind()
         self._fill(message, fields)
+        if self._streamed:
+            self._total = sum(array.nbytes for array in self.arrays)
         self.header = message.SerializeToString()
 
     def begin(self) -> None:
@@ -117,9 +125,11 @@ class Request:
 
     def _set_tensor(self, tensor: Tensor, array: Array) -> None:
         if self._streamed:
-            self.arrays.append(array)
+            if identity(array) not in self._stream_ids:
+                self.arrays.append(array)
+                self._stream_ids[identity(array)] = len(self.arrays)
             tensors.describe(tensor, array)
-            tensor.stream_id = len(self.arrays)
+            tensor.stream_id = self._stream_ids[identity(array)]
         else:
             tensors.write_data(tensor, array)
 

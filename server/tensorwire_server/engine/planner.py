@@ -185,7 +185,7 @@ class _Timeline:
 
 
 def _bytes(specs: Sequence[Spec]) -> int:
-    return sum(spec.nbytes for spec in specs)
+    return sum(spec.nbytes for spec in set(specs))
 
 
 def _check_outputs(step: Step, plan: Plan) -> None:

@@ -146,8 +146,16 @@ class Decoded:
             operand.hold(tensors.read_inline(name, tensor, operand.shape, operand.dtype))
         elif tensor.data or tensor.values:
             raise malformed(f"{name} must have elements or a stream_id, got both")
-        elif self.streamed.setdefault(tensor.stream_id, operand) is not operand:
-            raise malformed(f"{name} must have a stream_id of its own, got {tensor.stream_id}")
+        elif (first := self.streamed.setdefault(tensor.stream_id, operand)) is not operand:
+            if (first.shape, first.dtype, first.weak) != (
+                operand.shape,
+                operand.dtype,
+                operand.weak,
+            ):
+                raise malformed(
+                    f"{name} must be like the other tensor of stream {tensor.stream_id}"
+                )
+            return first
         self.sent.append(operand)
         return operand
 
