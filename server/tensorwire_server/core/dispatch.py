@@ -25,6 +25,7 @@ class Overridable(Generic[P, R]):
         # Named and not imported, since Numba is optional and slow to load.
         self.modules = {b: importlib.util.resolve_name(m, package) for b, m in modules.items()}
         self._overrides: dict[str, Version[P, R]] = {}
+        self._imported: set[str] = set()
 
     def __call__(self, ctx: Context, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.version(ctx.backend.name)(ctx, *args, **kwargs)
@@ -34,8 +35,11 @@ class Overridable(Generic[P, R]):
         module = self.modules.get(backend)
         if module is None:
             return self.default
-        if module not in self._overrides:
+        # An override is registered before the rest of its module has run. So every thread goes
+        # through the import, which waits for another's, until one has seen it end.
+        if module not in self._imported:
             importlib.import_module(module)
+            self._imported.add(module)
         if module not in self._overrides:
             raise LookupError(f"{module} has no override of {self.name}")
         return self._overrides[module]
