@@ -29,11 +29,26 @@ def either(request, server):
 
 def test_both_clients_have_the_same_methods():
     def methods(kind):
-        public = (name for name in dir(kind) if not name.startswith("_"))
+        public = (name for name in dir(kind) if not name.startswith("_") and name != "pipeline")
         return {name: inspect.signature(getattr(kind, name)) for name in public}
 
     assert methods(Client) == methods(AsyncClient)
     assert all(inspect.iscoroutinefunction(getattr(AsyncClient, name)) for name in methods(Client))
+
+
+def test_a_pipeline_has_the_client_s_methods_less_those_of_the_transport():
+    def arguments(kind):
+        public = (name for name in dir(kind) if not name.startswith("_"))
+        signatures = {name: inspect.signature(getattr(kind, name)).parameters for name in public}
+        return {
+            name: [p for p in parameters.values() if p.name not in ("timeout", "progress")]
+            for name, parameters in signatures.items()
+            if name not in ("run", "pipeline", "info", "list_tensors", "close")
+        }
+
+    assert (
+        arguments(tensorwire.Pipeline) == arguments(tensorwire.AsyncPipeline) == arguments(Client)
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +105,7 @@ def test_a_refused_upload_keeps_its_error(either):
         with pytest.raises(tensorwire.ResourceExhaustedError, match=r"limit is 268,435,456") as e:
             either.put("large", too_large)
         assert e.value.reason == tensorwire.Reason.MEMORY_LIMIT
-        with pytest.raises(tensorwire.InvalidArgumentError, match="cos_sim: y must have"):
+        with pytest.raises(tensorwire.InvalidArgumentError, match="cos_sim: the shapes of x and y"):
             either.cos_sim(too_large, too_large[:2])
 
 
