@@ -10,7 +10,7 @@ import click
 from tensorwire import __version__
 from tensorwire.errors import Reason, TensorwireError
 from tensorwire_server.settings import StartupError
-from tensorwire_server.store.changes import Replace
+from tensorwire_server.store.disk.changes import Replace
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.disk.replica import Replica

@@ -13,7 +13,7 @@ from tensorwire_server.core.parts import Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.core.waiting import outlast
 from tensorwire_server.store.buffers import Buffers
-from tensorwire_server.store.changes import Change, Extend, Remove, Replace
+from tensorwire_server.store.disk.changes import Change, Extend, Remove, Replace
 from tensorwire_server.store.disk.drafts import Draft, can_grow, new_version
 from tensorwire_server.store.disk.files import TensorFile, lineage
 from tensorwire_server.store.disk.folder import InDoubtError

@@ -47,7 +47,7 @@ def loading(d, summed):
     """The part of start-up that reads the folder. The rest would only dilute the cost."""
     from tensorwire_server.core import mappings
     from tensorwire_server.core.spec import Spec
-    from tensorwire_server.store.changes import Replace
+    from tensorwire_server.store.disk.changes import Replace
     from tensorwire_server.store.disk.folder import Folder
     from tensorwire_server.store.disk.replica import Replica
     from tests.benchmarks import unsummed

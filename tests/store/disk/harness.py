@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.store.changes import Extend, Remove, Replace
+from tensorwire_server.store.disk.changes import Extend, Remove, Replace
 from tensorwire_server.store.disk.drafts import new_version
 from tensorwire_server.store.disk.files import Role, TensorFile
 from tensorwire_server.store.disk.replica import Replica

@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorwire.errors import FailedPreconditionError, Reason, ResourceExhaustedError
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.settings import StartupError
-from tensorwire_server.store.changes import Change, Extend, Replace
+from tensorwire_server.store.disk.changes import Change, Extend, Replace
 from tensorwire_server.store.disk.drafts import DRAFT_PATTERN, Draft, Tail
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.disk.lock import WriterLock
