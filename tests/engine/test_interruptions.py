@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ from tests.support.service import (
     SERVING,
     Upload,
     Watched,
+    array_of,
     endless,
     health,
+    operand,
     refusal,
 )
 
@@ -57,21 +60,29 @@ def memory_returns(server, resident):
     eventually(lambda: server.resident_bytes() < resident + KEPT_MIB * MIB)
 
 
-def test_health_and_smaller_calls_are_answered_while_every_worker_is_busy(server, client, rng):
-    calls = computing(server, 2)
-    calls.append(server.compute.Knn.future(endless()))
-    server.until("open_calls", 3)
+def test_health_and_smaller_calls_are_answered_beside_endless_ones(server, client, rng):
+    calls = computing(server, 3)
     corpus = rng.standard_normal((100_000, 32), np.float32)
     assert health(server.raw) == SERVING
     assert client.cross([1, 0, 0], [0, 1, 0]).tolist() == [0, 0, 1]
     client.put("corpus", corpus)
     assert client.knn(corpus[7], "corpus", 1).indices.tolist() == [7]
     assert not any(call.done() for call in calls)
-    # One that has no worker yet ends without ever getting one.
-    calls.pop().cancel()
-    server.until("open_calls", 2)
     for call in calls:
         call.cancel()
+
+
+def test_calls_that_never_come_to_a_check_keep_no_other_from_starting(server, client):
+    first = server.passes + 1
+    with ExitStack() as held:
+        for number in range(first, first + 6):
+            held.enter_context(server.set(f"hold-{number}"))
+        small = compute_pb2.MaxAbsRequest(x=operand(np.float32([-2])))
+        calls = [server.compute.MaxAbs.future(small) for _ in range(6)]
+        eventually(lambda: server.passes == first + 5)
+        assert client.max_abs([1.0]) == 1
+        assert not any(call.done() for call in calls)
+    assert [array_of(call.result().result) for call in calls] == [2] * 6
 
 
 def test_cancelling_stops_the_work(server):

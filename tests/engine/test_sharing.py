@@ -117,14 +117,3 @@ def test_a_refusal_reaches_every_rider_as_its_own(server, client):
     for call in calls:
         with refusal("INVALID_ARGUMENT", "INVALID_ARGUMENT", "^knn: exclude.*3000"):
             call.result()
-
-
-def test_a_pass_that_nobody_wants_does_not_wait_for_a_worker(server):
-    crowd = Crowd(server)
-    small = compute_pb2.KnnRequest(corpus=operand(QUERIES), k=1)
-    with server.set("hold"):
-        for _ in range(2):  # These hold the two workers for small calls.
-            crowd.start(small)
-        crowd.start(search(QUERIES[0])).cancel()
-        server.until("open_calls", 2)
-    assert crowd.passes() == 2

@@ -35,7 +35,8 @@ class ClusterPart(FilePart):
         self._dispatcher = dispatcher
 
     def count_workers(self, ctx: Context) -> int:
-        return self._dispatcher.count_workers(ctx.check)
+        with ctx.unscheduled():
+            return self._dispatcher.count_workers(ctx.check)
 
     def ask(self, ctx: Context, search: Search, admit: Admit | None) -> list[Found]:
         file, rows = self.file, self.shape[0]
@@ -47,6 +48,7 @@ class ClusterPart(FilePart):
             return Task(shards, list(map(search.of_part, parts)))
 
         try:
-            return self._dispatcher.run(Round(file.identity, self, task, ctx.check, admit))
+            with ctx.unscheduled():
+                return self._dispatcher.run(Round(file.identity, self, task, ctx.check, admit))
         finally:
             file.check_unchanged()  # Or a worker may have read some other file.

@@ -9,6 +9,9 @@ import numpy as np
 from tensorwire_server.core.spec import Array
 from tensorwire_server.core.threads import Threads
 
+# A paused call keeps its kernel threads, so the pool has enough for this many calls at once.
+CALLS_WITH_HELPERS = 16
+
 
 class Backend:
     """The ``numpy`` and ``numba`` back ends, whose arrays are in host memory."""
@@ -20,7 +23,7 @@ class Backend:
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
-        self.threads = Threads(threads)
+        self.threads = Threads(threads, CALLS_WITH_HELPERS)
         self.device = f"CPU, {threads} thread{'s' * (threads != 1)}"
 
     def to_device(self, array: Array) -> Array:

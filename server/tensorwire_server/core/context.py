@@ -1,13 +1,14 @@
-"""What a running op is given: its back end, its threads, and the word to stop."""
+"""What a running op is given: its back end, its threads, and the word to pause or stop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.spec import Array, Spec
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Context:
         threads: int,
         cancelled: Callable[[], bool] = lambda: False,
         reserve: Callable[[int], None] = lambda nbytes: None,
+        gate: Gate | None = None,
     ) -> None:
         self.backend = backend
         self.xp: Any = backend.xp
@@ -40,6 +42,7 @@ class Context:
         # Without attachments a call is slower, and leaves their memory to its results.
         self.attaches = True
         self._cancelled = cancelled
+        self._gate = gate or Gate()
 
     def claiming(self, claims: Sequence[Claim]) -> Self:
         """Takes what the op reserves from ``claims``: the host's and, with a GPU, the device's."""
@@ -52,9 +55,20 @@ class Context:
         return self
 
     def check(self) -> None:
-        """Stops the op here if its call was cancelled or has expired."""
+        """Pauses while other calls have the cores, and stops the op if its call was cancelled.
+
+        Any of the call's threads may come here, but none with a lock that another call needs.
+        """
+        self._gate.pass_through()
         if self._cancelled():
             raise CallCancelledError
+
+    def unscheduled(self) -> AbstractContextManager[None]:
+        """Inside, the call never pauses, and no other pauses for it.
+
+        This is for waiting on something else, and for work that other calls may be waiting on.
+        """
+        return self._gate.exempt()
 
     def tiles(self, count: int, size: int) -> Iterator[slice]:
         """``range(count)`` in slices of ``size``, with a `check` before each."""
@@ -68,10 +82,17 @@ class Context:
         Where the tiling decides the order of a sum, ``size`` must not depend on ``threads``.
         """
 
+        # With one thread, this may be inside a tile that is counted already.
+        in_progress = self._gate.tiles if self.threads > 1 else []
+
         def run(task: int) -> T:
-            self.check()
-            with np.errstate(all="ignore"):  # Each thread has its own error state.
-                return work(slice(task * size, min((task + 1) * size, count)))
+            in_progress.append(None)
+            try:
+                self.check()
+                with np.errstate(all="ignore"):  # Each thread has its own error state.
+                    return work(slice(task * size, min((task + 1) * size, count)))
+            finally:
+                in_progress.pop()
 
         return self.backend.threads.map(run, -(-count // size), self.threads)
 

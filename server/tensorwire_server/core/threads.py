@@ -14,9 +14,10 @@ T = TypeVar("T")
 class Threads:
     """A pool that all calls share. A caller works too, so a busy pool never stalls it."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, callers: int = 1) -> None:
+        """Grows as needed, until so many ``callers`` at once have ``count`` threads each."""
         self.count = count
-        self._helpers = ThreadPoolExecutor(max(count - 1, 1), "tensorwire-kernel")
+        self._helpers = ThreadPoolExecutor(max(count - 1, 1) * callers, "tensorwire-kernel")
 
     def map(self, work: Callable[[int], T], tasks: int, threads: int) -> list[T]:
         """``[work(0), ..., work(tasks - 1)]``, computed on up to ``threads`` threads."""

@@ -89,13 +89,7 @@ class Engine:
         run = Runner(steps, planner, transaction, claims).run
         if not any(step.is_op for step in steps):  # Copies and the disk, which need no worker.
             return await self.store.in_thread(lambda: run(Context(self._backend, 1)))
-        plans = [each.plan for each in planned.values()]
-        waits = any(plan.corpus and plan.corpus.location is Location.CLUSTER for plan in plans)
-        work = sum(
-            plan.work or sum(spec.size for spec in (*step.operands, *plan.outputs.values()))
-            for step, plan in zip(planned, plans, strict=True)
-        )
-        job = Job(run, claims, work, exchange.timing, waits)
+        job = Job(exchange.name, run, claims, exchange.timing)
         lone = planned[steps[0]] if steps[0].number is None else None
         if lone is None or lone.plan.sharing is None or lone.to_read:
             return await self._workers.run(job)

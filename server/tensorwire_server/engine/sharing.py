@@ -5,8 +5,7 @@ during a pass go together in the next.
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +27,6 @@ class _Rider:
     sharing: Sharing[Any]
     # None sends the job to run by itself.
     outputs: "asyncio.Future[Results | None]" = field(default_factory=asyncio.Future)
-    # Takes its pass out of the workers' queue, if no rider wants it any more.
-    withdraw: Callable[[], object] = lambda: None
 
 
 class SharedPasses:
@@ -40,7 +37,7 @@ class SharedPasses:
 
     async def run(self, key: Hashable, job: Job, plan: Plan) -> Results:
         assert plan.sharing is not None
-        key, rider = (key, plan.sharing.key, job.lane), _Rider(job, plan, plan.sharing)
+        key, rider = (key, plan.sharing.key), _Rider(job, plan, plan.sharing)
         if key in self._waiting:
             self._waiting[key].append(rider)
         else:
@@ -48,11 +45,10 @@ class SharedPasses:
             self._depart(key)
 
         def cancel() -> None:
-            job.cancelled = True
+            self._workers.stop(job)
             if rider in self._waiting.get(key, ()):
                 self._waiting[key].remove(rider)
                 rider.outputs.cancel()
-            rider.withdraw()
 
         outputs = await outlast(rider.outputs, cancel)
         return await self._workers.run(job) if outputs is None else outputs
@@ -75,7 +71,7 @@ class SharedPasses:
                 for answer in answers
             ]
 
-        def arrive(done: Future[list[Results]]) -> None:
+        def arrive(done: "asyncio.Future[list[Results]]") -> None:
             self._depart(key)
             error = CallCancelledError() if done.cancelled() else done.exception()
             for seat, rider in enumerate(riders):
@@ -86,11 +82,8 @@ class SharedPasses:
                 else:
                     rider.outputs.set_exception(error)
 
-        started = self._workers.start(jobs, run)
-        if started.done():
-            arrive(started)
-            return
-        loop = asyncio.get_running_loop()
-        started.add_done_callback(lambda done: loop.call_soon_threadsafe(arrive, done))
-        for rider in riders:
-            rider.withdraw = lambda: all(job.cancelled for job in jobs) and started.cancel()
+        ended = self._workers.start(jobs, run)
+        if ended.done():
+            arrive(ended)
+        else:
+            ended.add_done_callback(arrive)

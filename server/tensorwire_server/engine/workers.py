@@ -1,7 +1,10 @@
-"""Runs admitted calls off the event loop, and stops them when nobody is waiting."""
+"""Runs admitted calls off the event loop, shares the cores among them, and stops them.
+
+Nothing is known of how long a call will take. Each starts at once on a thread of its own, and
+those that have run the least get the cores. The others pause at their next `Context.check`.
+"""
 
 import asyncio
-import bisect
 import contextlib
 import time
 from collections.abc import Callable, Sequence
@@ -12,20 +15,24 @@ from typing import TypeAlias
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.waiting import outlast
 from tensorwire_server.engine.exchange import Output, Result, Timing
 from tensorwire_server.ops import direct
 
-# Calls wait only behind others of their kind: up to a millisecond or so of steps, up to a
-# fraction of a second (one search of a large corpus), and the rest.
-LANE_LIMITS = (1 << 21, 1 << 29)
-# Searches on a cluster wait for other machines, perhaps for minutes, so they have a last lane.
-REMOTE_LANE, REMOTE_THREADS = -1, 16
-# A pass of so few steps is nearly all Python, so the event loop could not run beside it anyway.
-# Waiting for it in place is quicker than being called back. The wait is bounded, since any call
-# may turn out to compile a kernel.
-BRIEF_WORK = 1 << 18
-BRIEF_SECONDS = 0.001
+# Threads are made as needed, and by default every open call can have one. On a GPU each also holds
+# two streams and 16 MiB of pinned memory.
+MAX_WORKERS, MAX_GPU_WORKERS = 256, 32
+# The cores are dealt out anew this often. A pass never pauses before it has run this long.
+SLICE_SECONDS = 0.01
+# One slice in this many goes to the oldest passes, so that they end however many others come.
+OLDEST_EVERY = 5
+# A pass that has not come to its gate for this long compiles, waits or is in one long call. It
+# could not hand a core back, so none is kept for it.
+ABSENT_SECONDS = 0.05
+# A pass this brief is nearly all Python, so the event loop could not run beside it anyway, and
+# waiting for it in place is quicker than being called back. An op's last pass tells what to expect.
+BRIEF_SECONDS = 0.0005
 
 Results: TypeAlias = dict[Output, Result]
 
@@ -34,50 +41,71 @@ Results: TypeAlias = dict[Output, Result]
 class Job:
     """An admitted call whose operands have their values."""
 
+    op: str
     run: Callable[[Context], Results]
     claims: Sequence[Claim]
-    work: int
     timing: Timing
-    # Whether it mostly waits for a cluster.
-    remote: bool
     cancelled: bool = False
     since: float = field(default_factory=time.perf_counter)
 
-    @property
-    def lane(self) -> int:
-        return REMOTE_LANE if self.remote else bisect.bisect_left(LANE_LIMITS, self.work)
+
+@dataclass(eq=False)
+class Pass:
+    """One run on a worker, for one job or for several that share it."""
+
+    jobs: Sequence[Job]
+    gate: Gate = field(default_factory=Gate)
+    # The seconds for which its gate was open, up to the time `counted`.
+    ran: float = 0.0
+    counted: float = field(default_factory=time.monotonic)
+
+    def is_cancelled(self) -> bool:
+        return all(job.cancelled for job in self.jobs)
+
+    def level(self) -> int:
+        """Rises each time that `ran` doubles, so that equal passes do not swap at every slice.
+
+        Jobs that share a pass share its time too, as each of them is a short call.
+        """
+        return int(self.ran / SLICE_SECONDS / len(self.jobs)).bit_length()
+
+
+def deal(passes: Sequence[Pass], cores: int, now: float, oldest_first: bool) -> None:
+    """Opens the gates of as many ``passes`` as fill ``cores``. They come in order of arrival."""
+    for each in passes:
+        each.ran += (now - each.counted) * each.gate.open.is_set()
+        each.counted = now
+    for each in passes if oldest_first else sorted(passes, key=Pass.level):
+        if cores > 0 or each.ran < SLICE_SECONDS or each.is_cancelled():
+            each.gate.open.set()
+            cores -= each.gate.cores * (now - each.gate.passed < ABSENT_SECONDS)
+        else:
+            each.gate.open.clear()
 
 
 class Workers:
+    """Its methods are for the event loop, which is also the scheduler."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        # At least two, so that one long call does not hold up every other.
-        threads = max(backend.threads.count, 2)
-        # The smallest calls mostly hold the GIL, so more threads would not help them.
-        sizes = 2, threads, threads, REMOTE_THREADS
-        self._lanes = [ThreadPoolExecutor(size, "tensorwire-call") for size in sizes]
+        size = MAX_WORKERS if backend.device_memory is None else MAX_GPU_WORKERS
+        self._threads = ThreadPoolExecutor(size, "tensorwire-call")
         # The passes that the event loop has left to run. While there are any, it waits for none.
-        self._background: set[Future[list[Results]]] = set()
+        self._passes: dict[Pass, Future[list[Results]]] = {}
+        self._was_brief: dict[str, bool] = {}
+        self._slices = 0
+        self._ticking = False
 
     async def run(self, job: Job) -> Results:
-        started = self.start([job], lambda ctx: [job.run(ctx)])
-        if started.done():
-            return started.result()[0]
-
-        def cancel() -> None:
-            job.cancelled = True
-            started.cancel()
-
-        return (await outlast(asyncio.wrap_future(started), cancel))[0]
+        ended = self.start([job], lambda ctx: [job.run(ctx)])
+        return (ended.result() if ended.done() else await outlast(ended, lambda: self.stop(job)))[0]
 
     def start(
         self, jobs: Sequence[Job], run: Callable[[Context], list[Results]]
-    ) -> Future[list[Results]]:
-        """Submits one pass for ``jobs`` of one lane. It stops early only if all are cancelled.
-
-        A brief pass is usually done when this returns.
-        """
-        ctx = Context(self._backend, 1, lambda: all(job.cancelled for job in jobs))
+    ) -> "asyncio.Future[list[Results]]":
+        """Starts one pass for ``jobs``. A brief one is usually done when this returns."""
+        pass_, op = Pass(jobs), jobs[0].op
+        ctx = Context(self._backend, 1, pass_.is_cancelled, gate=pass_.gate)
         ctx.claiming(jobs[0].claims)
 
         def work() -> list[Results]:
@@ -86,16 +114,46 @@ class Workers:
                 with direct.running(ctx):
                     return run(ctx)
             finally:
+                seconds = time.perf_counter() - start
+                self._was_brief[op] = seconds < BRIEF_SECONDS
                 for job in jobs:
                     job.timing.queued += start - job.since
-                    job.timing.computing += time.perf_counter() - start
+                    job.timing.computing += seconds
 
-        brief = not self._background and sum(job.work for job in jobs) <= BRIEF_WORK
-        started = self._lanes[jobs[0].lane].submit(work)
-        if brief:
+        started = self._threads.submit(work)
+        if not self._passes and self._was_brief.get(op):
             with contextlib.suppress(TimeoutError):
-                started.exception(BRIEF_SECONDS)
-                return started
-        self._background.add(started)
-        started.add_done_callback(self._background.discard)
-        return started
+                if started.exception(2 * BRIEF_SECONDS) is None:
+                    ended = asyncio.get_running_loop().create_future()
+                    ended.set_result(started.result())
+                    return ended
+        self._passes[pass_] = started
+        ended = asyncio.wrap_future(started)
+        ended.add_done_callback(lambda _: self._end(pass_))
+        if not self._ticking:
+            self._tick()
+        return ended
+
+    def stop(self, job: Job) -> None:
+        """Ends the job's pass at its next check, unless another job still wants it."""
+        job.cancelled = True
+        for pass_, started in self._passes.items():
+            if job in pass_.jobs and pass_.is_cancelled():
+                started.cancel()
+                pass_.gate.open.set()
+
+    def _end(self, pass_: Pass) -> None:
+        del self._passes[pass_]
+        self._deal()
+
+    def _tick(self) -> None:
+        """A lone pass has nobody to give way to, and runs with no timer."""
+        self._ticking = len(self._passes) > 1
+        if self._ticking:
+            self._slices += 1
+            self._deal()
+            asyncio.get_running_loop().call_later(SLICE_SECONDS, self._tick)
+
+    def _deal(self) -> None:
+        oldest_first = self._slices % OLDEST_EVERY == 0
+        deal(list(self._passes), self._backend.threads.count, time.monotonic(), oldest_first)

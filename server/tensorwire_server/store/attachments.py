@@ -47,7 +47,7 @@ class Attachments:
         self._closed = False
 
     def get(self, ctx: Context, recipe: Recipe[A], part: Source) -> A | None:
-        with self._turn(ctx, recipe):
+        with ctx.unscheduled(), self._turn(ctx, recipe):
             entry = self._borrow(ctx, recipe, part)
             if entry is None:
                 return None

@@ -26,6 +26,8 @@ _ROOT = Path(__file__).parents[3]
 _IMPORT = re.compile(r"^from (tensorwire_server[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 # Division by zero gives IEEE results, and costs no branch.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+# How long the compiler may keep the GIL from a thread that asks for it.
+_COMPILING_SWITCH_SECONDS = 0.0002
 
 
 def jit(function: F) -> F:
@@ -86,4 +88,23 @@ class _AnnounceCompiling(event.Listener):  # type: ignore[misc]
         pass
 
 
+class _ShareTheGil(event.Listener):  # type: ignore[misc]
+    """The compiler is mostly Python, and keeps the GIL until it is made to let go.
+
+    Another call needs the GIL dozens of times, and by default would wait 5 ms for each.
+    """
+
+    def __init__(self) -> None:
+        # A stack, as kernels compile their helpers. The compiler's lock guards it.
+        self._intervals: list[float] = []
+
+    def on_start(self, compiling: Any) -> None:
+        self._intervals.append(sys.getswitchinterval())
+        sys.setswitchinterval(_COMPILING_SWITCH_SECONDS)
+
+    def on_end(self, compiling: Any) -> None:
+        sys.setswitchinterval(self._intervals.pop())
+
+
 event.register("numba:compile", _AnnounceCompiling())
+event.register("numba:compile", _ShareTheGil())
