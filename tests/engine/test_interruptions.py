@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 
 import numpy as np
@@ -134,7 +135,7 @@ sys.stdin.read()
 
 @pytest.fixture(scope="module")
 def impatient():
-    with Watched("--stall-timeout=1") as server:
+    with Watched("--stall-timeout=1", "--memory-limit=256MiB") as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -147,6 +148,47 @@ def test_a_stalled_transfer_is_timed_out(impatient, transfer, text):
     assert impatient.peak_resident_bytes() > resident + (LARGE_MIB - 32) * MIB
     with refusal("DEADLINE_EXCEEDED", "STREAM_STALLED", text):
         list(call)
+
+
+class Trickle:
+    """An upload that holds most of the memory, and sends a few bytes at a time until `hurry`."""
+
+    MIBS = 160
+
+    def __init__(self, server):
+        self.drops = 0
+        self.hurry = threading.Event()
+        self.call = server.compute.Run(self._messages())
+        self.call.add_done_callback(lambda call: self.hurry.set())
+        self.call.initial_metadata()
+
+    def _messages(self):
+        size, data = self.MIBS * MIB, np.ones(MIB // 4, np.float32).tobytes()
+        yield compute_pb2.RunRequest(max_abs={"x": operand(shape=[size // 4], stream_id=1)})
+        while not self.hurry.wait(0.02):
+            self.drops += 1
+            yield compute_pb2.RunRequest(chunk={"stream_id": 1, "data": data[:4]})
+        for sent in range(4 * self.drops, size, MIB):
+            yield compute_pb2.RunRequest(chunk={"stream_id": 1, "data": data[: size - sent]})
+
+
+def test_a_trickling_upload_is_ended_when_another_call_waits_for_its_memory(impatient):
+    slow = Trickle(impatient)
+    Upload(impatient.compute, LARGE_MIB + 4, first=-1, timeout=PATIENCE).finish()
+    with refusal("DEADLINE_EXCEEDED", "STREAM_STALLED", "kept other calls waiting for memory"):
+        list(slow.call)
+    impatient.settle()
+
+
+def test_a_trickling_upload_that_holds_up_nobody_succeeds(impatient):
+    slow = Trickle(impatient)
+    with impatient.client(timeout=PATIENCE) as client:
+        # This many take over twice the stall timeout. Calls that fit beside it do not count.
+        eventually(lambda: client.max_abs([1.0]) and (slow.drops > 110 or slow.call.done()))
+    slow.hurry.set()
+    (reply,) = slow.call
+    assert array_of(reply.max_abs.result) == 1
+    impatient.settle()
 
 
 def test_a_stalled_download_stops_holding_up_writes(impatient):
