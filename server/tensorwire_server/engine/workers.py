@@ -120,8 +120,9 @@ class Workers:
                     job.timing.queued += start - job.since
                     job.timing.computing += seconds
 
+        in_place = not self._passes and self._was_brief.get(op)
         started = self._threads.submit(work)
-        if not self._passes and self._was_brief.get(op):
+        if in_place:
             with contextlib.suppress(TimeoutError):
                 if started.exception(2 * BRIEF_SECONDS) is None:
                     ended = asyncio.get_running_loop().create_future()
