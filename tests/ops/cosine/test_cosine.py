@@ -8,6 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tensorwire import InvalidArgumentError
 from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.ops import registry
+from tests.conftest import in_process
+from tests.support.device_traced import DeviceTraced
 from tests.support.in_process import InProcess, Traced
 
 FLOATS = [np.float32, np.float64]
@@ -293,6 +297,19 @@ def test_scratch(backend, shape):
         ops.cos_sim(x, y)
         ops.cos_sim_grad(x, y, grad)
         assert ops.scratch < 24 << 20
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("y_shape", [(2, 300, 64), (64,), (300, 64)])
+def test_gpu_scratch(dtype, y_shape):
+    ops = DeviceTraced(in_process("emulated").backend)
+    x, y = np.ones((2, 300, 64), dtype), np.ones(y_shape, dtype)
+    ops.cos_sim_grad(x, y, ops.cos_sim(x, y).similarity)
+
+
+def test_a_gpu_needs_no_scratch_for_rows_that_it_reads_in_place():
+    x = Operand((10**6, 384), np.dtype(np.float32))
+    assert registry.plan("cos_sim", {"x": x, "y": x}).gpu_scratch == 0
 
 
 @pytest.mark.parametrize(

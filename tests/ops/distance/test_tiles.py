@@ -10,7 +10,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, relative_error
-from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, Tiling, rows_of
+from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, PairTiling, rows_of
 from tests.ops.distance import reference
 from tests.ops.distance.test_distance import NORMS, both_floats, each
 from tests.ops.distance.test_grad import SOME, operands
@@ -21,7 +21,7 @@ def test_tiles_cover_every_pair_once_within_their_limits(rng):
     for _ in range(200):
         shape = (*rng.integers(1, 5, rng.integers(3)).tolist(), *rng.integers(1, 90, 2).tolist())
         features, pairs = int(rng.choice([1, 9000, 1 << 20])), int(rng.choice([200, 3000, 10**6]))
-        tiling = Tiling(shape, features, pairs)
+        tiling = PairTiling(shape, features, pairs)
         if tiling.count > 500:
             continue
         seen, visited = np.zeros(shape, int), np.zeros((*[1] * (len(shape) - 2), shape[-1], 1), int)
@@ -88,6 +88,16 @@ def test_scratch_is_within_the_plan(cpu_ops, rng, measure, dtype, x_shape, y_sha
     traced.cdist(x.astype(dtype), y.astype(dtype), **measure)
     traced.cdist_grad(x.astype(dtype), y.astype(dtype), grad, **measure)
     assert traced.scratch < 128 << 20
+
+
+@each([{"p": 0.5}, {"p": 2}, {"metric": "cosine"}, {"metric": "neg_dot"}])
+@pytest.mark.parametrize("features", [1, 20])
+def test_scratch_is_within_the_plan_when_pairs_are_in_doubt(rng, measure, features):
+    x = np.repeat(rng.standard_normal((5, features)), 60, 0) * 1e200
+    traced = Traced(Backend("numpy", 1))
+    traced.SLACK = 1 << 17
+    traced.cdist(x, x, **measure)
+    traced.cdist_grad(x / 1e200, x / 1e200, np.ones((300, 300)), **measure)
 
 
 @both_floats

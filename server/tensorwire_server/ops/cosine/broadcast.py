@@ -30,7 +30,9 @@ def similarity_plan(x: Operand, y: Operand, shape: Shape, floor: float) -> Plan:
         return results
 
     rows = max(spec.size for spec in outputs.values())
-    return Plan(outputs, run, **on_numpy.scratch(rows * max(shape[-1], 1), shape[-1]))
+    width = max(shape[-1], 1)
+    copies = 2 * dtype.itemsize + -(-3 * dtype.itemsize // width)  # Two rows, and three results.
+    return Plan(outputs, run, **on_numpy.scratch(rows * width, width, gpu_bytes=copies))
 
 
 def _measure(
@@ -80,7 +82,9 @@ def gradient_plan(
         broadcasting.gather(ctx, shape, targets, gradients)
         return results
 
-    tiles = on_numpy.scratch(math.prod(shape), shape[-1], held=broadcasting.HELD_TILES + 2)
+    copies = 5 * dtype.itemsize + 8  # Two rows, `grad` and two gradients, and their partial sums.
+    held = broadcasting.HELD_TILES + 2
+    tiles = on_numpy.scratch(math.prod(shape), shape[-1], gpu_bytes=copies, held=held)
     return Plan(outputs, run, scratch=broadcasting.sums_scratch(shape, outputs), **tiles)
 
 

@@ -18,12 +18,14 @@ MAX_SHIFT = 1000
 GRAD_REACH = 2.0**360
 
 
-def scratch(size: int, width: int, held: int = 0) -> TileScratch:
-    """For a pass over ``size`` elements, in which a thread also keeps ``held`` float64 tiles."""
-    # In float64: converted operands, and on a GPU partial sums. Array code adds scaled operands,
-    # the terms of a gradient, and some values for each row.
-    cpu_bytes = 8 * (8 + held) + 16 * 8 // max(width, 1)
-    return tile_scratch(size, width, cpu_bytes, gpu_bytes=8 * (6 + 3 // max(width, 1)))
+def scratch(size: int, width: int, *, gpu_bytes: int, held: int = 0) -> TileScratch:
+    """For a pass over ``size`` elements, with ``gpu_bytes`` for each element of a GPU's tile.
+
+    A CPU thread may also keep ``held`` float64 tiles.
+    """
+    # In float64: converted operands. Array code adds scaled operands, the terms of a gradient, and
+    # some values for each row.
+    return tile_scratch(size, width, 8 * (8 + held) + 16 * 8 // max(width, 1), gpu_bytes)
 
 
 class _Rows:

@@ -43,11 +43,12 @@ def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARE
         stream(ctx, (len(xs),), width, work, converts=not xs.dtype == ys.dtype == dtype)
         return results
 
+    copies = _copied_bytes(dtype, x, y)
     return Plan(
         outputs,
         run,
         scratch=rules.converted_bytes(dtype, y) if shared else 0,
-        **on_numpy.scratch(max(x.size, y.size, per_row.size), width),
+        **on_numpy.scratch(max(x.size, y.size, per_row.size), width, gpu_bytes=copies),
     )
 
 
@@ -98,13 +99,19 @@ def cos_sim_grad(
             stream(ctx, (len(xs),), width, by_row, converts=converts)
         return results
 
+    copies = _copied_bytes(dtype, x, y, grad) + sums_dy * dtype.itemsize
     partial_sums = min(RUNS, grad.size) + 2 if sums_dy else 0
     return Plan(
         outputs,
         run,
         scratch=(partial_sums + shared) * width * rules.FLOAT64.itemsize,
-        **on_numpy.scratch(x.size, width),
+        **on_numpy.scratch(x.size, width, gpu_bytes=copies),
     )
+
+
+def _copied_bytes(dtype: DType, *operands: Spec) -> int:
+    """For each element of a tile, the bytes of the operands that have to be converted."""
+    return sum(dtype.itemsize for operand in operands if operand.dtype != dtype)
 
 
 def _must_broadcast(x: Spec, y: Spec) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tiling import Tiling, rows_of
+from tensorwire_server.ops.distance.tiling import PairTiling, rows_of
 
 # The coordinates of the pairs held at once.
 _PIECE = 1 << 14
@@ -26,7 +26,7 @@ def scratch(x: Array, y: Array) -> int:
 def gradients(ctx: Context, metric: Metric, x: Array, y: Array, grad: Array) -> list[Array]:
     """dx and dy, for finite host arrays of one rank."""
     totals = [np.zeros(rows.shape, np.longdouble) for rows in (x, y)]
-    for tile in Tiling(grad.shape, x.shape[-1], _PIECE // x.shape[-1]):
+    for tile in PairTiling(grad.shape, x.shape[-1], _PIECE // x.shape[-1]):
         ctx.check()
         a = rows_of(x, tile, 0).astype(np.longdouble)[..., :, None, :]
         b = rows_of(y, tile, 1).astype(np.longdouble)[..., None, :, :]

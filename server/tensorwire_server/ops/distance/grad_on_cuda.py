@@ -10,7 +10,8 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance import rows_on_cuda as shared
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import THREADS, TILE_ROWS, Kind
-from tensorwire_server.ops.distance.tiling import Tile, Tiling, extents, rows_of
+from tensorwire_server.ops.distance.tiling import PairTiling, extents, rows_of
+from tensorwire_server.ops.streaming import Tile
 
 # The other side's rows in shared memory at once. In float64, twice as many would not fit.
 SLOPE_ROWS = 16
@@ -34,7 +35,7 @@ SUM_SLOPES = Kernel(_SOURCE, "sum_slopes", product(FLOATS, _SLOPES.values()))
 THROUGH_NORMALISING = Kernel(_SOURCE, "through_normalising", FLOATS)
 
 
-def slopes_scratch(whole: Tiling, features: int, size: int) -> int:
+def slopes_scratch(whole: PairTiling, features: int, size: int) -> int:
     """The bytes that `add_gradients` takes for any tile of ``whole``."""
     rows = min(whole.elements, max(PIECE_BYTES // size, features)) * size
     steps = min(whole.pairs * features, PIECE_WORK)
@@ -68,7 +69,7 @@ def add_gradients(
             _gather(piece, _gradient(ctx, metric, side, (x, y), factors, pairs), total, side)
 
     most_pairs = PIECE_WORK // (features * metric.cost)
-    for piece in Tiling(grad.shape, features, most_pairs, PIECE_BYTES // dtype.itemsize):
+    for piece in PairTiling(grad.shape, features, most_pairs, PIECE_BYTES // dtype.itemsize):
         ctx.check()
         add(piece)
 

@@ -16,7 +16,7 @@ from tensorwire_server.ops.distance import rows_on_cuda as shared
 from tensorwire_server.ops.distance.grad_on_cuda import add_gradients, slopes_scratch
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import STEPS, THREADS, Kind, block_of, type_code
-from tensorwire_server.ops.distance.tiling import Tiling, extents, rows_of
+from tensorwire_server.ops.distance.tiling import PairTiling, extents, rows_of
 
 _SOURCE = shared.source(__file__, "cdist.cu")
 DIRECT = Kernel(_SOURCE, "direct_distances", product(FLOATS, STEPS.values()))
@@ -58,7 +58,7 @@ def _copied(operand: Spec | Array, out: Spec | Array) -> bool:
     return operand.dtype != out.dtype or operand.shape[:-2] != out.shape[:-2]
 
 
-def _pieces(metric: Metric, x: Spec | Array, y: Spec | Array, out: Spec | Array) -> Tiling:
+def _pieces(metric: Metric, x: Spec | Array, y: Spec | Array, out: Spec | Array) -> PairTiling:
     features, size = x.shape[-1], out.dtype.itemsize
     pairs, elements = PIECE_WORK // (features * metric.cost + 32), PIECE_ROWS * features
     if _by_products(metric, out.shape, features):
@@ -66,7 +66,7 @@ def _pieces(metric: Metric, x: Spec | Array, y: Spec | Array, out: Spec | Array)
         pairs, elements = side * side, min(side * features, PIECE_BYTES // size)
     elif _copied(x, out) or _copied(y, out):
         elements = min(elements, PIECE_BYTES // size)
-    return Tiling(out.shape, features, pairs, elements)
+    return PairTiling(out.shape, features, pairs, elements)
 
 
 def distance_scratch(metric: Metric, x: Spec, y: Spec, out: Spec) -> int:
@@ -174,8 +174,8 @@ def _points(ctx: Context, metric: Metric, rows: Array, centre: Array) -> tuple[A
     return points, squares
 
 
-def _gradient_pieces(shape: Shape, features: int) -> Tiling:
-    return Tiling(shape, features, GRADIENT_PAIRS, PIECE_ROWS * features)
+def _gradient_pieces(shape: Shape, features: int) -> PairTiling:
+    return PairTiling(shape, features, GRADIENT_PAIRS, PIECE_ROWS * features)
 
 
 def gradient_scratch(pairs: Spec, features: int) -> int:

@@ -16,7 +16,8 @@ from tensorwire_server.ops.distance import ranges
 from tensorwire_server.ops.distance.grad_on_numpy import fill_gradients
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, make_symmetric, tile_scratch
-from tensorwire_server.ops.distance.tiling import Tile, Tiling, block_of, extents, rows_of, stacked
+from tensorwire_server.ops.distance.tiling import PairTiling, block_of, extents, rows_of, stacked
+from tensorwire_server.ops.streaming import Tile
 
 # A tile's multiply-adds: enough to hide Python's part, and few enough to take milliseconds.
 _LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 26
@@ -33,10 +34,12 @@ _HELD_TILES = 4
 _SHORT_SUM, _SMALL_GRADIENT = 32, 1 << 21
 
 
-def _tiling(metric: Metric, shape: Shape, features: int, most_pairs: float = math.inf) -> Tiling:
+def _tiling(
+    metric: Metric, shape: Shape, features: int, most_pairs: float = math.inf
+) -> PairTiling:
     pair_work = features * metric.cost + _PAIR_WORK
     work = min(max(math.prod(shape) * pair_work // _TILES, _LEAST_WORK), _MOST_WORK)
-    return Tiling(shape, features, int(min(work // pair_work, most_pairs)))
+    return PairTiling(shape, features, int(min(work // pair_work, most_pairs)))
 
 
 def distance_scratch(metric: Metric, shape: Shape, features: int, dtype: DType) -> int:
@@ -75,7 +78,7 @@ def totals_scratch(metric: Metric, shape: Shape, x: Shape, y: Shape) -> int:
     return sum(8 * math.prod(own) for side, own in sides if _sums_in_float64(tiling, side, own))
 
 
-def _sums_in_float64(tiling: Tiling, side: int, shape: Shape) -> bool:
+def _sums_in_float64(tiling: PairTiling, side: int, shape: Shape) -> bool:
     return tiling.visits(shape, side) > _SHORT_SUM and math.prod(shape) <= _SMALL_GRADIENT
 
 
@@ -126,7 +129,7 @@ def gradients(
 class _Sum:
     """The gradient of x (``side`` 0) or y (1), as a sum over tiles, in the tiles' order."""
 
-    def __init__(self, tiling: Tiling, side: int, out: Array) -> None:
+    def __init__(self, tiling: PairTiling, side: int, out: Array) -> None:
         self.side = side
         self.out = self.total = out
         visits = tiling.visits(out.shape, side)

@@ -10,7 +10,8 @@ from tensorwire_server.core.dtypes import TYPES
 from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import PRODUCT_SCALE, SMALL_COSINE
-from tensorwire_server.ops.distance.tiling import Tile, extents, rows_of, stacked
+from tensorwire_server.ops.distance.tiling import extents, rows_of, stacked
+from tensorwire_server.ops.streaming import Tile
 
 # Eight warps, each with 8 x 4 sums a lane. That is 12 loads from shared memory for 128 steps, and
 # few enough registers for two blocks on a multiprocessor, one loading while the other sums.

@@ -9,7 +9,8 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, Tile, Tiling, rows_of, stacked
+from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, PairTiling, rows_of, stacked
+from tensorwire_server.ops.streaming import Tile
 
 # A kernel that sums in the tile's own type starts afresh after this many terms. At 4096 features
 # that makes the sum of a block, and the sum of the blocks, equally short.
@@ -17,7 +18,7 @@ SUM_BLOCK = 64
 # Rows with more features are never packed: a register tile's worth would outgrow the caches.
 PACKED_FEATURES = 1 << 16
 # The differences, or products, held at once: enough to hide Python's part, and still in cache.
-_PIECE = 1 << 17
+_PIECE = 1 << 16
 # NumPy is slow along a short last axis, so with fewer features the differences lie feature-major.
 _FEW_FEATURES = 16
 # With fewer rows on one side, centring the other costs more than a matrix product saves.
@@ -67,8 +68,9 @@ def tile_scratch(pairs: int, elements: int, features: int) -> int:
     """The bytes that `fill_tile` takes for so many pairs, from blocks of ``elements`` together."""
     piece = min(pairs * features, max(_PIECE, features))
     blocks = min(elements, 2 * max(BLOCK_ELEMENTS, features))
-    # Array code holds float64 copies of a part of the blocks, and a few arrays the size of a piece.
-    array_code = 8 * (3 * blocks + 8 * piece)
+    # Array code holds float64 copies of a part of the blocks, four arrays the size of a piece, and
+    # for each pair of a piece its products and the indices of a doubtful one.
+    array_code = 8 * (3 * blocks + 4 * piece + 6 * min(pairs, _PIECE))
     # Numba holds unit rows and their lengths, packed rows padded to two registers, and a mask.
     numba = 16 * (elements + elements // features) + 128 * min(features, PACKED_FEATURES) + pairs
     return max(array_code, numba)
@@ -91,7 +93,7 @@ def fill_tile(
     else:
         _from_differences(ctx, metric, x, y, out)
         return
-    for tile in Tiling(out.shape, x.shape[-1], _PIECE):
+    for tile in PairTiling(out.shape, x.shape[-1], _PIECE):
         ctx.check()
         fill(ctx, metric, rows_of(x, tile, 0), rows_of(y, tile, 1), out[tile])
 
@@ -135,7 +137,7 @@ def rescaled_unit_rows(rows: Array) -> tuple[Array, Array]:
 def differences(ctx: Context, x: Array, y: Array) -> Iterator[tuple[Tile, Array]]:
     """``x[..., i, :] - y[..., j, :]`` as (..., i, j, features), a small tile at a time."""
     features = x.shape[-1]
-    for tile in Tiling((*x.shape[:-1], y.shape[-2]), features, _PIECE // features):
+    for tile in PairTiling((*x.shape[:-1], y.shape[-2]), features, _PIECE // features):
         ctx.check()
         a, b = rows_of(x, tile, 0), rows_of(y, tile, 1)
         if features >= _FEW_FEATURES:

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import numpy as np
 
 from tensorwire_server.core.spec import Array, DType, Shape
-
-# A slice for each batch axis, one for the rows of x, and one for the rows of y.
-Tile: TypeAlias = tuple[slice, ...]
+from tensorwire_server.ops.streaming import Tile
 
 # The most elements of one operand in a tile, unless a single row has more.
 BLOCK_ELEMENTS = 1 << 19
@@ -26,10 +23,11 @@ def _cut(extent: int, most: int) -> int:
     return most - most % _GRAIN if most > _GRAIN else max(most, 1)
 
 
-class Tiling:
+class PairTiling:
     """Tiles of at most ``pairs`` pairs over a non-empty ``shape``, which is (*batch, P, R).
 
-    A tile is a part of one matrix, or several whole matrices.
+    A tile is a part of one matrix, or several whole matrices. It has a slice for each batch axis,
+    one for the rows of x, and one for the rows of y.
     """
 
     def __init__(

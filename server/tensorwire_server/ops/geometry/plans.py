@@ -70,6 +70,7 @@ def _plan(
 ) -> Plan:
     """Calls ``kernel`` with tiles of the operands and then of the outputs, which share a shape."""
     outer, _, inner = shape = around(operands[0].shape, axis)
+    converts = any(operand.dtype != dtype for operand in operands)
 
     def run(ctx: Context) -> Outputs:
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
@@ -83,12 +84,12 @@ def _plan(
             inputs = (source[part].astype(dtype, copy=False) for source in sources)
             kernel(ctx, *inputs, *(target[part] for target in targets))
 
-        converts = any(operand.dtype != dtype for operand in operands)
         stream(ctx, (outer, inner), 3, work, converts=converts)
         return results
 
     per_element = TEMPORARIES * dtype.itemsize
-    return Plan(outputs, run, **tile_scratch(operands[0].size, 3, per_element, per_element))
+    on_gpu = per_element if converts else 0  # There a kernel reads its operands where they are.
+    return Plan(outputs, run, **tile_scratch(operands[0].size, 3, per_element, on_gpu))
 
 
 def _broadcasting_plan(
