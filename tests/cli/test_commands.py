@@ -64,6 +64,8 @@ def test_knn_as_csv_and_as_an_archive(cli, line):
         ("queries.npy corpus.npy --exclude gone.txt", [1, 1]),
         ("queries.npy corpus.npy --mask keep.csv", [1, 3]),
         ("queries.npy corpus.npy --exclude 0-3", []),
+        ("queries.npy @line --include 0-1", [1, 1]),
+        ("queries.npy corpus.npy --include gone.txt --exclude 3", [2, 2]),
     ],
 )
 def test_knn_inputs_and_filters(cli, line, served, arguments, nearest):
@@ -95,6 +97,8 @@ def test_radius_search(cli, line):
     assert cli.ok("radius-search queries.npy corpus.npy -r 1.5").splitlines()[1:] == [
         *("0,1,2,0.5", "0,2,1,1.5", "1,1,3,0.0")
     ]
+    nearest = cli.ok("radius-search queries.npy corpus.npy -r 1.5 --max-neighbors 1")
+    assert nearest.splitlines()[1:] == ["0,1,2,0.5", "1,1,3,0.0"]
 
 
 @pytest.mark.parametrize("command", ["knn -k 3", "radius-search -r 0.9"])

@@ -22,6 +22,7 @@ filter_flags = flag_set(
     dict,
     Flag(["--mask"], metavar="INPUT", help="Search only the rows marked 1, not 0."),
     Flag(["--exclude"], metavar="ROWS", help="Leave these out: a list like 3,10-19, or an input."),
+    Flag(["--include"], metavar="ROWS", help="Search only these, given in the same way."),
 )
 
 
@@ -48,6 +49,7 @@ def knn(job: Job, k: int, **rest: Any) -> None:
 @click.argument("queries")
 @click.argument("corpus", required=False)
 @click.option("-r", "--radius", type=float, required=True, help="The largest distance to keep.")
+@click.option("--max-neighbors", type=int, metavar="K", help="Keep only each query's K nearest.")
 @measure_flags
 @filter_flags
 def radius_search(job: Job, radius: float, **rest: Any) -> None:
@@ -71,16 +73,18 @@ def _search(
     corpus: str | None,
     measure: dict[str, Any],
     filters: dict[str, str | None],
+    **options: Any,
 ) -> list[Any]:
     """The op's results for consecutive blocks of the queries."""
     server = job.server
     asked = None if corpus is None else job.load(queries)
     rows = job.load(queries if corpus is None else corpus)
-    options = dict(measure)
+    options |= measure
     if filters["mask"] is not None:
         options["mask"] = job.inputs.vector(server, filters["mask"], bool)
-    if filters["exclude"] is not None:
-        options["exclude"] = job.inputs.rows(server, filters["exclude"], math.prod(rows.shape[:1]))
+    for name in ("exclude", "include"):
+        if (listed := filters[name]) is not None:
+            options[name] = job.inputs.rows(server, listed, math.prod(rows.shape[:1]))
 
     step = max(BLOCK_PRODUCTS // max(math.prod(rows.shape), 1), MIN_BLOCK_QUERIES)
     sent_once = server.private or isinstance(rows, StoredTensor)
