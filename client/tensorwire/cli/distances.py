@@ -29,6 +29,8 @@ def cdist(job: Job, x: str, y: str | None, measure: dict[str, Any]) -> None:
     """
     left = job.load(x)
     right = left if y is None else job.load(y)
+    if job.stores("cdist", left, right, **measure):
+        return
     shape = _result_shape(left.shape, right.shape)
     if shape is None or math.prod(shape) <= BLOCK_DISTANCES:
         job.output.tensors({"distances": job.server.compute("cdist", left, right, **measure)})
@@ -113,9 +115,10 @@ def cos_sim(job: Job, x: str, y: str, min_squared_norm: float) -> None:
 
     If Y has one row, every row of X is compared with it. An archive also gets the norms.
     """
-    result = job.server.compute(
-        "cos_sim", job.load(x), job.load(y), min_squared_norm=min_squared_norm
-    )
+    left, right = job.load(x), job.load(y)
+    if job.stores("cos_sim", left, right, min_squared_norm=min_squared_norm):
+        return
+    result = job.server.compute("cos_sim", left, right, min_squared_norm=min_squared_norm)
     similarity = result.similarity.ravel()
     job.output.tensors(
         result._asdict(), {"row": np.arange(len(similarity)), "similarity": similarity}

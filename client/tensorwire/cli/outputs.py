@@ -31,12 +31,18 @@ class Output:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._kind = path.suffix.lower() if path else None
+        # The name to store the result under. With a file's extension, @x.npy is a file.
+        self.stored = None
+        if str(path).startswith("@") and self._kind not in KINDS:
+            self.stored = str(path)[1:]
         self.on_screen = path is None and sys.stdout.isatty()
         self.holds_several = self._kind in ARCHIVES
-        if path is None:
+        if path is None or self.stored is not None:
             return
         if self._kind not in KINDS:
-            raise CommandError(f"{path}: an output's name must end in one of {', '.join(KINDS)}")
+            raise CommandError(
+                f"{path}: an output's name must end in one of {', '.join(KINDS)}, or be @NAME"
+            )
         self._target = path.resolve()
         if self._target.exists() and not self._target.is_file():
             raise CommandError(f"{path}: it exists, and is not a plain file")
@@ -147,6 +153,7 @@ output_flags = flag_set(
     Flag(
         ["-o", "--output", "path"],
         type=UserPath(path_type=Path),
-        help=f"The file to write: {', '.join(KINDS)}. By default a table, or CSV into a pipe.",
+        help=f"The file to write: {', '.join(KINDS)}. @NAME stores the result on the server. "
+        "By default a table, or CSV into a pipe.",
     ),
 )

@@ -39,6 +39,8 @@ def knn(job: Job, k: int, **rest: Any) -> None:
     """
     job.output.require_several("distances and indices")
     parts: list[Neighbors] = _search(job, "knn", k, **rest)
+    if not parts:
+        return
     distances = np.concatenate([part.distances for part in parts])
     indices = np.concatenate([part.indices for part in parts])
     queries, columns = np.atleast_2d(indices).shape
@@ -59,6 +61,8 @@ def radius_search(job: Job, radius: float, **rest: Any) -> None:
     """
     job.output.require_several("distances, indices and offsets")
     parts: list[Matches] = _search(job, "radius_search", radius, **rest)
+    if not parts:
+        return
     distances = np.concatenate([part.distances for part in parts])
     indices = np.concatenate([part.indices for part in parts])
     offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]))
@@ -75,7 +79,7 @@ def _search(
     filters: dict[str, str | None],
     **options: Any,
 ) -> list[Any]:
-    """The op's results for consecutive blocks of the queries."""
+    """The op's results for consecutive blocks of the queries, or none if they are stored."""
     server = job.server
     asked = None if corpus is None else job.load(queries)
     rows = job.load(queries if corpus is None else corpus)
@@ -85,6 +89,8 @@ def _search(
     for name in ("exclude", "include"):
         if (listed := filters[name]) is not None:
             options[name] = job.inputs.rows(server, listed, math.prod(rows.shape[:1]))
+    if job.stores(op, asked, rows, limit, **options):
+        return []
 
     step = max(BLOCK_PRODUCTS // max(math.prod(rows.shape), 1), MIN_BLOCK_QUERIES)
     sent_once = server.private or isinstance(rows, StoredTensor)

@@ -75,6 +75,21 @@ class Server:
         with progress.bar(op):
             return self.call(op, *arguments, **options)
 
+    def store_result(
+        self, name: str, op: str, *arguments: Any, **options: Any
+    ) -> list[StoredTensor]:
+        """One pipeline, so no result comes down, and several are stored all or none."""
+        pipeline = self.client.pipeline()
+        result = getattr(pipeline, op)(*arguments, **options)
+        outputs = {name: result}
+        if isinstance(result, tuple) and hasattr(result, "_asdict"):
+            outputs = {f"{name}.{field}": value for field, value in result._asdict().items()}
+        persistent = self.private or None
+        puts = [pipeline.put(*output, persistent=persistent) for output in outputs.items()]
+        with progress.bar(op):
+            stored: Any = pipeline.run(*puts, timeout=self.timeout)
+        return list(stored) if len(puts) > 1 else [stored]
+
     def transfer(self, method: str, name: str, *arguments: Any, **options: Any) -> Any:
         """`call` for ``put``, ``append`` and ``get``, with a bar on the terminal."""
         with progress.bar(method, "B") as report:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import click
 import numpy as np
@@ -59,7 +58,9 @@ def put(
             if_version = tensor.version  # Or a write that comes during the cast would be lost.
         tensor = cast(f"the values of {source}", server.values(tensor), np.dtype(dtype))
     persistent = server.private or persistent
-    _describe([server.transfer("put", name, tensor, persistent=persistent, if_version=if_version)])
+    text.describe(
+        [server.transfer("put", name, tensor, persistent=persistent, if_version=if_version)]
+    )
 
 
 @click.command(cls=Command)
@@ -73,7 +74,9 @@ def append(server: Server, inputs: Inputs, name: str, source: str, if_version: s
     server.require_store(create=True)
     rows = inputs.load(server, source)
     persistent = server.private or None  # A tensor in memory would end with a private server.
-    _describe([server.transfer("append", name, rows, persistent=persistent, if_version=if_version)])
+    text.describe(
+        [server.transfer("append", name, rows, persistent=persistent, if_version=if_version)]
+    )
 
 
 @op_command
@@ -88,7 +91,8 @@ def get(job: Job, name: str, rows: str | None) -> None:
         text.show_matrix(first, tensor.shape)
         return
     indices = None if rows is None else job.inputs.rows(server, rows, count)
-    job.output.tensors({"tensor": server.transfer("get", name, indices=indices)})
+    if not job.stores("get", name, indices=indices):
+        job.output.tensors({"tensor": server.transfer("get", name, indices=indices)})
 
 
 @click.command("list", cls=Command)
@@ -96,7 +100,7 @@ def get(job: Job, name: str, rows: str | None) -> None:
 def list_tensors(server: Server) -> None:
     """List the stored tensors."""
     server.require_store()
-    _describe(server.call("list_tensors"))
+    text.describe(server.call("list_tensors"))
 
 
 @click.command(cls=Command)
@@ -115,12 +119,3 @@ def info(server: Server) -> None:
     """Show the server's version, back end and memory."""
     for name, value in dataclasses.asdict(server.call("info")).items():
         click.echo(f"{name}: {text.size_text(value) if isinstance(value, int) else value}")
-
-
-def _describe(tensors: Sequence[StoredTensor]) -> None:
-    lines = [["name", "shape", "dtype", "size", "persistent", "version"]]
-    for tensor in tensors:
-        size = text.size_text(math.prod(tensor.shape) * tensor.dtype.itemsize)
-        shape, persistent = text.shape_text(tensor.shape), "yes" if tensor.persistent else "no"
-        lines.append([tensor.name, shape, tensor.dtype.name, size, persistent, tensor.version])
-    text.report(lines)

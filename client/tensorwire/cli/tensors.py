@@ -29,7 +29,7 @@ def cross(job: Job, x: str, y: str, axis: int | None) -> None:
             f"{x}: several axes of shape {left.shape} have length 3; "
             "pass --axis -1 if each row is a vector"
         )
-    job.output.tensors({"result": job.server.compute("cross", left, right, axis=axis)})
+    job.result("cross", left, right, axis=axis)
 
 
 @op_command
@@ -50,7 +50,10 @@ def quantize(job: Job, x: str, **options: Any) -> None:
             raise CommandError(f"{x}: --max-abs is for one tensor, and this is a whole model")
         models.quantize(job, model, options["dtype"], options["channel_axis"] or 0)
         return
-    result = job.server.compute("quantize", job.load(x), **options)
+    values = job.load(x)
+    if job.stores("quantize", values, **options):
+        return
+    result = job.server.compute("quantize", values, **options)
     job.output.tensors(result._asdict())
     if not job.output.holds_several:
         say(f"max_abs: {','.join(result.max_abs.ravel().astype(str))}")
@@ -66,17 +69,18 @@ def dequantize(job: Job, archive: str, channel_axis: int | None) -> None:
             raise CommandError(f"{archive}: a model records its axis; leave out --channel-axis")
         models.dequantize(job, model)
         return
-    if not archive.lower().endswith((".npz", ".safetensors")):
+    stored = archive.startswith("@")
+    if not (stored or archive.lower().endswith((".npz", ".safetensors"))):
         raise CommandError(
-            f"{archive}: it must be a .npz or .safetensors file of codes and max_abs"
+            f"{archive}: it must be a .npz or .safetensors file of codes and max_abs, or @NAME"
         )
-    codes, max_abs = job.load(f"{archive}:codes"), job.load(f"{archive}:max_abs")
+    prefix = f"{archive}." if stored else f"{archive}:"
+    codes, max_abs = job.load(f"{prefix}codes"), job.load(f"{prefix}max_abs")
     if channel_axis is None and len(max_abs.shape) == 1:
         raise CommandError(
             f"{archive}: it has a scale for each channel; pass the --channel-axis that quantize had"
         )
-    values = job.server.compute("dequantize", codes, max_abs, channel_axis=channel_axis)
-    job.output.tensors({"result": values})
+    job.result("dequantize", codes, max_abs, channel_axis=channel_axis)
 
 
 @op_command
@@ -88,7 +92,7 @@ def transpose(job: Job, x: str, axes: str | None) -> None:
         order = None if axes is None else [int(axis) for axis in axes.split(",")]
     except ValueError:
         raise CommandError(f"--axes must be a list like 2,0,1, got {quoted(axes or '')}") from None
-    job.output.tensors({"result": job.server.compute("transpose", job.load(x), axes=order)})
+    job.result("transpose", job.load(x), axes=order)
 
 
 @op_command
@@ -102,5 +106,4 @@ def transpose(job: Job, x: str, axes: str | None) -> None:
 @click.option("--quantize", type=CODE_TYPES, help="Multiply the operands' codes, exactly.")
 def matmul(job: Job, x: str, y: str, **options: Any) -> None:
     """Multiply the matrices X and Y."""
-    product = job.server.compute("matmul", job.load(x), job.load(y), **options)
-    job.output.tensors({"result": product})
+    job.result("matmul", job.load(x), job.load(y), **options)

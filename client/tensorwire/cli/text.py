@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from tensorwire.cli.problem import printable
-from tensorwire.results import Array
+from tensorwire.results import Array, StoredTensor
 
 SCREEN_ROWS = 40
 # NumPy holds each number's text in 128 bytes, so this many are converted at a time.
@@ -83,6 +83,15 @@ def report(lines: Sequence[Sequence[str]]) -> None:
         show(lines)
     else:
         write(sys.stdout, lines)
+
+
+def describe(tensors: Sequence[StoredTensor]) -> None:
+    lines = [["name", "shape", "dtype", "size", "persistent", "version"]]
+    for tensor in tensors:
+        size = size_text(math.prod(tensor.shape) * tensor.dtype.itemsize)
+        shape, persistent = shape_text(tensor.shape), "yes" if tensor.persistent else "no"
+        lines.append([tensor.name, shape, tensor.dtype.name, size, persistent, tensor.version])
+    report(lines)
 
 
 def size_text(nbytes: int) -> str:
