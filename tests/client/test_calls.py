@@ -38,7 +38,7 @@ def test_both_clients_have_the_same_methods():
 
 def test_a_pipeline_has_the_client_s_methods_less_those_of_the_transport():
     def arguments(kind):
-        public = (name for name in dir(kind) if not name.startswith("_"))
+        public = (name for name in dir(kind) if name[0] != "_" and name != "pipeline")
         signatures = {name: inspect.signature(getattr(kind, name)).parameters for name in public}
         return {
             name: [p for p in parameters.values() if p.name not in ("timeout", "progress")]
