@@ -65,18 +65,22 @@ def stored_name(name: str | StoredTensor) -> str:
     return name.name if isinstance(name, StoredTensor) else name
 
 
-def resolve(op: str, fields: Fields) -> dict[str, Any]:
-    """Replaces each `Input`, at any depth, by an array or a `Stored`, and drops what is None."""
+def resolve(op: str, fields: Fields, label: str | None = None) -> dict[str, Any]:
+    """Replaces each `Input`, at any depth, by an array or a `Stored`, and drops what is None.
+
+    An error begins with ``label``, or without one with ``op``.
+    """
+    label = label or op
     resolved = {}
     for name, value in fields.items():
         if isinstance(value, Input):
-            value = _tensor(op, name, value.value)
+            value = _tensor(label, name, value.value)
         elif isinstance(value, dict):
-            value = resolve(op, value)
+            value = resolve(op, value, label)
         if value is not None:
             resolved[name] = value
         elif name in _NEVER_NONE or (op, name) in _NEVER_NONE:
-            raise InvalidArgumentError(f"{op}: {name} must have a value, got None")
+            raise InvalidArgumentError(f"{label}: {name} must have a value, got None")
     return resolved
 
 

@@ -105,7 +105,7 @@ class Steps(PipelineOps):
         if number == MAX_STEPS:
             raise InvalidArgumentError(f"{label}: a pipeline may have at most {MAX_STEPS} steps")
         known = dict(self._inputs)
-        fields = _as_inputs(resolve(label, self._as_references(label, fields)), known)
+        fields = _as_inputs(resolve(op, self._as_references(label, fields), label), known)
         step = {"op": {op: fields}} if op in OPS else {op: fields}
         self._steps.append(Request(label, Step, step).header)
         self.ops.append(op)

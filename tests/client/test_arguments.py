@@ -153,6 +153,9 @@ def test_none_is_refused_wherever_the_signature_has_no_place_for_it(client, op):
             field = "num_classes" if name == "tree" else name
             with pytest.raises(InvalidArgumentError, match=f"{op}: {field} "):
                 method(**valid | {name: None})
+            pipeline = client.pipeline()
+            with pytest.raises(InvalidArgumentError, match=rf"{op}\)?: {field} "):
+                pipeline.run(getattr(pipeline, op)(**valid | {name: None}))
 
 
 @pytest.mark.parametrize("kind", ["Client", "AsyncClient"])
