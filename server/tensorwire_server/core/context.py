@@ -41,6 +41,8 @@ class Context:
         self.cleanup = ExitStack()
         # Without attachments a call is slower, and leaves their memory to its results.
         self.attaches = True
+        # An op whose plan was made smaller divides the size of its tiles by this.
+        self.tile_divisor = 1
         self._cancelled = cancelled
         self._gate = gate or Gate()
 

@@ -8,10 +8,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeAlias, TypedDict, TypeVar
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Shape
+from tensorwire_server.ops.plan import Outputs, Plan
 
 Tile: TypeAlias = tuple[slice, ...]
 T = TypeVar("T")
@@ -23,10 +25,12 @@ GPU_COPIED_TILE = 1 << 22
 # A few milliseconds, after which a call can be cancelled.
 DIRECT_TILE = 1 << 22
 # Less than this is done before a second thread has woken.
-MIN_RUN = 1 << 18
-# A thread takes a run of neighbouring tiles. Runs are few and long, because two threads that write
-# to one fresh huge page both wait for it to be cleared.
-RUNS = 8
+MIN_SHARE = 1 << 18
+# A thread takes a share: some neighbouring tiles. Shares are few and long, because two threads that
+# write to one fresh huge page both wait for it to be cleared.
+SHARES = 8
+# Tiles that are shrunk more than this many times would spend their time in Python.
+MAX_DIVISOR = 64
 
 
 class Tiling:
@@ -76,6 +80,25 @@ def tile_scratch(size: int, width: int, cpu_bytes: int, gpu_bytes: int) -> TileS
     }
 
 
+def shrinkable(plan: Plan, needs: Callable[[int], TileScratch], divisor: int = 1) -> Plan:
+    """``plan`` with the scratch of its tiles, and with smaller tiles for when memory is short.
+
+    Its ``run`` divides their size by ``ctx.tile_divisor``, and ``needs(divisor)`` is their scratch.
+    """
+
+    def run(ctx: Context) -> Outputs:
+        ctx.tile_divisor = divisor
+        try:
+            return plan.run(ctx)
+        finally:
+            ctx.tile_divisor = 1
+
+    smaller = functools.partial(shrinkable, plan, needs, 4 * divisor)
+    return replace(
+        plan, run=run, smaller=smaller if divisor < MAX_DIVISOR else None, **needs(divisor)
+    )
+
+
 def around(shape: Shape, axis: int) -> tuple[int, int, int]:
     """``shape`` with the axes before ``axis`` merged, and those after it."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
@@ -92,30 +115,32 @@ def stream(
 ) -> None:
     """Calls ``work`` on tiles that cover ``shape``, each index standing for ``width`` elements."""
 
-    def run(tiles: Iterator[Tile]) -> None:
+    def work_through(tiles: Iterator[Tile]) -> None:
         for tile in tiles:
             work(tile)
 
-    _runs(ctx, shape, width, converts, max(RUNS, 2 * ctx.threads), run)
+    _in_shares(ctx, shape, width, converts, max(SHARES, 2 * ctx.threads), work_through)
 
 
 def stream_sum(
     ctx: Context, shape: Shape, width: int, work: Callable[[Tile], Array], *, converts: bool
 ) -> Array:
-    """`stream`, with the results summed in a fixed order. It holds up to `RUNS` partial sums."""
+    """`stream`, with the results summed in a fixed order. It holds up to `SHARES` partial sums."""
 
-    def run(tiles: Iterator[Tile]) -> Array:
+    def work_through(tiles: Iterator[Tile]) -> Array:
         return functools.reduce(operator.iadd, map(work, tiles))
 
-    return functools.reduce(operator.iadd, _runs(ctx, shape, width, converts, RUNS, run))
+    return functools.reduce(
+        operator.iadd, _in_shares(ctx, shape, width, converts, SHARES, work_through)
+    )
 
 
-def _runs(
+def _in_shares(
     ctx: Context,
     shape: Shape,
     width: int,
     converts: bool,
-    runs: int,
+    shares: int,
     work: Callable[[Iterator[Tile]], T],
 ) -> list[T]:
     width = max(width, 1)
@@ -124,10 +149,10 @@ def _runs(
         return []
     if ctx.backend.device_memory is not None:
         # One launch reads all of a GPU's memory in some tens of milliseconds.
-        run, size = total, GPU_COPIED_TILE if converts else total
+        share, size = total, GPU_COPIED_TILE if converts else total
     else:
-        run = max(-(-total // runs), MIN_RUN)
-        size = COPIED_TILE if converts or ctx.backend.name == "numpy" else min(run, DIRECT_TILE)
+        share = max(-(-total // shares), MIN_SHARE)
+        size = COPIED_TILE if converts or ctx.backend.name == "numpy" else min(share, DIRECT_TILE)
 
     tiling = Tiling(shape, size // width)
 
@@ -136,5 +161,5 @@ def _runs(
             ctx.check()
             yield tiling[number]
 
-    per_run = -(-len(tiling) // -(-total // run))
-    return ctx.parallel(len(tiling), per_run, lambda numbers: work(tiles(numbers)))
+    per_share = -(-len(tiling) // -(-total // share))
+    return ctx.parallel(len(tiling), per_share, lambda numbers: work(tiles(numbers)))

@@ -107,6 +107,21 @@ def test_every_float16_widens_exactly():
     assert_array_equal(np.signbit(out), bits >> 15)
 
 
+def test_byte_products(rng):
+    @numba.njit
+    def kernel(sums, unsigned, signed):
+        n = simd.lanes(sums, 2)
+        total = simd.load(sums, 0, n)
+        total = simd.byte_products(total, simd.load(unsigned, 0, n), simd.load(signed, 0, n))
+        simd.store(sums, 0, total)
+
+    unsigned, signed = rng.integers(0, 256, (2, simd.REGISTER_BYTES // 2, 4), np.uint8)
+    unsigned[0], signed[0] = 255, 128
+    sums = np.full(len(signed), 7, np.int32)
+    kernel(sums, unsigned.view(np.int32), signed.view(np.int32))
+    assert_array_equal(sums, 7 + (unsigned.astype(int) * signed.view(np.int8)).sum(axis=1))
+
+
 def test_across_lanes():
     @numba.njit
     def kernel(x, out, halves):

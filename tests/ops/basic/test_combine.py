@@ -126,3 +126,17 @@ def test_cast_in_many_tiles(ops, rng):
     x[-1, -1] = 0.5
     with pytest.raises(InvalidArgumentError, match=r"x must fit int8, got 0\.5"):
         ops.cast(x, "int8")
+
+
+@pytest.mark.parametrize(("source", "target"), [*itertools.permutations(["f2", "f4", "f8"], 2)])
+def test_floats_round_once_and_overflow_at_the_right_place(ops, rng, source, target):
+    ties = 1 + 2.0**-11 + np.array([0, 2.0**-40, -(2.0**-40)])
+    x = np.concatenate([rng.standard_normal(30), ties, [np.inf, np.nan, 1e-7]]).astype(source)
+    np.testing.assert_array_equal(ops.cast(x, target), x.astype(target), strict=True)
+    if source > target:
+        largest = np.finfo(target).max
+        x[0] = float(largest) + float(largest - np.nextafter(largest, largest.dtype.type(0))) / 2
+        with pytest.raises(InvalidArgumentError, match="x must fit"):
+            ops.cast(x, target)
+        x[:1] = np.nextafter(x[:1], np.zeros(1, source))
+        assert ops.cast(x, target)[0] == largest

@@ -5,6 +5,7 @@ import pytest
 
 from tensorwire import InvalidArgumentError
 from tensorwire.arguments import WIRE_TYPES
+from tensorwire_server.ops import sorting
 from tensorwire_server.ops.basic import selection
 
 
@@ -61,3 +62,10 @@ def test_nothing(ops):
     assert ops.topk(np.ones((0, 3)), 2, axis=0).values.shape == (0, 3)
     with pytest.raises(InvalidArgumentError, match="topk: k must be at least 0, got -1"):
         ops.topk([1.0], -1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_a_large_k_is_sorted_in_tiles(cpu_ops, rng, monkeypatch, dtype):
+    for module in (selection, sorting):
+        monkeypatch.setattr(module, "TILE", 64)
+    check(cpu_ops, rng.integers(0, 90, (2, 300, 2)).astype(dtype), 150, 1, True)

@@ -7,7 +7,7 @@ from tensorwire import ClassCode, CustomCode, InvalidArgumentError, Paths, Simpl
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.bit_code import plans, steps
-from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
+from tensorwire_server.ops.bit_code.by_node import SUM_TILE
 from tests.ops.bit_code import reference
 from tests.ops.bit_code.reference import KINDS, assert_close, random_code
 from tests.support.in_process import InProcess, Traced
@@ -199,13 +199,6 @@ def test_a_sparse_result_claims_the_rows_beyond_its_plan(cpu_ops, monkeypatch):
             CustomCode(table, table), np.ones((9, 1), F32), np.ones((9, 5), F32)
         )
         assert (len(rows), cpu_ops.reserved) == (nodes, claimed * row_bytes)
-
-
-def test_copying_a_large_weight_counts_as_work():
-    """Or else the call would hold up the lane of small ones."""
-    code = {"simple": {"labels": np.array([0]), "num_classes": 2}}
-    plan = planned("bit_code_mul_grad_weight", code, tmat=(1, 1), weight=(10**6, 16), x=(1, 16))
-    assert plan.work >= 16 * 10**6
 
 
 TABLE = np.array([[1, 0], [0, -1]])

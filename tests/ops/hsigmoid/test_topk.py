@@ -10,7 +10,7 @@ from tensorwire.huffman import huffman_paths
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import CallCancelledError, Context
 from tensorwire_server.ops import direct, registry
-from tensorwire_server.ops.hsigmoid import search, tree
+from tensorwire_server.ops.hsigmoid import topk, tree
 from tests.ops.bit_code import reference
 from tests.support.in_process import InProcess, Traced
 
@@ -128,7 +128,7 @@ def test_searches_resume_over_rounds_and_tiles(ops, rng, monkeypatch):
     for backend in ("numba", "cuda"):
         monkeypatch.setattr(f"tensorwire_server.ops.hsigmoid.topk_on_{backend}.ROUND", 1)
     monkeypatch.setattr("tensorwire_server.ops.hsigmoid.topk_on_numpy.FRONTIER", 16)
-    monkeypatch.setattr(search, "GPU_STATE_BYTES", 12_000)
+    monkeypatch.setattr(topk, "GPU_STATE_BYTES", 12_000)
     monkeypatch.setattr(tree, "_TILE_STEPS", 100)
     x, weight, bias = model(rng, 5, 200, 3, 0.1)
     check(ops, x, make_tree(rng, "huffman", 200), weight, bias, 3)
@@ -220,7 +220,7 @@ def test_a_stored_tree_follows_writes_to_either_table(client, rng):
 def test_a_stored_tree_is_read_once():
     class Kept(dict):
         def get(self, ctx, recipe, tensor):
-            return self.setdefault(recipe, recipe.allocate(ctx, tensor, len(tensor)))
+            return self.setdefault(recipe, recipe.allocate(ctx, tensor, tensor.shape[0]))
 
     paths = huffman_paths([1, 2, 4])._asdict()
     fields = direct.with_operands({"x": np.ones((1, 1)), "weight": np.ones((2, 1)), "paths": paths})
@@ -263,7 +263,7 @@ def test_refuses_paths_that_are_no_tree(ops, table, bits, message):
         ({"tree": 5}, "weight must cover the 4 nodes of 5 classes, got 3"),
         ({"tree": Paths([[3]], [[0]])}, r"path_table must hold nodes in \[0, 3\), got 3"),
         ({"tree": Paths([[]], [[]])}, r"paths must have a path .* got shape \(1, 0\)"),
-        ({"tree": None}, "the tree is required, as either num_classes or paths"),
+        ({"tree": None}, "num_classes must have a value, got None"),
         ({"x": np.ones((1, 3))}, r"weight must have shape \(nodes, 3\) to match x, got \(3, 2\)"),
         ({"bias": [1.0]}, "bias must have an entry for each of weight's 3 rows, got 1"),
     ],

@@ -59,12 +59,12 @@ from tensorwire_server.backends.cpu.vector_memory import (
 )
 
 __all__ = [
-    "FEATURES", "HAS_BYTE_PRODUCTS", "REGISTER_BYTES", "any_lane", "barrier", "bitcast",
-    "broadcast", "byte_products", "convert",
-    "copysign", "fence", "fma", "from_half", "iota", "join", "lane", "lanes", "load", "load_first",
-    "mask_bits", "max_lanes", "maximum", "min_lanes", "minimum", "pair_products", "part",
-    "polynomial", "prefetch", "rint", "select", "shuffle", "shuffler", "splat", "sqrt", "store",
-    "store_first", "stream", "sum_lanes", "to_bits", "until_aligned", "zeros",
+    "FEATURES", "HAS_BYTE_PRODUCTS", "HAS_HALVES", "REGISTER_BYTES", "any_lane", "barrier",
+    "bitcast", "broadcast", "byte_products", "convert", "copysign", "fence", "fma", "from_half",
+    "iota", "join", "lane", "lanes", "load", "load_first", "mask_bits", "max_lanes", "maximum",
+    "min_lanes", "minimum", "pair_products", "part", "polynomial", "prefetch", "rint", "select",
+    "shuffle", "shuffler", "splat", "sqrt", "store", "store_first", "stream", "sum_lanes",
+    "to_bits", "to_half", "until_aligned", "zeros",
 ]  # fmt: skip
 
 # Making vectors
@@ -197,6 +197,9 @@ def convert(vector: Any, like: Any) -> Definition:
     return target(source, like), emit
 
 
+HAS_HALVES = ARM or "f16c" in FEATURES
+
+
 @primitive
 def from_half(bits: Any) -> Definition:
     """The float32 values of float16 numbers, given as 16-bit integers."""
@@ -220,7 +223,20 @@ def from_half(bits: Any) -> Definition:
         top = builder.or_(sign, builder.select(special, word(0x7F800000), word(0)))
         return builder.bitcast(builder.or_(builder.bitcast(finite, words.llvm), top), floats.llvm)
 
-    return floats(bits), in_hardware if ARM or "f16c" in FEATURES else by_hand
+    return floats(bits), in_hardware if HAS_HALVES else by_hand
+
+
+@primitive
+def to_half(vector: Any) -> Definition:
+    """The bits of the nearest float16 numbers to float32 ones. It needs `HAS_HALVES`."""
+    if common(vector).dtype != types.float32 or not HAS_HALVES:
+        raise TypingError(f"expected float32 lanes on a CPU that converts float16, got {vector}")
+    bits, halves = vector.of(types.uint16), ir.VectorType(ir.HalfType(), vector.count)
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(value, halves), bits.llvm)
+
+    return bits(vector), emit
 
 
 @primitive

@@ -6,8 +6,16 @@ import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Spec
-from tensorwire_server.ops.streaming import Tile, TileScratch, stream, tile_scratch
+from tensorwire_server.ops.streaming import (
+    COPIED_TILE,
+    GPU_COPIED_TILE,
+    Tile,
+    TileScratch,
+    stream,
+    tile_scratch,
+)
 
 # The masks that find a value which does not fit.
 BYTES_PER_ELEMENT = 4
@@ -22,17 +30,27 @@ def cast(ctx: Context, name: str, x: Array, dtype: DType) -> Array:
     if x.dtype == dtype:
         return x
     out = ctx.empty(Spec(x.shape, dtype))
-    source, target, checked = x.reshape(-1), out.reshape(-1), not _always_fits(x.dtype, dtype)
+    source, target = x.reshape(-1), out.reshape(-1)
+    if not convert(ctx, source, target):
+        for tile in ctx.tiles(x.size, COPIED_TILE if ctx.xp is np else GPU_COPIED_TILE):
+            if (lost := _lost(ctx.xp, source[tile], target[tile])).any():
+                value = ctx.backend.to_host(source[tile][int(lost.argmax())])
+                raise InvalidArgumentError(f"{name} must fit {dtype}, got {value}")
+    return out
+
+
+@kernel(numba=".conversion_on_numba", cuda=".conversion_on_cuda")
+def convert(ctx: Context, x: Array, out: Array) -> bool:
+    """Fills one vector from another of a different type, and tells whether every value fits."""
+    checked, misfits = not _always_fits(x.dtype, out.dtype), []
 
     def work(tile: Tile) -> None:
-        values, results = source[tile], target[tile]
-        ctx.xp.copyto(results, values, casting="unsafe")
-        if checked and (lost := _lost(ctx.xp, values, results)).any():
-            value = ctx.backend.to_host(values[lost.argmax()])
-            raise InvalidArgumentError(f"{name} must fit {dtype}, got {value}")
+        ctx.xp.copyto(out[tile], x[tile], casting="unsafe")
+        if checked:
+            misfits.append(_lost(ctx.xp, x[tile], out[tile]).any())
 
-    stream(ctx, (x.size,), 1, work, converts=checked)
-    return out
+    stream(ctx, x.shape, 1, work, converts=checked)
+    return not any(misfits)
 
 
 def _always_fits(source: DType, target: DType) -> bool:

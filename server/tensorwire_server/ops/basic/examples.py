@@ -1,5 +1,6 @@
 """Calls that reach every compiled kernel of this family."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,4 +22,5 @@ def examples() -> Iterator[tuple[str, Fields]]:
     yield "combine", {"x": x[:3], "y": x[0], "how": "subtract"}
     yield "combine", {"x": table, "y": np.array(3), "how": "multiply"}
     yield "reshape", {"x": table, "shape": (2, -1)}
-    yield "cast", {"x": x[:3], "dtype": "float16"}
+    for source, target in itertools.permutations(("float16", "float32", "float64"), 2):
+        yield "cast", {"x": x[:3].astype(source), "dtype": target}

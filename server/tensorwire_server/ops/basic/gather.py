@@ -18,7 +18,7 @@ BYTES_PER_READ_ROW = 64
 
 def scratch(x: Operand, indices: Spec, axis: int) -> int:
     needs = rules.converted_bytes(rules.INT64, indices)
-    if axis == 0 and x.stored is not None:
+    if axis == 0 and x.location in (Location.FILE, Location.CLUSTER):
         per_row = _bytes_per_read_row(x)
         needs += min(indices.size, max(READ_BYTES // per_row, 1)) * per_row
     return needs

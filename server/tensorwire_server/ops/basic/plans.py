@@ -1,5 +1,6 @@
 """`take`, `topk`, `reduce`, `combine`, `reshape` and `cast`."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from tensorwire_server.ops import rules
 from tensorwire_server.ops.basic import arithmetic, conversion, gather, reduction, selection
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import around
+from tensorwire_server.ops.streaming import around, shrinkable
 
 
 @op
@@ -51,7 +52,8 @@ def topk(x: Operand, k: int, axis: int = -1, largest: bool = False) -> Plan:
         values, indices = selection.top(ctx, x.load(ctx).reshape(layout), k, largest)
         return {"values": values.reshape(shape), "indices": indices.reshape(shape)}
 
-    return Plan(outputs, run, work=x.size * k.bit_length(), **selection.scratch(layout, k))
+    plan = Plan(outputs, run, selection.scratch(layout, k))
+    return shrinkable(plan, functools.partial(selection.tile_scratch, layout, k))
 
 
 @op

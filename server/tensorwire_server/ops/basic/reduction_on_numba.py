@@ -79,7 +79,9 @@ def _finished(total: Any, error: Any, divisor: float, out: Array) -> tuple[Any, 
     error = simd.select(abs(total) < np.inf, error, 0)
     if out.shape[2] == 1:
         # Adding an error of 0 would turn -0 into +0.
-        total = simd.select(error == 0, total, total + error) / divisor
+        total = simd.select(error == 0, total, total + error)
+        # A division takes longer than a short sum, and float32 hides the reciprocal's rounding.
+        total = total / divisor if out.itemsize == 8 and divisor != 1 else total * (1 / divisor)
     return simd.convert(total, out), simd.convert(error, out)
 
 
@@ -131,7 +133,11 @@ def _fold(step: Any, start: float, x: Array, task: _Task, out: Array) -> None:
                         for row in range(top, min(top + ROWS, rows)):
                             at = source + row * inner + first + j
                             simd.prefetch(x, at + ROWS * inner)
-                            values = simd.load_first(x, at, width - j, LANES)
+                            # Lanes past the last column are folded too, and never stored.
+                            if at + LANES <= x.size:
+                                values = simd.load(x, at, LANES)
+                            else:
+                                values = simd.load_first(x, at, width - j, LANES)
                             a, e = step(a, e, scale * simd.convert(values, a))
                         if top + ROWS < rows:
                             simd.store(state, j, a)

@@ -12,11 +12,15 @@ from tensorwire_server.ops.basic import selection
 from tensorwire_server.ops.rules import INT64, float_type
 
 LANES = 32
+# A larger heap that takes in much of its row is slower than sorting the row.
+SMALL_HEAP = 64
 
 
 @overrides(selection.best_of_rows)
 def best_of_rows(ctx: Context, rows: Array, k: int, largest: bool) -> tuple[Array, Array]:
-    if rows.dtype.kind != "f" and rows.itemsize == 8:  # No float type holds these exactly.
+    sorts_faster = k > SMALL_HEAP and selection.SHRINKAGE * k > rows.shape[1]
+    # No float type holds every 64-bit integer.
+    if sorts_faster or (rows.dtype.kind != "f" and rows.itemsize == 8):
         return selection.best_of_rows.default(ctx, rows, k, largest)
     floats = rows.astype(float_type(Spec(rows.shape, rows.dtype)), copy=False)
     values, places = np.empty((len(rows), k), floats.dtype), np.empty((len(rows), k), INT64)

@@ -6,8 +6,8 @@ from tensorwire_server.backends.cpu.jit import jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.bit_code import by_node_on_numpy
-from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE, Terms
+from tensorwire_server.ops.bit_code import by_node
+from tensorwire_server.ops.bit_code.by_node import SUM_TILE, Terms
 from tensorwire_server.ops.bit_code.rows import prefetch_row, weighted_sum
 from tensorwire_server.ops.bit_code.steps import CPU_TILE, Steps
 
@@ -15,14 +15,14 @@ from tensorwire_server.ops.bit_code.steps import CPU_TILE, Steps
 AHEAD = 8
 
 
-@overrides(by_node_on_numpy.add_runs)
+@overrides(by_node.add_runs)
 def add_runs(
     ctx: Context, terms: Terms, x: Array, out: Array, carries: Array, keep: bool, tiles: slice
 ) -> None:
     _add_runs(*terms, x, out, carries, keep, tiles.start, tiles.stop)
 
 
-@overrides(by_node_on_numpy.add_factors)
+@overrides(by_node.add_factors)
 def add_factors(ctx: Context, steps: Steps, tmat: Array, vec: Array) -> None:
     """With one number for each step, a single pass into float64 totals costs less than the sort."""
     nodes, factors, totals = steps.nodes.ravel(), tmat.ravel(), vec.astype(np.float64, copy=False)

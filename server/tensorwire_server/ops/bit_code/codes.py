@@ -8,12 +8,12 @@ import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.indices import check_integers, check_range
+from tensorwire_server.core.indices import check_integers
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.bit_code import on_numpy
-from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread
-from tensorwire_server.ops.rules import INT64
+from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread, tile_size
+from tensorwire_server.ops.rules import checked_indices
 
 # The count of nodes for an op that has no row per node: all that an int64 can name.
 ANY_NODE = 1 << 63
@@ -61,14 +61,16 @@ class Simple(Code):
         self.classes = classes
 
     def most_touched(self, nodes: int) -> int:
-        return super().most_touched(min(nodes, self.classes - 1))
+        # Paths share the nodes near the root, where a level has fewer nodes than there are paths.
+        by_level = sum(min(1 << level, self.samples) for level in range(self.width))
+        return min(by_level, nodes, self.classes - 1)
 
     def check_nodes(self, name: str, nodes: int) -> None:
         check_simple_nodes(name, nodes, self.classes)
 
     def steps(self, ctx: Context, nodes: int = ANY_NODE) -> Steps:
-        check_range("labels", self.labels.host, self.classes)
-        labels, steps = self.labels.load(ctx, INT64).ravel(), self._blank(ctx, self.classes - 1)
+        labels = checked_indices(ctx, "labels", self.labels, self.classes).ravel()
+        steps = self._blank(ctx, self.classes - 1)
 
         def expand(tile: slice) -> None:
             on_numpy.simple_steps(ctx, labels[tile], self.classes, steps.of(tile))
@@ -92,12 +94,12 @@ class Tabled(Code):
         return super().most_touched(min(nodes, self.table.size))
 
     def steps(self, ctx: Context, nodes: int = ANY_NODE) -> Steps:
+        labels = None
         if self.labels is not None:
-            check_range("labels", self.labels.host, self.table.shape[0])
+            labels = checked_indices(ctx, "labels", self.labels, self.table.shape[0]).ravel()
         steps = self._blank(ctx, 0)
         if not self.size:
             return steps
-        labels = None if self.labels is None else self.labels.load(ctx, INT64).ravel()
         tables = self.table.load(ctx), self.bits.load(ctx)
 
         def expand(tile: slice) -> None:
@@ -108,7 +110,9 @@ class Tabled(Code):
             on_numpy.end_paths(ctx, steps.of(tile))
 
         spread(ctx, self.samples, self.width * STEP_COST, expand, copies=True)
-        return steps._replace(bound=check_largest_node(steps.nodes, nodes) + 1)
+        tiles = ctx.tiles(self.samples, tile_size(ctx, self.width, copies=False))
+        largest = max(check_largest_node(steps.nodes[tile], nodes) for tile in tiles)
+        return steps._replace(bound=largest + 1)
 
 
 def parse_code(code: Mapping[str, Any]) -> Code:

@@ -7,7 +7,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code import on_numpy
-from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
+from tensorwire_server.ops.bit_code.by_node import SUM_TILE
 from tensorwire_server.ops.bit_code.steps import Steps
 
 # No kernel shares anything within a block, and small blocks even out paths of unlike length.

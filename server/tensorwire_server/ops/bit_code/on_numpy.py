@@ -22,7 +22,7 @@ def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> Non
 @kernel(numba=".on_numba", cuda=".on_cuda")
 def end_paths(ctx: Context, steps: Steps) -> None:
     """Makes padding of each row from its first negative node on."""
-    padding = past_the_end(steps.nodes)
+    padding = np.logical_or.accumulate(steps.nodes < 0, axis=1)
     steps.nodes[padding], steps.bits[padding] = -1, 0
 
 
@@ -56,12 +56,6 @@ def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -
     """``x[i] += Σ tmat[i, j] * weight[node]``"""
     factors = np.where(steps.nodes >= 0, tmat, 0)
     x += (factors[:, None, :] @ _at_nodes(weight, steps))[:, 0]
-
-
-def past_the_end(table: Array) -> Array:
-    """Marks each row's first negative entry, and all that follows it."""
-    padding: Array = np.logical_or.accumulate(table < 0, axis=1)
-    return padding
 
 
 def _at_nodes(table: Array, steps: Steps) -> Any:

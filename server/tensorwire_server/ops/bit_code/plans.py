@@ -7,8 +7,7 @@ from tensorwire.arguments import Fields
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.ops.bit_code import by_node_on_numpy as by_node
-from tensorwire_server.ops.bit_code import on_numpy
+from tensorwire_server.ops.bit_code import by_node, on_numpy
 from tensorwire_server.ops.bit_code.codes import Code, Simple, parse_code, vector_length
 from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
 from tensorwire_server.ops.bit_code.steps import by_samples, copy_as
@@ -59,8 +58,8 @@ def bit_code_add_grad(code: Fields, tmat: Operand, vec: Operand) -> Plan:
         by_node.add_factors(ctx, steps, tmat.load(ctx), result.ravel())
         return {"result": result}
 
-    scratch = by_node.by_node_scratch(paths.size, 1, dtype) + nodes * FLOAT64.itemsize
-    return plan_along(paths, dtype, {"result": Spec(vec.shape, dtype)}, run, 1, scratch)
+    outputs = {"result": Spec(vec.shape, dtype)}
+    return plan_along(paths, dtype, outputs, run, 1, nodes * FLOAT64.itemsize, sorts=True)
 
 
 @op
@@ -109,8 +108,8 @@ def bit_code_mul_grad_weight(code: Fields, tmat: Operand, weight: Operand, x: Op
         by_node.add_terms(ctx, terms, x.load(ctx, dtype), result)
         return {"result": result}
 
-    scratch = by_node.by_node_scratch(paths.size, features, dtype) + converted_bytes(dtype, x)
-    return plan_along(paths, dtype, {"result": Spec(weight.shape, dtype)}, run, features, scratch)
+    outputs = {"result": Spec(weight.shape, dtype)}
+    return plan_along(paths, dtype, outputs, run, features, converted_bytes(dtype, x), sorts=True)
 
 
 @op
@@ -130,8 +129,8 @@ def bit_code_mul_grad_weight_sparse(code: Fields, tmat: Operand, x: Operand) -> 
         }
 
     outputs = {"rows": Spec((planned,), INT64), "values": Spec((planned, features), dtype)}
-    scratch = by_node.by_node_scratch(paths.size, features, dtype) + converted_bytes(dtype, x)
-    return plan_along(paths, dtype, outputs, run, features, scratch)
+    scratch = converted_bytes(dtype, x)
+    return plan_along(paths, dtype, outputs, run, features, scratch, sorts=True, bounded=outputs)
 
 
 def _update_samples(

@@ -13,7 +13,7 @@ REGISTERS_PER_LINE = 64 // simd.REGISTER_BYTES
 PREFETCHED_LINES = 9
 
 # ``(sources, factors, start, stop)``, with flat offsets into the two arrays.
-Terms: TypeAlias = tuple[Array, Array, int, int]
+Summands: TypeAlias = tuple[Array, Array, int, int]
 
 
 @inline
@@ -54,7 +54,7 @@ def dot(weight: Array, node: int, x: Array, sample: int) -> Any:
 
 @inline
 def weighted_sum(
-    terms: Terms, matrix: Array, out: Array, row: int, keep: bool, ahead: int | None = None
+    terms: Summands, matrix: Array, out: Array, row: int, keep: bool, ahead: int | None = None
 ) -> None:
     """``out[row] = Σ factors[t] * matrix[sources[t]]``, plus what it held if ``keep``.
 
@@ -69,7 +69,7 @@ def weighted_sum(
 
 @inline
 def _sum_columns(
-    terms: Terms,
+    terms: Summands,
     matrix: Array,
     out: Array,
     row: int,

@@ -1,15 +1,16 @@
 """The shape rules and the scratch of every op that takes a code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import DType, Spec
-from tensorwire_server.ops.bit_code.by_node_on_numpy import SUM_TILE
+from tensorwire_server.ops import sorting
+from tensorwire_server.ops.bit_code.by_node import SUM_TILE, by_node_scratch
 from tensorwire_server.ops.bit_code.codes import Code
 from tensorwire_server.ops.bit_code.steps import CPU_TILE, STEP_COST, TILE_COPIES
 from tensorwire_server.ops.plan import Outputs, Plan
-from tensorwire_server.ops.streaming import GPU_COPIED_TILE
+from tensorwire_server.ops.streaming import GPU_COPIED_TILE, TileScratch, shrinkable
 
 
 def feature_count(x: Spec, weight: Spec | None = None, code: Code | None = None) -> int:
@@ -37,8 +38,14 @@ def plan_along(
     run: Callable[[Context], Outputs],
     features: int = 0,
     scratch: int = 0,
+    *,
+    sorts: bool = False,
+    bounded: Collection[str] = (),
 ) -> Plan:
-    """The plan of an op that expands ``code``, and works on ``features`` elements at each step."""
+    """The plan of an op that expands ``code``, and works on ``features`` elements at each step.
+
+    One that ``sorts`` also sums over the steps that share a node.
+    """
     cost = features + STEP_COST
     # No tile splits a path, or a tile of a sum.
     least = max(code.width, SUM_TILE) * cost
@@ -46,12 +53,13 @@ def plan_along(
     def tile_bytes(tile: int) -> int:
         return min(code.size * cost, max(tile, least)) * TILE_COPIES * dtype.itemsize
 
-    return Plan(
-        outputs,
-        run,
-        scratch=code.scratch + scratch,
-        thread_scratch=tile_bytes(CPU_TILE),
-        gpu_scratch=tile_bytes(GPU_COPIED_TILE),
-        # A few samples may still copy or clear a whole weight.
-        work=code.size * cost + sum(spec.size for spec in outputs.values()),
-    )
+    def needs(divisor: int) -> TileScratch:
+        sorting_bytes = sorting.thread_scratch(code.size) if sorts else 0
+        return {
+            "thread_scratch": max(tile_bytes(CPU_TILE // divisor), sorting_bytes),
+            "gpu_scratch": tile_bytes(GPU_COPIED_TILE // divisor),
+        }
+
+    if sorts:
+        scratch += by_node_scratch(code.size, max(features, 1), dtype)
+    return shrinkable(Plan(outputs, run, code.scratch + scratch, bounded=bounded), needs)

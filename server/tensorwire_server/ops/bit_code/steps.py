@@ -33,14 +33,19 @@ class Steps(NamedTuple):
         return Steps(self.nodes[samples], self.bits[samples], self.bound)
 
 
+def tile_size(ctx: Context, cost: int, *, copies: bool) -> int:
+    """How many items of ``cost`` elements make a tile. ``copies`` means temporaries."""
+    on_cpu = ctx.backend.device_memory is None
+    elements = CPU_TILE if on_cpu else GPU_COPIED_TILE if copies else GPU_TILE
+    return max(1, elements // ctx.tile_divisor // max(cost, 1))
+
+
 def spread(
     ctx: Context, count: int, cost: int, work: Callable[[slice], None], *, copies: bool = False
 ) -> None:
     """Runs ``work`` on tiles of ``count`` items, which each cost ``cost`` elements."""
-    on_cpu = ctx.backend.device_memory is None
-    elements = CPU_TILE if on_cpu else GPU_COPIED_TILE if copies else GPU_TILE
-    size = max(1, elements // max(cost, 1))
-    if on_cpu and count * cost >= SHARED_FROM:
+    size = tile_size(ctx, cost, copies=copies)
+    if ctx.backend.device_memory is None and count * cost >= SHARED_FROM:
         ctx.parallel(count, size, work)
     else:
         for tile in ctx.tiles(count, size):

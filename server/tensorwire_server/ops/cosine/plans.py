@@ -10,7 +10,7 @@ from tensorwire_server.ops import rules
 from tensorwire_server.ops.cosine import broadcast, on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import RUNS, Tile, stream, stream_sum
+from tensorwire_server.ops.streaming import SHARES, Tile, stream, stream_sum
 
 DEFAULT_MIN_SQUARED_NORM = 1e-8
 # The floor of a float32 norm is raised to this, so that the product of two inverse norms is finite.
@@ -100,7 +100,7 @@ def cos_sim_grad(
         return results
 
     copies = _copied_bytes(dtype, x, y, grad) + sums_dy * dtype.itemsize
-    partial_sums = min(RUNS, grad.size) + 2 if sums_dy else 0
+    partial_sums = min(SHARES, grad.size) + 2 if sums_dy else 0
     return Plan(
         outputs,
         run,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorwire.arguments import Fields
-from tensorwire_server.ops.hsigmoid.search import MIN_PARTY
+from tensorwire_server.ops.hsigmoid.topk import MIN_GROUP
 
 
 def examples() -> Iterator[tuple[str, Fields]]:
@@ -15,6 +15,6 @@ def examples() -> Iterator[tuple[str, Fields]]:
         model = {"x": matrix, "weight": matrix}
         yield "hsigmoid_loss", {**model, "code": code}
         yield "hsigmoid_loss_grad", {**model, "code": code, "bias": matrix[0], "sparse": True}
-        party = matrix.repeat(MIN_PARTY, axis=0)
-        yield "hsigmoid_topk", {**model, "x": party, "bias": matrix[0], "num_classes": 3, "k": 2}
+        group = matrix.repeat(MIN_GROUP, axis=0)
+        yield "hsigmoid_topk", {**model, "x": group, "bias": matrix[0], "num_classes": 3, "k": 2}
     yield "hsigmoid_topk", {"x": matrix, "weight": matrix.astype(np.float16), "num_classes": 3}

@@ -35,7 +35,7 @@ follow_paths(const i64* nodes, const u8* bits, i64 samples, i64 width, const T* 
     sum_along(nodes + path, slopes + path, width, weight, features, dx + sample * features, false);
 }
 
-// ---- The likeliest classes. search.py describes the search, and tree.py its vertices. ----
+// ---- The likeliest classes. topk.py describes the walk, and tree.py its vertices. ----
 
 constexpr i64 NO_CLASS = 0x7fffffffffffffff;
 constexpr i64 ABSENT = -NO_CLASS - 1;
@@ -77,7 +77,7 @@ struct Heap {
     }
 };
 
-// Takes each search on by `rounds` batches. Lane n expands the nth node from the top of the stack.
+// Takes each walk on by `rounds` batches. Lane n expands the nth node from the top of the stack.
 template <typename W>
 __global__ void __launch_bounds__(THREADS, 1)
 advance(i64 node_count, const i64* children, const W* weight, const double* bias, const double* x,

@@ -8,16 +8,17 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
-from tensorwire_server.ops.bit_code import by_node_on_numpy as by_node
+from tensorwire_server.ops.bit_code import by_node
 from tensorwire_server.ops.bit_code.codes import parse_code, vector_length
 from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
 from tensorwire_server.ops.bit_code.steps import by_samples
 from tensorwire_server.ops.hsigmoid import on_numpy, topk_on_numpy
-from tensorwire_server.ops.hsigmoid.search import Model, SearchSize
+from tensorwire_server.ops.hsigmoid.topk import Model, TopkSize
 from tensorwire_server.ops.hsigmoid.tree import CompleteTree, parse_tree
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, converted_bytes, float_type
+from tensorwire_server.ops.streaming import TileScratch, shrinkable
 
 
 @op
@@ -87,9 +88,9 @@ def hsigmoid_loss_grad(
         outputs["dbias"] = Spec(_bias_shape(bias, most_rows), dtype)
     if sparse:
         outputs["rows"] = Spec((most_rows,), INT64)
-    scratch = by_node.by_node_scratch(paths.size, max(features, 1), dtype)
-    scratch += (paths.size + samples) * dtype.itemsize + converted_bytes(dtype, x)
-    return plan_along(paths, dtype, outputs, run, features, scratch)
+    scratch = (paths.size + samples) * dtype.itemsize + converted_bytes(dtype, x)
+    bounded = ("rows", "dweight", "dbias") if sparse else ()
+    return plan_along(paths, dtype, outputs, run, features, scratch, sorts=True, bounded=bounded)
 
 
 @op
@@ -106,7 +107,7 @@ def hsigmoid_topk(
     source = parse_tree(num_classes, paths, weight.shape[0])
     if k < 1:
         raise InvalidArgumentError(f"k must be at least 1, got {k}")
-    size = SearchSize(x.shape[0], features, source.classes, source.depth, min(k, source.classes))
+    size = TopkSize(x.shape[0], features, source.classes, source.depth, min(k, source.classes))
     shape = (size.samples, size.k)
     outputs = {"log_probs": Spec(shape, dtype), "labels": Spec(shape, INT64)}
 
@@ -124,20 +125,20 @@ def hsigmoid_topk(
 
     # A GPU reads weights of any float type as they are, and widens the rest.
     widened = converted_bytes(FLOAT64, bias, None if weight.dtype.kind == "f" else weight)
-    return Plan(
-        outputs,
-        run,
-        scratch=source.scratch,
-        thread_scratch=size.cpu_scratch,
-        gpu_scratch=size.gpu_scratch + widened,
-        work=size.samples * source.classes * (features + 1) + source.classes * source.depth,
-    )
+
+    def needs(divisor: int) -> TileScratch:
+        return {
+            "thread_scratch": size.cpu_scratch(divisor),
+            "gpu_scratch": size.gpu_scratch + widened,
+        }
+
+    return shrinkable(Plan(outputs, run, source.scratch), needs)
 
 
-def _shallowest(ctx: Context, size: SearchSize, log_probs: Array, labels: Array) -> None:
+def _shallowest(ctx: Context, size: TopkSize, log_probs: Array, labels: Array) -> None:
     """The answer for a complete tree without parameters, where each step has a chance of a half.
 
-    A search would visit every node, and an empty weight can stand for any number of them.
+    A walk would visit every node, and an empty weight can stand for any number of them.
     """
     labels[...] = lowest = ctx.xp.arange(size.k)
     short = lowest < (1 << size.depth) - size.classes

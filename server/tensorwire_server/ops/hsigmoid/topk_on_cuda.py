@@ -1,4 +1,4 @@
-"""Launches the search for the likeliest classes, a warp for each sample."""
+"""Launches the walk to the likeliest classes, a warp for each sample."""
 
 import functools
 
@@ -11,26 +11,26 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code.on_cuda import launch
 from tensorwire_server.ops.hsigmoid import topk_on_numpy
 from tensorwire_server.ops.hsigmoid.on_cuda import SOURCE
-from tensorwire_server.ops.hsigmoid.search import (
+from tensorwire_server.ops.hsigmoid.topk import (
     GPU_BATCH,
     VISIT_COST,
     Model,
-    Searches,
-    SearchSize,
-    search_in_rounds,
+    TopkSize,
+    Walks,
+    walk_in_rounds,
 )
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
 
 ADVANCE = Kernel(SOURCE, "advance", (np.float16, *FLOATS))
 
 # The elements of work that a warp does in one launch. The host waits for each, so it is enough
-# for most searches to end in the first.
+# for most walks to end in the first.
 ROUND = 1 << 20
 
 
 @overrides(topk_on_numpy.likeliest)
 def likeliest(
-    ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
+    ctx: Context, size: TopkSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:
     (root, nodes, children), weight, bias = model
     weight = weight if weight.dtype.kind == "f" else weight.astype(FLOAT64)
@@ -40,10 +40,10 @@ def likeliest(
     stack = size.stack(GPU_BATCH)
     settings = (log_probs.dtype == FLOAT32, rounds, stack, size.k)
 
-    def advance(rows: Array, searches: Searches) -> None:
-        arguments = (*parameters, rows, *rows.shape, *settings, *searches)
+    def advance(rows: Array, walks: Walks) -> None:
+        arguments = (*parameters, rows, *rows.shape, *settings, *walks)
         launch(ctx, ADVANCE[weight.dtype], len(rows) * WARP, *arguments)
 
     for tile in ctx.tiles(len(x), size.gpu_tile):
         step = functools.partial(advance, x[tile].astype(FLOAT64, copy=False))
-        search_in_rounds(ctx, step, root, stack, log_probs[tile], labels[tile])
+        walk_in_rounds(ctx, step, root, stack, log_probs[tile], labels[tile])

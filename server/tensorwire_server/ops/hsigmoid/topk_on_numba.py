@@ -1,6 +1,6 @@
-"""The likeliest classes by depth-first searches that skip what cannot win.
+"""The likeliest classes by depth-first walks that skip what cannot win.
 
-Each sample searches alone, likelier branch first, which prunes the most. Searches that prune little
+Each sample walks alone, likelier branch first, which prunes the most. Walks that prune little
 spend their time waiting for rows, so those go through the tree once more together, and read each
 row once for all. Both ways compute a score with the same operations, and so give the same answer.
 """
@@ -17,23 +17,23 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.bit_code.rows import dot, prefetch_row
 from tensorwire_server.ops.hsigmoid import topk_on_numpy
 from tensorwire_server.ops.hsigmoid.logistic import decay, softplus
-from tensorwire_server.ops.hsigmoid.search import (
+from tensorwire_server.ops.hsigmoid.topk import (
     CPU_BATCH,
-    MIN_PARTY,
+    MIN_GROUP,
     NO_CLASS,
     VISIT_COST,
     Model,
-    Searches,
-    SearchSize,
-    search_in_rounds,
+    TopkSize,
+    Walks,
+    walk_in_rounds,
 )
-from tensorwire_server.ops.hsigmoid.topk_on_numpy import search_by_levels
+from tensorwire_server.ops.hsigmoid.topk_on_numpy import walk_by_levels
 from tensorwire_server.ops.hsigmoid.tree import ABSENT
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
 
 # The elements of work between two looks at whether the call was cancelled: some milliseconds.
 ROUND = 1 << 26
-# Searches join up after each has visited this share of the tree, which bounds the work repeated.
+# Walks join up after each has visited this share of the tree, which bounds the work repeated.
 LONE_SHARE = 1 / 32
 
 # In float32 and in float64, and empty in the type that it lacks. That halves the kernels compiled.
@@ -42,15 +42,15 @@ Bias: TypeAlias = tuple[Array, ...]
 Parameters: TypeAlias = tuple[int, Array, Array, Bias, bool]
 
 
-@overrides(topk_on_numpy.search)
-def search(
-    ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
+@overrides(topk_on_numpy.walk)
+def walk(
+    ctx: Context, size: TopkSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:
     (root, nodes, children), weight, bias = model
     floats = (FLOAT32, FLOAT64)
     if weight.dtype not in floats or (bias is not None and bias.dtype not in floats):
-        # Converting all the parameters for the kernel would cost more than the search.
-        search_by_levels(ctx, model, x, log_probs, labels)
+        # Converting all the parameters for the kernel would cost more than the walk.
+        walk_by_levels(ctx, model, x, log_probs, labels)
         return
     biases = tuple(bias if bias is not None and bias.dtype == t else np.empty(0, t) for t in floats)
     parameters = (nodes, children, weight, biases, log_probs.dtype == FLOAT32)
@@ -59,27 +59,29 @@ def search(
     visits = max(1, int(min(round_visits // len(x), patience + 1)))
     visited = 0
 
-    def advance(searches: Searches) -> None:
+    def advance(walks: Walks) -> None:
         nonlocal visited
-        party = np.flatnonzero(searches.heights)
-        if visited < patience or len(party) < MIN_PARTY:
-            _advance(parameters, x, visits, *searches)
+        group = np.flatnonzero(walks.heights)
+        if visited < patience or len(group) < MIN_GROUP:
+            _advance(parameters, x, visits, *walks)
             visited += visits
             return
-        # All that is kept of a lone search is the score that k classes are known to reach.
-        _, _, _, best, found = searches
+        # All that is kept of a lone walk is the score that k classes are known to reach.
+        _, _, _, best, found = walks
         floors = best[:, 0].copy()
-        searches.heights[party], best[party], found[party] = 0, np.nan, NO_CLASS
+        walks.heights[group], best[group], found[group] = 0, np.nan, NO_CLASS
         # Besides the next subtree, at most one waits at each depth, and each holds a class.
-        frames = (min(size.depth, size.classes) + 1, len(party) + CPU_BATCH)
+        frames = (min(size.depth, size.classes) + 1, len(group) + CPU_BATCH)
         tops, members = np.zeros((frames[0], 2), np.int64), np.zeros(frames, np.int64)
-        tops[0], members[0, : len(party)] = (root, len(party)), party
+        tops[0], members[0, : len(group)] = (root, len(group)), group
         stack, height = (tops, members, np.zeros(frames)), 1
         while height:
             ctx.check()
-            height = _sweep(parameters, x, round_visits, height, *stack, floors, best, found)
+            height = _advance_together(
+                parameters, x, round_visits, height, *stack, floors, best, found
+            )
 
-    search_in_rounds(ctx, advance, root, size.stack(CPU_BATCH), log_probs, labels)
+    walk_in_rounds(ctx, advance, root, size.stack(CPU_BATCH), log_probs, labels)
 
 
 @jit
@@ -93,7 +95,7 @@ def _advance(
     best: Array,
     labels: Array,
 ) -> None:
-    """Takes each lone search on by about ``visits`` nodes."""
+    """Takes each lone walk on by about ``visits`` nodes."""
     node_count, children, weight, (narrow, wide), single = parameters
     parents = np.zeros(CPU_BATCH, np.int64)
     logits, reached = np.zeros(CPU_BATCH), np.zeros((2, CPU_BATCH))
@@ -130,7 +132,7 @@ def _advance(
 
 
 @jit
-def _sweep(
+def _advance_together(
     parameters: Parameters,
     x: Array,
     visits: int,
@@ -142,28 +144,28 @@ def _sweep(
     best: Array,
     labels: Array,
 ) -> int:
-    """Takes a joint search on by about ``visits`` dot products, and gives its stack's height.
+    """Takes a joint walk on by about ``visits`` dot products, and gives its stack's height.
 
     A frame has a node and a count in ``tops``, and that many samples with their scores there.
     """
     node_count, children, weight, (narrow, wide), single = parameters
-    party = np.zeros(members.shape[1], np.int64)
-    logits, reached = np.zeros(len(party)), np.zeros((2, len(party)))
+    group = np.zeros(members.shape[1], np.int64)
+    logits, reached = np.zeros(len(group)), np.zeros((2, len(group)))
     while height and visits > 0:
         height -= 1
         node, count = tops[height, 0], tops[height, 1]
         bias = _entry(narrow, node) + _entry(wide, node)
         for at in range(count):
-            party[at], reached[0, at] = members[height, at], scores[height, at]
-            logits[at] = dot(weight, node, x, party[at]) + bias
+            group[at], reached[0, at] = members[height, at], scores[height, at]
+            logits[at] = dot(weight, node, x, group[at]) + bias
         _branch(logits, reached, count)
         visits -= count
 
         for bit in range(2):
             child, kept = _child(node_count, children, node, bit), 0
             for at in range(count):
-                members[height, kept], scores[height, kept] = party[at], reached[bit, at]
-                kept += not _ranks_below(_rounded(reached[bit, at], single), floors[party[at]])
+                members[height, kept], scores[height, kept] = group[at], reached[bit, at]
+                kept += not _ranks_below(_rounded(reached[bit, at], single), floors[group[at]])
             if child >= 0:
                 for at in range(kept):
                     i = members[height, at]

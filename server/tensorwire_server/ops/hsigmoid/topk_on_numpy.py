@@ -7,9 +7,15 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType
-from tensorwire_server.ops.bit_code.steps import CPU_TILE
 from tensorwire_server.ops.hsigmoid.on_numpy import softplus
-from tensorwire_server.ops.hsigmoid.search import FRONTIER, MIN_PARTY, NO_CLASS, Model, SearchSize
+from tensorwire_server.ops.hsigmoid.topk import (
+    FRONTIER,
+    GATHERED,
+    MIN_GROUP,
+    NO_CLASS,
+    Model,
+    TopkSize,
+)
 from tensorwire_server.ops.hsigmoid.tree import ABSENT
 
 
@@ -26,26 +32,26 @@ class Reached(NamedTuple):
 
 @kernel(cuda=".topk_on_cuda")
 def likeliest(
-    ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
+    ctx: Context, size: TopkSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:
     """Fills each sample's row of ``log_probs`` and ``labels``."""
 
     def work(tile: slice) -> None:
-        search(ctx, size, model, x[tile].astype(np.float64), log_probs[tile], labels[tile])
+        walk(ctx, size, model, x[tile].astype(np.float64), log_probs[tile], labels[tile])
 
-    # Searches are independent, so the tiling may follow the threads.
-    ctx.parallel(len(x), min(size.cpu_tile, max(MIN_PARTY, -(-len(x) // ctx.threads))), work)
+    # Walks are independent, so the tiling may follow the threads.
+    ctx.parallel(len(x), min(size.cpu_tile, max(MIN_GROUP, -(-len(x) // ctx.threads))), work)
 
 
 @kernel(numba=".topk_on_numba")
-def search(
-    ctx: Context, size: SearchSize, model: Model, x: Array, log_probs: Array, labels: Array
+def walk(
+    ctx: Context, size: TopkSize, model: Model, x: Array, log_probs: Array, labels: Array
 ) -> None:
     """`likeliest` for one tile of samples, in float64."""
-    search_by_levels(ctx, model, x, log_probs, labels)
+    walk_by_levels(ctx, model, x, log_probs, labels)
 
 
-def search_by_levels(ctx: Context, model: Model, x: Array, log_probs: Array, labels: Array) -> None:
+def walk_by_levels(ctx: Context, model: Model, x: Array, log_probs: Array, labels: Array) -> None:
     """Takes parameters of any type, and reads only the rows that it visits."""
     samples, k = labels.shape
     root = np.full(samples, model.tree.root - model.tree.nodes)
@@ -100,7 +106,7 @@ def _expand(ctx: Context, model: Model, x: Array, parents: Reached) -> Reached:
     tree, weight, bias = model
     nodes = parents.vertices + tree.nodes
     logits = np.empty(len(nodes))
-    for tile in ctx.tiles(len(nodes), max(1, CPU_TILE // 4 // max(x.shape[1], 1))):
+    for tile in ctx.tiles(len(nodes), max(1, GATHERED // ctx.tile_divisor // max(x.shape[1], 1))):
         products = x[parents.samples[tile]]
         products *= weight[nodes[tile]]
         # Unlike BLAS, this gives a row the same sum whichever others are with it.

@@ -11,16 +11,16 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.attachments import Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.bit_code import codes
-from tensorwire_server.ops.bit_code.on_numpy import past_the_end
 
 # In place of a child, where no class takes that bit.
 ABSENT = -(1 << 63)
 # In place of the edge above the root.
 _TOP = -1
 # The steps that are checked at a time, and a bound on the temporaries of each.
-_TILE_STEPS = 1 << 16
+_TILE_STEPS = 1 << 14
 _BYTES_PER_STEP = 96
 
 
@@ -66,14 +66,15 @@ class TabledTree:
         self.scratch = 8 * (5 * nodes + self.classes) + tile * _BYTES_PER_STEP
 
     def load(self, ctx: Context) -> Tree:
-        # The tree hangs on the table of nodes. The other attachment only tells of writes.
-        holder = self.table.attachment(ctx, _KeepTree(self.nodes))
-        witness = self.bits.attachment(ctx, _KeepTree(0))
-        if holder is None or witness is None:
+        # The tree is kept as an attachment of the table of nodes. The table of bits gets an empty
+        # one, only so that a write to it is noticed too.
+        of_nodes = self.table.attachment(ctx, _KeepTree(self.nodes))
+        of_bits = self.bits.attachment(ctx, _KeepTree(0))
+        if of_nodes is None or of_bits is None:
             return _derive(ctx, self.table, self.bits, self.nodes)
-        key, kept = (holder.edition, witness.edition, self.classes), holder.tree
+        key, kept = (of_nodes.token, of_bits.token, self.classes), of_nodes.tree
         if kept is None or kept[0] != key:
-            kept = holder.tree = key, _derive(ctx, self.table, self.bits, self.nodes)
+            kept = of_nodes.tree = key, _derive(ctx, self.table, self.bits, self.nodes)
         return kept[1]
 
 
@@ -88,13 +89,13 @@ def parse_tree(classes: int | None, paths: Fields | None, nodes: int) -> Complet
 
 class _KeptTree:
     def __init__(self) -> None:
-        # Replaced whenever the tensor's rows change.
-        self.edition = object()
-        # With the editions and the number of classes that it was derived from.
+        # It is replaced whenever the tensor's rows change.
+        self.token = object()
+        # With the tokens and the number of classes that it was derived from.
         self.tree: tuple[tuple[object, object, int], Tree] | None = None
 
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
-        self.edition, self.tree = object(), None
+        self.token, self.tree = object(), None
 
 
 @dataclass(frozen=True)
@@ -115,30 +116,35 @@ def _derive(ctx: Context, table: Operand, bits: Operand, nodes: int) -> Tree:
     node would never reach the root, where it must end.
     """
     classes, width = table.shape
-    children = np.full(2 * nodes, ABSENT, np.int64)
+    # Tables that an earlier step left on a GPU are checked there, and all others on the host.
+    on_device = Location.DEVICE in (table.part.location, bits.part.location)
+    xp = ctx.xp if on_device else np
+    all_nodes, all_bits = (each.load(ctx) if on_device else each.host for each in (table, bits))
+    children = xp.full(2 * nodes, ABSENT, np.int64)
     # Labels count from the front, and the negative vertices of nodes from the back.
-    above = np.full(classes + nodes, ABSENT, np.int64)
+    above = xp.full(classes + nodes, ABSENT, np.int64)
     root = None
     for tile in ctx.tiles(classes, max(1, _TILE_STEPS // width)):
-        live = ~past_the_end(table.host[tile])
+        live = xp.cumsum(all_nodes[tile] < 0, axis=1) == 0
         if not live[:, 0].all():
-            raise _not_a_tree(f"class {tile.start + live[:, 0].argmin()} has an empty path")
-        path = table.host[tile][live]
+            empty = tile.start + int(live[:, 0].argmin())
+            raise _not_a_tree(f"class {empty} has an empty path")
+        path = all_nodes[tile][live]
         codes.check_largest_node(path, nodes)
         path, lengths = path.astype(np.int64), live.sum(axis=1)
-        ends = np.cumsum(lengths)
+        ends = xp.cumsum(lengths)
         if root is None:
             root = int(path[ends[0] - 1])
             above[root - nodes] = _TOP
-        if (strays := np.flatnonzero(path[ends - 1] != root)).size:
+        if (strays := xp.flatnonzero(path[ends - 1] != root)).size:
             raise _not_a_tree(
-                f"class 0 ends at node {root} and class {tile.start + strays[0]} at node "
-                f"{path[ends[strays[0]] - 1]}, but paths run from their leaves to one root"
+                f"class 0 ends at node {root} and class {tile.start + int(strays[0])} at node "
+                f"{int(path[ends[strays[0]] - 1])}, but paths run from their leaves to one root"
             )
 
-        edges = 2 * path + (bits.host[tile][live] != 0)
-        below = np.roll(path, 1) - nodes
-        below[ends - lengths] = np.arange(tile.start, tile.stop)
+        edges = 2 * path + (all_bits[tile][live] != 0)
+        below = xp.roll(path, 1) - nodes
+        below[ends - lengths] = xp.arange(tile.start, tile.stop)
         if clash := _assign(above, below, edges):
             vertex, *places = clash
             first, second = (_name_edge(edge) for edge in places)
@@ -148,7 +154,7 @@ def _derive(ctx: Context, table: Operand, bits: Operand, nodes: int) -> Tree:
             first, second = (_name_vertex(vertex, nodes) for vertex in vertices)
             raise _not_a_tree(f"both {first} and {second} are {_name_edge(edge)}")
     assert root is not None
-    tree = Tree(root, nodes, ctx.backend.to_device(children))
+    tree = Tree(root, nodes, children if on_device else ctx.backend.to_device(children))
     ctx.backend.synchronize()  # Other calls may use a kept tree at once.
     return tree
 
@@ -157,10 +163,11 @@ def _assign(mapping: Array, keys: Array, values: Array) -> tuple[int, int, int] 
     """Sets ``mapping[keys]`` where it is unset. Gives a key that has two values, and the two."""
     unset = mapping[keys] == ABSENT
     mapping[keys[unset]] = values[unset]
-    for at in np.flatnonzero(mapping[keys] != values)[:1]:
-        low, high = sorted([int(mapping[keys[at]]), int(values[at])])
-        return int(keys[at]), low, high
-    return None
+    if not (clashes := mapping[keys] != values).any():
+        return None
+    at = int(clashes.argmax())
+    low, high = sorted([int(mapping[int(keys[at])]), int(values[at])])
+    return int(keys[at]), low, high
 
 
 def _name_vertex(vertex: int, nodes: int) -> str:

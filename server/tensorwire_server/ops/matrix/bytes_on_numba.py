@@ -22,8 +22,9 @@ WIDTH = LANES * (4 if LANES == 16 else 2)
 MAX_DEPTH = 1 << 14
 # The multiply-adds of one tile: a few milliseconds.
 TILE_WORK = 1 << 29
-# The rows of `x` in a tile stay in the second cache while the panels pass by.
-X_BYTES = 1 << 19
+# The rows of `x` in a tile stay in the second cache while the panels pass by, unless they
+# would be too few to repay the packing of those.
+X_BYTES, MIN_HEIGHT = 1 << 19, 256
 # Flipping these adds 128 to each of four codes, and as unsigned bytes they are 128 themselves.
 SIGN_BITS = 0x80808080 - (1 << 32)
 # Below these, packing costs more than it saves.
@@ -42,7 +43,7 @@ def multiply(ctx: Context, x: Coded, y: Coded, out: Array) -> None:
     by_columns = not y.codes.flags.c_contiguous
     stored = y.codes.T if by_columns else y.codes
     x_steps, y_steps = x.steps.reshape(-1), y.steps.reshape(-1)
-    height = _even_share(rows, max(X_BYTES // depth, 256), ROWS)
+    height = _even_share(rows, max(X_BYTES // depth, MIN_HEIGHT // ctx.tile_divisor, ROWS), ROWS)
     down = -(-rows // height)
     widest = min(TILE_WORK // (height * depth), -(-columns * down // (2 * ctx.threads)))
     width = _even_share(columns, max(widest, 1), WIDTH)

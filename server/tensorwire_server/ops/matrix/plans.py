@@ -8,10 +8,12 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import rules
-from tensorwire_server.ops.matrix import product, quantized, transpose_on_numpy
+from tensorwire_server.ops.matrix import product, quantized
+from tensorwire_server.ops.matrix import transpose as transposing
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.quantization import passes
 from tensorwire_server.ops.registry import op
+from tensorwire_server.ops.streaming import TileScratch, shrinkable
 
 
 @op
@@ -22,10 +24,10 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Plan:
     def run(ctx: Context) -> Outputs:
         out = ctx.empty(result)
         if result.size:
-            transpose_on_numpy.transpose(ctx, x.load(ctx), order, out)
+            transposing.transpose(ctx, x.load(ctx), order, out)
         return {"result": out}
 
-    needs = min(x.size, transpose_on_numpy.BOX) * transpose_on_numpy.BYTES_PER_ELEMENT
+    needs = min(x.size, transposing.BOX) * transposing.BYTES_PER_ELEMENT
     return Plan({"result": result}, run, scratch=needs, thread_scratch=needs)
 
 
@@ -78,19 +80,26 @@ def matmul(
             quantized.multiply(ctx, x_codes, y_codes, alpha, matrices)
         return {"result": out}
 
-    converts = codes is not None or not x.dtype == y.dtype == dtype
-    needs = product.scratch(math.prod(batch), rows, columns, depth, converts)
+    def needs(divisor: int) -> TileScratch:
+        converts = codes is not None or not x.dtype == y.dtype == dtype
+        tiles = product.scratch((*batch, rows, columns), depth, converts, divisor)
+        if codes is None:
+            return tiles
+        floats = max((each.operand.size for each in factors if each.max_abs is None), default=0)
+        encoding = passes.scratch(floats, floats // max(depth, 1) if given else 1)
+        kernels = min(quantized.KERNEL_BYTES, 64 * (x.size + y.size + result.size))
+        # A GPU may copy the few rows of a thin product whole.
+        copied = min(rows, columns, quantized.THIN) * depth * codes.itemsize
+        return {
+            "thread_scratch": max(tiles["thread_scratch"], encoding["thread_scratch"], kernels),
+            "gpu_scratch": max(tiles["gpu_scratch"] + copied, encoding["gpu_scratch"]),
+        }
+
     whole = 0
     if codes is not None:
         quantized.check_depth(depth, codes, given)
         whole = sum(factor.scratch(codes, each_vector=given) for factor in factors)
-        floats = max((f.operand.size for f in factors if f.max_abs is None), default=0)
-        encoding = passes.scratch(floats, floats // max(depth, 1) if given else 1)
-        # A GPU may copy the few rows of a thin product whole.
-        needs["gpu_scratch"] += min(rows, columns, quantized.THIN) * depth * codes.itemsize
-        needs["thread_scratch"] = max(needs["thread_scratch"], encoding["thread_scratch"])
-        needs["gpu_scratch"] = max(needs["gpu_scratch"], encoding["gpu_scratch"])
-    return Plan({"result": result}, run, scratch=whole, work=result.size * depth, **needs)
+    return shrinkable(Plan({"result": result}, run, whole), needs)
 
 
 def _permutation(x: Spec, axes: Sequence[int] | None) -> Shape:

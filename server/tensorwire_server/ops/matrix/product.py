@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.spec import Array, DType
-from tensorwire_server.ops.matrix import product_on_numpy
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling, cut
 
 # A tile's cost is its multiply-adds, and this many for each element that it reads or writes.
@@ -39,18 +39,35 @@ class Arithmetic:
     finish: Callable[[Context, Array, Array, Tile], None]
 
 
+@kernel(numba=".product_on_numba")
+def tile_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+    """``x @ y`` in the float type ``dtype``, written to ``out`` if that is given."""
+    return through_blas(ctx, x.astype(dtype, copy=False), y.astype(dtype, copy=False), out)
+
+
+def through_blas(ctx: Context, x: Array, y: Array, out: Array | None) -> Array:
+    # NumPy's own loop for outer products is several times slower than a broadcast.
+    result: Array = (ctx.xp.multiply if x.shape[-1] == 1 else ctx.xp.matmul)(x, y, out=out)
+    return result if out is None else out
+
+
 def in_floats(dtype: DType, alpha: float) -> Arithmetic:
     def finish(ctx: Context, sums: Array, out: Array, tile: Tile) -> None:
         if alpha != 1 or sums is not out:
             ctx.xp.multiply(sums, dtype.type(alpha), out=out)
 
-    return Arithmetic(product_on_numpy.product, dtype, math.inf, dtype, finish)
+    return Arithmetic(tile_product, dtype, math.inf, dtype, finish)
 
 
-def scratch(batch: int, rows: int, columns: int, depth: int, converts: bool) -> TileScratch:
-    untiled = batch * _bytes(rows, columns, depth, 8)
+def scratch(shape: Shape, depth: int, converts: bool, divisor: int) -> TileScratch:
+    """For a result of ``shape``, as matrices."""
+    *batch, rows, columns = shape
+    untiled = math.prod(batch) * _bytes(rows, columns, depth, 8)
     on_cpu = TILE_BYTES if converts else IN_PLACE_BYTES
-    return {"thread_scratch": min(untiled, on_cpu), "gpu_scratch": min(untiled, GPU_TILE_BYTES)}
+    return {
+        "thread_scratch": min(untiled, on_cpu // divisor),
+        "gpu_scratch": min(untiled, GPU_TILE_BYTES // divisor),
+    }
 
 
 def multiply(ctx: Context, x: Array, y: Array, out: Array, arithmetic: Arithmetic) -> None:
@@ -134,6 +151,7 @@ def _tile_shape(
     share = math.prod(batch) * _cost(rows, columns, depth) / ctx.threads
     max_cost = math.inf if on_gpu else min(max(share, MIN_COST), MAX_COST)
     max_bytes = GPU_TILE_BYTES if on_gpu else IN_PLACE_BYTES if in_place else TILE_BYTES
+    max_bytes //= ctx.tile_divisor
 
     def room(rows: int, columns: int, step: int) -> float:
         """How many matrices of this size fit in a tile."""

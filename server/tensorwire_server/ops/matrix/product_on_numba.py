@@ -7,8 +7,8 @@ from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, DType
-from tensorwire_server.ops.matrix import product_on_numpy
-from tensorwire_server.ops.matrix.product_on_numpy import through_blas
+from tensorwire_server.ops.matrix import product
+from tensorwire_server.ops.matrix.product import through_blas
 
 # BLAS wins once any side is longer than this, except on tall matrices that are very thin.
 SMALL_SIDE = 32
@@ -16,8 +16,8 @@ THIN_SIDE = 8
 ROWS = 4
 
 
-@overrides(product_on_numpy.product)
-def product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+@overrides(product.tile_product)
+def tile_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
     x, y = x.astype(dtype, copy=False), y.astype(dtype, copy=False)
     (rows, depth), columns = x.shape[-2:], y.shape[-1]
     small = max(depth, columns) <= (SMALL_SIDE if rows <= SMALL_SIDE else THIN_SIDE)

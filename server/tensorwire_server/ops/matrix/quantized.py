@@ -12,8 +12,7 @@ from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops.matrix import product
-from tensorwire_server.ops.matrix.codes_on_numpy import code_product
-from tensorwire_server.ops.matrix.transpose_on_numpy import transpose
+from tensorwire_server.ops.matrix.transpose import transpose
 from tensorwire_server.ops.quantization import passes
 from tensorwire_server.ops.quantization.on_numpy import as_float32, as_float64
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64, INT64
@@ -21,6 +20,8 @@ from tensorwire_server.ops.streaming import Tile, cut
 
 # A product with at most this many rows or columns spends its time reading the other operand.
 THIN = 4
+# What a CPU kernel may hold however small the tiles are: a packed panel, and rows of `x`.
+KERNEL_BYTES = 2 << 20
 # What making one step in float64 takes, from a max_abs of any type.
 BYTES_PER_STEP = 48
 
@@ -155,6 +156,21 @@ def multiply_codes(ctx: Context, x: Coded, y: Coded, out: Array) -> None:
 
     arithmetic = product.Arithmetic(code_product, *exact_floats(x.codes.dtype), INT64, finish)
     product.multiply(ctx, x.codes, y.codes, out, arithmetic)
+
+
+@kernel(numba=".pairs_on_numba")
+def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+    """``x @ y`` exactly, in a float type at least as wide as ``dtype``, which holds every sum.
+
+    ``out`` is None, since the sums are not the result yet.
+    """
+    return through_floats(ctx, x, y, dtype, out)
+
+
+def through_floats(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
+    sums = product.tile_product(ctx, x, y, dtype, out)
+    sums += 0.0  # Zero times a negative code is -0, which some routines keep and integers lack.
+    return sums
 
 
 def scale(ctx: Context, sums: Array, x_steps: Array, y_steps: Array, out: Array) -> None:

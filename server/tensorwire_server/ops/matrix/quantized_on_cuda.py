@@ -30,7 +30,7 @@ def multiply_codes(ctx: Context, x: Coded, y: Coded, out: Array) -> None:
         return
     x, y, out = thin
     codes, (rows, depth) = ctx.xp.ascontiguousarray(x.codes), x.codes.shape
-    for tile in ctx.tiles(out.shape[1], GPU_COPIED_TILE // rows):
+    for tile in ctx.tiles(out.shape[1], GPU_COPIED_TILE // ctx.tile_divisor // rows):
         count = tile.stop - tile.start
         sums = ctx.xp.zeros((rows, count), np.int64)
         if y.codes.T.flags.c_contiguous:

@@ -9,7 +9,7 @@ from tensorwire_server.backends.cuda.kernel import Kernel, Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, Shape
-from tensorwire_server.ops.matrix import transpose_on_numpy
+from tensorwire_server.ops.matrix import transpose
 from tensorwire_server.ops.matrix.permutation import Boxes, strides
 
 # A box of 64 × 64 fits in shared memory for every type.
@@ -21,7 +21,7 @@ SOURCE = Source(__file__, "transpose.cu", THREADS=THREADS, ITEMS=ITEMS)
 PERMUTE = Kernel(SOURCE, "permute", (np.uint8, np.uint16, np.uint32, np.uint64))
 
 
-@overrides(transpose_on_numpy.permute)
+@overrides(transpose.permute)
 def permute(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
     boxes = Boxes.of(x.shape, axes, THREADS * ITEMS)
     order = boxes.source_order

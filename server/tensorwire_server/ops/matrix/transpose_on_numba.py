@@ -11,9 +11,9 @@ from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, Shape
-from tensorwire_server.ops.matrix import transpose_on_numpy
+from tensorwire_server.ops.matrix import transpose
 from tensorwire_server.ops.matrix.permutation import Boxes, strides
-from tensorwire_server.ops.matrix.transpose_on_numpy import BOX
+from tensorwire_server.ops.matrix.transpose import BOX
 from tensorwire_server.ops.streaming import Tile, stream
 
 CACHE_LINE = 64
@@ -44,7 +44,7 @@ class _Tables(NamedTuple):
     adjacent_elements: int
 
 
-@overrides(transpose_on_numpy.permute)
+@overrides(transpose.permute)
 def permute(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
     if x.size <= SMALL:
         out[...] = x.transpose(axes)

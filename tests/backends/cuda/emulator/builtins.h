@@ -137,6 +137,10 @@ inline float half_bits_to_float(unsigned short bits) {
     return (bits & 0x7fff) > 0x7c00 ? __int_as_float(0x7fffffff) : bits_as<_Float16>(bits);
 }
 
+template <typename T> inline unsigned short half_bits_of(T value) {
+    return bits_as<unsigned short>(_Float16(value));
+}
+
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }

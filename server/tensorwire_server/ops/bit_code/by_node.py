@@ -15,7 +15,8 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Spec
-from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread
+from tensorwire_server.ops import sorting
+from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, copy_as, spread, tile_size
 
 # A float32 sum of this many terms is good to 128 * 2**-24 < 1e-5 of their magnitudes.
 SUM_TILE = 128
@@ -30,37 +31,40 @@ class Terms(NamedTuple):
 
 
 def by_node_scratch(steps: int, features: int, dtype: DType) -> int:
-    """Four indices and two factors for each step, and the carries of every level."""
-    return (32 + 2 * dtype.itemsize) * steps + steps // (SUM_TILE - 1) * features * dtype.itemsize
+    """The sort, two factors for each step, and the carries of every level."""
+    carries = steps // (SUM_TILE - 1) * features
+    return sorting.scratch(steps) + (2 * steps + carries) * dtype.itemsize
 
 
 def sort_by_node(ctx: Context, steps: Steps, tmat: Array, dtype: DType) -> Terms:
     """The terms ``tmat[i, j] * x[i]`` of each node, in the order of the samples."""
-    xp, nodes = ctx.xp, steps.nodes.ravel()
-    padding = int(xp.count_nonzero(nodes < 0))
-    shift = nodes.size.bit_length()
-    if steps.bound.bit_length() + shift < 64:
-        # With its place in the low bits each key is distinct, and the fastest sort will do.
-        keys = nodes << shift
-        keys |= xp.arange(nodes.size)
-        keys.sort()
-        targets, places = keys[padding:], keys[padding:] & ((1 << shift) - 1)
-        targets >>= shift
-    else:
-        places = xp.argsort(nodes, kind="stable")[padding:]
-        targets = nodes[places]
-    factors = tmat.take(places).astype(dtype, copy=False)
-    places //= max(steps.nodes.shape[1], 1)
-    return Terms(targets, places, factors)
+    nodes, places = sorting.stable_sort(ctx, steps.nodes.ravel(), steps.bound.bit_length() + 1)
+    padding = int(ctx.xp.searchsorted(nodes, ctx.xp.zeros(1, np.int64))[0])
+    terms = Terms(nodes[padding:], places[padding:], ctx.xp.empty(len(nodes) - padding, dtype))
+
+    def look_up(tile: slice) -> None:
+        sources = terms.sources[tile]
+        terms.factors[tile] = tmat.take(sources)
+        sources //= steps.nodes.shape[1]
+
+    spread(ctx, len(terms.targets), STEP_COST, look_up, copies=True)
+    return terms
 
 
 def compact(ctx: Context, terms: Terms) -> tuple[Array, Terms]:
     """The distinct targets, and the same terms aimed at their places among those."""
-    first = ctx.xp.ones(len(terms.targets), np.bool_)
-    first[1:] = terms.targets[1:] != terms.targets[:-1]
-    ranks = ctx.xp.cumsum(first, dtype=np.int64)
-    ranks -= 1
-    return terms.targets[first], terms._replace(targets=ranks)
+    xp, targets = ctx.xp, terms.targets
+    distinct, ranks, count = xp.empty_like(targets), xp.empty_like(targets), 0
+    for tile in ctx.tiles(len(targets), tile_size(ctx, STEP_COST, copies=True)):
+        first, start = xp.ones(tile.stop - tile.start, np.bool_), max(tile.start, 1)
+        first[start - tile.start :] = (
+            targets[start : tile.stop] != targets[start - 1 : tile.stop - 1]
+        )
+        ranks[tile] = xp.cumsum(first, dtype=np.int64) + (count - 1)
+        found = targets[tile][first]
+        distinct[count : count + len(found)] = found
+        count += len(found)
+    return copy_as(ctx, distinct[:count], targets.dtype), terms._replace(targets=ranks)
 
 
 def add_terms(ctx: Context, terms: Terms, x: Array, out: Array, *, keep: bool = True) -> None:

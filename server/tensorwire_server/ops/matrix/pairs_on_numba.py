@@ -12,8 +12,8 @@ from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, DType
-from tensorwire_server.ops.matrix import codes_on_numpy
-from tensorwire_server.ops.matrix.codes_on_numpy import through_floats
+from tensorwire_server.ops.matrix import quantized
+from tensorwire_server.ops.matrix.quantized import through_floats
 
 # A block of sums is 4 rows by 2 vectors of 8 lanes: half of the registers.
 ROWS, LANES = 4, 8
@@ -28,7 +28,7 @@ MIN_SIDE = 32
 MIN_WORK = 1 << 19
 
 
-@overrides(codes_on_numpy.code_product)
+@overrides(quantized.code_product)
 def code_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
     (rows, depth), columns = x.shape[-2:], y.shape[-1]
     pays = min(rows, depth, columns) >= MIN_SIDE and rows * depth * columns >= MIN_WORK

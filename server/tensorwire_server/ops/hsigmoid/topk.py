@@ -1,4 +1,4 @@
-"""What the back ends share of the search for the likeliest classes: its sizes and its state.
+"""What the back ends share of the walk down the tree to its likeliest classes: sizes and state.
 
 A vertex's score is the log-probability of reaching it, summed in float64 from the root down. Each
 step subtracts a softplus, which is never negative, and rounding is monotone. So no class scores
@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.bit_code.steps import CPU_TILE
+from tensorwire_server.ops import sorting
 from tensorwire_server.ops.hsigmoid.tree import Tree
 
 # With a score of NaN it fills the places that no class has taken yet, and loses to every class.
@@ -25,11 +25,13 @@ CPU_BATCH = 8
 GPU_BATCH = 32
 # The pairs of a sample and a node that array code expands together.
 FRONTIER = 4096
-# The searches that a thread takes at a time. Their rows of x stay in the nearest cache.
+# The elements of weights that it gathers at a time.
+GATHERED = 1 << 18
+# The walks that a thread takes at a time. Their rows of x stay in the nearest cache.
 CPU_SAMPLES = 16
-# The fewest searches that gain by reading rows together.
-MIN_PARTY = 4
-# The state of the searches that a GPU runs at once.
+# The fewest walks that gain by reading rows together.
+MIN_GROUP = 4
+# The state of the walks that a GPU runs at once.
 GPU_STATE_BYTES = 128 << 20
 # What visiting a node costs besides its features, counted like them.
 VISIT_COST = 128
@@ -44,7 +46,7 @@ class Model(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SearchSize:
+class TopkSize:
     samples: int
     features: int
     classes: int
@@ -52,7 +54,7 @@ class SearchSize:
     k: int
 
     def stack(self, batch: int) -> int:
-        """The most nodes that wait in one search.
+        """The most nodes that wait in one walk.
 
         Deeper nodes lie higher on the stack, so a batch that takes a node has taken all below
         that depth. Those that wait at one depth are therefore the children of a single batch.
@@ -67,12 +69,11 @@ class SearchSize:
     def cpu_tile(self) -> int:
         return min(self.samples, CPU_SAMPLES, max(1, FRONTIER // self.k))
 
-    @property
-    def cpu_scratch(self) -> int:
+    def cpu_scratch(self, divisor: int) -> int:
         """Also covers array code: a frontier at each depth, and the rows of one of them."""
         pairs = min(FRONTIER, self.cpu_tile * self.classes)
         waiting = min(2 * pairs * self.depth, 2 * self.cpu_tile * self.classes)
-        rows = min(max(pairs, self.k) * self.features, max(CPU_TILE // 4, self.features))
+        rows = min(max(pairs, self.k) * self.features, max(GATHERED // divisor, self.features))
         return self.cpu_tile * self.sample_bytes(CPU_BATCH) + 24 * (waiting + rows) + 512 * pairs
 
     @property
@@ -84,10 +85,10 @@ class SearchSize:
         return self.gpu_tile * self.sample_bytes(GPU_BATCH)
 
 
-class Searches(NamedTuple):
-    """Depth-first searches, a row for each sample, which a kernel can leave and take up again."""
+class Walks(NamedTuple):
+    """Depth-first walks, a row for each sample, which a kernel can leave and take up again."""
 
-    # Stacks of the nodes that wait, with their scores. A search ends when its height is 0.
+    # Stacks of the nodes that wait, with their scores. A walk ends when its height is 0.
     heights: Array
     nodes: Array
     scores: Array
@@ -96,30 +97,37 @@ class Searches(NamedTuple):
     labels: Array
 
 
-def search_in_rounds(
+def walk_in_rounds(
     ctx: Context,
-    advance: Callable[[Searches], None],
+    advance: Callable[[Walks], None],
     root: int,
     stack: int,
     log_probs: Array,
     labels: Array,
 ) -> None:
-    """Calls ``advance`` until every search has ended, and puts the classes found in order."""
+    """Calls ``advance`` until every walk has ended, and puts the classes found in order."""
     xp, samples = ctx.xp, len(labels)
-    searches = Searches(
+    walks = Walks(
         xp.ones(samples, np.int64),
         xp.empty((samples, stack), np.int64),
         xp.empty((samples, stack), np.float64),
         xp.full(labels.shape, np.nan, np.float64),
         xp.full(labels.shape, NO_CLASS, np.int64),
     )
-    searches.nodes[:, 0], searches.scores[:, 0] = root, 0
-    advance(searches)
-    while searches.heights.any():
+    walks.nodes[:, 0], walks.scores[:, 0] = root, 0
+    advance(walks)
+    while walks.heights.any():
         ctx.check()
-        advance(searches)
+        advance(walks)
 
-    rows = xp.arange(samples)[:, None]
-    by_label = xp.argsort(searches.labels, axis=1)
-    order = by_label[rows, xp.argsort(-searches.best[rows, by_label], axis=1, kind="stable")]
-    log_probs[...], labels[...] = searches.best[rows, order], searches.labels[rows, order]
+    if labels.shape[1] <= sorting.TILE:
+        rows = xp.arange(samples)[:, None]
+        by_label = xp.argsort(walks.labels, axis=1)
+        order = by_label[rows, xp.argsort(-walks.best[rows, by_label], axis=1, kind="stable")]
+        log_probs[...], labels[...] = walks.best[rows, order], walks.labels[rows, order]
+        return
+    for sample in range(samples):
+        found, by_label = sorting.stable_sort(ctx, walks.labels[sample])
+        best = walks.best[sample][by_label]
+        _, order = sorting.stable_sort(ctx, sorting.sort_keys(xp, best, descending=True))
+        log_probs[sample], labels[sample] = best[order], found[order]

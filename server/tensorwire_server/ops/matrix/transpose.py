@@ -1,4 +1,4 @@
-"""A transpose as NumPy's own strided copy, a box at a time."""
+"""Permutes the axes of a tensor. The default is NumPy's own strided copy, a box at a time."""
 
 import numpy as np
 
