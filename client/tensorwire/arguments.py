@@ -19,13 +19,11 @@ WIRE_TYPES = (
     *("float16", "float32", "float64"),
 )
 MAX_RANK = 32
-# The fields whose signature has no place for None, with the op where others allow it. On the wire
-# None would be "unset", which the server reads as 0 or as a default.
+# On the wire None is "unset", which gives an option its default. These fields have none, or one that
+# a caller who passes None does not mean. A pair names the op, where others allow None.
 _NEVER_NONE = {
-    *("name", "k", "radius", "num_classes", "dtype"),
-    *("alpha", "scale", "min_squared_norm", "flatten_x", "flatten_y"),
-    *("transpose_x", "transpose_y", "sparse", "paddle_compat", "strict"),
-    *("how", "largest", "keepdims", ("take", "axis"), ("topk", "axis")),
+    *("name", "k", "radius", "num_classes", "how"),
+    *(("cast", "dtype"), ("take", "axis"), ("topk", "axis")),
 }
 
 

@@ -144,18 +144,28 @@ VALID_CALLS = {op: arguments for op, (arguments, _) in program.ops(4).items()} |
 
 
 @pytest.mark.parametrize("op", VALID_CALLS)
-def test_none_is_refused_wherever_the_signature_has_no_place_for_it(client, op):
-    client.put("rows", ROWS)
+def test_none_is_an_option_s_default_and_is_otherwise_refused(client, op):
+    def outcome(**changed):
+        client.put("rows", ROWS)
+        result = method(**valid | changed)
+        return repr(client.get("rows") if op == "add_to_rows" else result)
+
     method = getattr(client, op)
-    valid = inspect.signature(method).bind(*VALID_CALLS[op]).arguments
+    signature = inspect.signature(method)
+    valid = signature.bind(*VALID_CALLS[op]).arguments
     for name, hint in typing.get_type_hints(method).items():
-        if name != "return" and type(None) not in typing.get_args(hint):
-            field = "num_classes" if name == "tree" else name
-            with pytest.raises(InvalidArgumentError, match=f"{op}: {field} "):
-                method(**valid | {name: None})
-            pipeline = client.pipeline()
-            with pytest.raises(InvalidArgumentError, match=rf"{op}\)?: {field} "):
-                pipeline.run(getattr(pipeline, op)(**valid | {name: None}))
+        if name == "return" or type(None) in typing.get_args(hint):
+            continue
+        keyword_only = signature.parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+        if keyword_only and name not in ("axis", "metric"):
+            assert outcome(**{name: None}) == outcome(), name
+            continue
+        field = "num_classes" if name == "tree" else name
+        with pytest.raises(InvalidArgumentError, match=f"{op}: {field} "):
+            outcome(**{name: None})
+        pipeline = client.pipeline()
+        with pytest.raises(InvalidArgumentError, match=rf"{op}\)?: {field} "):
+            pipeline.run(getattr(pipeline, op)(**valid | {name: None}))
 
 
 @pytest.mark.parametrize("kind", ["Client", "AsyncClient"])
