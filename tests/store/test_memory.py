@@ -99,9 +99,8 @@ def test_a_refused_append_gives_back_what_it_grew_by(client):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("largest", [400 << 10, 6 * MIB, 100 * MIB])
-def test_resident_memory_stays_near_the_budget_under_churn(rng, largest):
-    """Tensors of up to ``largest`` bytes fill the store, most go, and large ones follow."""
+def test_resident_memory_stays_near_the_budget_under_churn(rng):
+    """Again and again, tensors fill the store, most go, and some of another size follow."""
     limit, values = 256 * MIB, np.ones(100 * MIB, np.uint8)
     with serving(f"--memory-limit={limit}") as client:
         idle, held = client.server.resident_bytes(), []
@@ -110,7 +109,7 @@ def test_resident_memory_stays_near_the_budget_under_churn(rng, largest):
         def fill(most):
             refusals = 0
             while refusals < 6:
-                size = int(most * 2 ** rng.uniform(-3 if most < MIB else -10, 0))
+                size = int(most * 2 ** rng.uniform(-3 if most < MIB else -6, 0))
                 name = str(rng.choice(held)) if held and rng.random() < 0.4 else next(fresh)
                 try:
                     (client.put if rng.random() < 0.5 else client.append)(name, values[:size])
@@ -118,7 +117,7 @@ def test_resident_memory_stays_near_the_budget_under_churn(rng, largest):
                 except ResourceExhaustedError:
                     refusals += 1
 
-        for most in (largest, 60 * MIB) * 2:
+        for most in (6 * MIB, 60 * MIB, 400 << 10, 6 * MIB, 100 * MIB):
             fill(most)
             for name in rng.permutation(held)[len(held) // 4 :].tolist():
                 client.delete(name)

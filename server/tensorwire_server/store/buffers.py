@@ -15,6 +15,10 @@ from tensorwire_server.store.parts import Resident
 # A full buffer in the heap is copied to one with this share of spare rows, so that an append costs
 # its own rows, amortised.
 SPARE_ROWS = 0.5
+# From this size a tensor that grows leaves the heap, where the arena of the thread that copied it
+# would keep its pages. In a large budget the size is raised, to bound the number of small mappings.
+LEAST_MAPPED_BYTES = 128 << 10
+MAX_MAPPINGS = 4096
 # A tensor that passes this share of the budget moves for the last time, while there is room for a
 # copy: from that size a mapping's reserve covers the whole budget.
 LAST_MOVE_SHARE = 2 / RESERVE_FACTOR
@@ -60,7 +64,7 @@ class Buffers:
             growth = self._claims.enter_context(claim.split(buffer.nbytes - old.buffer.nbytes))
             self._grown.append((old, growth))
             return Resident(buffer[:rows], buffer, old.claim, old.attachments)
-        if nbytes >= min(LARGE_BYTES, LAST_MOVE_SHARE * claim.budget.limit):
+        if nbytes >= min(max(LEAST_MAPPED_BYTES, claim.budget.limit / MAX_MAPPINGS), LARGE_BYTES):
             buffer = Mapping.for_growth(nbytes).array(old.with_rows(rows))
         else:
             spare = _afford(old, int(old.nbytes * SPARE_ROWS), claim)
