@@ -149,6 +149,27 @@ def test_rows_of_a_file_that_was_swapped_in_never_answer(shared_cluster, sharded
     assert_same(sharded.knn([0.0], "t", 2).distances, [0.0, 1.0])
 
 
+@pytest.mark.slow
+def test_a_replica_follows_the_writer_onto_the_same_workers(shared_cluster, sharded):
+    def finds(distance, meanwhile):
+        try:
+            (found,) = replica.knn([9.0], "t", 1).distances
+        except UnavailableError:
+            found = None
+        assert found in (distance, *meanwhile)
+        return found == distance
+
+    sharded.put("t", [[0.0], [1.0]], persistent=True)
+    replica = shared_cluster.cluster.start_server("--read-only", "--follow")
+    assert finds(8, meanwhile=[])
+    sharded.append("t", [[7.0]])
+    eventually(lambda: finds(2, meanwhile=[8]))
+    sharded.put("t", [[4.0]])
+    eventually(lambda: finds(5, meanwhile=[2, None]))
+    assert replica.stat("t") == sharded.stat("t")
+    replica.server.kill()
+
+
 def test_bad_settings_are_refused_at_start(tmp_path):
     assert "needs --data-dir" in refused_start("--cluster=tcp://127.0.0.1:1", module=LAUNCHER)
     for address in ("127.0.0.1:1", "tcp://127.0.0.1", "tcp://127.0.0.1:99999"):

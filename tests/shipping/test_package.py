@@ -77,7 +77,7 @@ def test_an_install_runs_the_main_job(installed, source, extra, backend, tmp_pat
     programs, version = installed(source, extra), tensorwire.__version__
     output = run(programs / "python", "-c", MAIN_JOB, cwd=tmp_path)
     assert output == f"{backend} [2, 1] [0.0, 5.0]\n{version} {version}\n"
-    for command in ("tensorwire", "tensorwire-server"):
+    for command in ("tensorwire", "tensorwire-server", "tensorwire-store"):
         assert run(programs / command, "--version", cwd=tmp_path).split()[-1] == version
 
 

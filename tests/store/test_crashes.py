@@ -3,6 +3,8 @@
 import resource
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,7 +15,9 @@ from tensorwire import (
     TensorwireError,
     UnavailableError,
 )
+from tests.store.disk.harness import described, numpy_sees, replica_sees
 from tests.store.harness import MIB, OnFaultyDisk, assert_same, contents, names, refused, serving
+from tests.support.servers import eventually
 
 START = np.arange(600.0).reshape(200, 3)
 MORE = -START[:150]
@@ -75,6 +79,79 @@ def test_kill_9_loses_and_tears_nothing(tmp_path, points):
     if points == 50:
         assert {"in the middle", "write header", "sync file", "sync folder"} <= struck
         assert {(2, 0), (2, 1)} <= outcomes  # Writes were both undone and completed.
+
+
+def commit_number(client, prefix, number):
+    """One transaction with a step of each kind. Every name then tells ``number``."""
+    pipeline = client.pipeline()
+    pipeline.append(f"{prefix}.vectors", np.full((3, 200), number, np.float32), persistent=True)
+    pipeline.append(f"{prefix}.ids", [number], persistent=True)
+    pipeline.put(f"{prefix}.{number}", [number], persistent=True)
+    pipeline.delete(f"{prefix}.{number - 1}")
+    pipeline.run()
+
+
+def commits_in(tensors, prefix):
+    """How many `commit_number` has made, all of them whole."""
+    own = {name.partition(".")[2]: t for name, t in tensors.items() if name[0] == prefix}
+    count = len(own.get("ids", ()))
+    if own:
+        assert own.keys() == {"vectors", "ids", str(count - 1)}
+        assert_same(own["ids"], np.arange(count))
+        assert_same(own["vectors"].ravel(), np.arange(count, dtype=np.float32).repeat(600))
+    return count
+
+
+@pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.slow)])
+def test_kill_9_under_load_leaves_each_transaction_whole(tmp_path, rng, kills):
+    acknowledged, recovered = dict.fromkeys("abc", 0), 0
+
+    def keep_writing(client, prefix):
+        with suppress(UnavailableError):
+            while True:
+                commit_number(client, prefix, acknowledged[prefix])
+                acknowledged[prefix] += 1
+
+    for kill in range(kills + 1):
+        read_only = replica_sees(tmp_path)
+        with ThreadPoolExecutor(3) as pool, serving("--data-dir", tmp_path) as client:
+            tensors = {name: client.get(name) for name in names(client)}
+            assert described(tensors) == read_only == numpy_sees(tmp_path)
+            recovered += "finishing a commit" in client.server.log
+            for prefix, count in acknowledged.items():
+                acknowledged[prefix] = commits_in(tensors, prefix)
+                assert acknowledged[prefix] - count in (0, 1)
+            if kill < kills:
+                enough = sum(acknowledged.values()) + rng.integers(5, 20)
+                writers = [pool.submit(keep_writing, client, prefix) for prefix in acknowledged]
+                eventually(lambda enough=enough: sum(acknowledged.values()) >= enough)
+                # At once, if a commit is under way, since then there is most to lose.
+                eventually(lambda: is_committing(tmp_path, kill_if_so=client.server))
+                for writer in writers:
+                    writer.result()
+    assert recovered or kills == 1
+
+
+def is_committing(folder, kill_if_so):
+    log = (folder / ".tensorwire.log").read_bytes()
+    if found := log.count(b'{"commit":') > log.count(b'{"done":'):
+        kill_if_so.kill()
+    return found
+
+
+def test_a_full_disk_refuses_a_whole_transaction(client, server):
+    commit_number(client, "a", 0)
+    server.cue()
+    commit_number(client, "a", 1)
+    steps, before, files = server.steps, client.list_tensors(), contents(server.data)
+    for number in (n for n in range(steps.index("write log") + 1) if steps[n] != "done"):
+        server.cue("ENOSPC", number)
+        with refused(ResourceExhaustedError, "No space left", "DISK_FULL"):
+            commit_number(client, "a", 2)
+        assert (client.list_tensors(), contents(server.data)) == (before, files)
+    server.cue()
+    commit_number(client, "a", 2)
+    assert commits_in({name: client.get(name) for name in names(client)}, "a") == 3
 
 
 @pytest.mark.parametrize("kind", WRITES)

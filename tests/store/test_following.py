@@ -1,6 +1,8 @@
 """Replicas that follow a writer, and backups taken beside one."""
 
+import functools
 import itertools
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -105,6 +107,15 @@ def answers(replica):
         return False
 
 
+def test_a_replica_with_few_descriptors_loads_many_files(tmp_path):
+    for number in range(200):
+        np.save(tmp_path / f"{number}.npy", [number])
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (128, 128))
+    with serving("--data-dir", tmp_path, *FOLLOW, preexec_fn=limit) as replica:
+        assert len(names(replica)) == 200
+        assert_same(replica.get("99"), [99])
+
+
 def test_a_replica_follows_through_restarts_of_the_writer(tmp_path):
     np.save(tmp_path / "t.npy", TABLE)
     with serving("--data-dir", tmp_path, *FOLLOW) as replica:
@@ -146,7 +157,7 @@ def busy_writer(path):
 
 
 def assert_existed(log, count, echo):
-    assert log.shape == count.shape
+    assert_same(log, count)
     assert count.shape[0] - echo.shape[0] in (0, 1)
 
 
@@ -155,10 +166,10 @@ def test_a_replica_under_a_busy_writer_never_shows_half_a_commit(tmp_path):
         counts = set()
 
         def look():
-            count, echo, log = replica.list_tensors()
+            pipeline = replica.pipeline()
+            log, count, echo = pipeline.run(*map(pipeline.get, ["log", "count", "echo"]))
             assert_existed(log, count, echo)
-            assert_same(replica.get("log")[: log.shape[0]], np.arange(log.shape[0]))
-            counts.add(count.shape)
+            counts.add(len(count))
             return len(counts) > 6
 
         eventually(look)
@@ -178,7 +189,6 @@ def test_a_backup_beside_a_busy_writer_is_a_state_that_existed(tmp_path):
             assert run("verify", tmp_path / "data")[0] == 0
             state = [np.load(copy / f"{name}.npy") for name in ("log", "count", "echo")]
             assert_existed(*state)
-            assert_same(state[0], state[1])
             counts.add(len(state[0]))
 
 

@@ -101,7 +101,7 @@ def test_a_refused_append_gives_back_what_it_grew_by(client):
 @pytest.mark.slow
 def test_resident_memory_stays_near_the_budget_under_churn(rng):
     """Again and again, tensors fill the store, most go, and some of another size follow."""
-    limit, values = 256 * MIB, np.ones(100 * MIB, np.uint8)
+    limit, values = 384 * MIB, np.ones(100 * MIB, np.uint8)
     with serving(f"--memory-limit={limit}") as client:
         idle, held = client.server.resident_bytes(), []
         fresh = (f"t{number}" for number in itertools.count())
@@ -109,7 +109,7 @@ def test_resident_memory_stays_near_the_budget_under_churn(rng):
         def fill(most):
             refusals = 0
             while refusals < 6:
-                size = int(most * 2 ** rng.uniform(-3 if most < MIB else -6, 0))
+                size = int(most * 2 ** rng.uniform(-2 if most == MIB else -6, 0))
                 name = str(rng.choice(held)) if held and rng.random() < 0.4 else next(fresh)
                 try:
                     (client.put if rng.random() < 0.5 else client.append)(name, values[:size])
@@ -117,13 +117,12 @@ def test_resident_memory_stays_near_the_budget_under_churn(rng):
                 except ResourceExhaustedError:
                     refusals += 1
 
-        for most in (6 * MIB, 60 * MIB, 400 << 10, 6 * MIB, 100 * MIB):
+        for most in (6 * MIB, 100 * MIB, MIB, 60 * MIB):
             fill(most)
             for name in rng.permutation(held)[len(held) // 4 :].tolist():
                 client.delete(name)
                 held.remove(name)
         peak = client.server.peak_resident_bytes() - idle
-        print(f"peak: {peak / limit:.3f} of the budget")
         assert 0.8 * limit < peak < 1.1 * limit
 
 

@@ -1,8 +1,9 @@
-"""What the data folder's checksums cost, beside the same code with none, and beside NumPy."""
+"""What checksums cost, beside the same code with none, and how far a replica lags."""
 
 import functools
 import tempfile
-from contextlib import closing, contextmanager
+import time
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -99,7 +100,40 @@ def workload(name, timed, **peers):
     )
 
 
+def following(ops, d):
+    from tests.support.servers import Server
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        d.writer, d.replica = (
+            running.enter_context(
+                running.enter_context(Server("--data-dir", folder, *flags)).client()
+            )
+            for flags in ((), ("--read-only", "--follow"))
+        )
+        d.writer.put("x", d.x, persistent=True)
+        yield
+
+
+def until_the_replica_shows_it(ops, d):
+    """It starts just after a poll, which is the worst time."""
+    stored = d.writer.append("x", d.x[:100])
+    while stored not in d.replica.list_tensors():
+        time.sleep(0.005)
+    return d.replica.get("x", indices=[stored.shape[0] - 1])
+
+
 WORKLOADS = [
     workload("durable put, 256 MiB", putting),
     workload("loading at start-up, 256 MiB from the page cache", loading, NumPy=numpy_load),
+    Workload(
+        name="an append, until a following replica shows it",
+        section=SECTION,
+        data=lambda scale: {"x": gaussian(1 << 14, 512)},
+        prepare=following,
+        ours=until_the_replica_shows_it,
+        target_seconds=1,
+        reference=lambda d: d.x[99:100],
+        error=absolute,
+        tolerance=0,
+    ),
 ]

@@ -97,6 +97,14 @@ def test_any_rows_can_be_read(folder, rng, layout, width):
         assert_same(file.take(np.int64(rows)), array[np.int64(rows)])
 
 
+def test_rows_that_are_not_cached_are_read_all_the_same(folder, rng):
+    array, rows = rng.random((4000, 128)), rng.integers(0, 4000, 50)
+    file = commit(folder, t=("put", array))["t"]
+    with file.path.open("rb") as raw:
+        os.posix_fadvise(raw.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert_same(file.take(rows), array[rows])
+
+
 def test_damage_after_loading_is_found_by_whole_reads(folder):
     file = commit(folder, t=("put", np.zeros((3000, 300))))["t"]
     status = file.path.stat()

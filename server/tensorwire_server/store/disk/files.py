@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 from zlib_ng.zlib_ng import adler32, crc32
 
-from tensorwire.errors import FailedPreconditionError, UnavailableError
+from tensorwire.errors import UnavailableError
 from tensorwire_server.core import mappings
 from tensorwire_server.core.spec import BLOCK_BYTES, Array
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.npy import Layout, Seal
-from tensorwire_server.store.disk.system import FormatError, opened, reporting
+from tensorwire_server.store.disk.system import FormatError, explained, opened, prefetch, reporting
 
 # One more system call costs about as much as copying this many bytes that are not wanted.
 GAP_BYTES = 2048
@@ -63,9 +63,13 @@ class Inode:
 
     def keep(self, fd: int) -> None:
         """Keeps the file open, unless that would leave too few descriptors for connections."""
-        if self.fd is None and fd < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
-            self.fd = os.dup(fd)
-            self._close = weakref.finalize(self, os.close, self.fd)
+        if self.fd is not None:
+            return
+        copy = os.dup(fd)  # It gets the lowest number that is free.
+        if copy < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            self.fd, self._close = copy, weakref.finalize(self, os.close, copy)
+        else:
+            os.close(copy)
 
     def close(self) -> None:
         if self.fd is not None:
@@ -216,34 +220,28 @@ class TensorFile:
 
     def check_unchanged(self) -> None:
         """Refuses to go on if its path now leads to another file, or another program changed it."""
-        with self._reporting(), opened(self.path, os.O_RDONLY | os.O_NONBLOCK) as fd:
-            self._check_stamp(fd)
+        with self._reading(by_path=True):
+            pass
 
     @contextmanager
-    def _reading(self, check: bool = True) -> Iterator[int]:
-        with self._reporting(), self._descriptor() as fd:
-            yield fd
-            if check or fd != self.inode.fd:
-                self._check_stamp(fd)
-
-    @contextmanager
-    def _descriptor(self) -> Iterator[int]:
-        if self.inode.fd is not None:
-            yield self.inode.fd
-        else:
-            with opened(self.path, os.O_RDONLY | os.O_NONBLOCK) as fd:
-                yield fd
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reading(self, by_path: bool = False, check: bool = True) -> Iterator[int]:
+        """Gives a descriptor, and afterwards makes sure that it was still the same file."""
+        fd = None if by_path else self.inode.fd
         try:
-            with reporting(self.inode.path):
-                yield
-        except FailedPreconditionError as error:
+            if fd is None:
+                with opened(self.path, os.O_RDONLY | os.O_NONBLOCK) as fd:
+                    yield fd
+                    self._check_stamp(fd)
+            else:
+                yield fd
+                if check:
+                    self._check_stamp(fd)
+        except (OSError, FormatError) as cause:
             if self.inode.role is not Role.FOLLOWER:
-                raise
+                raise explained(cause, self.inode.path) from None
             self.inode.changed = True
-            raise UnavailableError(f"this replica has to catch up: {error}") from None
+            problem = str(explained(cause, self.inode.path))
+            raise UnavailableError(f"this replica has to catch up: {problem}") from None
 
     def _check_stamp(self, fd: int) -> None:
         inode, stamp = self.inode, self.inode.stamp
@@ -280,6 +278,7 @@ def _gather(fd: int, layout: Layout, rows: Array, out: Array) -> None:
         np.take(span, rows - first, axis=0, out=out, mode="clip")  # "raise" would copy once more.
         return
     offsets = (layout.offset + size * rows.astype(np.int64)).tolist()
+    prefetch(fd, offsets, size)
     data = b"".join(map(os.pread, itertools.repeat(fd), itertools.repeat(size), offsets))
     if len(data) < out.nbytes:
         raise FormatError("is cut short")

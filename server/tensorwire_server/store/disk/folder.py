@@ -126,7 +126,9 @@ class Folder:
         if isinstance(change, Extend):
             tail = tails.enter_context(closing(Tail(change.file)))
             tail.fill(change.spec, change.version, change.blocks)
-            return Step(Action.EXTEND, path, fingerprint(path), tail.file.layout), tail
+            seal = change.file.layout.seal
+            before = seal.version if seal else fingerprint(path)
+            return Step(Action.EXTEND, path, before, tail.file.layout), tail
         if path.is_dir() and not path.is_symlink():
             raise FailedPreconditionError(f"cannot use {path.name}: it is a folder")
         if isinstance(change, Replace):

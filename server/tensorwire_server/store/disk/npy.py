@@ -32,6 +32,7 @@ _SEALED_TEXT = re.compile(
     rb"\{'descr': '([<|][biuf][1248])', 'fortran_order': False, 'shape': \(([\d, ]*)\)\}"
     rb"#tw2:([0-9a-f]{24}):([0-9a-f]{8}):[0-9a-f]{8} *\n"
 )
+_STORED_TYPES = {t.str: t for t in (np.dtype(name).newbyteorder("<") for name in WIRE_TYPES)}
 # Either end of a seal, so that one damaged byte cannot hide it.
 _SEAL_TRACE = re.compile(rb"#tw2:|:[0-9a-f]{8}:[0-9a-f]{8}")
 # Version 3 differs from 2 only in the encoding of field names, and no supported type has fields.
@@ -124,23 +125,22 @@ def _was_sealed(sector: bytes) -> bool:
 
 def parse_sealed(sector: bytes) -> Layout:
     """Accepts only the very bytes that `header` makes of what they say, checksum included."""
-    if match := _SEALED_TEXT.match(sector, _TEXT_START):
-        descr, extents, version, crc = (group.decode() for group in match.groups())
-        shape = tuple(map(int, extents.replace(",", " ").split()))
-        for dtype in map(np.dtype, WIRE_TYPES):
-            if (little := dtype.newbyteorder("<")).str == descr:
-                layout = Layout(shape, little, False, match.end(), Seal(version, int(crc, 16)))
-                if sector.startswith(header(layout)):
-                    return _supported(layout)
+    match = _SEALED_TEXT.match(sector, _TEXT_START)
+    if match and (dtype := _STORED_TYPES.get(match[1].decode())) is not None:
+        shape = tuple(map(int, match[2].replace(b",", b" ").split()))
+        layout = Layout(
+            shape, dtype, False, match.end(), Seal(match[3].decode(), int(match[4], 16))
+        )
+        if sector.startswith(header(layout)):
+            return _supported(layout)
     raise FormatError("is damaged: its header does not match its checksum")
 
 
 def _read_plain(fd: int) -> Layout:
-    with open(fd, "rb", buffering=0, closefd=False) as file:
-        file.seek(0)
-        start = file.read(_TEXT_START + 2)
-        length = int.from_bytes(start[len(_MAGIC) :][: 2 if _MAGIC in start else 4], "little")
-        text = io.BytesIO(start + file.read(min(length, MAX_HEADER_BYTES)))
+    start = os.pread(fd, _TEXT_START + 2, 0)
+    # Later versions give the length in four bytes.
+    length = int.from_bytes(start[len(_MAGIC) :][: 2 if start.startswith(_MAGIC) else 4], "little")
+    text = io.BytesIO(os.pread(fd, len(start) + min(length, MAX_HEADER_BYTES), 0))
     try:
         read = _HEADER_READERS[npy_format.read_magic(text)]
         shape, fortran_order, dtype = read(text, max_header_size=MAX_HEADER_BYTES)

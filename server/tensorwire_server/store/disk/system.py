@@ -5,14 +5,20 @@ import fcntl
 import os
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tensorwire.errors import FailedPreconditionError, Reason, ResourceExhaustedError
+from tensorwire.errors import (
+    FailedPreconditionError,
+    Reason,
+    ResourceExhaustedError,
+    TensorwireError,
+)
 
 # No space, no quota, and a limit on the size of a file.
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PREFETCH_SAMPLE = 3
 
 
 class FormatError(ValueError):
@@ -24,15 +30,18 @@ def reporting(*paths: Path) -> Iterator[None]:
     """Turns what the disk and the format raise into errors for the caller."""
     try:
         yield
-    except FormatError as error:
-        raise FailedPreconditionError(f"{listed(*paths)} {error}", Reason.DAMAGED_FILE) from None
-    except OSError as error:
-        if error.errno in FULL:
-            raise ResourceExhaustedError(
-                f"the data folder has no room for {listed(*paths)}: {error.strerror}",
-                Reason.DISK_FULL,
-            ) from None
-        raise FailedPreconditionError(f"cannot use {listed(*paths)}: {error.strerror}") from None
+    except (OSError, FormatError) as cause:
+        raise explained(cause, *paths) from None
+
+
+def explained(cause: OSError | FormatError, *paths: Path) -> TensorwireError:
+    if isinstance(cause, FormatError):
+        return FailedPreconditionError(f"{listed(*paths)} {cause}", Reason.DAMAGED_FILE)
+    if cause.errno in FULL:
+        return ResourceExhaustedError(
+            f"the data folder has no room for {listed(*paths)}: {cause.strerror}", Reason.DISK_FULL
+        )
+    return FailedPreconditionError(f"cannot use {listed(*paths)}: {cause.strerror}")
 
 
 def listed(first: Path, *others: Path) -> str:
@@ -60,6 +69,17 @@ def write(fd: int, data: bytes | memoryview, at: int) -> None:
     while rest:
         written = os.pwrite(fd, rest, at)
         rest, at = rest[written:], at + written
+
+
+def prefetch(fd: int, offsets: Sequence[int], size: int) -> None:
+    """Asks the disk for all these ranges at once, if a sample shows that they are not cached."""
+    if sys.platform == "linux" and len(offsets) > _PREFETCH_SAMPLE:
+        try:
+            for at in offsets[:: len(offsets) // _PREFETCH_SAMPLE]:
+                os.preadv(fd, [bytearray(1)], at, os.RWF_NOWAIT)
+        except OSError as error:  # Some file systems cannot tell.
+            for at in offsets if error.errno == errno.EAGAIN else ():
+                os.posix_fadvise(fd, at, size, os.POSIX_FADV_WILLNEED)
 
 
 def sync(fd: int) -> None:
