@@ -2,12 +2,15 @@
 
 import argparse
 import re
+import statistics
 import sys
 import time
+from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from tests.benchmarks import cells, floors, runner
+from tests.benchmarks import blas, cells, floors, runner
+from tests.benchmarks.checkout import Checkout
 from tests.benchmarks.rows import Results
 from tests.benchmarks.workload import discover
 
@@ -23,6 +26,9 @@ def parse(arguments):
         help="run only the rows whose name, section or module matches this regular expression, "
         "and keep the saved results of the last run for the rest",
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="run only the rows that failed or have no result yet"
+    )
     parser.add_argument("--list", action="store_true", help="name the rows and run nothing")
     parser.add_argument(
         "--check", action="store_true", help="compile and check results, with one timed turn"
@@ -30,30 +36,42 @@ def parse(arguments):
     parser.add_argument(
         "--no-extras", action="store_true", help="leave out remote calls and ten times the size"
     )
+    parser.add_argument(
+        "--against",
+        metavar="CHECKOUT",
+        type=Path,
+        help="also time the rows that another checkout has, in turns with ours, and compare",
+    )
     parser.add_argument("--write-docs", action="store_true", help="write the page and its chart")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmarks.json")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.against and not (options.against / "tests" / "benchmarks").is_dir():
+        parser.error(f"--against: {options.against} has no tests/benchmarks")
+    return options
 
 
 def main(arguments=None):
     options = parse(arguments)
     declared = discover()
+    results = Results.load(options.results) if options.k or options.resume else Results()
     chosen = [
         workload
-        for key, (module, workload) in declared.items()
-        if not options.k or any(map(options.k.search, (key, workload.section, module)))
+        for name, (module, workload) in declared.items()
+        if not options.k or any(map(options.k.search, (name, workload.section, module)))
+        if not (options.resume and name in results.rows and not results.rows[name].failure)
     ]
     if options.list:
-        print("\n".join(workload.key for workload in chosen))
+        print("\n".join(workload.name for workload in chosen))
         return 0
-    if not chosen and not options.write_docs:
+    if not (chosen or options.write_docs or options.resume):
         sys.exit("no workload matches; --list names them")
 
-    results = Results.load(options.results) if options.k else Results()
-    failed = _run(chosen, results, options)
-    if failed:
+    rows = _run(chosen, results, options) if chosen else {}
+    if options.against:
+        print(_comparison(results.rows | rows, options.against))
+    if failed := [name for name, row in rows.items() if row.failure]:
         print(f"\nFailed: {'; '.join(failed)}")
-    elif options.write_docs:
+    if options.write_docs:
         from tests.benchmarks import page
 
         page.write([workload for _, workload in declared.values()], results, ROOT / "docs")
@@ -61,30 +79,31 @@ def main(arguments=None):
 
 
 def _run(chosen, results, options):
-    rates = {}
-    for kind in sorted({workload.device for workload in chosen}):
-        rates[kind] = floors.measure(kind)
-        if rates[kind]:
-            if kind in results.rates:
-                rates[kind] = rates[kind].best(floors.Rates(**results.rates[kind]))
-            results.rates[kind] = asdict(rates[kind])
-        print(rates[kind] or "No GPU, so its rows are left out.")
+    try:
+        blas.loaded()  # Every contender inherits NumPy's.
+    except blas.FallbackError as error:
+        sys.exit(str(error))
+    rates = floors.measure()
+    rates = rates.best(floors.Rates(**results.rates)) if results.rates else rates
+    results.rates = asdict(rates)
+    print(rates)
 
-    failed, start = [], time.monotonic()
-    for workload in chosen:
-        if rates[workload.device] is None:
-            continue
-        print(f"\n[{time.monotonic() - start:.0f} s] {workload.key}", flush=True)
-        rounds = 1 if options.check else runner.ROUNDS
-        row = runner.run(workload, rounds=rounds, extras=not options.no_extras)
-        row.floor = rates[workload.device].floor(workload)
-        print(_describe(workload, row), flush=True)
-        if row.failure:
-            failed.append(workload.key)
-        if not options.check:
-            results.rows[workload.key] = row
-            results.save(options.results)
-    return failed
+    rows, start = {}, time.monotonic()
+    rounds = 1 if options.check else runner.ROUNDS
+    with closing(Checkout(options.against)) if options.against else nullcontext() as checkout:
+        for number, workload in enumerate(chosen, 1):
+            elapsed = time.monotonic() - start
+            print(f"\n[{number}/{len(chosen)}, {elapsed:.0f} s] {workload.name}", flush=True)
+            row = runner.run(
+                workload, rounds=rounds, extras=not options.no_extras, checkout=checkout
+            )
+            row.floor = rates.floor(workload)
+            rows[workload.name] = row
+            print(_describe(workload, row), flush=True)
+            if not options.check:
+                results.rows[workload.name] = row
+                results.save(options.results)
+    return rows
 
 
 def _describe(workload, row):
@@ -92,12 +111,35 @@ def _describe(workload, row):
         return f"  FAILED: {row.failure}"
     shown = cells.of(workload, row)
     if row.remote:
-        shown["through a server"] = cells.duration(row.remote.seconds)
+        shown["sent and returned"] = cells.duration(row.remote.seconds)
+        shown["stored"] = cells.duration(row.stored.seconds)
     if row.grown:
         growth = cells.times(row.grown.seconds / row.ours.seconds)
         shown["at ten times the size"] = f"{growth} the time, {cells.memory(row.grown.peak)}"
+    if row.baseline:
+        shown["against the checkout"] = cells.times(row.gain())
     parts = [f"{heading}: {text}" for heading, text in shown.items() if text != cells.NONE]
     return "\n".join("  " + " | ".join(parts[at : at + 4]) for at in range(0, len(parts), 4))
+
+
+def _comparison(rows, folder):
+    """Every row that has a baseline, the one that lost the most first."""
+    compared = {name: row for name, row in rows.items() if row.baseline and not row.failure}
+    lines = [f"\nOur speed as a multiple of that of {folder}:"]
+    for name, row in sorted(compared.items(), key=lambda item: item[1].gain()):
+        before, now = (cells.duration(own.seconds) for own in (row.baseline, row.ours))
+        mark = "SLOWER" if row.regressed() else ""
+        lines.append(f"{cells.times(row.gain()):>7} {mark:6} {name}: {before}, now {now}")
+    if compared:
+        mean = statistics.geometric_mean(row.gain() for row in compared.values())
+        slower = sum(row.regressed() for row in compared.values())
+        lines.append(
+            f"Geometric mean {cells.times(mean)}; "
+            f"{slower} of {len(compared)} rows are slower beyond noise."
+        )
+    if absent := [name for name, row in rows.items() if "baseline" in row.absent]:
+        lines.append(f"Failed in that checkout: {'; '.join(absent)}")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

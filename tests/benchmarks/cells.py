@@ -11,7 +11,7 @@ def duration(seconds):
 def times(ratio):
     if ratio is None:
         return NONE
-    return f"{ratio:.{0 if ratio >= 100 else 1 if ratio >= 10 else 2}f}×"
+    return f"{ratio:.{0 if ratio >= 100 else 1 if ratio >= 10 else 2 if ratio >= 0.1 else 3}f}×"
 
 
 def error(value):
@@ -20,6 +20,10 @@ def error(value):
 
 def memory(nbytes):
     return NONE if nbytes is None else f"{max(nbytes, 0) / 2**20:,.0f} MiB"
+
+
+def peer_time(name, figures):
+    return f"{name} {duration(figures.seconds)}" + (f", {figures.note}" if figures.note else "")
 
 
 def target(workload, row):
@@ -37,14 +41,14 @@ def of(workload, row):
     rival = row.rival(workload)
     peer = row.peers.get(rival)
     others = [
-        f"{name} {duration(figures.seconds)} ({error(figures.error)})"
+        f"{peer_time(name, figures)} ({error(figures.error)})"
         for name, figures in sorted(row.peers.items(), key=lambda item: item[1].seconds)
         if name != rival
     ]
-    others += [f"{name} {why}" for name, why in row.absent.items()]
+    others += [f"{name} {why}" for name, why in row.absent.items() if name in workload.peers]
     return {
         "ours": duration(row.ours.seconds),
-        "peer": f"{rival} {duration(peer.seconds)}" if peer else NONE,
+        "peer": peer_time(rival, peer) if peer else NONE,
         "ratio": times(row.ratio(workload)),
         "target": target(workload, row),
         "of floor": NONE if row.share() is None else f"{row.share():.0%}",

@@ -3,7 +3,7 @@
 from tests.benchmarks import cells
 
 AHEAD, BEHIND, INK = "#1f6fb2", "#c8553d", "#333333"
-TICKS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
+TICKS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 def draw(rows, device, path):
@@ -31,7 +31,7 @@ def draw(rows, device, path):
     axes.axvline(1, color=INK, linewidth=1)
     axes.set_xscale("log")
     axes.set_xticks(TICKS, [f"{tick:g}×" for tick in TICKS])
-    axes.set_xlim(0.8 * min([1, *ratios]), 3 * max([1, *ratios]))
+    axes.set_xlim(0.8 * min([1, *ratios]), 6 * max([1, *ratios]))
     axes.set_ylim(len(shown) - 0.4, -0.6)
     axes.minorticks_off()
     axes.tick_params(length=0, labelsize=9, labelcolor=INK)

@@ -1,5 +1,7 @@
 """Seeded float32 inputs. Rows drawn with different seeds come from the same distribution."""
 
+import functools
+import math
 import subprocess
 import sys
 
@@ -9,9 +11,18 @@ from tests.benchmarks import embeddings
 
 # Far enough from the origin that |x|² + |y|² - 2<x, y> loses most of its digits in float32.
 SHIFT = 100.0
+# Neighbouring workloads share their data, so the last few arrays up to this size are kept.
+_KEPT_VALUES = 100_000_000
 
 
 def gaussian(*shape, seed=0):
+    if math.prod(shape) > _KEPT_VALUES:
+        return _drawn.__wrapped__(shape, seed)
+    return _drawn(shape, seed).copy()
+
+
+@functools.lru_cache(maxsize=6)
+def _drawn(shape, seed):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 

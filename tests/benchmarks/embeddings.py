@@ -10,6 +10,8 @@ import numpy as np
 
 MODEL = "Xenova/all-MiniLM-L6-v2"  # The ONNX form of sentence-transformers/all-MiniLM-L6-v2.
 COUNT = 100_000
+# The first rows are queries, and the rest the corpus.
+HELD_OUT = 256
 BATCH = 64
 # Installed with the `bench` extra. They make up what the standard library lacks.
 PACKAGES = ("numpy", "scipy", "sklearn", "matplotlib", "torch")

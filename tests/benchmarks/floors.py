@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.benchmarks.meters import GpuMeter, HostMeter
-from tests.benchmarks.process import Forked, MissingError
+from tests.benchmarks.meters import HostMeter
+from tests.benchmarks.process import Forked
 from tests.benchmarks.workload import THREADS
 
 REPEATS = 5
@@ -45,17 +45,13 @@ class Rates:
         return max(moving, workload.flops / self.flops) or None
 
 
-def measure(kind):
-    """The rates of the "cpu", or of the "gpu", which are None where there is none."""
+def measure():
     with Forked(lambda cleanup: _Probe()) as probe:
-        try:
-            return probe.call(kind)
-        except MissingError:
-            return None
+        return probe.call("rates")
 
 
 class _Probe:
-    def cpu(self):
+    def rates(self):
         # Far past any cache, in one part per thread.
         source = np.ones((THREADS, (128 << 20) // THREADS), np.float32)
         target = np.ones_like(source)
@@ -66,35 +62,18 @@ class _Probe:
             read = _best(meter, lambda: list(pool.map(np.max, source)))
             copy = _best(meter, lambda: list(pool.map(np.copyto, target, source)))
         multiply = _best(meter, lambda: np.matmul(matrix, matrix, out=product))
-        return _rates(f"{_processor()}, {THREADS} threads", source, read, copy, matrix, multiply)
-
-    def gpu(self):
-        import cupy
-
-        if not cupy.cuda.is_available():
-            return None
-        source = cupy.ones(256 << 20, cupy.float32)
-        target = cupy.empty_like(source)
-        matrix = cupy.ones((8192, 8192), cupy.float32)
-        meter = GpuMeter()
-        read = _best(meter, source.sum)
-        copy = _best(meter, lambda: cupy.copyto(target, source))
-        multiply = _best(meter, lambda: matrix @ matrix)
-        name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-        return _rates(name, source, read, copy, matrix, multiply)
+        device = f"{_processor()}, {THREADS} threads"
+        flops = 2 * len(matrix) ** 3 / multiply
+        return Rates(device, source.nbytes / read, source.nbytes / copy, flops)
 
 
 def _best(meter, call):
     return min(meter.seconds(call) for _ in range(REPEATS))
 
 
-def _rates(device, source, read, copy, matrix, multiply):
-    return Rates(
-        device, source.nbytes / read, source.nbytes / copy, 2 * len(matrix) ** 3 / multiply
-    )
-
-
 def _processor():
     info = Path("/proc/cpuinfo")
-    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-    return named[1] if named else platform.machine()
+    text = info.read_text() if info.exists() else ""
+    named = re.search(r"model name\s*: (.*)", text)
+    vectors = " with AVX-512" if " avx512bw" in text else " with AVX2" if " avx2" in text else ""
+    return (named[1] if named else platform.machine()) + vectors

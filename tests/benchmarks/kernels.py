@@ -8,7 +8,7 @@ from tensorwire_server.ops import direct, registry
 
 
 class Kernels(SyncOps):
-    """Results stay on the back end. The ``stored`` arrays keep what ops derive from them."""
+    """The ``stored`` arrays keep what ops derive from them."""
 
     def __init__(self, backend, stored=()):
         self.backend = backend
@@ -39,9 +39,9 @@ class _Attachments:
     def __init__(self):
         self._made = {}
 
-    def get(self, ctx, recipe, tensor):
+    def get(self, ctx, recipe, part):
         if recipe not in self._made:
-            attachment = recipe.allocate(ctx, tensor, len(tensor))
-            attachment.fill(ctx, tensor, slice(0, len(tensor)))
+            attachment = recipe.allocate(ctx, part, part.shape[0])
+            attachment.fill(ctx, part, slice(0, part.shape[0]))
             self._made[recipe] = attachment
         return self._made[recipe]

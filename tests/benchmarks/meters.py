@@ -1,4 +1,4 @@
-"""How one call's time and memory are read, on the host and on a GPU."""
+"""How one call's time and memory are read."""
 
 import ctypes
 import re
@@ -40,35 +40,6 @@ class ServerMeter(HostMeter):
             _reset_peak(pid)
         call()
         return max(_status(pid, "VmHWM") for pid in servers)
-
-
-class GpuMeter:
-    def __init__(self):
-        import cupy
-
-        self._cupy = cupy
-
-    def seconds(self, call):
-        cuda = self._cupy.cuda
-        start, end = cuda.Event(), cuda.Event()
-        cuda.Device().synchronize()
-        start.record()
-        call()  # The default stream, which has the events, waits for the streams that it uses.
-        end.record()
-        end.synchronize()
-        return cuda.get_elapsed_time(start, end) / 1000
-
-    def peak(self, call):
-        """How far the use of the driver's pool rises, which the back end allocates from."""
-        runtime = self._cupy.cuda.runtime
-        if not runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, 0):
-            return None
-        pool = runtime.deviceGetMemPool(0)
-        runtime.deviceSynchronize()
-        runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrUsedMemHigh, 0)
-        before = runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrUsedMemCurrent)
-        call()
-        return runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrUsedMemHigh) - before
 
 
 def _reset_peak(pid):

@@ -2,39 +2,35 @@
 
 import contextlib
 import platform
+import statistics
 from importlib import metadata
 
 from tests.benchmarks import cells, chart, runner
 from tests.benchmarks.floors import Rates
 
 PACKAGES = (
-    *("numpy", "numba", "grpcio", "torch", "faiss-cpu", "scipy", "scikit-learn", "simsimd"),
-    *("paddlepaddle", "pyarrow", "cupy-cuda12x", "cupy-cuda13x"),
+    *("numpy", "numba", "grpcio", "torch", "faiss-cpu", "scipy", "pykdtree", "simsimd"),
+    *("paddlepaddle", "pyarrow"),
 )
-
 # Sections whose headings start with these come first, and the rest as they are declared.
-FIRST = ("Search", "Distances", "Memory", "Hierarchical", "Matrix", "The wire")
-
-CAUSES = """\
-- Euclidean distances take a subtraction and a multiply-add for each coordinate, and then a root.
-  The peers take one matrix product, which is why they are wrong far from the origin. FAISS's
-  time leaves out the roots.
-- PyTorch's backward pass is given the distances. `cdist_grad` has to compute them again.
-- A search pays for a call to the server, and the peers do not. On a small corpus that is much of
-  the time. On tight clusters the screens rule out few rows, and the rest are scored in float64.
-- A large `matmul` calls the same BLAS as NumPy, so it can only be level."""
+FIRST = ("Search", "Pipelines", "Distances", "Memory", "Hierarchical", "Matrix", "The wire")
+# A call with stored inputs and a stored result should keep this share of the bare kernel's speed.
+STORED_TARGET = 0.7
 
 METHOD = f"""\
 ## Method
 
 - Inputs are float32 and Gaussian unless the row says otherwise.
-- Rows whose memory is marked "server" go through the client to a real server on the same cores.
-  The rest call the Numba kernels with no transport.
+- Searches, and other rows whose memory is marked "server", go through the client to a real server
+  on the same cores. The rest call the Numba kernels with no transport.
 - Every contender has its own process and the same number of threads. After a warm-up call they
-  take {runner.ROUNDS} turns each, of at least {runner.TURN_SECONDS * 1000:.0f} ms.
-  A turn starts once the last one's threads are idle. A time is the median of all calls. A peer
-  more than {runner.OUT_OF_THE_RACE:g} times slower than the fastest stops taking turns.
-- On a virtual machine that shares its cores, ratios move by a quarter from one run to the next.
+  take up to {runner.ROUNDS} turns each, of at least {runner.TURN_SECONDS * 1000:.0f} ms.
+  A turn starts once the last one's threads are idle. A time is the median of all calls. A contender
+  stops after {runner.ENOUGH_SECONDS:g} s of turns, and so does a peer that is more than
+  {runner.OUT_OF_THE_RACE:g} times slower than the fastest.
+- A peer gets its best form. Where a library has several, each is tried, and the fastest is named
+  after its time. Its OpenBLAS is told the CPU's kernel, and no row is published against a
+  slower one.
 - **Peer** is the fastest other library, unless the target is set against a particular one.
   **Ratio** is its time over ours, so below 1 we lose.
 - **Of floor** is the time that the machine's rates above allow for a plain implementation's bytes
@@ -42,44 +38,49 @@ METHOD = f"""\
   does by screening a compact copy, or where the data stays in the cache.
 - **Error** is the largest over a sample of the result, against float64 or exact values. It is
   relative for distances, absolute for cosines and integers, and relative to the largest value for
-  sums that cancel. The run fails if ours is above the row's tolerance.
+  sums that cancel. A search's indices count too: each must name a distinct, eligible row whose true
+  distance is that of its place, which allows for ties. A row fails if ours is above its tolerance.
 - **Peak memory** is how far resident memory rises in one call: the outputs and the scratch. For a
-  server it is the whole process, with its stored tensors."""
+  server it is the whole process, with its stored tensors. The slowest calls are not measured."""
 
 
 def write(workloads, results, folder):
-    rows = [(w, results.rows[w.key]) for w in workloads if w.key in results.rows]
-    if broken := [workload.key for workload, row in rows if row.failure]:
-        raise SystemExit(f"No page is written while rows fail: {'; '.join(broken)}")
+    """Rows that failed, or did not run, are only named."""
+    rates = Rates(**results.rates)
+    ran = [(w, results.rows[w.name]) for w in workloads if w.name in results.rows]
+    rows = [(workload, row) for workload, row in ran if not row.failure]
     for workload, row in rows:  # A later run of other rows may have raised the rates.
-        row.floor = Rates(**results.rates[workload.device]).floor(workload)
+        row.floor = rates.floor(workload)
     rows.sort(key=lambda pair: [not pair[0].section.startswith(start) for start in FIRST])
-    cpu = [(workload, row) for workload, row in rows if workload.on != "gpu"]
-    gpu = [(workload, row) for workload, row in rows if workload.on == "gpu"]
-    unmeasured = [w.name for w in workloads if w.on != "gpu" and w.key not in results.rows]
+    left_out = {
+        "Failed, and so not published": [workload.name for workload, row in ran if row.failure],
+        "Not measured": [w.name for w in workloads if w.name not in results.rows],
+    }
     parts = [
         "# Performance",
+        "Latency and throughput on a CPU. [GPU performance](gpu-performance.md) has its own page.",
         "`make bench` runs the benchmark, and `python -m tests.benchmarks --write-docs` also "
-        "writes this page. `-k PATTERN` repeats some rows only.",
+        "writes this page. `-k PATTERN` repeats some rows only, and `--against CHECKOUT` compares "
+        "with another version in the same run.",
         "![Speed as a multiple of the fastest peer's](performance.svg)",
-        *_summary(cpu),
-        *([f"Not measured: {'; '.join(unmeasured)}."] if unmeasured else []),
-        *_machine(results),
-        *_sections(cpu),
-        *_shortfalls(cpu),
-        *_remote_calls(cpu),
-        *_growth(cpu),
-        *_gpu(gpu, results),
+        *_summary(rows),
+        *(f"{why}: {'; '.join(names)}." for why, names in left_out.items() if names),
+        *_machine(rates, rows),
+        *_sections(rows),
+        *_shortfalls(rows),
+        *_remote_calls(rows),
+        *_growth(rows),
         METHOD,
     ]
     folder.mkdir(exist_ok=True)
-    chart.draw(cpu, Rates(**results.rates["cpu"]).device, folder / "performance.svg")
+    chart.draw(rows, rates.device, folder / "performance.svg")
     (folder / "performance.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def _summary(rows):
     won = [ratio >= 1 for _, row in rows if (ratio := row.lead()) is not None]
     met = [met for workload, row in rows if (met := row.met(workload)) is not None]
+    met += [row.stored_share() >= STORED_TARGET for _, row in rows if row.stored]
     yield (
         f"Tensorwire is faster than every peer in {sum(won)} of {len(won)} rows, "
         f"and meets {sum(met)} of {len(met)} targets."
@@ -87,25 +88,40 @@ def _summary(rows):
 
 
 def _shortfalls(rows):
+    short = [(w, row) for w, row in rows if row.met(w) is False or (row.lead() or 1) < 1]
+    handicaps = list(dict.fromkeys(w.handicap for w, _ in short if w.handicap))
     lines = [
-        (w, {"against the fastest peer": cells.times(row.lead()), "target": cells.target(w, row)})
-        for w, row in rows
-        if row.met(w) is False or (row.lead() or 1) < 1
+        (
+            w,
+            {
+                "against the fastest peer": cells.times(row.lead()),
+                "target": cells.target(w, row),
+                "see": str(handicaps.index(w.handicap) + 1) if w.handicap else cells.NONE,
+            },
+        )
+        for w, row in short
     ]
     if lines:
         yield "## Rows that lose, or miss their target"
         yield _table(lines)
-        yield CAUSES
+    if handicaps:
+        yield "\n".join(f"{number}. {text}" for number, text in enumerate(handicaps, 1))
 
 
-def _machine(results):
+def _machine(rates, rows):
     versions = [f"Python {platform.python_version()}"]
     for name in PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
     yield "## Machine"
-    yield f"{Rates(**results.rates['cpu'])}."
+    yield f"{rates}."
     yield f"{platform.system()} on {platform.machine()}, with {', '.join(versions)}."
+    if libraries := {name: text for _, row in rows for name, text in row.blas.items()}:
+        yield "BLAS: " + "; ".join(f"{name} has {text}" for name, text in libraries.items()) + "."
+    turns = [row.ours.turns for _, row in rows if len(row.ours.turns) > 1]
+    if turns:
+        spread = statistics.median(max(times) / min(times) - 1 for times in turns)
+        yield f"Noise: in a typical row, our slowest turn took {spread:.0%} more than our fastest."
 
 
 def _sections(rows):
@@ -118,25 +134,35 @@ def _remote_calls(rows):
     lines = []
     for workload, row in rows:
         if row.remote and (rival := row.fastest()):
-            peer = row.peers[rival].seconds
-            wire = max(row.remote.seconds - row.ours.seconds, 0)
+            peer, share = row.peers[rival].seconds, row.stored_share()
+            verdict = "met" if share >= STORED_TARGET else "**missed**"
             line = {
-                "kernel": cells.duration(row.ours.seconds),
-                "through a server": cells.duration(row.remote.seconds),
-                "larger cost": "the wire" if wire > row.ours.seconds else "the work",
                 "peer, in process": f"{rival} {cells.duration(peer)}",
-                "ratio": cells.times(peer / row.remote.seconds),
-                "pays off": "yes" if row.remote.seconds < peer else "no",
+                "kernel": cells.duration(row.ours.seconds),
+                "sent and returned": cells.duration(row.remote.seconds),
+                "pays off": _pays_off(peer / row.remote.seconds),
+                "stored": cells.duration(row.stored.seconds),
+                "stored, pays off": _pays_off(peer / row.stored.seconds),
+                f"of the kernel's speed (target {STORED_TARGET:g})": f"{share:.2f}, {verdict}",
             }
             lines.append((workload, line))
     if lines:
         yield "## When a remote call pays off"
         yield (
-            "The same calls through the client and a local server. Inputs that are not stored "
-            "travel with each call, and so does the result. A call pays off if it still beats the "
-            "fastest peer in your own process. Where the wire is the larger cost, store the inputs."
+            "The same ops through the client and a local server, called in two ways. A call pays "
+            "off if it beats the fastest peer in your own process."
+        )
+        yield (
+            "- **Sent and returned:** `client.transpose(matrix)`. The inputs and the result cross "
+            "the wire, but for a model's weights.\n"
+            '- **Stored:** `p = client.pipeline(); p.run(p.put("out", p.transpose("matrix")))`. '
+            "In a [pipeline](pipelines.md), both stay on the server."
         )
         yield _table(lines)
+
+
+def _pays_off(ratio):
+    return f"{'yes' if ratio > 1 else 'no'}, {cells.times(ratio)}"
 
 
 def _growth(rows):
@@ -157,15 +183,6 @@ def _growth(rows):
     if lines:
         yield "## Ten times the work"
         yield _table(lines)
-
-
-def _gpu(rows, results):
-    yield "## GPU"
-    if not rows:
-        yield "This machine has no GPU, so there is no GPU figure. With one, the run adds a table."
-        return
-    yield f"{Rates(**results.rates['gpu'])}. Inputs are on the device, and times are CUDA events."
-    yield _table((workload, cells.of(workload, row)) for workload, row in rows)
 
 
 def _table(lines):

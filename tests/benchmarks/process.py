@@ -6,10 +6,14 @@ import time
 import traceback
 from contextlib import ExitStack
 
+from tests.benchmarks.blas import FallbackError
+
 # BLAS and OpenMP threads spin for up to 0.2 s after a call, which would slow the next contender.
 QUIET_WINDOW = 0.01
 QUIET_LIMIT = 1.0
 EXIT_GRACE = 10.0
+# A contender that takes longer to answer has hung. It may have kernels to compile first.
+REPLY_LIMIT = 240.0
 
 
 class MissingError(Exception):
@@ -53,6 +57,8 @@ class Forked:
         self._pipe.close()
 
     def _receive(self):
+        if not self._pipe.poll(REPLY_LIMIT):
+            raise FailedError(f"no answer in {REPLY_LIMIT:.0f} s")
         try:
             reply = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -79,6 +85,8 @@ class Forked:
                 pass
             except ModuleNotFoundError as error:
                 pipe.send(MissingError(error.name))
+            except FallbackError as error:
+                pipe.send(error)
             except Exception:
                 pipe.send(FailedError(traceback.format_exc().strip()))
             finally:

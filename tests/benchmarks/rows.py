@@ -3,6 +3,9 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+# Two processes that run the same code differ by about this share.
+NOISE = 0.1
+
 
 @dataclass
 class Figures:
@@ -11,6 +14,10 @@ class Figures:
     seconds: float
     error: float
     peak: int | None = None
+    # Which of a peer's forms was the fastest, and what else a reader should know of it.
+    note: str = ""
+    # The median seconds of each turn.
+    turns: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -19,11 +26,17 @@ class Row:
     peers: dict[str, Figures] = field(default_factory=dict)
     # Why a peer has no figures, by its name.
     absent: dict[str, str] = field(default_factory=dict)
+    # Our call through a server: with tensors sent and returned, and with all of them stored.
     remote: Figures | None = None
+    stored: Figures | None = None
     grown: Figures | None = None
+    # Our call as another checkout makes it.
+    baseline: Figures | None = None
+    # The BLAS libraries that the contenders had loaded, by package.
+    blas: dict[str, str] = field(default_factory=dict)
     # The seconds that the machine's measured rates allow for the work.
     floor: float | None = None
-    # Why our call did not run, or was wrong. It fails the whole run.
+    # Why our call did not run, or was wrong. The row is then not published.
     failure: str | None = None
 
     def rival(self, workload):
@@ -42,6 +55,18 @@ class Row:
     def ratio(self, workload):
         rival = self.rival(workload)
         return self.peers[rival].seconds / self.ours.seconds if rival and self.ours else None
+
+    def gain(self):
+        """Our speed as a multiple of the baseline's."""
+        return self.baseline.seconds / self.ours.seconds
+
+    def regressed(self):
+        """Whether we are slower than the baseline beyond noise: clearly, and in every turn."""
+        return self.gain() < 1 - NOISE and min(self.ours.turns) > max(self.baseline.turns)
+
+    def stored_share(self):
+        """The speed of the stored call, as a share of our bare kernel's."""
+        return self.ours.seconds / self.stored.seconds
 
     def share(self):
         return self.floor / self.ours.seconds if self.floor and self.ours else None
@@ -64,15 +89,15 @@ class Row:
     def from_json(cls, fields):
         row = cls(**fields)
         row.peers = {name: Figures(**figures) for name, figures in row.peers.items()}
-        for name in ("ours", "remote", "grown"):
+        for name in ("ours", "remote", "stored", "grown", "baseline"):
             setattr(row, name, fields[name] and Figures(**fields[name]))
         return row
 
 
 @dataclass
 class Results:
-    # The floors, by "cpu" and "gpu", as `floors.Rates` fields.
-    rates: dict[str, dict] = field(default_factory=dict)
+    # The fields of the machine's `floors.Rates`.
+    rates: dict = field(default_factory=dict)
     rows: dict[str, Row] = field(default_factory=dict)
 
     @classmethod

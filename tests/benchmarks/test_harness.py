@@ -5,14 +5,17 @@ import json
 import math
 import multiprocessing
 import os
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from tests.benchmarks import __main__ as command
-from tests.benchmarks import chart, data, floors, page, runner
+from tests.benchmarks import blas, chart, data, floors, page, runner
+from tests.benchmarks.checkout import Checkout
 from tests.benchmarks.rows import Figures, Results, Row
-from tests.benchmarks.workload import Workload, absolute, discover, normwise, relative
+from tests.benchmarks.workload import Timed, Workload, absolute, discover, normwise, relative
 
 # The harness forks a process that has no threads, where this one has the other tests' pools.
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -40,13 +43,13 @@ def short_turns(monkeypatch):
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
-    """Runs the command on the given workloads, on a machine without a GPU."""
+    """Runs the command on the given workloads."""
 
     def run(workloads, *arguments):
-        monkeypatch.setattr(command, "discover", lambda: {w.key: ("toys", w) for w in workloads})
+        monkeypatch.setattr(command, "discover", lambda: {w.name: ("toys", w) for w in workloads})
         return command.main(["--results", str(tmp_path / "results.json"), *arguments])
 
-    monkeypatch.setattr(floors, "measure", {"cpu": RATES, "gpu": None}.get)
+    monkeypatch.setattr(floors, "measure", lambda: RATES)
     monkeypatch.setattr(command, "ROOT", tmp_path)
     monkeypatch.setattr(chart, "draw", lambda *arguments: None)
     return run
@@ -62,11 +65,117 @@ def bench(monkeypatch, tmp_path):
         (lambda ops, d: os._exit(3), "ended with code 3"),
     ],
 )
-def test_a_wrong_result_fails_the_run_and_writes_no_page(bench, capsys, tmp_path, ours, why):
-    assert bench([doubling(ours=ours)], "--write-docs") == 1
+def test_a_wrong_result_fails_the_run_and_is_left_off_the_page(bench, capsys, tmp_path, ours, why):
+    assert bench([doubling(name="bad", ours=ours), doubling(name="good")], "--write-docs") == 1
     assert why in capsys.readouterr().out
-    assert not (tmp_path / "docs").exists()
+    text = (tmp_path / "docs" / "performance.md").read_text(encoding="utf-8")
+    assert "Failed, and so not published: bad." in text
+    assert "## Toys" in text
+    assert "| good |" in text
+    assert "| bad |" not in text
     assert not multiprocessing.active_children()
+
+
+def test_resuming_repeats_only_what_failed(bench, capsys):
+    assert bench([doubling(name="first"), doubling(name="second", data=lambda scale: 1 / 0)]) == 1
+    assert "ZeroDivisionError" in capsys.readouterr().out
+    assert bench([doubling(name=name) for name in ("first", "second", "third")], "--resume") == 0
+    printed = capsys.readouterr().out
+    assert [name in printed for name in ("first", "second", "third")] == [False, True, True]
+
+
+def test_a_peer_races_in_its_fastest_form_and_is_checked_in_it():
+    def peer(d):
+        def slow():
+            time.sleep(0.3)
+            return d.x * 2
+
+        return Timed({"slow": slow, "quick": lambda: d.x * 3}, note="inexact")
+
+    figures = runner.run(doubling(peers={"peer": peer}), rounds=1).peers["peer"]
+    assert (figures.note, round(figures.error, 4)) == ("quick, inexact", 0.5)
+
+
+def test_before_runs_ahead_of_every_call():
+    def before(ops, d):
+        d.ready = [d.x * 2]
+
+    assert runner.run(doubling(before=before, ours=lambda ops, d: d.ready.pop())).failure is None
+
+
+@pytest.mark.slow
+def test_a_remote_row_is_also_run_as_a_pipeline_that_stores_its_results():
+    workload = doubling(
+        data=lambda scale: {"x": data.gaussian(5, 7)},
+        ours=lambda ops, d: ops.transpose(d.x),
+        reference=lambda d: d.x.T,
+        remote=True,
+    )
+    row = runner.run(workload, rounds=1)
+    assert (row.failure, row.remote.error, row.stored.error) == (None, 0, 0)
+
+
+def test_no_row_is_published_against_a_blas_that_fell_back(monkeypatch):
+    def library(kernel):
+        path = "site-packages/faiss_cpu.libs/libopenblas.so"
+        kind = {"user_api": "blas", "internal_api": "openblas", "prefix": "libopenblas"}
+        return {**kind, "filepath": path, "version": "0.3.15", "architecture": kernel}
+
+    def peer(kernel):
+        def set_up(d):
+            monkeypatch.setattr("threadpoolctl.threadpool_info", lambda: [library(kernel)])
+            return lambda: d.x * 2
+
+        return {"FAISS": set_up}
+
+    monkeypatch.setattr("threadpoolctl.threadpool_info", list)
+    monkeypatch.setattr(blas, "fitting_kernels", lambda: ("SkylakeX",))
+    row = runner.run(doubling(peers=peer("SkylakeX")), rounds=1)
+    assert row.blas["faiss_cpu"] == "OpenBLAS 0.3.15, SkylakeX kernel"
+    row = runner.run(doubling(peers=peer("Prescott")), rounds=1)
+    assert "faiss_cpu's OpenBLAS runs its Prescott kernel" in row.failure
+
+
+OTHER_CHECKOUT = {
+    "__init__.py": "",
+    "benchmarks/__init__.py": "",
+    "benchmarks/workload.py": """
+from types import SimpleNamespace
+def discover():
+    rows = {"doubling": lambda scale: {}, "broken": lambda scale: 1 / 0}
+    return {name: ("toys", SimpleNamespace(data=data, on="")) for name, data in rows.items()}
+""",
+    "benchmarks/contenders.py": """
+from types import SimpleNamespace
+def ours(*arguments):
+    return SimpleNamespace(times=lambda seconds: [123.0])
+""",
+}
+
+
+def test_another_checkout_runs_its_own_code_for_the_rows_that_it_has(pytestconfig, tmp_path):
+    own = pytestconfig.rootpath / "tests" / "benchmarks"
+    copied = {f"benchmarks/{name}": (own / name).read_text() for name in ("process.py", "blas.py")}
+    (tmp_path / "tests" / "benchmarks").mkdir(parents=True)
+    for name, text in (OTHER_CHECKOUT | copied).items():
+        (tmp_path / "tests" / name).write_text(text)
+    with closing(Checkout(tmp_path)) as checkout:
+        broken, new, shared = (
+            runner.run(doubling(name=name), rounds=1, checkout=checkout)
+            for name in ("broken", "new", "doubling")
+        )
+    assert shared.baseline.seconds == 123
+    assert (new.failure, new.baseline, broken.failure, broken.baseline) == (None,) * 4
+    assert "ZeroDivisionError" in broken.absent["baseline"]
+    assert not list(tmp_path.rglob("*.pyc"))
+
+
+@pytest.mark.parametrize(
+    ("turns", "regressed"), [([1.2, 1.3, 1.4], True), ([1.0, 1.3, 1.4], False), ([1.06] * 3, False)]
+)
+def test_slower_beyond_noise_means_clearly_and_in_every_turn(turns, regressed):
+    row = Row(Figures(turns[1], 0, turns=turns), baseline=Figures(1, 0, turns=[0.95, 1, 1.05]))
+    assert row.regressed() is regressed
 
 
 def test_a_result_that_is_wrong_only_at_ten_times_the_size_fails():
@@ -98,12 +207,12 @@ def test_peers_may_be_inexact_missing_or_broken_and_are_cleaned_up(tmp_path):
     assert (tmp_path / "cleaned").exists()
 
 
-def test_a_pattern_replaces_only_its_rows_and_no_gpu_gives_no_figure(bench, tmp_path):
-    workloads = [doubling(name="first"), doubling(name="second"), doubling(name="card", on="gpu")]
+def test_a_pattern_replaces_only_its_rows(bench, tmp_path):
+    workloads = [doubling(name="first"), doubling(name="second")]
     saved = tmp_path / "results.json"
     old = Row(ours=Figures(123.0, 0.0))
     Results(rows={"first": old, "second": old}).save(saved)
-    assert bench(workloads, "-k", "second|card", "--write-docs") == 0
+    assert bench(workloads, "-k", "second", "--write-docs") == 0
     rows = json.loads(saved.read_text())["rows"]
     assert {name: row["ours"]["seconds"] == 123 for name, row in rows.items()} == {
         "first": True,
@@ -111,26 +220,27 @@ def test_a_pattern_replaces_only_its_rows_and_no_gpu_gives_no_figure(bench, tmp_
     }
     text = (tmp_path / "docs" / "performance.md").read_text(encoding="utf-8")
     assert "| first | 123 s |" in text
-    assert "no GPU figure" in text
-    assert "card" not in text
 
 
 def test_the_page_keeps_lost_rows_and_judges_remote_calls(monkeypatch, tmp_path):
     monkeypatch.setattr(chart, "draw", lambda *arguments: None)
     peers = {"Slow": Figures(0.5, 0.0), "Fast": Figures(0.01, 2e-3)}
     rows = {
-        "won": Row(Figures(0.002, 1e-7), peers, remote=Figures(0.003, 0.0)),
-        "lost": Row(Figures(0.02, 1e-7), peers, remote=Figures(0.05, 0.0)),
+        "won": Row(
+            Figures(0.002, 1e-7), peers, remote=Figures(0.003, 0), stored=Figures(0.0025, 0)
+        ),
+        "lost": Row(Figures(0.02, 1e-7), peers, remote=Figures(0.05, 0), stored=Figures(0.04, 0)),
     }
-    workloads = [doubling(name=name, target=2) for name in rows]
-    page.write(workloads, Results({"cpu": dataclasses.asdict(RATES)}, rows), tmp_path)
+    workloads = [doubling(name=name, target=2, handicap=f"Why it {name}.") for name in rows]
+    page.write(workloads, Results(dataclasses.asdict(RATES), rows), tmp_path)
     text = (tmp_path / "performance.md").read_text(encoding="utf-8")
-    assert "faster than every peer in 1 of 2 rows, and meets 1 of 2 targets" in text
+    assert "faster than every peer in 1 of 2 rows, and meets 2 of 4 targets" in text
     assert "| won | 2 ms | Fast 10 ms | 5.00× | 2×, met | 1e-7 | 2e-3 | Slow 500 ms (0) |" in text
     assert "| lost | 20 ms | Fast 10 ms | 0.50× | 2×, **missed** |" in text
-    assert "| --- |\n| lost | 0.50× | 2×, **missed** |\n\n" in text
-    assert "| won | 2 ms | 3 ms | the work | Fast 10 ms | 3.33× | yes |" in text
-    assert "| lost | 20 ms | 50 ms | the wire | Fast 10 ms | 0.20× | no |" in text
+    assert "| --- |\n| lost | 0.50× | 2×, **missed** | 1 |\n\n1. Why it lost.\n\n" in text
+    assert "Why it won" not in text
+    assert "| won | Fast 10 ms | 2 ms | 3 ms | yes, 3.33× | 2.5 ms | yes, 4.00× | 0.80, met" in text
+    assert "| 20 ms | 50 ms | no, 0.20× | 40 ms | no, 0.25× | 0.50, **missed** |" in text
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -60,11 +60,23 @@ def normwise(got, expected):
     return absolute(got, expected) / np.max(np.abs(expected))
 
 
+class Timed(NamedTuple):
+    """What a peer's set-up gives. It may also give the call alone, or a plain tuple."""
+
+    # The call to time. Where a library has several ways to do the job, a mapping from their names
+    # to their calls: each is tried, and the fastest runs the race.
+    call: Callable[[], Any] | Mapping[str, Callable[[], Any]]
+    # Untimed work that makes the result look like ours.
+    convert: Callable[[Any], Any] = lambda result: result
+    # Shown beside its time.
+    note: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     """One row. ``d`` is what ``data`` gave, with its keys as attributes."""
 
-    # Unique among the CPU rows, and among the GPU rows.
+    # Unique. `--against` pairs rows by it.
     name: str
     # The heading of the row's table.
     section: str
@@ -75,17 +87,17 @@ class Workload:
     ours: Callable[[Any, Data], Any]
     # "process": the Numba back end with no transport.
     # "server": ``ops`` is the client of a real `tensorwire.local` server.
-    # "gpu": the CUDA back end, with ``d``'s arrays already on the device and results left there.
-    on: Literal["process", "server", "gpu"] = "process"
+    on: Literal["process", "server"] = "process"
     # Keys of ``data`` to store first. Through a server, ``ours`` then finds their names in ``d``.
     stored: tuple[str, ...] = ()
     # Any other untimed set-up, ``prepare(ops, d)``. It may add attributes to ``d``, and may
     # yield once to clean up afterwards.
     prepare: Callable[[Any, Data], Any] = lambda ops, d: None
+    # Runs untimed before each of our calls.
+    before: Callable[[Any, Data], Any] = lambda ops, d: None
 
-    # By library name. ``peer(d)`` imports, sets up, and returns the call to time. A peer that has
-    # to clean up yields the call instead. Where its result needs untimed work to look like ours,
-    # it gives the pair ``(call, convert)``.
+    # By library name. ``peer(d)`` imports, sets up, and returns a `Timed`. A peer that has to
+    # clean up yields it instead.
     peers: Mapping[str, Callable[[Data], Any]] = field(default_factory=dict)
     # How many times as fast as the fastest peer, or as the one named ``against``, we mean to be.
     target: float | None = None
@@ -93,13 +105,15 @@ class Workload:
     # Targets of other kinds: at most so many seconds, and at least this share of the floor.
     target_seconds: float | None = None
     target_share: float | None = None
+    # What works against us in this row on any machine. The page gives it if the row falls short.
+    handicap: str = ""
 
     # Float64 or exact values for a sample of the result: an array, or a tuple of arrays.
     reference: Callable[[Data], Any]
     # ``sample(result, d)`` picks the same entries from anyone's result. By then every tensor is a
     # NumPy array, and a peer's tuple is a plain one, so index it by position.
     sample: Callable[[Any, Data], Any] = lambda result, d: result
-    # Applied to each array, in float64. If ours is off by more than ``tolerance`` the run fails.
+    # Applied to each array, in float64. If ours is off by more than ``tolerance`` the row fails.
     error: Callable[[np.ndarray, np.ndarray], float] = relative
     tolerance: float
 
@@ -108,7 +122,8 @@ class Workload:
     writes: int = 0
     flops: int = 0
 
-    # Also time ``ours`` through a real server, to show what the wire adds.
+    # Also time ``ours`` through a real server, in two ways: with tensors sent and returned, and as
+    # a pipeline whose inputs and results are all stored.
     remote: bool = False
     # Also time ``ours`` on ``data(10)``.
     grows: bool = False
@@ -119,22 +134,14 @@ class Workload:
         if self.against is not None and self.against not in self.peers:
             raise ValueError(f"{self.name}: against={self.against!r} is not one of the peers")
 
-    @property
-    def device(self):
-        return "gpu" if self.on == "gpu" else "cpu"
-
-    @property
-    def key(self):
-        return f"GPU: {self.name}" if self.on == "gpu" else self.name
-
 
 def discover():
-    """Every workload by its key, with the name of the module that declares it."""
+    """Every workload by its name, with the name of the module that declares it."""
     package = importlib.import_module("tests.benchmarks.workloads")
     found = {}
     for module in pkgutil.iter_modules(package.__path__):
         for workload in importlib.import_module(f"{package.__name__}.{module.name}").WORKLOADS:
-            if workload.key in found:
-                raise ValueError(f"two workloads are named {workload.key!r}")
-            found[workload.key] = module.name, workload
+            if workload.name in found:
+                raise ValueError(f"two workloads are named {workload.name!r}")
+            found[workload.name] = module.name, workload
     return found

@@ -21,7 +21,6 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
     ("command", "printed"),
     [
         ("pytest -m gpu tests/ops tests/backends/cuda --collect-only -q", "[gpu"),
-        ("tests.benchmarks -k ^GPU --list", "GPU: knn"),
     ],
 )
 def test_the_documented_commands_find_their_work(pytestconfig, command, printed):

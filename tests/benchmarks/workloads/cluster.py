@@ -5,9 +5,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.benchmarks import neighbors
 from tests.benchmarks.data import gaussian
 from tests.benchmarks.workload import Workload
-from tests.benchmarks.workloads.search import CHECKED, FEATURES, ROWS, K, exact_distances
+from tests.benchmarks.workloads.search import FEATURES, ROWS, K
 
 
 @contextmanager
@@ -41,9 +42,7 @@ def workload(name, workers, queries, rows, **details):
         },
         prepare=prepare,
         ours=lambda ops, d: d.search(),
-        reference=lambda d: ([row[:K] for row in exact_distances(d, "euclidean")],),
-        sample=lambda result, d: result[0][:CHECKED],
-        tolerance=1e-5,
+        **neighbors.check("euclidean", k=K),
         **details,
     )
 

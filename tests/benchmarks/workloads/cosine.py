@@ -1,5 +1,7 @@
 """`cos_sim` and its gradient."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from tests.benchmarks.data import gaussian
@@ -26,58 +28,67 @@ def exact(d):
     return cosine[:, 0], d.grad[SAMPLE, None] * (y / y_norm - cosine * x / x_norm) / x_norm
 
 
-def torch_forward(d, on):
+def torch_forward(d):
     import torch
 
-    x, y = torch_tensors(d, "x y", on)
+    x, y = torch_tensors(d, "x y")
     return lambda: torch.cosine_similarity(x, y)
 
 
-def torch_gradient(d, on):
+def torch_gradient(d):
     import torch
 
-    return torch_backward(torch.cosine_similarity, d, on)
+    return torch_backward(torch.cosine_similarity, d)
 
 
 def simsimd_cosine(d):
     import simsimd
 
-    def call():
-        if len(d.y) == 1:
-            return simsimd.cdist(d.x, d.y, "cosine", threads=THREADS)
-        return simsimd.cosine(d.x, d.y)
+    pool, out = ThreadPoolExecutor(THREADS), np.empty(len(d.x))
+    ends = np.linspace(0, len(out), THREADS + 1).astype(int)
+    shared = len(d.y) == 1
 
-    return call, lambda distances: (1 - np.asarray(distances).ravel(),)
+    def part(rows):
+        simsimd.cosine(d.x[rows], d.y if shared else d.y[rows], out=out[rows])
+
+    def split():
+        """`cosine` has one thread, but releases the GIL."""
+        list(pool.map(part, map(slice, ends, ends[1:])))
+        return out
+
+    forms = {"a part to each thread": split}
+    if shared:
+        forms["its own threads"] = lambda: simsimd.cdist(d.x, d.y, "cosine", threads=THREADS)
+    return forms, lambda distances: (1 - np.asarray(distances).ravel(),)
 
 
-def forward(label, rows, width, *, shared=False, on="process", target=1, **options):
-    peers = {"PyTorch": lambda d: (torch_forward(d, on), lambda similarity: (similarity,))}
+def forward(label, rows, width, *, shared=False, target=1, **options):
+    peers = {"PyTorch": lambda d: (torch_forward(d), lambda similarity: (similarity,))}
     return Workload(
         name=f"cos_sim, {label}",
         section=SECTION,
-        on=on,
         data=pairs(rows, width, shared),
         ours=lambda ops, d: ops.cos_sim(d.x, d.y),
-        peers=peers if on == "gpu" else peers | {"SimSIMD": simsimd_cosine},
+        peers=peers | {"SimSIMD": simsimd_cosine},
         target=target,
         reference=lambda d: exact(d)[0],
         sample=lambda result, d: result[0][SAMPLE],
         error=absolute,
         tolerance=1e-6,
+        handicap="`cos_sim` sums in float64, and also returns the norms.",
         reads=4 * rows * width * (2 - shared),
         writes=4 * rows * (3 - shared),
         **options,
     )
 
 
-def backward(label, rows, width, *, shared=False, on="process", **options):
+def backward(label, rows, width, *, shared=False, **options):
     return Workload(
         name=f"cos_sim_grad, {label}",
         section=SECTION,
-        on=on,
         data=pairs(rows, width, shared),
         ours=lambda ops, d: ops.cos_sim_grad(d.x, d.y, d.grad),
-        peers={"PyTorch": lambda d: torch_gradient(d, on)},
+        peers={"PyTorch": torch_gradient},
         target=1,
         reference=lambda d: exact(d)[1],
         sample=lambda result, d: result[0][SAMPLE],
@@ -89,15 +100,10 @@ def backward(label, rows, width, *, shared=False, on="process", **options):
     )
 
 
-ON_GPU = {"on": "gpu", "target_share": 0.8}
-
 WORKLOADS = [
     forward("100k × 384", 100_000, 384, target=1.3, remote=True, grows=True, chart=True),
     forward("100k × 384, shared y", 100_000, 384, shared=True),
     forward("4M × 3", 4_000_000, 3),
     backward("100k × 384", 100_000, 384),
     backward("100k × 384, shared y", 100_000, 384, shared=True),
-    forward("1M × 384", 1_000_000, 384, **ON_GPU),
-    backward("1M × 384", 1_000_000, 384, **ON_GPU),
-    backward("1M × 384, shared y", 1_000_000, 384, shared=True, **ON_GPU),
 ]

@@ -5,12 +5,18 @@ import math
 import numpy as np
 
 from tests.benchmarks.data import gaussian, shifted
+from tests.benchmarks.tensors import torch_backward, torch_tensors
 from tests.benchmarks.workload import Workload, normwise, relative
 from tests.ops.distance import reference
 
 # The rows of the first matrix that are checked.
 CHECKED = 4
 SCIPY_NAMES = {0: "hamming", 1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
+DIFFERENCES = (
+    "Our Euclidean distances take a subtraction and a multiply-add for each coordinate. The peers "
+    "take one matrix product, which is wrong far from the origin, and FAISS's time leaves out the "
+    "roots."
+)
 
 
 def label(op, p, shape):
@@ -33,38 +39,19 @@ def first(array):
     return array[(0,) * (array.ndim - 2)]
 
 
-def tensors(d, device, *names):
-    import torch
-
-    return (torch.from_numpy(getattr(d, name)).to(device) for name in names)
-
-
-def in_torch(x, y, p, **mode):
+def in_torch(x, y, p):
     import torch
 
     if p == "cosine":
         x, y = (torch.nn.functional.normalize(rows, dim=-1) for rows in (x, y))
-        return 1 - x @ y.mT
-    return torch.cdist(x, y, p, **mode)
+        return torch.addmm(x.new_ones(()), x, y.T, alpha=-1)
+    return torch.cdist(x, y, p)
 
 
-def torch_cdist(p, device="cpu", **mode):
+def torch_cdist(p):
     def peer(d):
-        x, y = tensors(d, device, "x", "y")
-        return lambda: in_torch(x, y, p, **mode)
-
-    return peer
-
-
-def torch_backward(p, device="cpu"):
-    """The backward pass alone. It is given the distances, which ours has to compute again."""
-
-    def peer(d):
-        import torch
-
-        x, y, grad = tensors(d, device, "x", "y", "grad")
-        result = in_torch(x.requires_grad_(), y.requires_grad_(), p)
-        return lambda: torch.autograd.grad(result, (x, y), grad, retain_graph=True)
+        x, y = torch_tensors(d, "x y")
+        return lambda: in_torch(x, y, p)
 
     return peer
 
@@ -94,7 +81,7 @@ def faiss_cdist(p):
     return peer
 
 
-def cpu_peers(p, shape):
+def peers_for(p, shape):
     peers = {"PyTorch": torch_cdist(p)}
     if len(shape) == 3 and math.prod(shape) < 2**30:  # Past that, SciPy takes too long to time.
         peers["SciPy"] = scipy_cdist(p)
@@ -107,7 +94,8 @@ def cdist_row(p, shape, target=None, *, draw=gaussian, **fields):
     *batch, rows, columns, features = shape
     defaults = {
         "name": label("cdist", p, shape) + ("" if draw is gaussian else f", {draw.__name__}"),
-        "peers": cpu_peers(p, shape),
+        "peers": peers_for(p, shape),
+        "handicap": DIFFERENCES if p == 2 else "",
     }
     return Workload(
         section="Distances",
@@ -125,7 +113,7 @@ def cdist_row(p, shape, target=None, *, draw=gaussian, **fields):
     )
 
 
-def grad_row(p, shape, target=None, *, on="process", **fields):
+def grad_row(p, shape, target=None, **fields):
     def data(scale):
         *batch, rows, columns, _ = shape
         return {**operands(shape, scale), "grad": gaussian(*batch, rows * scale, columns, seed=2)}
@@ -140,8 +128,8 @@ def grad_row(p, shape, target=None, *, on="process", **fields):
         section="Distances",
         data=data,
         ours=lambda ops, d: ops.cdist_grad(d.x, d.y, d.grad, **options(p)),
-        on=on,
-        peers={"PyTorch": torch_backward(p, "cuda" if on == "gpu" else "cpu")},
+        peers={"PyTorch": lambda d: torch_backward(lambda x, y: in_torch(x, y, p), d)},
+        handicap="PyTorch's backward pass is given the distances. Ours computes them again.",
         target=target,
         reference=exact,
         sample=lambda result, d: (first(result[0])[:CHECKED], first(result[1])[:CHECKED]),
@@ -153,18 +141,10 @@ def grad_row(p, shape, target=None, *, on="process", **fields):
     )
 
 
-def gpu_row(p, target, suffix="", **mode):
-    shape = (8192, 8192, 128)
-    peers = {"PyTorch": torch_cdist(p, "cuda", **mode)}
-    return cdist_row(
-        p, shape, target, on="gpu", peers=peers, name=label("cdist", p, shape) + suffix
-    )
-
-
 USUAL, SMALL, BATCHES = (2048, 2048, 128), (512, 512, 128), (20_000, 8, 8, 16)
 
 WORKLOADS = [
-    cdist_row(2, USUAL, 0.9, remote=True, grows=True, chart=True),
+    cdist_row(2, USUAL, 1, remote=True, grows=True, chart=True),
     cdist_row(2, USUAL, draw=shifted),
     cdist_row(2, (4096, 4096, 3), 3),
     cdist_row(1, USUAL, 2, remote=True, chart=True),
@@ -172,7 +152,7 @@ WORKLOADS = [
     cdist_row(0, USUAL, 10),
     cdist_row(3, SMALL, 20),
     cdist_row(1.7, SMALL, 3, remote=True),
-    cdist_row("cosine", USUAL),
+    cdist_row("cosine", USUAL, 1),
     cdist_row(1, (1001, 997, 37)),
     cdist_row(2, (512, 512, 4096)),
     cdist_row(2, (1, 50_000, 384)),
@@ -182,8 +162,4 @@ WORKLOADS = [
     grad_row(1.7, SMALL),
     grad_row("cosine", USUAL),
     grad_row(2, BATCHES),
-    *(gpu_row(p, 10) for p in (0, 1, 1.7, 3, math.inf)),
-    gpu_row(2, 0.8),
-    gpu_row(2, 10, ", against the exact form", compute_mode="donot_use_mm_for_euclid_dist"),
-    *(grad_row(p, USUAL, on="gpu") for p in (1, 2)),
 ]

@@ -17,7 +17,7 @@ def some(vectors):
     return np.moveaxis(vectors, vectors.shape.index(3), -1)[::997].astype(float)
 
 
-def row(label, shape, *, gradient=False, on="process", target=1, **options):
+def row(label, shape, *, gradient=False, target=1, **options):
     axis, nbytes = shape.index(3), 4 * math.prod(shape)
     names = ["x", "y", "grad"][: 2 + gradient]
 
@@ -30,8 +30,8 @@ def row(label, shape, *, gradient=False, on="process", target=1, **options):
 
         cross = functools.partial(torch.linalg.cross, dim=axis)
         if gradient:
-            return torch_backward(cross, d, on)
-        return functools.partial(cross, *torch_tensors(d, "x y", on))
+            return torch_backward(cross, d)
+        return functools.partial(cross, *torch_tensors(d, "x y"))
 
     def reference(d):
         if gradient:
@@ -39,12 +39,11 @@ def row(label, shape, *, gradient=False, on="process", target=1, **options):
         return np.cross(some(d.x), some(d.y))
 
     peers = {"PyTorch": pytorch}
-    if on != "gpu" and not gradient:
+    if not gradient:
         peers["NumPy"] = lambda d: lambda: np.cross(d.x, d.y, axis=axis)
     return Workload(
         name=f"{'cross_grad' if gradient else 'cross'}, {label}",
         section=SECTION,
-        on=on,
         data=data,
         ours=lambda ops, d: ops.cross_grad(d.x, d.y, d.grad) if gradient else ops.cross(d.x, d.y),
         peers=peers,
@@ -63,6 +62,4 @@ WORKLOADS = [
     row("4M × 3", (4_000_000, 3), target=3, remote=True, grows=True, chart=True),
     row("3 × 4M", (3, 4_000_000)),
     row("4M × 3", (4_000_000, 3), gradient=True),
-    row("64M × 3", (64_000_000, 3), on="gpu", target_share=0.8),
-    row("64M × 3", (64_000_000, 3), gradient=True, on="gpu", target_share=0.8),
 ]

@@ -16,8 +16,6 @@ SAMPLES, FEATURES, CLASSES, K = 8192, 128, 100_000, 10
 WIDTH = (CLASSES - 1).bit_length()
 STEPS = SAMPLES * WIDTH
 SIZE = "8192 × 128, 100k classes"
-# Enough samples to fill a GPU.
-GPU_SCALE = 16
 # The columns of a matrix result that are checked.
 COLUMNS = 4
 
@@ -132,12 +130,11 @@ class InNumpy:
 
 
 class InTorch(InNumpy):
-    def __init__(self, d, device):
+    def __init__(self, d):
         import torch
 
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in vars(d).items()}
+        tensors = {name: torch.from_numpy(array) for name, array in vars(d).items()}
         super().__init__(Data(**tensors), torch)
-        self.shifts = self.shifts.to(device)
 
     def scatter(self, out, nodes, values):
         return out.index_add_(0, nodes.ravel().clamp(min=0), values.reshape(-1, *out.shape[1:]))
@@ -152,8 +149,8 @@ class InTorch(InNumpy):
 
     def topk(self):
         log_sigmoid = self.xp.nn.functional.logsigmoid
-        # A block's scores stay in the CPU's cache, or in a GPU's memory.
-        blocks = self.d.x.split(1024 if self.d.x.is_cuda else 32)
+        # A block's scores stay in the CPU's cache.
+        blocks = self.d.x.split(32)
         found = [self.class_scores(x, log_sigmoid).topk(K) for x in blocks]
         return tuple(self.xp.cat(parts) for parts in zip(*found, strict=True))
 
@@ -194,9 +191,8 @@ def exact(method, d):
     return narrow(getattr(InNumpy(Data(**wide)), method)())
 
 
-def row(name, method, ours, *, numpy=False, on="process", **fields):
-    device = "cuda" if on == "gpu" else "cpu"
-    peers = {"PyTorch": lambda d: getattr(InTorch(d, device), method), **fields.pop("peers", {})}
+def row(name, method, ours, *, numpy=False, **fields):
+    peers = {"PyTorch": lambda d: getattr(InTorch(d), method), **fields.pop("peers", {})}
     if numpy:
         peers["NumPy"] = lambda d: getattr(InNumpy(d), method)
     defaults = {"data": data, "target": 1, "sample": narrow, "error": normwise, "tolerance": 1e-5}
@@ -204,7 +200,6 @@ def row(name, method, ours, *, numpy=False, on="process", **fields):
         name=name,
         section="Hierarchical sigmoid",
         ours=ours,
-        on=on,
         peers=peers,
         reference=functools.partial(exact, method),
         **defaults | fields,
@@ -216,12 +211,11 @@ def loss_grad(ops, d):
     return result.loss, result.dx, result.dweight, result.dbias
 
 
-def topk_row(samples, logit_spread, on="process"):
+def topk_row(samples, logit_spread):
     return row(
         f"hsigmoid_topk, {samples} × 128, 100k classes, k = {K}, logits of spread {logit_spread}",
         "topk",
         lambda ops, d: ops.hsigmoid_topk(d.x, CLASSES, d.weight, d.bias, K),
-        on=on,
         data=functools.partial(data, samples=samples, logit_spread=logit_spread),
         sample=lambda result, d: (result[0][:8], result[1][:8]),
         # So small a share of the labels' range that one wrong label fails.
@@ -291,16 +285,4 @@ WORKLOADS = [
         "mul_grad_weight", "weight", "x", reads=X_BYTES + WEIGHT_BYTES, writes=WEIGHT_BYTES
     ),
     bit_code_row("mul_grad_weight_sparse", "x", reads=X_BYTES, writes=TOUCHED_BYTES, flops=PASS),
-    row(
-        f"hsigmoid loss and gradient, {GPU_SCALE * SAMPLES} × 128, 100k classes",
-        "loss_grad",
-        loss_grad,
-        on="gpu",
-        data=functools.partial(data, samples=GPU_SCALE * SAMPLES),
-        target=3,
-        reads=GPU_SCALE * X_BYTES + WEIGHT_BYTES,
-        writes=GPU_SCALE * X_BYTES + WEIGHT_BYTES,
-        flops=3 * GPU_SCALE * PASS,
-    ),
-    topk_row(4096, 1, on="gpu"),
 ]

@@ -13,9 +13,9 @@ from tests.ops.quantization import reference as quantiser
 SAMPLE = slice(None, None, 97)
 
 
-def transpose(label, shape, axes, *, on="process", target=1, **options):
+def transpose(label, shape, axes, *, target=1, **options):
     def pytorch(d):
-        (x,) = torch_tensors(d, "x", on)
+        (x,) = torch_tensors(d, "x")
         return lambda: x.permute(axes).contiguous()
 
     def numpy(d):
@@ -24,10 +24,9 @@ def transpose(label, shape, axes, *, on="process", target=1, **options):
     return Workload(
         name=f"transpose, {label}",
         section="Memory-bound ops",
-        on=on,
         data=lambda scale: {"x": gaussian(shape[0] * scale, *shape[1:])},
         ours=lambda ops, d: ops.transpose(d.x, axes=axes),
-        peers={"PyTorch": pytorch} | ({} if on == "gpu" else {"NumPy": numpy}),
+        peers={"PyTorch": pytorch, "NumPy": numpy},
         target=target,
         reference=lambda d: d.x.transpose(axes)[SAMPLE],
         sample=lambda result, d: result[SAMPLE],
@@ -56,19 +55,18 @@ def product(name, x_shape, y_shape, **fields):
     )
 
 
-def matmul(label, x_shape, y_shape, on="process", **options):
+def matmul(label, x_shape, y_shape, **options):
     def pytorch(d):
-        x, y = torch_tensors(d, "x y", on)
+        x, y = torch_tensors(d, "x y")
         return lambda: x @ y
 
     return product(
         f"matmul, {label}",
         x_shape,
         y_shape,
-        on=on,
         ours=lambda ops, d: ops.matmul(d.x, d.y),
-        peers={"PyTorch": pytorch}
-        | ({} if on == "gpu" else {"NumPy": lambda d: lambda: d.x @ d.y}),
+        peers={"PyTorch": pytorch, "NumPy": lambda d: lambda: d.x @ d.y},
+        handicap="A large `matmul` calls the same BLAS as NumPy, so it can only be level.",
         reference=lambda d: d.x[SAMPLE].astype(float) @ (d.y[SAMPLE] if d.y.ndim > 2 else d.y),
         tolerance=1e-5,
         flops=2 * math.prod(x_shape) * y_shape[-1],
@@ -99,7 +97,7 @@ def quantized(codes, side):
             left, right = ((a * (top / m)).round_().to(getattr(torch, wide)) for a, m in pair)
             return (left @ right).mul_((x_max / top) * (y_max / top)).float()
 
-        x, y = torch_tensors(d, "x y", "process")
+        x, y = torch_tensors(d, "x y")
         return call
 
     def pytorch_integers(d):
@@ -111,7 +109,7 @@ def quantized(codes, side):
             left, right = ((a * (top / m)).round_().to(torch.int8) for a, m in pair)
             return torch._int_mm(left, right) * ((x_max / top) * (y_max / top))
 
-        x, y = torch_tensors(d, "x y", "process")
+        x, y = torch_tensors(d, "x y")
         return call
 
     def reference(d):
@@ -143,7 +141,7 @@ def layer(side, transposed, rows=1):
         return {"x": gaussian(rows, side), "weight": weight, "codes": codes, "max_abs": max_abs}
 
     def pytorch(d):
-        x, weight = torch_tensors(d, "x weight", "process")
+        x, weight = torch_tensors(d, "x weight")
         return lambda: x @ (weight.T if transposed else weight)
 
     def reference(d):
@@ -181,6 +179,4 @@ WORKLOADS = [
     quantized("int16", 1024),
     layer(8192, transposed=False),
     layer(8192, transposed=True),
-    transpose("16384²", (16_384, 16_384), (1, 0), on="gpu", target_share=0.8),
-    matmul("4096³", (4096, 4096), (4096, 4096), on="gpu"),
 ]

@@ -31,20 +31,17 @@ def torch_quantize(x, over):
     return ((x * (float(TOP) / torch_max_abs(x, over))).round_().short(),)
 
 
-def peers(numpy_call, torch_call, name, on, *arguments):
+def peers(numpy_call, torch_call, name, *arguments):
     def pytorch(d):
-        (x,) = torch_tensors(d, name, on)
+        (x,) = torch_tensors(d, name)
         return lambda: torch_call(x, *arguments)
 
-    if on == "gpu":
-        return {"PyTorch": pytorch}
     return {"NumPy": lambda d: lambda: numpy_call(getattr(d, name), *arguments), "PyTorch": pytorch}
 
 
-def row(name, on, target=1, **fields):
-    fields |= {"target_share": 0.8} if on == "gpu" else {}
+def row(name, target=1, **fields):
     return Workload(
-        name=name, section=SECTION, on=on, target=target, error=absolute, tolerance=0, **fields
+        name=name, section=SECTION, target=target, error=absolute, tolerance=0, **fields
     )
 
 
@@ -52,20 +49,19 @@ def values(rows):
     return lambda scale: {"x": gaussian(rows * scale, WIDTH)}
 
 
-def max_abs(label, rows, on="process"):
+def max_abs(label, rows):
     return row(
         f"max_abs, {label}",
-        on,
         data=values(rows),
         ours=lambda ops, d: ops.max_abs(d.x),
-        peers=peers(numpy_max_abs, torch_max_abs, "x", on, None),
+        peers=peers(numpy_max_abs, torch_max_abs, "x", None),
         reference=lambda d: np.abs(d.x).max().reshape(1),
         sample=lambda result, d: result.reshape(1),
         reads=4 * rows * WIDTH,
     )
 
 
-def quantize(label, rows, on="process", axis=None, **options):
+def quantize(label, rows, axis=None, **options):
     def codes(d):
         limits = numpy_max_abs(d.x, over).ravel()
         return reference.quantize(
@@ -75,10 +71,9 @@ def quantize(label, rows, on="process", axis=None, **options):
     over = None if axis is None else 1 - axis
     return row(
         f"quantize, {label}",
-        on,
         data=values(rows),
         ours=lambda ops, d: ops.quantize(d.x, channel_axis=axis),
-        peers=peers(numpy_quantize, torch_quantize, "x", on, over),
+        peers=peers(numpy_quantize, torch_quantize, "x", over),
         reference=codes,
         sample=lambda result, d: result[0][SAMPLE],
         reads=2 * 4 * rows * WIDTH,  # Once for max_abs, and once for the codes.
@@ -87,7 +82,7 @@ def quantize(label, rows, on="process", axis=None, **options):
     )
 
 
-def dequantize(label, rows, on="process"):
+def dequantize(label, rows):
     limit = np.array(3, np.float32)
 
     def data(scale):
@@ -96,10 +91,9 @@ def dequantize(label, rows, on="process"):
 
     return row(
         f"dequantize, {label}",
-        on,
         data=data,
         ours=lambda ops, d: ops.dequantize(d.codes, limit),
-        peers=peers(np.multiply, lambda x, step: x * float(step), "codes", on, limit / TOP),
+        peers=peers(np.multiply, lambda x, step: x * float(step), "codes", limit / TOP),
         reference=lambda d: reference.dequantize(d.codes[SAMPLE], limit),
         sample=lambda result, d: result[SAMPLE],
         reads=2 * rows * WIDTH,
@@ -113,7 +107,4 @@ WORKLOADS = [
     quantize("4096², by row", 4096, axis=0),
     quantize("4096², by column", 4096, axis=1),
     dequantize("16M", 4096),
-    max_abs("256M", 65_536, "gpu"),
-    quantize("256M", 65_536, "gpu"),
-    dequantize("256M", 65_536, "gpu"),
 ]

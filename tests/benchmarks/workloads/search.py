@@ -1,116 +1,34 @@
 """Exact search of a stored corpus, through a real client and server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
+from tests.benchmarks import hnsw, neighbors
 from tests.benchmarks.data import clustered, gaussian, sentence_embeddings, shifted
-from tests.benchmarks.workload import THREADS, Workload
+from tests.benchmarks.embeddings import HELD_OUT
+from tests.benchmarks.search_peers import (
+    faiss_within,
+    in_faiss,
+    in_numpy,
+    in_panorama,
+    peer,
+    stacked,
+)
+from tests.benchmarks.workload import Workload
 
 ROWS, FEATURES, K = 200_000, 384, 10
 # By the number of queries, how many times as fast as the fastest peer.
-TARGETS = {1: 1.8, 16: 2.5, 256: 1.1}
+TARGETS = {1: 1.8, 16: 2.5, 256: 1.5}
+SHIFTED_TARGETS = SMALL_CORPUS_TARGETS = {1: 0.9, 16: 1.25, 256: 0.55}
+EMBEDDING_TARGETS = {1: 1.6, 16: 4, 256: 2.2}
 METRICS = {"euclidean": "", "cosine": ", cosine", "neg_dot": ", inner product"}
-# The queries whose answers are checked.
-CHECKED = 2
 CLIENTS, CALLS_EACH = 16, 4
 # About 20 Gaussian rows of 200,000 are this near to a query.
 RADIUS = 24.0
 
-
-def exact_distances(d, metric):
-    """From the checked queries to every row, in float64, in order."""
-
-    def to_rows(query, rows):
-        if metric == "neg_dot":
-            return -rows @ query
-        if metric == "cosine":
-            return 1 - rows @ query / np.linalg.norm(rows, axis=1) / np.linalg.norm(query)
-        return np.linalg.norm(rows - query, 1 if metric == "cityblock" else 2, axis=1)
-
-    blocks = np.split(d.corpus, range(1024, len(d.corpus), 1024))
-    return [
-        np.sort(np.concatenate([to_rows(query, rows.astype(float)) for rows in blocks]))
-        for query in d.queries[:CHECKED].astype(float)
-    ]
-
-
-def from_scores(metric):
-    """Peers rank by a squared distance, or by a similarity with the largest first."""
-    finish = {
-        "euclidean": lambda squares: np.sqrt(np.maximum(squares, 0)),
-        "cosine": lambda cosines: 1 - cosines,
-        "neg_dot": np.negative,
-    }.get(metric, np.asarray)
-    return lambda result: (finish(np.asarray(result[0])), result[1])
-
-
-def unit(rows):
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
-
-
-def in_numpy(d, k, metric):
-    """One matrix product, with the corpus's norms worked out beforehand."""
-    corpus = unit(d.corpus) if metric == "cosine" else d.corpus
-    half_squares = np.einsum("ij,ij->i", corpus, corpus) / 2
-
-    def search(queries):
-        scores = -(unit(queries) if metric == "cosine" else queries) @ corpus.T
-        if metric == "euclidean":
-            scores += half_squares
-        indices = np.argpartition(scores, k - 1)[:, :k]
-        indices = np.take_along_axis(indices, np.take_along_axis(scores, indices, 1).argsort(), 1)
-        best = np.take_along_axis(scores, indices, 1)
-        if metric == "euclidean":
-            return 2 * best + np.square(queries).sum(1, keepdims=True), indices
-        return -best, indices
-
-    return search
-
-
-def flat_index(d, metric):
-    import faiss
-
-    faiss.omp_set_num_threads(THREADS)
-    kinds = {"euclidean": faiss.METRIC_L2, "cityblock": faiss.METRIC_L1}
-    index = faiss.IndexFlat(d.corpus.shape[1], kinds.get(metric, faiss.METRIC_INNER_PRODUCT))
-    index.add(unit(d.corpus) if metric == "cosine" else d.corpus)
-    return index
-
-
-def in_faiss(d, k, metric):
-    index = flat_index(d, metric)
-    return lambda queries: index.search(unit(queries) if metric == "cosine" else queries, k)
-
-
-def in_torch(d, k, metric):
-    """On the GPU, in blocks of queries whose scores take a few gigabytes."""
-    import torch
-
-    corpus, queries = (torch.from_numpy(rows).cuda() for rows in (d.corpus, d.queries))
-    squares = corpus.square().sum(1)
-
-    def block(rows):
-        scores, indices = torch.addmm(squares, rows, corpus.T, alpha=-2).topk(k, largest=False)
-        return scores + rows.square().sum(1, keepdim=True), indices
-
-    return lambda _: tuple(map(torch.cat, zip(*map(block, queries.split(1024)), strict=True)))
-
-
-def peer(library, k, metric, one_at_a_time=False):
-    def set_up(d):
-        search = library(d, k, metric)
-
-        def singly():
-            return stacked(search(query[None]) for query in d.queries)
-
-        return singly if one_at_a_time else lambda: search(d.queries), from_scores(metric)
-
-    return set_up
-
-
-def stacked(answers):
-    return tuple(map(np.vstack, zip(*answers, strict=True)))
+A_CALL = "A search pays for a call to the server, and the peers do not."
 
 
 def made(make, count, rows=ROWS, features=FEATURES):
@@ -120,82 +38,131 @@ def made(make, count, rows=ROWS, features=FEATURES):
     }
 
 
-def held_out(count, size):
-    def data(scale):
-        rows = sentence_embeddings()[:size]
-        return {"corpus": rows[max(TARGETS) :], "queries": rows[:count]}
-
-    return data
-
-
 def queries(count):
     return f"{count:,} {'query' if count == 1 else 'queries'}"
+
+
+def flat_peers(count, rows, k, metric, batch=None):
+    libraries = {"FAISS": in_faiss}
+    if metric in METRICS and count * rows <= 16 * ROWS:  # Past that, FAISS is the faster by far.
+        libraries["NumPy"] = in_numpy
+    return {name: peer(library, k, metric, batch) for name, library in libraries.items()}
 
 
 def knn(
     count, note="", *, make=gaussian, rows=ROWS, features=FEATURES, k=K, metric="euclidean", **more
 ):
-    libraries = {"FAISS": in_faiss}
-    if metric in METRICS and count * rows <= 16 * ROWS:  # Past that, FAISS is the faster by far.
-        libraries["NumPy"] = in_numpy
+    label = (METRICS | {"cityblock": ", p = 1", "chebyshev": ", p = infinity"})[metric]
     fields = {
-        "name": f"knn, {queries(count)}{METRICS.get(metric, ', p = 1')}{note}",
+        "name": f"knn, {queries(count)}{label}{note}",
         "section": "Search",
         "on": "server",
         "stored": ("corpus",),
         "data": made(make, count, rows, features),
         "ours": lambda ops, d: ops.knn(d.queries, d.corpus, k, metric=metric),
-        "peers": {name: peer(library, k, metric) for name, library in libraries.items()},
-        "reference": lambda d: np.array([found[:k] for found in exact_distances(d, metric)]),
-        "sample": lambda result, d: result[0][:CHECKED],
-        "tolerance": 1e-6,
+        "peers": flat_peers(count, rows, k, metric),
+        "handicap": A_CALL,
         "reads": 4 * rows * features,
         "flops": 2 * count * rows * features,
+        **neighbors.check(metric, k=k),
     }
     return Workload(**fields | more)
 
 
-def start_clients(ops, d):
-    d.clients = ThreadPoolExecutor(CLIENTS)
+def many_clients():
+    def start(ops, d):
+        d.clients = ThreadPoolExecutor(CLIENTS)
 
+    def concurrently(ops, d):
+        return stacked(d.clients.map(lambda query: ops.knn(query, d.corpus, K), d.queries))
 
-def concurrently(ops, d):
-    return stacked(d.clients.map(lambda query: ops.knn(query, d.corpus, K), d.queries))
-
-
-def faiss_within(d):
-    index = flat_index(d, "euclidean")
-
-    def convert(result):
-        offsets, squares, indices = result
-        lists = np.split(np.sqrt(squares), offsets[1:-1].astype(int))
-        return np.concatenate([np.sort(found) for found in lists]), indices, offsets
-
-    return lambda: index.range_search(d.queries, RADIUS**2), convert
+    peers = flat_peers(CLIENTS, ROWS, K, "euclidean", batch=CLIENTS)
+    return knn(
+        CLIENTS * CALLS_EACH,
+        name=f"knn, {CLIENTS} clients with single queries, 200k × 384",
+        prepare=start,
+        ours=concurrently,
+        peers={f"{name} in batches of {CLIENTS}": set_up for name, set_up in peers.items()},
+        handicap="The peers get full batches. We gather ours from separate calls, as they arrive.",
+        target=4,
+        chart=True,
+    )
 
 
 def radius_search(count):
-    def reference(d):
-        return np.concatenate([found[found <= RADIUS] for found in exact_distances(d, "euclidean")])
-
     return knn(
         count,
         name=f"radius_search, {queries(count)}, 200k × 384",
         ours=lambda ops, d: ops.radius_search(d.queries, d.corpus, RADIUS),
-        peers={"FAISS": faiss_within},
-        reference=reference,
-        sample=lambda result, d: result[0][: int(result[2][CHECKED])],
+        peers={"FAISS": partial(faiss_within, radius=RADIUS)},
         target=1,
+        **neighbors.check("euclidean", radius=RADIUS),
     )
 
 
-def on_gpu(count):
-    peers = {"PyTorch": peer(in_torch, K, "euclidean")}
-    return knn(count, ", 1M × 384", rows=10**6, on="gpu", peers=peers, target=1.5)
+def filtered(count, share):
+    """Our mask is stored, and FAISS's bitmap is ready."""
+
+    def data(scale):
+        mask = np.random.default_rng(2).random(ROWS * scale) < share
+        return made(gaussian, count)(scale) | {"mask": mask}
+
+    return knn(
+        count,
+        f", 200k × 384, {share:.0%} of the rows eligible",
+        data=data,
+        stored=("corpus", "mask"),
+        ours=lambda ops, d: ops.knn(d.queries, d.corpus, K, mask=d.mask),
+        target=1,
+        reads=int(4 * share * ROWS * FEATURES),
+        flops=int(2 * share * count * ROWS * FEATURES),
+    )
+
+
+def first_search():
+    return knn(
+        1,
+        ", 200k × 384, the first after a put",
+        stored=(),
+        before=lambda ops, d: ops.put("corpus", d.corpus),
+        ours=lambda ops, d: ops.knn(d.queries, "corpus", K),
+        handicap="The first search makes the compact copy that the later ones gain by.",
+    )
+
+
+def embeddings(count, size, target, note="", **more):
+    def data(scale):
+        rows = sentence_embeddings()[:size]
+        return {"corpus": rows[HELD_OUT:], "queries": rows[:count]}
+
+    peers = flat_peers(count, size, K, "cosine")
+    peers["FAISS Panorama"] = peer(in_panorama, K, "cosine")
+    fields = {"data": data, "peers": peers, "section": "Search: other data"}
+    note = f", {size // 1000}k sentence embeddings{note}"
+    return knn(count, note, rows=size - HELD_OUT, metric="cosine", target=target, **fields | more)
+
+
+def against_hnsw():
+    def data(scale):
+        rows = sentence_embeddings()
+        hnsw.ensure_built()
+        return {"corpus": rows[HELD_OUT:], "queries": rows[:HELD_OUT]}
+
+    return embeddings(
+        HELD_OUT,
+        100_000,
+        2,
+        ", against an approximate index",
+        data=data,
+        peers={"FAISS HNSW (approximate)": partial(hnsw.peer, k=K)},
+        handicap="HNSW misses some neighbours, and its time leaves out the building of its graph.",
+    )
 
 
 OTHER_DATA = {"section": "Search: other data"}
 OTHER_SHAPES = {"section": "Search: other shapes", "target": 1}
+MANY_QUERIES = OTHER_SHAPES | {"rows": 2000, "features": 32, "target": 1.2}
+TIGHT = "On tight clusters the screens rule out few rows, and the rest are scored in float64."
 
 WORKLOADS = [
     *(
@@ -210,44 +177,35 @@ WORKLOADS = [
         for metric in METRICS
         for count, target in TARGETS.items()
     ),
-    knn(
-        CLIENTS * CALLS_EACH,
-        name=f"knn, {CLIENTS} clients with single queries, 200k × 384",
-        prepare=start_clients,
-        ours=concurrently,
-        peers={
-            name: peer(library, K, "euclidean", one_at_a_time=True)
-            for name, library in {"FAISS": in_faiss, "NumPy": in_numpy}.items()
-        },
-        target=4,
-        chart=True,
-    ),
+    many_clients(),
     radius_search(16),
-    *(knn(n, ", shifted", make=shifted, target=t / 2, **OTHER_DATA) for n, t in TARGETS.items()),
+    *(filtered(count, share) for count in (1, 16) for share in (0.5, 0.01)),
+    first_search(),
+    *(
+        knn(count, ", shifted", make=shifted, target=target, **OTHER_DATA)
+        for count, target in SHIFTED_TARGETS.items()
+    ),
+    *(embeddings(count, 100_000, target) for count, target in EMBEDDING_TARGETS.items()),
+    against_hnsw(),
+    *(embeddings(count, 20_000, target) for count, target in SMALL_CORPUS_TARGETS.items()),
     *(
         knn(
             count,
-            f", {size // 1000}k sentence embeddings",
-            rows=size - max(TARGETS),
-            data=held_out(count, size),
-            metric="cosine",
-            target=target / 2,
+            ", tight clusters",
+            make=clustered,
+            target=0.5,
+            against="FAISS",
+            handicap=TIGHT,
             **OTHER_DATA,
         )
-        for size in (100_000, 20_000)
-        for count, target in TARGETS.items()
-    ),
-    *(
-        knn(count, ", tight clusters", make=clustered, target=0.5, against="FAISS", **OTHER_DATA)
         for count in TARGETS
     ),
     knn(16, ", k = 1", k=1, **OTHER_SHAPES),
     knn(16, ", k = 1,000", k=1000, **OTHER_SHAPES),
     knn(256, ", k = 1,000", k=1000, **OTHER_SHAPES),
-    knn(256, ", 200k × 2", features=2, **OTHER_SHAPES),
+    knn(16, ", 200k × 384", metric="cityblock", **OTHER_SHAPES),
     knn(37, ", 100,003 × 101", rows=100_003, features=101, **OTHER_SHAPES),
     knn(16, ", 20k × 4096", rows=20_000, features=4096, **OTHER_SHAPES),
-    knn(10_000, ", 2,000 × 32", rows=2000, features=32, **OTHER_SHAPES),
-    knn(16, ", 200k × 384", metric="cityblock", **OTHER_SHAPES),
-    *map(on_gpu, (1, 16, 256, 4096)),
+    knn(10_000, ", 2,000 × 32", **MANY_QUERIES),
+    knn(10_000, ", 2,000 × 32, k = 1", k=1, **MANY_QUERIES),
 ]
