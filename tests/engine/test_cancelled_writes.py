@@ -1,13 +1,18 @@
 """A write that is cancelled after its last byte, but before its stream ends, stores nothing."""
 
+import asyncio
 import threading
 import time
+from types import SimpleNamespace
 
+import grpc
 import numpy as np
 import pytest
 
-from tensorwire.v1 import compute_pb2, store_pb2
-from tests.support.service import PATIENCE, operand
+from tensorwire.v1 import compute_pb2, store_pb2, store_pb2_grpc
+from tensorwire.wire.schema import METHODS
+from tensorwire_server.rpc.exchanges import StreamedCall
+from tests.support.service import PATIENCE, operand, plaintext
 
 ROUNDS = 32
 ROW = np.ones((1, 4), np.float32)
@@ -62,3 +67,40 @@ def test_a_write_cancelled_before_its_stream_ends_stores_nothing(server, client,
     ended = start(iter(requests))  # The same messages do write, once their stream ends.
     list(ended) if rpc == "Run" else ended.result()
     assert client.stat("table").version != version
+
+
+def test_a_cancelled_stream_never_counts_as_received():
+    """In a whole server, a write's trip to a thread usually outlasts the news of a cancellation.
+
+    That must not be what saves it, so here nothing follows the receiving.
+    """
+    requests = [store_pb2.PutRequest(header={"name": "table", "tensor": operand(ROW)})]
+    received = []
+
+    async def handle(_, context):
+        call = StreamedCall(METHODS["put"], context, SimpleNamespace(stall_timeout=0))
+        await call.open()
+        await call.receive()
+        received.append(call)
+        return b""
+
+    def call_from(address):
+        with plaintext(address) as channel:
+            put = store_pb2_grpc.StoreServiceStub(channel).Put
+            for round_ in range(4 * ROUNDS):
+                cancel_after_sending(put.future, requests, delay=0.0005 * (round_ % 8))
+            put(iter(requests), PATIENCE)
+
+    async def serve():
+        handlers = {"Put": grpc.stream_unary_rpc_method_handler(handle)}
+        service = grpc.method_handlers_generic_handler("tensorwire.v1.StoreService", handlers)
+        server = grpc.aio.server(handlers=[service])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        try:
+            await asyncio.to_thread(call_from, f"127.0.0.1:{port}")
+        finally:
+            await server.stop(None)
+
+    asyncio.run(serve())
+    assert len(received) == 1
