@@ -19,8 +19,8 @@ WIRE_TYPES = (
     *("float16", "float32", "float64"),
 )
 MAX_RANK = 32
-# On the wire None is "unset", which gives an option its default. These fields have none, or one that
-# a caller who passes None does not mean. A pair names the op, where others allow None.
+# On the wire None is "unset", which gives an option its default. These fields have none, or one
+# that a caller who passes None does not mean. A pair names the op, where others allow None.
 _NEVER_NONE = {
     *("name", "k", "radius", "num_classes", "how"),
     *(("cast", "dtype"), ("take", "axis"), ("topk", "axis")),

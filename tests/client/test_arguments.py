@@ -136,6 +136,7 @@ VALID_CALLS = {op: arguments for op, (arguments, _) in program.ops(4).items()} |
     **dict.fromkeys(["set_rows", "add_to_rows"], ("rows", [0, 1], ROWS)),
     **dict.fromkeys(["get", "stat", "delete"], ("rows",)),
     **dict.fromkeys(["take", "topk"], (ROWS, 1)),
+    "matmul": (ROWS, np.transpose(ROWS)),
     "reduce": (ROWS, "sum"),
     "combine": (ROWS, ROWS, "add"),
     "reshape": (ROWS, -1),
