@@ -31,6 +31,8 @@ def target(workload, row):
         workload.target and f"{workload.target:g}×",
         workload.target_share and f"{workload.target_share:.0%} of floor",
         workload.target_seconds and duration(workload.target_seconds),
+        (slowdown := workload.target_slowdown)
+        and f"{slowdown[0]:g} × alone + {duration(slowdown[1])}",
     ]
     verdict = {True: "met", False: "**missed**", None: "not judged"}[row.met(workload)]
     return f"{' and '.join(filter(None, goals))}, {verdict}" if any(goals) else NONE

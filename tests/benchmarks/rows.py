@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from tests.benchmarks.workload import ALONE
+
 # Two processes that run the same code differ by about this share.
 NOISE = 0.1
 
@@ -50,7 +52,9 @@ class Row:
 
     def lead(self):
         """Our speed as a multiple of the fastest peer's, whichever the target is set against."""
-        return self.peers[self.fastest()].seconds / self.ours.seconds if self.peers else None
+        if self.fastest() in (None, ALONE):
+            return None
+        return self.peers[self.fastest()].seconds / self.ours.seconds
 
     def ratio(self, workload):
         rival = self.rival(workload)
@@ -80,6 +84,9 @@ class Row:
             (workload.target_share, self.share()),
             (workload.target_seconds and self.ours.seconds, workload.target_seconds),
         ]
+        if workload.target_slowdown:
+            (factor, extra), alone = workload.target_slowdown, self.peers.get(ALONE)
+            goals.append((self.ours.seconds, alone and factor * alone.seconds + extra))
         goals = [(low, high) for low, high in goals if low is not None]
         if not goals or any(high is None for _, high in goals):
             return None

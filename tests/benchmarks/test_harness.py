@@ -293,3 +293,10 @@ def test_every_declared_row_can_be_judged():
     for key, (_, workload) in discover().items():
         assert workload.peers or workload.target is None, key
         assert workload.reads or workload.flops or workload.target_share is None, key
+
+
+@pytest.mark.parametrize(("seconds", "met"), [(5.4, True), (5.6, False)])
+def test_a_slowdown_is_judged_against_our_own_call_alone(seconds, met):
+    row = Row(Figures(seconds, 0), {"alone": Figures(1, 0)})
+    assert row.met(doubling(target_slowdown=(5, 0.5))) is met
+    assert row.lead() is None

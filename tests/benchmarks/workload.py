@@ -42,6 +42,8 @@ from tensorwire_server.backends.cpu import machine
 THREADS = machine.cpu_count()
 
 Data = SimpleNamespace
+# A peer of this name is our own call on an idle server, which no row wins or loses against.
+ALONE = "alone"
 
 
 def absolute(got, expected):
@@ -105,6 +107,8 @@ class Workload:
     # Targets of other kinds: at most so many seconds, and at least this share of the floor.
     target_seconds: float | None = None
     target_share: float | None = None
+    # At most this many times the seconds of the peer `ALONE`, plus these seconds.
+    target_slowdown: tuple[float, float] | None = None
     # What works against us in this row on any machine. The page gives it if the row falls short.
     handicap: str = ""
 
