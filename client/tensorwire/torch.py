@@ -6,19 +6,20 @@ Results are on the device of the first tensor. Asking for a second derivative ra
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import torch
 
-from tensorwire.arguments import TensorLike
+from tensorwire.arguments import TensorLike, as_array
 from tensorwire.client import Client
 from tensorwire.codes import Code
 from tensorwire.errors import InvalidArgumentError
-from tensorwire.options import Metric
-from tensorwire.results import Array, Grads
+from tensorwire.options import Metric, Wrt
+from tensorwire.results import Array, Grads, StoredTensor
 
-__all__ = ["cdist", "cos_sim", "cross", "hsigmoid_loss"]
+__all__ = ["cdist", "cos_sim", "cross", "hsigmoid_loss", "knn"]
 
 Argument: TypeAlias = torch.Tensor | TensorLike
 # From the arguments, the result's gradient and which arguments need one, to each one's gradient.
@@ -50,6 +51,39 @@ def cdist(
     _check_client("cdist", client)
     forward = functools.partial(client.cdist, p=p, metric=metric, compute_mode=compute_mode)
     return _apply(forward, _of_two(client.cdist_grad, p=p, metric=metric), x, y)
+
+
+def knn(
+    client: Client,
+    queries: Argument | None,
+    corpus: Argument,
+    k: int,
+    *,
+    p: float | None = None,
+    metric: Metric = "minkowski",
+    lengths: Argument | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The distances and indices of `Client.knn`. Only those pairs of rows get a gradient."""
+    _check_client("knn", client)
+    found: list[torch.Tensor] = []
+
+    def forward(queries: Any, corpus: Any) -> Array:
+        (counts,) = _on_host([lengths])
+        distances, indices = client.knn(queries, corpus, k, p=p, metric=metric, lengths=counts)
+        found.append(torch.from_numpy(indices))
+        return distances
+
+    def backward(arguments: Sequence[Any], grad: torch.Tensor, needed: Sequence[bool]) -> list[Any]:
+        queries, corpus = arguments
+        if queries is not None:
+            return _neighbor_gradients(client, queries, corpus, found[0], grad, needed, p, metric)
+        dx, dy = _neighbor_gradients(
+            client, corpus, corpus, found[0], grad, (True, True), p, metric
+        )
+        return [None, dx + dy]
+
+    distances = _apply(forward, backward, queries, corpus)
+    return distances, found[0].to(distances.device, copy=True)
 
 
 def cross(client: Client, x: Argument, y: Argument, *, axis: int | None = None) -> torch.Tensor:
@@ -105,13 +139,61 @@ def _check_client(op: str, client: object) -> None:
 
 
 def _of_two(gradients: Callable[..., Grads], **options: Any) -> _Backward:
-    """Asks only for the gradients that autograd needs."""
-
     def backward(arguments: Sequence[Any], grad: torch.Tensor, needed: Sequence[bool]) -> Grads:
-        wrt = None if all(needed) else "x" if needed[0] else "y"
-        return gradients(*arguments, grad, wrt=wrt, **options)
+        return gradients(*arguments, grad, wrt=_wrt(needed), **options)
 
     return backward
+
+
+def _neighbor_gradients(
+    client: Client,
+    queries: TensorLike,
+    corpus: TensorLike,
+    indices: torch.Tensor,
+    grad: torch.Tensor,
+    needed: Sequence[bool],
+    p: float | None,
+    metric: Metric,
+) -> list[Any]:
+    """Gathers each query and neighbour as a pair, and sums the pairs' gradients by row."""
+    shapes = _shape(client, queries), _shape(client, corpus)
+    *batch, rows, features = shapes[1]
+    # Padding is no pair. Nor is one that the loss leaves out, since its query may be all NaN.
+    pairs = ((indices < rows) & (grad != 0)).ravel().nonzero()[:, 0]
+    query_rows, corpus_rows = pairs // indices.shape[-1], indices.take(pairs)
+    if batch:
+        corpus_rows += query_rows // indices.shape[1] * rows
+
+    steps, picks = client.pipeline(), (query_rows, corpus_rows)
+    x, y = (
+        steps.take(
+            tensor if len(shape) == 2 else steps.reshape(tensor, (math.prod(shape[:-1]), features)),
+            picked[:, None],
+        )
+        for tensor, shape, picked in zip((queries, corpus), shapes, picks, strict=True)
+    )
+    weights = grad.take(pairs)[:, None, None]
+    grads = steps.run(steps.cdist_grad(x, y, weights, p=p, metric=metric, wrt=_wrt(needed)))
+
+    def summed(terms: Array, shape: tuple[int, ...], picked: torch.Tensor) -> torch.Tensor:
+        total = torch.zeros(math.prod(shape[:-1]), features, dtype=torch.float64)
+        return total.index_add_(0, picked, torch.from_numpy(terms)[:, 0].double()).view(shape)
+
+    return [
+        None if terms is None else summed(terms, shape, picked)
+        for terms, shape, picked in zip(grads, shapes, picks, strict=True)
+    ]
+
+
+def _shape(client: Client, tensor: TensorLike) -> tuple[int, ...]:
+    if isinstance(tensor, str | StoredTensor):
+        return client.stat(tensor).shape
+    return as_array("knn", "a tensor", tensor).shape
+
+
+def _wrt(needed: Sequence[bool]) -> Wrt | None:
+    """Asks only for the gradients that autograd needs."""
+    return None if all(needed) else "x" if needed[0] else "y"
 
 
 def _apply(forward: Callable[..., Array], backward: _Backward, *arguments: Any) -> torch.Tensor:

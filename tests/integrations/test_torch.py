@@ -78,12 +78,82 @@ def test_stored_and_plain_arguments_are_constants(client, torch, leaves):
     client.delete(stored)
 
 
-@pytest.mark.parametrize("op", ["cdist", "cos_sim", "cross", "hsigmoid_loss"])
+def nearest(client, x, y, k=2, **options):
+    return tensorwire.torch.knn(client, x, y, k, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        *(([(3, 4), (5, 4)], {"p": p}) for p in (0.5, 1, 2, 3, float("inf"))),
+        *(([(3, 4), (5, 4)], {"metric": m}) for m in ("sqeuclidean", "cosine", "neg_dot")),
+        ([(3,), (5, 3)], {"k": 9}),
+        ([(2, 3, 2), (2, 4, 2)], {}),
+        ([(2, 3, 2), (2, 4, 2)], {"lengths": [4, 2]}),
+        ([(4, 2)], {}),
+        ([(2, 4, 2)], {}),
+    ],
+)
+def test_knn_gradcheck(client, torch, leaves, shapes, options):
+    def distances(*tensors):
+        return nearest(client, *(None, *tensors)[-2:], **options)
+
+    assert torch.autograd.gradcheck(distances, leaves(*shapes), fast_mode=True)
+
+
+def test_knn_of_padded_clouds_follows_cdist_of_each_cloud(client, torch, leaves):
+    x, y = leaves((3, 4, 2), (3, 5, 2))
+    counts, lengths = [4, 2, 3], torch.tensor([5, 1, 0])
+    real_x, real_y = (
+        torch.arange(n) < torch.as_tensor(c)[:, None] for n, c in ((4, counts), (5, lengths))
+    )
+    padded = [t.where(real[..., None], torch.nan) for t, real in ((x, real_x), (y, real_y))]
+    distances, indices = tensorwire.torch.knn(client, *padded, 2, lengths=lengths)
+    expected = [
+        torch.cdist(x[b, : counts[b]], y[b, : lengths[b]]).sort().values[:, :2] for b in range(3)
+    ]
+    torch.testing.assert_close(distances[0], expected[0])
+    assert (indices.dtype, indices[1, 0].tolist()) == (torch.int64, [0, 5])
+    indices.zero_()  # The caller's own copy.
+    torch.testing.assert_close(
+        torch.autograd.grad(distances[real_x].sum(), (x, y)),
+        torch.autograd.grad(sum(each.sum() for each in expected), (x, y)),
+    )
+
+
+@pytest.mark.parametrize("shapes", [[(0, 3), (4, 3)], [(2, 3), (0, 3)], [(2, 0), (4, 0)]])
+def test_knn_of_nothing_has_gradients_of_zero(client, torch, leaves, shapes):
+    inputs = leaves(*shapes)
+    gradients = torch.autograd.grad(nearest(client, *inputs).sum(), inputs)
+    torch.testing.assert_close(gradients, tuple(map(torch.zeros_like, inputs)))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_knn_takes_constants(client, torch, leaves, batch):
+    x, y = leaves((*batch, 3, 4), (*batch, 5, 4))
+    expected = torch.autograd.grad(torch.cdist(x, y).sort().values[..., :2].sum(), (x, y))
+    nearest(client, x, client.put("torch-y", y).name).sum().backward()
+    nearest(client, x.tolist(), y).sum().backward()
+    torch.testing.assert_close((x.grad, y.grad), expected)
+
+
+def test_knn_needs_no_matrix_of_all_pairs(torch, leaves):
+    """That matrix would take 288 MB."""
+    x, y = leaves((6000, 2), (6000, 2))
+    with tensorwire.local(memory_limit="64MiB") as client:
+        distances, indices = tensorwire.torch.knn(client, x, y, 1, metric="sqeuclidean")
+        ours = torch.autograd.grad(distances.sum(), (x, y))
+    expected = torch.autograd.grad((x - y[indices[:, 0]]).square().sum(), (x, y))
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("op", ["cdist", "cos_sim", "cross", "hsigmoid_loss", "knn"])
 @pytest.mark.parametrize("square", [False, True], ids=["constant grad", "grad in the graph"])
 def test_create_graph_gives_first_derivatives_and_refuses_second(client, torch, leaves, op, square):
     x, y = leaves((2, 3), (2, 3))
     code = [tensorwire.SimpleCode([0, 2], 3)] if op == "hsigmoid_loss" else []
-    loss = (getattr(tensorwire.torch, op)(client, x, *code, y) ** (1 + square)).sum()
+    function = nearest if op == "knn" else getattr(tensorwire.torch, op)
+    loss = (function(client, x, *code, y) ** (1 + square)).sum()
     expected = torch.autograd.grad(loss, (x, y), retain_graph=True)
     first = torch.autograd.grad(loss, (x, y), create_graph=True)
     torch.testing.assert_close(first, expected, rtol=0, atol=0)
@@ -93,9 +163,9 @@ def test_create_graph_gives_first_derivatives_and_refuses_second(client, torch, 
                 torch.autograd.grad(loss + gradient.square().sum(), leaf, retain_graph=True)
 
 
-@pytest.mark.parametrize("op", ["cdist", "cos_sim", "cross", "hsigmoid_loss"])
+@pytest.mark.parametrize("op", ["cdist", "cos_sim", "cross", "hsigmoid_loss", "knn"])
 def test_an_async_client_is_named(torch, op):
-    arguments = [torch.ones(1, 3)] * (3 if op == "hsigmoid_loss" else 2)
+    arguments = [torch.ones(1, 3)] * (3 if op in ("hsigmoid_loss", "knn") else 2)
     with pytest.raises(tensorwire.InvalidArgumentError, match=f"{op}: .*Client.* got AsyncClient"):
         getattr(tensorwire.torch, op)(tensorwire.AsyncClient("127.0.0.1:1"), *arguments)
 
