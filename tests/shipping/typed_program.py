@@ -32,6 +32,20 @@ def search(client: tensorwire.Client) -> list[int]:
     return [int(row) for row in assert_type(indices, Indices)]
 
 
+def chain(client: tensorwire.Client) -> None:
+    p = assert_type(client.pipeline(), tensorwire.Pipeline)
+    found = p.knn([5.0, 7.0], "points", k=2)
+    rows = assert_type(p.take("points", found.indices), tensorwire.Value)
+    scaled = assert_type(-rows / 2 + 1, tensorwire.Value)
+    loss = p.hsigmoid_loss(scaled, tensorwire.SimpleCode(found.indices, 4), CORPUS)
+    p.matmul(scaled, p.quantize(CORPUS, dtype="int8"), transpose_y=True)
+    assert_type(p.run(), None)
+    assert_type(p.run(loss), NDArray[Any])
+    assert_type(p.run(found), tensorwire.Neighbors)
+    assert_type(p.run(p.put("scaled", scaled)), tensorwire.StoredTensor)
+    assert_type(p.run(p.stat("scaled"), loss), tuple[tensorwire.StoredTensor, NDArray[Any]])
+
+
 async def search_async(address: str) -> list[int]:
     async with tensorwire.AsyncClient(address) as client:
         assert_type(client, tensorwire.AsyncClient)
@@ -40,6 +54,8 @@ async def search_async(address: str) -> list[int]:
         code = tensorwire.SimpleCode([0, 1, 2], 4)
         grads = await client.hsigmoid_loss_grad(CORPUS, code, CORPUS, sparse=True)
         assert_type(grads.rows, Indices | None)
+        p = assert_type(client.pipeline(), tensorwire.AsyncPipeline)
+        assert_type(await p.run(p.stat("points")), tensorwire.StoredTensor)
         found = assert_type(await client.knn([5.0, 7.0], "points", k=2), tensorwire.Neighbors)
         return [int(row) for row in found.indices]
 
@@ -49,9 +65,13 @@ async def mistakes(client: tensorwire.Client, later: tensorwire.AsyncClient) -> 
     client.knn(CORPUS, "points", k="2")  # type: ignore[arg-type]
     client.cdist(CORPUS, CORPUS, metric="cosin")  # type: ignore[arg-type]
     print(later.knn(CORPUS, "points", k=2).indices)  # type: ignore[attr-defined]
+    p = client.pipeline()
+    p.reduce("points", "median")  # type: ignore[arg-type]
+    print(p.knn(CORPUS, "points", k=2).indices.shape)  # type: ignore[attr-defined]
     tensor_pb2.Tensor(data="text")  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":
     with tensorwire.local(backend="numpy") as private:
         print(search(private), asyncio.run(search_async(private.address)))
+        chain(private)

@@ -2,11 +2,13 @@
 
 from typing import Any, TypeVar, overload
 
+from tensorwire import results
 from tensorwire.methods.async_calls import AsyncCalls
 from tensorwire.steps import Steps
-from tensorwire.values import Deferred
+from tensorwire.values import Deferred, Value
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class AsyncPipeline(Steps):
@@ -23,6 +25,46 @@ class AsyncPipeline(Steps):
     async def run(self, *, timeout: float | None = None) -> None: ...
     @overload
     async def run(self, wanted: Deferred[T], /, *, timeout: float | None = None) -> T: ...
+    @overload
+    async def run(
+        self, a: Deferred[T], b: Deferred[U], /, *, timeout: float | None = None
+    ) -> tuple[T, U]: ...
+    @overload
+    async def run(
+        self, wanted: results.CosSim[Value], /, *, timeout: float | None = None
+    ) -> results.CosSim: ...
+    @overload
+    async def run(
+        self, wanted: results.Grads[Value], /, *, timeout: float | None = None
+    ) -> results.Grads: ...
+    @overload
+    async def run(
+        self, wanted: results.Neighbors[Value, Value], /, *, timeout: float | None = None
+    ) -> results.Neighbors: ...
+    @overload
+    async def run(
+        self, wanted: results.Matches[Value, Value], /, *, timeout: float | None = None
+    ) -> results.Matches: ...
+    @overload
+    async def run(
+        self, wanted: results.Quantized[Value, Value], /, *, timeout: float | None = None
+    ) -> results.Quantized: ...
+    @overload
+    async def run(
+        self, wanted: results.Top[Value, Value], /, *, timeout: float | None = None
+    ) -> results.Top: ...
+    @overload
+    async def run(
+        self, wanted: results.SparseRows[Value, Value], /, *, timeout: float | None = None
+    ) -> results.SparseRows: ...
+    @overload
+    async def run(
+        self, wanted: results.Classes[Value, Value], /, *, timeout: float | None = None
+    ) -> results.Classes: ...
+    @overload
+    async def run(
+        self, wanted: results.HSigmoidGrads[Value, Value], /, *, timeout: float | None = None
+    ) -> results.HSigmoidGrads: ...
     @overload
     async def run(self, *wanted: Any, timeout: float | None = None) -> Any: ...
     async def run(self, *wanted: Any, timeout: float | None = None) -> Any:
