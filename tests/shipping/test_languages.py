@@ -12,6 +12,8 @@ pytestmark = pytest.mark.slow
 
 TOKEN = "example-token"
 CORPUS = (np.arange(20_000 * 64) ** 2 % 1_000_003 / 1_000_003).astype(np.float32).reshape(-1, 64)
+DISTANCES = np.linalg.norm(CORPUS.astype(np.float64) - CORPUS[-1], axis=1)
+NEAREST = np.argsort(DISTANCES)[:3]
 
 
 def build_go(folder):
@@ -37,14 +39,14 @@ BUILDERS = {"go": build_go, "node": build_node, "cpp": build_cpp}
 
 
 def expected_lines(language):
-    distances = np.linalg.norm(CORPUS.astype(np.float64) - CORPUS[-1], axis=1)
     yield f"similarity {24 / 25:.4f}"
     yield "stored 20000 x 64"
-    for row in np.argsort(distances)[:3]:
-        yield f"row {row} at {distances[row]:.4f}"
+    for row in NEAREST:
+        yield f"row {row} at {DISTANCES[row]:.4f}"
     yield "status 5, reason TENSOR_NOT_FOUND"
     if language == "node":
         yield f"transposed 64 x 20000, last column {CORPUS[-1, 0]:.4f} to {CORPUS[-1, -1]:.4f}"
+        yield f"stored centre, of rows within {DISTANCES[NEAREST[-1]]:.4f}"
 
 
 @pytest.mark.parametrize("language", BUILDERS)
@@ -64,3 +66,5 @@ def test_example(language, tmp_path):
         assert output.splitlines() == list(expected_lines(language))
         assert CORPUS.nbytes > 4 << 20
         np.testing.assert_array_equal(client.get("corpus"), CORPUS, strict=True)
+        if language == "node":
+            np.testing.assert_allclose(client.get("centre"), CORPUS[NEAREST].mean(axis=0), 1e-6)

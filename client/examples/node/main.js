@@ -1,4 +1,4 @@
-// Calls Tensorwire from Node: an op, an upload, a search, an error, and an op through Run.
+// Calls Tensorwire from Node: an op, an upload, a search, an error, an op through Run, and a pipeline.
 //
 //   npm install
 //   TENSORWIRE_TOKEN=... node main.js 127.0.0.1:50051
@@ -95,6 +95,21 @@ const last = result.data.readFloatLE(4 * (ROWS * FEATURES - 1));
 console.log(
   `transposed ${result.shape.join(" x ")}, last column ${endOfFirstRow.toFixed(4)} to ${last.toFixed(4)}`,
 );
+
+// A pipeline stores the mean of the query's neighbours, and only their greatest distance comes back.
+const output = (step, name) => ({ output: { step, name } });
+const { results } = await call("pipeline", {
+  steps: [
+    { op: { knn: search } },
+    { op: { take: { x: { stored: "corpus" }, indices: output(0, "indices") } } },
+    { op: { reduce: { x: output(1, "result"), how: "REDUCTION_MEAN", axis: 0 } } },
+    { put: { name: "centre", tensor: output(2, "result") } },
+    { op: { reduce: { x: output(0, "distances"), how: "REDUCTION_MAX" } } },
+  ],
+  wanted: [{ step: 3 }, { step: 4, name: "result" }],
+});
+const reach = results[1].tensor.data.readFloatLE(0);
+console.log(`stored ${results[0].stored.name}, of rows within ${reach.toFixed(4)}`);
 
 compute.close();
 store.close();
