@@ -159,6 +159,16 @@ def test_steps_take_results_whose_length_the_values_decide(client):
     assert client.get("log").tolist() == [[0, 1, 2], [4, 5, 6]]
 
 
+def test_steps_take_sparse_gradients_at_their_true_length(client):
+    code, x = tensorwire.SimpleCode([0, 0], 5), TABLE[:2]
+    p = client.pipeline()
+    for rows in (
+        p.hsigmoid_loss_grad(x, code, TABLE, sparse=True).rows,
+        p.bit_code_mul_grad_weight_sparse(code, x, x).rows,
+    ):
+        assert p.run(rows + np.int64([10, 20])).tolist() == [10, 21]
+
+
 @pytest.mark.parametrize(
     ("last", "error", "text"),
     [
