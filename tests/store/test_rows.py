@@ -31,7 +31,11 @@ def test_sums_are_rounded_once(ctx, rng, shape):
     assert np.array_equal(added(ctx, table, indices, values, -3.0), expected.astype(np.float32))
 
 
-def test_overflow_is_refused_and_an_infinite_term_is_not(ctx):
-    assert added(ctx, np.float32([1, 2]), [0], [np.inf], 1.0).tolist() == [np.inf, 2]
+@pytest.mark.parametrize("column", [0, 31, 32, 64])
+def test_overflow_is_refused_and_an_infinite_term_is_not(ctx, column):
+    table = np.zeros((1, 65), np.float32)
+    table[0, column] = 3e38
     with pytest.raises(InvalidArgumentError, match="must fit float32"):
-        added(ctx, np.float32([3e38]), [0], [3e38], 1.0)
+        added(ctx, table, [0], table, 1.0)
+    infinite = np.where(table, np.inf, 0)
+    assert np.array_equal(added(ctx, table, [0], infinite, 1.0), infinite)

@@ -1,4 +1,4 @@
-"""The range check that every index passes before a kernel or a write uses it."""
+"""Row numbers: the range check that each passes before it is used, and their order."""
 
 import numpy as np
 
@@ -33,3 +33,15 @@ def row_numbers(name: str, values: Array, count: int) -> Array:
             raise InvalidArgumentError(f"{name} must hold whole numbers, got {values[~whole][0]}")
     check_range(name, values, count)
     return values.astype(np.int64, copy=False)
+
+
+def stable_order(indices: Array) -> Array:
+    """The stable argsort of a vector of row numbers, in linear time.
+
+    NumPy has a radix sort only for types of up to 16 bits, so each pass takes 16, lowest first.
+    """
+    order = np.argsort(indices.astype(np.uint16), kind="stable")
+    for shift in range(16, int(indices.max(initial=0)).bit_length(), 16):
+        digits = (indices >> shift).astype(np.uint16)
+        order = order.take(np.argsort(digits.take(order), kind="stable"))
+    return order

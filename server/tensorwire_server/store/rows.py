@@ -10,7 +10,7 @@ from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
-from tensorwire_server.core.indices import check_row_numbers, row_numbers
+from tensorwire_server.core.indices import check_row_numbers, row_numbers, stable_order
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 
@@ -62,14 +62,17 @@ class Update(NamedTuple):
     @classmethod
     def of(cls, indices: Array, values: Array, row: Shape) -> Self:
         leading = values.shape[: max(values.ndim - len(row), 0)]
-        matrix = np.broadcast_to(values, (*leading, *row)).reshape(-1, math.prod(row))
-        sources = np.broadcast_to(np.arange(len(matrix)).reshape(leading), indices.shape).ravel()
-        order = np.argsort(indices, axis=None, kind="stable")
-        in_order = indices.ravel()[order]
-        starts = np.flatnonzero(np.concatenate([[True], in_order[1:] != in_order[:-1], [True]]))
-        return cls(
-            in_order[starts[:-1]], starts, sources[order], np.require(matrix, None, ("C", "W"))
-        )
+        if values.shape != (*leading, *row):  # That view is read-only, and so is copied below.
+            values = np.broadcast_to(values, (*leading, *row))
+        # Numba would compile its kernel again for an array that is read-only.
+        matrix = np.require(values.reshape(-1, math.prod(row)), None, ("C", "W"))
+        sources = np.broadcast_to(np.arange(len(matrix)).reshape(leading), indices.shape).flatten()
+        rows = indices.ravel()
+        if (rows[1:] < rows[:-1]).any():  # Those of a sparse gradient are in order already.
+            order = stable_order(rows)
+            rows, sources = rows.take(order), sources.take(order)
+        starts = np.flatnonzero(np.concatenate([[True], rows[1:] != rows[:-1], [True]]))
+        return cls(rows.take(starts[:-1]), starts, sources, matrix)
 
 
 class Patch(NamedTuple):

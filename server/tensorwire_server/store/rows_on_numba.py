@@ -1,8 +1,11 @@
 """Adds to rows of floats in one pass, with no copy of the values."""
 
+from typing import Any
+
 import numpy as np
 
-from tensorwire_server.backends.cpu.jit import jit
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -10,6 +13,11 @@ from tensorwire_server.store import rows
 
 # The elements of the rows in one tile: well under a millisecond, unless rows repeat.
 TILE = 1 << 18
+# Enough sums at once to hide the latency of an addition.
+LANES = 32
+# Rows of the table are asked for this many before their turn, about the latency of memory.
+AHEAD = 8
+CACHE_LINE = 64
 
 
 @overrides(rows.sums)
@@ -39,18 +47,37 @@ def _add(
     out: Array,
 ) -> bool:
     """Gives whether every sum is finite."""
-    width = matrix.shape[1]
-    total = np.empty(width)
-    not_finite = 0
+    width, finite = matrix.shape[1], True
+    wide, single = simd.zeros(np.float64, LANES), simd.zeros(np.float64, 1)
     for i in range(places.size):
-        old, new, term = matrix[places[i]], out[i], values[sources[starts[i]]]
-        for j in range(width):
-            total[j] = term[j]
-        for source in sources[starts[i] + 1 : starts[i + 1]]:
-            term = values[source]
-            for j in range(width):
-                total[j] += term[j]
-        for j in range(width):
-            new[j] = total[j] * scale + old[j]
-            not_finite += not abs(new[j]) < np.inf
-    return not_finite == 0
+        later = places[min(i + AHEAD, places.size - 1)] * width
+        row = places[i] * width, i * width, starts[i], starts[i + 1]
+        for at in range(0, width - width % LANES, LANES):
+            for line in range(0, LANES, CACHE_LINE // matrix.itemsize):
+                simd.prefetch(matrix, later + at + line)
+            finite &= _add_columns(matrix, values, sources, scale, out, row, at, wide)
+        for at in range(width - width % LANES, width):
+            finite &= _add_columns(matrix, values, sources, scale, out, row, at, single)
+    return finite
+
+
+@inline
+def _add_columns(
+    matrix: Array,
+    values: Array,
+    sources: Array,
+    scale: float,
+    out: Array,
+    row: tuple[int, int, int, int],
+    at: int,
+    like: Any,
+) -> bool:
+    """One vector of a row's sums, which stays in registers while the terms go by."""
+    (old, new, start, stop), width, lanes = row, matrix.shape[1], simd.lanes(like)
+    total = simd.convert(simd.load(values, sources[start] * width + at, lanes), like)
+    for term in range(start + 1, stop):
+        total = total + simd.convert(simd.load(values, sources[term] * width + at, lanes), like)
+    total = total * scale + simd.convert(simd.load(matrix, old + at, lanes), like)
+    rounded = simd.convert(total, out)
+    simd.store(out, new + at, rounded)
+    return not simd.any_lane(rounded - rounded != 0)
