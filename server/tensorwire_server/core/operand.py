@@ -14,6 +14,9 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Spec
 
+# The elements that are converted in one go: some milliseconds on a CPU, and enough to fill a GPU.
+CONVERTED_TILE = 1 << 22
+
 
 @dataclass(eq=False)
 class Operand(Spec):
@@ -78,7 +81,12 @@ class Operand(Spec):
     def load(self, ctx: Context, dtype: DTypeLike | None = None) -> Array:
         """The values as an array of the back end. The plan's scratch must cover a conversion."""
         array = self.part.load(ctx)
-        return array if dtype is None else array.astype(dtype, copy=False)
+        if dtype is None or array.dtype == dtype:
+            return array
+        converted = ctx.empty(Spec(array.shape, np.dtype(dtype)))
+        for tile in ctx.tiles(array.size, CONVERTED_TILE):
+            converted.reshape(-1)[tile] = array.reshape(-1)[tile]
+        return converted
 
     def attachment(self, ctx: Context, recipe: Recipe[A]) -> A | None:
         return self.part.attachment(ctx, recipe)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.indices import check_range
-from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.operand import CONVERTED_TILE, Operand
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 
@@ -51,7 +51,9 @@ def checked_indices(ctx: Context, name: str, indices: Operand, count: int) -> Ar
     They are checked where they lie, so at most their extremes come back from a GPU.
     """
     on_device = indices.part.location is Location.DEVICE
-    check_range(name, indices.load(ctx) if on_device else indices.host, count)
+    values = (indices.load(ctx) if on_device else indices.host).reshape(-1)
+    for tile in ctx.tiles(values.size, max(values.size, 1) if on_device else CONVERTED_TILE):
+        check_range(name, values[tile], count)
     return indices.load(ctx, INT64)
 
 

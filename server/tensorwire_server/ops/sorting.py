@@ -8,7 +8,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 
 # The keys that are sorted in one go: some milliseconds.
-TILE = 1 << 19
+TILE = 1 << 18
 # A key and a place in the sorted tiles, and again in the result.
 BYTES_PER_KEY = 32
 # The temporaries of sorting one tile or bucket.

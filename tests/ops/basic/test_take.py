@@ -6,10 +6,11 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import InvalidArgumentError
 from tensorwire.arguments import WIRE_TYPES
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.operand import CONVERTED_TILE, Operand
 from tensorwire_server.core.parts import Location, Part
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.basic import gather
@@ -44,6 +45,19 @@ def test_take_in_many_tiles(cpu_ops, rng):
     x = any_bits(rng, (3, 500, 40), np.float32)
     indices = rng.integers(0, 500, 9000, np.int32)
     assert_same_bits(cpu_ops.take(x, indices, axis=1), x[:, indices])
+
+
+def test_slices_longer_than_a_tile(cpu_ops, rng):
+    x = any_bits(rng, (2, 3, gather.LONG_SLICE + 1), np.uint8)
+    assert_same_bits(cpu_ops.take(x, [2, 0, 2], axis=1), np.take(x, [2, 0, 2], 1))
+
+
+def test_indices_are_checked_and_converted_in_tiles(cpu_ops):
+    indices = np.ones(CONVERTED_TILE + 1, np.int8)
+    indices[-1] = 2
+    assert_same_bits(cpu_ops.take(np.int8([0, 1, 2]), indices), indices)
+    with pytest.raises(InvalidArgumentError, match=r"indices must be in \[0, 2\), got 2"):
+        cpu_ops.take([0, 1], indices)
 
 
 def test_an_empty_list_takes_nothing(ops):
@@ -110,3 +124,10 @@ X = np.ones((4, 3))
 def test_refusals(ops, call, message):
     with pytest.raises(InvalidArgumentError, match=re.escape(message)):
         call(ops)
+
+
+def test_take_from_a_stored_tensor_that_does_not_fit_in_memory(tmp_path, rng):
+    table, indices = rng.standard_normal((80_000, 128), np.float32), rng.integers(0, 80_000, (9, 8))
+    np.save(tmp_path / "table.npy", table)
+    with tensorwire.local(data_dir=tmp_path, memory_limit="24MiB", backend="numpy") as client:
+        assert_same_bits(client.take("table", indices), table[indices])

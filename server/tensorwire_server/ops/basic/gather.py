@@ -10,6 +10,8 @@ from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.streaming import Tile, around, stream
 
+# A slice of more elements than this is too long for one tile.
+LONG_SLICE = 1 << 20
 # What one read of a tensor that is not in memory brings in, unless a single row is larger.
 READ_BYTES = 4 << 20
 # The indices of such a read, and what a part makes of them to find their rows.
@@ -31,10 +33,12 @@ def take(ctx: Context, x: Operand, indices: Operand, axis: int) -> Array:
     out = ctx.empty(Spec((outer, indices.size, inner), x.dtype))
     if out.size == 0:
         return out
-    if x.parts[0].location in (Location.HOST, Location.DEVICE) and len(x.parts) == 1:
-        gather(ctx, x.load(ctx).reshape(outer, count, inner), picks, out)
-    else:
+    if len(x.parts) > 1 or x.part.location not in (Location.HOST, Location.DEVICE):
         _read_rows(ctx, x, ctx.backend.to_host(picks), out[0])
+    elif inner > LONG_SLICE and ctx.backend.device_memory is None:
+        _copy_long_slices(ctx, x.host.reshape(outer, count, inner), picks, out)
+    else:
+        gather(ctx, x.load(ctx).reshape(outer, count, inner), picks, out)
     return out
 
 
@@ -47,6 +51,14 @@ def gather(ctx: Context, x: Array, picks: Array, out: Array) -> None:
         np.take(x[tile[0]], picks[tile[1]], axis=1, out=out[tile], mode="clip")
 
     stream(ctx, out.shape[:2], out.shape[2], work, converts=False)
+
+
+def _copy_long_slices(ctx: Context, x: Array, picks: Array, out: Array) -> None:
+    def work(tile: Tile) -> None:
+        for j in range(len(picks))[tile[1]]:
+            out[tile[0], j, tile[2]] = x[tile[0], picks[j], tile[2]]
+
+    stream(ctx, out.shape, 1, work, converts=False)
 
 
 def _bytes_per_read_row(x: Spec) -> int:

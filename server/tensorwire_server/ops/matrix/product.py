@@ -14,8 +14,9 @@ from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling, cut
 
 # A tile's cost is its multiply-adds, and this many for each element that it reads or writes.
 COST_PER_ELEMENT = 32
-# Between less than it takes to wake a thread, and some tens of milliseconds on one core.
-MIN_COST, MAX_COST = 1 << 23, 5 << 29
+# Between less than it takes to wake a thread, and the longest that other calls should wait for a
+# core. That is in float32, and float64 takes twice as long.
+MIN_COST, MAX_COST = 1 << 23, 5 << 28
 # The most that a tile's temporaries take. A GPU needs larger tiles to be busy.
 TILE_BYTES, GPU_TILE_BYTES = 20 << 20, 192 << 20
 # With nothing to convert a tile needs little, so that scratch does not limit the threads.
@@ -149,7 +150,8 @@ def _tile_shape(
     *batch, rows, columns = out.shape
     on_gpu = ctx.backend.device_memory is not None
     share = math.prod(batch) * _cost(rows, columns, depth) / ctx.threads
-    max_cost = math.inf if on_gpu else min(max(share, MIN_COST), MAX_COST)
+    longest = MAX_COST * 4 // arithmetic.dtype.itemsize
+    max_cost = math.inf if on_gpu else min(max(share, MIN_COST), longest)
     max_bytes = GPU_TILE_BYTES if on_gpu else IN_PLACE_BYTES if in_place else TILE_BYTES
     max_bytes //= ctx.tile_divisor
 
