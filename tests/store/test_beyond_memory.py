@@ -10,8 +10,8 @@ import pytest
 from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tensorwire.v1 import store_pb2, store_pb2_grpc
 from tensorwire_server.store.disk.folder import Folder
-from tests.store.disk.harness import commit
-from tests.store.harness import MIB, assert_same, contents, refused, serving
+from tests.store.disk.harness import commit, described, numpy_sees
+from tests.store.harness import MIB, assert_same, contents, names, refused, serving
 from tests.support.servers import eventually
 
 LIMIT = 20 * MIB
@@ -68,8 +68,8 @@ def test_an_append_that_outgrows_memory_moves_the_rows_out(client):
     used, step = client.info().memory_used, 1024
     for start in range(0, 22 * step, step):
         client.append("grows", LARGE[start : start + step], persistent=True)
-        if start == 5 * step:
-            assert client.info().memory_used > used + 5 * MIB
+        if start == 3 * step:
+            assert client.info().memory_used > used + 3 * MIB
     assert client.info().memory_used == used
     assert_same(client.get("grows"), LARGE[: 22 * step])
 
@@ -134,3 +134,44 @@ def test_damage_is_found_at_start_though_the_rows_stay_in_the_file(tmp_path):
         with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
             client.stat("t")
         assert contents(tmp_path) == files
+
+
+@pytest.mark.slow
+def test_random_transactions_in_and_out_of_memory_agree_everywhere(tmp_path, rng):
+    """With a model of them, on the writer, on a replica that follows it, and in the files."""
+    model, refusals, flags = {}, 0, ("--data-dir", tmp_path, "--memory-limit=28MiB")
+    with (
+        serving(*flags) as writer,
+        serving(*flags, "--read-only", "--follow") as replica,
+    ):
+        for number in range(60):
+            pipeline, after = writer.pipeline(), dict(model)
+            for name in rng.choice(list("abc"), rng.integers(1, 4)).tolist():
+                start, kind = rng.integers(1000), rng.choice(["put", "delete", *["append"] * 4])
+                values = source = LARGE[start : start + int(2 ** rng.uniform(0, 12))]
+                if small := [other for other in model if len(model[other]) < 15_000]:
+                    source = str(rng.choice(small)) if rng.random() < 0.4 else values
+                    values = model[source] if isinstance(source, str) else values
+                old = after.pop(name, LARGE[:0])
+                if kind == "delete":
+                    pipeline.delete(name)
+                else:
+                    getattr(pipeline, kind)(name, source, persistent=True)
+                    after[name] = np.vstack([old, values]) if kind == "append" else values
+            try:
+                pipeline.run()
+                model = after
+            except ResourceExhaustedError:
+                refusals += 1
+            if number % 6 == 5:
+                eventually(lambda: replica.list_tensors() == writer.list_tensors())
+                assert numpy_sees(tmp_path) == described(model)
+                for client in (writer, replica):
+                    assert described({n: client.get(n) for n in names(client)}) == described(model)
+        assert refusals < 15
+        for client in (writer, replica):
+            assert "stay in its file" in client.server.log
+            assert "Traceback" not in client.server.log
+        for name in model:
+            writer.delete(name)
+        eventually(lambda: writer.info().memory_used == replica.info().memory_used == 0)

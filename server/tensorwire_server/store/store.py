@@ -19,7 +19,7 @@ from tensorwire.results import StoredTensor
 from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.parts import Part
-from tensorwire_server.core.spec import Spec
+from tensorwire_server.core.spec import BLOCK_BYTES, Spec
 from tensorwire_server.core.waiting import outlast
 from tensorwire_server.store.access import Access
 from tensorwire_server.store.attachments import Attachments
@@ -166,7 +166,9 @@ class Store:
         """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
         if spec.ndim != 2:
             return False
-        return self._cluster is not None or not fits(need, free)
+        # What memory the matrices leave must be enough to download one from its file.
+        headroom = min(STREAM_BYTES + 2 * BLOCK_BYTES, self._budget.limit // 2)
+        return self._cluster is not None or not fits(need, free) or need > max(free - headroom, 0)
 
     def file_part(self, name: str, file: TensorFile) -> Part:
         """For the next version of ``name``. The attachments go on through appends."""

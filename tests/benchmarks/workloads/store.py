@@ -87,7 +87,7 @@ def workload(name, timed, **peers):
     return Workload(
         name=name,
         section=SECTION,
-        data=lambda scale: {"x": gaussian(1 << 17, 512)},
+        data=lambda scale: {"x": gaussian(1 << 16, 512)},
         prepare=prepare,
         ours=lambda ops, d: d.call(),
         peers={UNSUMMED: unsummed, **peers},
@@ -123,8 +123,8 @@ def until_the_replica_shows_it(ops, d):
 
 
 WORKLOADS = [
-    workload("durable put, 256 MiB", putting),
-    workload("loading at start-up, 256 MiB from the page cache", loading, NumPy=numpy_load),
+    workload("durable put, 128 MiB", putting),
+    workload("loading at start-up, 128 MiB from the page cache", loading, NumPy=numpy_load),
     Workload(
         name="an append, until a following replica shows it",
         section=SECTION,
