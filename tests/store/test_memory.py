@@ -50,13 +50,13 @@ def test_a_slow_download_of_some_rows_does_not_keep_a_deleted_tensor():
         eventually(lambda: before - client.server.resident_bytes() > 80 * MIB, 5)
 
 
-def test_appends_copy_the_tensor_seldom(client):
-    row = np.ones((1, 256), np.float32)
+def test_appends_copy_a_small_tensor_seldom(client):
+    row = np.ones((1, 64), np.float32)
     used = []
     for _ in range(200):
         client.append("t", row)
         used.append(client.info().memory_used)
-    # The tensor is copied whenever its buffer changes size.
+    # In the heap, it is copied whenever its buffer changes size.
     copied = sum(before for before, after in itertools.pairwise(used) if after != before)
     assert 0 < copied <= 3 * 200 * row.nbytes
     assert all(rows <= size / row.nbytes <= 1.5 * rows for rows, size in enumerate(used, 1))
