@@ -1,13 +1,13 @@
 """What a running op is given: its back end, its threads, and the word to pause or stop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.spec import Array, Spec
 
@@ -43,6 +43,7 @@ class Context:
         self.attaches = True
         # An op whose plan was made smaller divides the size of its tiles by this.
         self.tile_divisor = 1
+        self._budget: Budget | None = None
         self._cancelled = cancelled
         self._gate = gate or Gate()
 
@@ -54,7 +55,20 @@ class Context:
                 claim.grow(nbytes)
 
         self.reserve, self.reserve_scratch = grow, lambda nbytes: grow(nbytes, claims[-1:])
+        self._budget = claims[-1].budget if claims else None
         return self
+
+    @contextmanager
+    def borrowed(self, nbytes: int) -> Iterator[bool]:
+        """Scratch that the op can do without, for the length of a block. Tells if it was had."""
+        if not self.attaches:
+            yield False
+        elif self._budget is None:
+            self.reserve_scratch(nbytes)
+            yield True
+        else:
+            with Claim(self._budget) as claim:
+                yield claim.try_resize(nbytes)
 
     def check(self) -> None:
         """Pauses while other calls have the cores, and stops the op if its call was cancelled.

@@ -28,6 +28,8 @@ from tests.ops.search.reference import (
 from tests.support.in_process import InProcess, Traced
 from tests.support.stored import StoredCorpus, TracedStoredCorpus
 
+pytestmark = pytest.mark.usefixtures("no_tree")
+
 
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)

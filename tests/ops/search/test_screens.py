@@ -29,6 +29,8 @@ from tests.ops.search.reference import (
 from tests.support.in_process import InProcess
 from tests.support.stored import StoredCorpus
 
+pytestmark = pytest.mark.usefixtures("no_tree")
+
 NUMBA, NUMPY = Backend("numba", 2), Backend("numpy", 2)
 ALL_SCREENS = scan.screens
 SCREENS = {

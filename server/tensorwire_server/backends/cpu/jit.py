@@ -46,6 +46,16 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
+def borrowing(function: F) -> F:
+    """An `inline` piece that neither makes nor returns an array.
+
+    Numba counts references to the arrays that a piece with branches is given, with atomic steps
+    that can take longer than the piece itself. This one goes without.
+    """
+    options = {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
+    return cast(F, numba.njit(function, **options, **_OPTIONS))
+
+
 @functools.cache
 def _cache_folder() -> Path | None:
     given = os.environ.get("NUMBA_CACHE_DIR")

@@ -11,6 +11,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.parts import DevicePart, HostPart, Part
 from tensorwire_server.ops.search.cpu import batches_on_numpy, searches
+from tensorwire_server.ops.search.cpu.tree.on_numpy import batch_by_trees, by_tree_or
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import NO_ROW, Found
 from tensorwire_server.ops.search.request import Search
@@ -19,7 +20,7 @@ from tensorwire_server.ops.search.request import Search
 @kernel(cuda=".cuda.searches")
 def nearest(ctx: Context, search: Search) -> Found:
     """A (Q, k) table. Rows past a query's limit may be left out, and places stay empty."""
-    return searches.nearest(ctx, search)
+    return by_tree_or(ctx, searches.nearest, search)
 
 
 @kernel(cuda=".cuda.searches")
@@ -28,7 +29,7 @@ def within(ctx: Context, search: Search) -> Found:
 
     Their memory is claimed through ``ctx.reserve``, as they are found.
     """
-    return searches.within(ctx, search)
+    return by_tree_or(ctx, searches.within, search)
 
 
 @kernel()
@@ -36,7 +37,7 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     """A (B, Q, k) table: `nearest` for each corpus of a batch. Some may have no rows."""
     assert search.k is not None
     assert search.lengths is not None
-    if (found := batches_on_numpy.all_at_once(ctx, search)) is not None:
+    if found := batch_by_trees(ctx, search) or batches_on_numpy.all_at_once(ctx, search):
         return found
     shape = (len(search.lengths), search.count, search.k)
     found = Found(ctx.xp.empty(shape, search.dtype), ctx.xp.empty(shape, np.int64))

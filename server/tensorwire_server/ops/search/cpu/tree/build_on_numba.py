@@ -1,0 +1,237 @@
+"""Builds a tree, in steps of about a millisecond and with little memory beside the tree's own.
+
+A range of rows is cut across its widest feature, after the largest power of 2 that it has. Equal
+values are ordered by row number, so duplicates halve like any other rows.
+"""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.search.cpu.tree.layout import (
+    LANE_BITS,
+    ROW_MASK,
+    ROW_SHIFT,
+    VACANT,
+    Tree,
+)
+from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.sizes import PANEL
+
+# Up to this many rows are copied out, and ordered within the caches by one call of a kernel.
+SUBTREE_BITS = 14
+SUBTREE_ROWS = 1 << SUBTREE_BITS
+# A longer range is cut in steps of this many rows.
+STEP_ROWS = 1 << 17
+# The widest feature is judged from this many rows.
+SAMPLE = 32
+
+
+def building_bytes(rows: int, features: int, threads: int) -> int:
+    """The scratch of `build`: a filter's flags and numbers, and what each thread copies out."""
+    copied = 24 * min(rows, STEP_ROWS) + 16 * features * min(rows, SUBTREE_ROWS)
+    return 9 * rows + threads * copied
+
+
+def build(ctx: Context, matrix: Array, eligible: Filter) -> Tree:
+    """The tree of the eligible rows, of which there must be one."""
+    count = eligible.count
+    tree = Tree.unfilled(count, matrix.shape[1])
+    order, done = tree.row_tags.reshape(-1)[:count], 0
+    for step in ctx.tiles(len(matrix), STEP_ROWS):
+        rows = eligible.cut(step).numbers()
+        np.add(rows, step.start, out=order[done : done + len(rows)])
+        done += len(rows)
+    alone = copy.copy(ctx)
+    alone.threads = 1
+    ranges = [(0, count)]
+
+    def divide(task: slice) -> list[tuple[int, int]]:
+        start, stop = ranges[task.start]
+        if stop - start > SUBTREE_ROWS:
+            middle = _cut(alone, tree, matrix, start, stop)
+            return [(start, middle), (middle, stop)]
+        values = matrix.take(order[start:stop], axis=0).astype(np.float64, copy=False)
+        _fill_subtree(values, start // PANEL, tree.points, tree.row_tags, tree.axes, tree.cuts)
+        return []
+
+    while ranges:
+        ranges = [half for halves in ctx.parallel(len(ranges), 1, divide) for half in halves]
+    _fit_boxes(ctx, tree)
+    return tree
+
+
+def restricted(ctx: Context, tree: Tree, flags: Array) -> Tree:
+    """The same leaves with only the flagged rows, and boxes that have shrunk to those."""
+    own = {name: np.empty_like(getattr(tree, name)) for name in ("row_tags", "boxes", "box_tags")}
+    narrow = tree._replace(**own)
+
+    def vacate(leaves: slice) -> None:
+        tags = tree.row_tags[leaves]
+        kept = flags.take(tags >> ROW_SHIFT, mode="clip")
+        narrow.row_tags[leaves] = np.where(kept, tags, VACANT)
+
+    ctx.parallel(len(tree.points), SUBTREE_ROWS // PANEL, vacate)
+    _fit_boxes(ctx, narrow)
+    return narrow
+
+
+def _cut(ctx: Context, tree: Tree, matrix: Array, start: int, stop: int) -> int:
+    """Cuts a long range in two, and tells where. Its unfilled leaves hold the keys meanwhile."""
+    count, rows = stop - start, tree.row_tags.reshape(-1)[start:stop]
+    keys = tree.points[start // PANEL :].reshape(-1)[:count]
+    sample = matrix[rows[:: count // SAMPLE]].astype(np.float64)
+    axis = _widest_feature(sample, np.arange(len(sample)), 0, len(sample))
+    for step in ctx.tiles(count, STEP_ROWS):
+        np.fmin(matrix[:, axis][rows[step]], np.inf, out=keys[step], dtype=np.float64)
+    rank, progress = 1 << (count - 1).bit_length() - 1, (0, count, 0, 0)
+    while progress[1] - progress[0] > 1:
+        ctx.check()
+        progress = _select(keys, rows, rank, *progress, 4 * STEP_ROWS)
+    leaf = (start + rank) // PANEL
+    tree.axes[leaf], tree.cuts[leaf] = axis, keys[rank]
+    return start + rank
+
+
+def _fit_boxes(ctx: Context, tree: Tree) -> None:
+    def fit(children: Array, tags: Array, nodes: slice) -> None:
+        boxes, box_tags = tree.boxes[nodes], tree.box_tags[nodes]
+        ctx.parallel(
+            len(boxes),
+            STEP_ROWS // PANEL**2,
+            lambda some: _fit(children, tags, some.start, some.stop, boxes, box_tags),
+        )
+
+    children, tags = tree.points, tree.row_tags
+    for first in tree.levels.tolist():
+        nodes = slice(first, first + -(-len(children) // PANEL))
+        fit(children, tags, nodes)
+        children, tags = tree.boxes[nodes], tree.box_tags[nodes]
+
+
+@jit
+def _fit(
+    children: Array, tags: Array, start: int, stop: int, boxes: Array, box_tags: Array
+) -> None:
+    """Fills some nodes of a level. Their children are leaves, or the nodes of the level below."""
+    count, features, width = children.shape
+    for child in range(start * PANEL, stop * PANEL):
+        node, lane = child // PANEL, child % PANEL
+        if child >= count:
+            box_tags[node, lane] = VACANT
+            for j in range(features):
+                boxes[node, j, lane] = boxes[node, j, PANEL + lane] = 0
+            continue
+        own = simd.load(tags, child * PANEL, PANEL)
+        lowest = simd.min_lanes(own)
+        box_tags[node, lane] = VACANT if lowest == VACANT else lowest & ROW_MASK | lane
+        for j in range(features):
+            at = (child * features + j) * width
+            lows = simd.minimum(simd.load(children, at, PANEL), math.inf)
+            highs = simd.maximum(simd.load(children, at + width - PANEL, PANEL), -math.inf)
+            boxes[node, j, lane] = simd.min_lanes(simd.select(own != VACANT, lows, math.inf))
+            highs = simd.select(own != VACANT, highs, -math.inf)
+            boxes[node, j, PANEL + lane] = simd.max_lanes(highs)
+    for node in range(start, stop):
+        own = simd.load(box_tags, node * PANEL, PANEL)
+        ranks = simd.zeros(own, PANEL)
+        for lane in range(PANEL):
+            ranks += simd.convert(own > box_tags[node, lane], own)
+        simd.store(box_tags, node * PANEL, own | ranks << LANE_BITS)
+
+
+@jit
+def _fill_subtree(
+    values: Array, first_leaf: int, points: Array, row_tags: Array, axes: Array, cuts: Array
+) -> None:
+    """Orders ``values``, whose row numbers wait in their leaves' tags, and fills those leaves."""
+    count, features = values.shape
+    # Each is a row's number, followed by its place in ``values``.
+    rows, keys = np.empty(count, np.int64), np.empty(count)
+    for i in range(count):
+        rows[i] = row_tags[first_leaf + i // PANEL, i % PANEL] << SUBTREE_BITS | i
+    half = SUBTREE_ROWS // 2
+    while half >= PANEL:
+        for start in range(0, count - half, 2 * half):
+            stop, middle = min(start + 2 * half, count), start + half
+            axis = _widest_feature(values, rows, start, stop)
+            for i in range(np.uint64(start), np.uint64(stop)):
+                value = values[rows[i] & SUBTREE_ROWS - 1, np.uint64(axis)]
+                keys[i] = value if value < math.inf else math.inf
+            _select(keys, rows, middle, start, stop, start, start, VACANT)
+            leaf = first_leaf + middle // PANEL
+            axes[leaf], cuts[leaf] = axis, keys[middle]
+        half //= 2
+    for i in range(-(-count // PANEL) * PANEL):
+        leaf, lane, row = first_leaf + i // PANEL, i % PANEL, rows[min(i, count - 1)]
+        row_tags[leaf, lane] = row >> SUBTREE_BITS << ROW_SHIFT | lane if i < count else VACANT
+        place = row & SUBTREE_ROWS - 1
+        point = simd.load_first(values, place * features, features, PANEL)
+        has_nan = simd.any_lane(point != point)
+        for j in range(features):
+            points[leaf, j, lane] = math.nan if has_nan else values[place, j]
+
+
+@jit
+def _widest_feature(values: Array, rows: Array, start: int, stop: int) -> int:
+    """In which the finite values of some rows lie furthest apart."""
+    features = values.shape[1]
+    lows, highs = simd.splat(math.inf, PANEL), simd.splat(-math.inf, PANEL)
+    for i in range(start, stop, max((stop - start) // SAMPLE, 1)):
+        point = simd.load_first(values, (rows[i] & SUBTREE_ROWS - 1) * features, features, PANEL)
+        finite = simd.select(abs(point) < math.inf, point, math.nan)
+        lows, highs = simd.minimum(finite, lows), simd.maximum(finite, highs)
+    widths, widest = highs - lows, 0
+    for j in range(1, features):
+        widest = j if simd.lane(widths, j) > simd.lane(widths, widest) else widest
+    return widest
+
+
+@borrowing
+def _swap(keys: Array, rows: Array, a: Any, b: Any) -> None:
+    keys[a], keys[b], rows[a], rows[b] = keys[b], keys[a], rows[b], rows[a]
+
+
+@borrowing
+def _pivot(keys: Array, low: int, high: int) -> int:
+    """The median of three places, which are scattered so that no order of the rows is slow."""
+    mixed, count = (low + 31 * high) * 0x2545F4914F6CDD1D, high - low
+    a = low + ((mixed >> 16 & 0xFFFF) * count >> 16)
+    b = low + ((mixed >> 32 & 0xFFFF) * count >> 16)
+    c = low + ((mixed >> 48 & 0xFFFF) * count >> 16)
+    ab, bc, ac = keys[a] < keys[b], keys[b] < keys[c], keys[a] < keys[c]
+    return b if ab == bc else c if ab == ac else a
+
+
+@jit
+def _select(
+    keys: Array, rows: Array, rank: int, low: int, high: int, less: int, seen: int, steps: int
+) -> tuple[int, int, int, int]:
+    """Quickselect: puts the pair of a key and a row that belongs at ``rank`` there.
+
+    It stops after ``steps``, and gives the arguments from ``low`` to ``seen`` to go on with. The
+    pivot waits at the end of the range, and of the places up to ``seen``, those up to ``less`` come
+    before it.
+    """
+    while high - low > 1 and steps > 0:
+        last = high - 1
+        if seen == low:
+            _swap(keys, rows, _pivot(keys, low, high), last)
+        pivot, pivot_row, stop = keys[last], rows[last], seen + min(last - seen, steps)
+        front = np.uint64(less)  # Unsigned indices need no test for being negative.
+        for i in range(np.uint64(seen), np.uint64(stop)):
+            key, row = keys[i], rows[i]
+            _swap(keys, rows, i, front)
+            front += np.uint64((key < pivot) | ((key == pivot) & (row < pivot_row)))
+        less, seen, steps = int(np.int64(front)), stop, steps - (stop - seen)
+        if seen == last:
+            _swap(keys, rows, less, last)
+            low, high = (less + 1 if less <= rank else low), (less if less >= rank else high)
+            less = seen = low
+    return low, high, less, seen
