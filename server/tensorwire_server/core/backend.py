@@ -1,6 +1,6 @@
 """A back end: where arrays live, and which kernels run on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,8 @@ class Backend:
     xp: Any = np
     # The bytes of device memory, or None where arrays are in host memory.
     device_memory: int | None = None
+    # Why a GPU that is present is not in use, if that is so.
+    gpu_failure = ""
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
@@ -33,6 +35,10 @@ class Backend:
     def to_host(self, array: Array) -> Array:
         """An array of this back end as a host array."""
         return array
+
+    def all_to_host(self, arrays: Sequence[Array]) -> list[Array]:
+        """`to_host` of each. A GPU is waited for only once, if they are small."""
+        return [self.to_host(array) for array in arrays]
 
     def synchronize(self) -> None:
         """Waits for the work that this thread's call has queued, so that other calls can see it."""

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,13 +60,30 @@ class Part(Spec, ABC):
             return None
         return self.attachments.get(ctx, recipe, self)
 
+    def resident(self, ctx: Context) -> Array | None:
+        """All its rows on a GPU, if they are there, or are stored and there is room for them."""
+        copy = self.attachment(ctx, KeepRows(on_device=True)) if self.ndim else None
+        if copy is None:
+            return None
+        return copy.array if len(copy.array) == self.shape[0] else copy.array[: self.shape[0]]
+
     def load(self, ctx: Context) -> Array:
         """All its rows as an array of the back end. A GPU keeps stored ones between calls."""
-        if ctx.backend.device_memory is not None and self.attachments is not None:
-            if self.ndim and (copy := self.attachment(ctx, KeepRows(on_device=True))):
-                return copy.array[: self.shape[0]]
-            ctx.reserve_scratch(self.nbytes)  # Admission counted on their being there.
-        return ctx.backend.to_device(self.read())
+        if ctx.backend.device_memory is None:
+            return ctx.backend.to_device(self.read())
+        if (array := self.resident(ctx)) is not None:
+            return array
+        # A tensor that is two operands of one call travels once.
+        if (array := self._uploaded.get(ctx)) is None:
+            if self.attachments is not None:
+                ctx.reserve_scratch(self.nbytes)  # Admission counted on their being there.
+            array = self._uploaded[ctx] = ctx.backend.to_device(self.read())
+        return array
+
+    @cached_property
+    def _uploaded(self) -> WeakValueDictionary[Context, Array]:
+        """By call, and only for as long as that call holds the array."""
+        return WeakValueDictionary()
 
 
 class HostPart(Part):
@@ -96,7 +115,7 @@ class DevicePart(Part):
     def read(self, rows: slice | Array | None = None) -> Array:
         return self._backend.to_host(self.array if rows is None else self.array[rows])
 
-    def load(self, ctx: Context) -> Array:
+    def resident(self, ctx: Context) -> Array:
         return self.array
 
 

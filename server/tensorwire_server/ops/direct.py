@@ -25,7 +25,7 @@ def running(ctx: Context) -> Iterator[None]:
 
 
 def to_host(backend: Backend, outputs: Outputs) -> dict[str, Array]:
-    return {name: backend.to_host(array) for name, array in outputs.items()}
+    return dict(zip(outputs, backend.all_to_host([*outputs.values()]), strict=True))
 
 
 def with_operands(fields: Fields) -> dict[str, Any]:

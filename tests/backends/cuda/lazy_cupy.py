@@ -56,6 +56,10 @@ class Pointer:
     def __init__(self, address):
         self.address = address
 
+    @property
+    def ptr(self):
+        return self.address
+
     def __add__(self, offset):
         return Pointer(self.address + offset)
 
@@ -74,10 +78,6 @@ class DeviceArray(np.ndarray):
     def set(self, host):
         copy = host.copy()
         _current.stream.queue.append(lambda: np.copyto(self, copy))
-
-    def get(self, out):
-        _current.stream.synchronize()
-        out[...] = self
 
 
 def modules():

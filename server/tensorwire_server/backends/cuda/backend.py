@@ -1,7 +1,7 @@
 """All that launch code may ask of a device. CuPy provides it, and so does the tests' emulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorwire_server.backends.cuda.kernel import Dim3, Variant
@@ -30,12 +30,22 @@ class CudaBackend(Backend, ABC):
         """Queues a kernel. Each argument is a device array or a NumPy scalar of the exact type."""
 
     @abstractmethod
-    def inner_products(self, x: Array, y: Array, out: Array, add: bool) -> None:
-        """Stores ``x @ y.T`` in ``out``, or adds it. All are contiguous, and of one float type."""
+    def multiply(self, x: Array, y: Array, out: Array, add: bool = False) -> None:
+        """Stores ``x @ y`` in ``out``, or adds it, with no copy of any of them.
 
-    @abstractmethod
-    def upload(self, host: Array, device: Array, tiles: Iterable[slice]) -> Iterator[slice]:
-        """Copies tiles of rows between like arrays, and yields each once it may be used.
-
-        Work that is queued for one tile runs while the next one travels.
+        They are matrices of one float type, or stacks of them in which a length of 1 broadcasts.
+        Each needs a `leading_dimension`, but ``x`` and ``y`` may have it once transposed.
         """
+
+    def inner_products(self, x: Array, y: Array, out: Array, add: bool) -> None:
+        self.multiply(x, y.T, out, add)
+
+
+def leading_dimension(matrix: Array, transposed: bool = False) -> int | None:
+    """The elements from one row to the next, if the rows are dense and apart, as cuBLAS needs."""
+    axes = slice(-1, -3, -1) if transposed else slice(-2, None)
+    (rows, columns), (down, across) = matrix.shape[axes], matrix.strides[axes]
+    if columns > 1 and across != matrix.itemsize:
+        return None
+    step = down // matrix.itemsize if rows > 1 else columns
+    return step if columns <= step < 2**31 else None

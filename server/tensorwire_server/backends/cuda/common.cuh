@@ -21,6 +21,27 @@ DEVICE float half_bits_to_float(u16 bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
+
+// Starts to fetch a line of memory into the L1 cache, and does not wait for it.
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// A warp adds the exact product of 16 x 32 and 32 x 8 matrices of int8, on the tensor cores. Lane
+// 4g + t brings bytes 4t to 4t + 3 of rows g and g + 8 and of column g, and then those 16 further
+// on. It keeps the sums of row g with columns 2t and 2t + 1, and then those of row g + 8.
+DEVICE void multiply_bytes(int (&sums)[4], const int (&a)[4], const int (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(b[i / 2]));
+#endif
+}
 #endif
 
 // float16, for reading only: T(value) widens it exactly, as it does any other wire type.

@@ -4,17 +4,16 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy import cublas
-from cupy.cuda import runtime
+from cupy.cuda import cublas, runtime
 
 from tensorwire.errors import ResourceExhaustedError
-from tensorwire_server.backends.cuda.backend import CudaBackend
+from tensorwire_server.backends.cuda.backend import CudaBackend, leading_dimension
 from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, Dim3, Variant
 from tensorwire_server.core.backend import BackendBrokenError
 from tensorwire_server.core.spec import Array
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 STAGE_BYTES = 8 << 20
 # One core cannot copy as fast as the bus, so threads fill a buffer in pieces of this size.
 COPY_PIECE_BYTES = 2 << 20
-# Up to here, the driver's own staging takes fewer calls than ours.
+# Up to here, the driver's own staging of an upload takes fewer calls than ours.
 UNSTAGED_BYTES = 64 << 10
 # The host runs at most twice this many launches ahead, so a cancelled call leaves little queued.
 LAUNCHES_AHEAD = 8
@@ -60,6 +59,10 @@ class CupyBackend(CudaBackend):
     def __init__(self, threads: int) -> None:
         # TF32 keeps 10 bits of each factor. CuPy and cuBLAS read these before their first product.
         os.environ.update(CUPY_TF32="0", NVIDIA_TF32_OVERRIDE="0")
+        # With CUB, a reduction compiles a new kernel for seconds whenever its size enters a new
+        # range, which no warming can foresee. Large reductions are kernels of our own.
+        cupy._core.set_reduction_accelerators([])
+        cupy._core.set_routine_accelerators([])
         card = runtime.getDeviceProperties(0)
         free, _ = runtime.memGetInfo()
         super().__init__(cupy, card["name"].decode(), free, card["multiProcessorCount"])
@@ -70,8 +73,9 @@ class CupyBackend(CudaBackend):
         self._functions: dict[Variant, Any] = {}
         # NVRTC and cuBLAS load on first use, so only using them shows that they are there.
         with self.running():
-            ones = cupy.ones((2, 2), np.float32)
-            self.to_host(ones @ ones)
+            ones, product = cupy.ones((2, 2), np.float32), cupy.empty((2, 2), np.float32)
+            self.multiply(ones, ones, product)
+            self.to_host(product)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -103,45 +107,80 @@ class CupyBackend(CudaBackend):
             lane.checkpoint.synchronize()
             lane.checkpoint.record(lane.compute)
 
-    def inner_products(self, x: Array, y: Array, out: Array, add: bool) -> None:
-        cublas.gemm("N", "T", x, y, out, beta=float(add))
+    def multiply(self, x: Any, y: Any, out: Any, add: bool = False) -> None:
+        # cuBLAS is column-major, so it is asked for the transpose: y's times x's.
+        (y_op, y_step), (x_op, x_step) = _layout(y), _layout(x)
+        factors = np.array([1, add], out.dtype)
+        alpha = factors.ctypes.data
+        beta, step = alpha + out.itemsize, leading_dimension(out)
+        handle = cupy.cuda.get_cublas_handle()
+        shape = (handle, y_op, x_op, out.shape[-1], out.shape[-2], x.shape[-1], alpha)
+        if out.ndim == 2 or len(out) == 1:
+            gemm = cublas.sgemm if out.dtype == np.float32 else cublas.dgemm
+            gemm(*shape, y.data.ptr, y_step, x.data.ptr, x_step, beta, out.data.ptr, step)
+            return
+        kind = runtime.CUDA_R_32F if out.dtype == np.float32 else runtime.CUDA_R_64F
+
+        def stack(array: Any, step: int | None) -> tuple[Any, ...]:
+            return array.data.ptr, kind, step, array.strides[0] // out.itemsize * (len(array) > 1)
+
+        operands = (*stack(y, y_step), *stack(x, x_step), beta, *stack(out, step))
+        cublas.gemmStridedBatchedEx(*shape, *operands, len(out), kind, cublas.CUBLAS_GEMM_DEFAULT)
 
     def to_device(self, array: Array) -> Any:
         host = np.asarray(array, order="C")
         with self.running():
             device = cupy.empty(host.shape, host.dtype)
             if host.nbytes > UNSTAGED_BYTES:
-                list(self.upload(host, device, [slice(None)]))
+                self._upload(_bytes_of(host), device)
             elif host.size:
                 device.set(host)
         return device
 
-    def upload(self, host: Array, device: Any, tiles: Iterable[slice]) -> Iterator[slice]:
+    def _upload(self, source: Array, device: Any) -> None:
+        """Each piece travels while the next is copied into its pinned buffer."""
         lane = self._local.lane
         # Work that is still queued may be using the memory that `device` was given.
         lane.allocated.record(lane.compute)
         lane.uploads.wait_event(lane.allocated)
-        for tile in tiles:
-            source, target = _bytes_of(host[tile]), device[tile].data
-            for start in range(0, len(source), STAGE_BYTES):
-                piece, stage = source[start : start + STAGE_BYTES], next(lane.stages)
-                stage.done.synchronize()
-                self._copy(piece, stage.bytes[: len(piece)])
-                (target + start).copy_from_host_async(
-                    stage.bytes.ctypes.data, len(piece), lane.uploads
-                )
-                stage.done.record(lane.uploads)
-                lane.compute.wait_event(stage.done)
-            yield tile
+        for start in range(0, len(source), STAGE_BYTES):
+            piece, stage = source[start : start + STAGE_BYTES], next(lane.stages)
+            stage.done.synchronize()
+            self._copy(piece, stage.bytes[: len(piece)])
+            target = device.data + start
+            target.copy_from_host_async(stage.bytes.ctypes.data, len(piece), lane.uploads)
+            stage.done.record(lane.uploads)
+            lane.compute.wait_event(stage.done)
 
     def to_host(self, array: Any) -> Array:
-        host = np.empty(array.shape, array.dtype)
+        return self.all_to_host([array])[0]
+
+    def all_to_host(self, arrays: Sequence[Any]) -> list[Array]:
+        hosts = [np.empty(array.shape, array.dtype) for array in arrays]
         with self.running():
-            if host.nbytes > UNSTAGED_BYTES:
-                self._download(cupy.ascontiguousarray(array), _bytes_of(host))
-            elif host.size:
-                array.get(out=host)
-        return host
+            pairs = [
+                (cupy.ascontiguousarray(array), _bytes_of(host))
+                for array, host in zip(arrays, hosts, strict=True)
+                if host.size
+            ]
+            if 0 < sum(host.nbytes for host in hosts) <= min(COPY_PIECE_BYTES, STAGE_BYTES):
+                self._download_together(pairs)
+            else:
+                for device, target in pairs:
+                    self._download(device, target)
+        return hosts
+
+    def _download_together(self, pairs: list[tuple[Any, Array]]) -> None:
+        """Small arrays share one pinned buffer, and one wait."""
+        lane = self._local.lane
+        stage = next(lane.stages)
+        starts = list(itertools.accumulate((len(target) for _, target in pairs), initial=0))
+        address = stage.bytes.ctypes.data
+        for (device, target), start in zip(pairs, starts, strict=False):
+            device.data.copy_to_host_async(address + start, len(target), lane.compute)
+        lane.compute.synchronize()
+        for (_, target), start in zip(pairs, starts, strict=False):
+            target[:] = stage.bytes[start : start + len(target)]
 
     def _download(self, device: Any, target: Array) -> None:
         """Each piece travels while the one before it is copied out of its pinned buffer."""
@@ -210,6 +249,13 @@ def _reporting_exhaustion() -> Iterator[None]:
         if isinstance(error, RuntimeError) and not str(error).startswith(names):
             raise
         raise ResourceExhaustedError(f"the GPU is out of memory: {error}") from error
+
+
+def _layout(matrix: Array) -> tuple[int, int | None]:
+    """cuBLAS's name for how a matrix lies, and its leading dimension."""
+    if (step := leading_dimension(matrix)) is not None:
+        return cublas.CUBLAS_OP_N, step
+    return cublas.CUBLAS_OP_T, leading_dimension(matrix, transposed=True)
 
 
 def _bytes_of(host: Array) -> Array:

@@ -20,7 +20,7 @@ therefore one word: a name in `TYPES`, a template parameter, or ``void`` for any
 import functools
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
@@ -100,9 +100,12 @@ class Kernel:
         self.source = source
         self.name = name
         self.variants = {key: Variant(self, key) for key in map(_spelled, variants)}
+        self._as_asked: dict[Any, Variant] = {}
 
     def __getitem__(self, arguments: Any) -> "Variant":
-        return self.variants[_spelled(arguments)]
+        if (variant := self._as_asked.get(arguments)) is None:
+            variant = self._as_asked[arguments] = self.variants[_spelled(arguments)]
+        return variant
 
     def __call__(self, ctx: Context, grid: Extent, block: Extent, *arguments: Any) -> None:
         """Launches a kernel that is not a template."""
@@ -153,7 +156,7 @@ class Variant:
         if len(arguments) != len(self.parameters):
             expected = ", ".join(parameter.name for parameter in self.parameters)
             raise TypeError(f"{self.expression} takes ({expected}), got {len(arguments)} arguments")
-        typed = [self._typed(ctx, *pair) for pair in zip(self.parameters, arguments, strict=True)]
+        typed = list(map(operator.call, self._converters(ctx.xp.ndarray), arguments))
         if 0 not in (grid := _dim3(grid)):
             cast(_Launcher, ctx.backend).launch(self, grid, _dim3(block), typed)
 
@@ -170,23 +173,46 @@ class Variant:
             parameters.append(_Parameter(name, "*" in words, _DTYPES.get(ctype)))
         return parameters
 
-    def _typed(self, ctx: Context, parameter: _Parameter, value: Any) -> Any:
-        name, is_pointer, dtype = parameter
-        if dtype is not None and not is_pointer:
-            if (number := _number(value, dtype)) is None:
-                raise TypeError(f"{self.expression}: {name} must fit in {dtype}, got {value!r}")
-            return number
-        if value is None:
-            return _NULL
-        if not isinstance(value, ctx.xp.ndarray):
-            fault = f"be a device array, got {type(value).__module__}.{type(value).__name__}"
-        elif dtype is not None and value.dtype != dtype:
-            fault = f"hold {dtype}, got {value.dtype}"
-        elif not value.flags.c_contiguous:
-            fault = f"be contiguous, got strides {value.strides} for shape {value.shape}"
-        else:
-            return value
-        raise TypeError(f"{self.expression}: {name} must {fault}")
+    @functools.cache  # noqa: B019
+    def _converters(self, array_type: type[Any]) -> list[Callable[[Any], Any]]:
+        """A function for each parameter, which checks a value and gives what the driver takes.
+
+        A small call spends most of its time in launches, so these do as little as they can.
+        """
+
+        def of_number(name: str, dtype: DType) -> Callable[[Any], Any]:
+            fitting, scalar = _RANGES.get(dtype, range(0)), dtype.type
+
+            def convert(value: Any) -> Any:
+                if type(value) is int and value in fitting:
+                    return scalar(value)
+                if (number := _number(value, dtype)) is None:
+                    raise TypeError(f"{self.expression}: {name} must fit in {dtype}, got {value!r}")
+                return number
+
+            return convert
+
+        def of_array(name: str, dtype: DType | None) -> Callable[[Any], Any]:
+            def convert(value: Any) -> Any:
+                if value is None:
+                    return _NULL
+                if not isinstance(value, array_type):
+                    kind = type(value)
+                    fault = f"be a device array, got {kind.__module__}.{kind.__name__}"
+                elif dtype is not None and value.dtype != dtype:
+                    fault = f"hold {dtype}, got {value.dtype}"
+                elif not value.flags.c_contiguous:
+                    fault = f"be contiguous, got strides {value.strides} for shape {value.shape}"
+                else:
+                    return value
+                raise TypeError(f"{self.expression}: {name} must {fault}")
+
+            return convert
+
+        return [
+            of_array(name, dtype) if is_pointer or dtype is None else of_number(name, dtype)
+            for name, is_pointer, dtype in self.parameters
+        ]
 
 
 def _number(value: Any, dtype: DType) -> Any:
@@ -211,6 +237,7 @@ def _spelled(arguments: Any) -> tuple[str, ...]:
     return tuple(map(spell, arguments if isinstance(arguments, tuple) else (arguments,)))
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def _dim3(extent: Extent) -> Dim3:
     given = extent if isinstance(extent, tuple) else (extent,)
     x, y, z = map(operator.index, given + (1,) * (3 - len(given)))

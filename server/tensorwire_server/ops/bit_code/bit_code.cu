@@ -82,12 +82,66 @@ add_runs(const i64* targets, const i64* sources, const T* factors, i64 terms, co
     const i64 end = terms < (tile + 1) * SUM_TILE ? terms : (tile + 1) * SUM_TILE;
     bool carried = tile > 0;
     Pack<T, SPAN> total{};
-    for (i64 term = tile * SUM_TILE; term < end; ++term) {
-        add_scaled(total, factors[term], x + sources[term] * features + at, features - at);
-        if (term + 1 < end && targets[term + 1] == targets[term]) continue;
-        T* row = carried ? carries + (tile - 1) * features : out + targets[term] * features;
-        deliver(total, row + at, features - at, keep && !carried);
-        total = {};
-        carried = false;
+    for (i64 first = tile * SUM_TILE; first < end; first += TERMS_AHEAD) {
+        // The sum is in order, but its loads need not wait for each other.
+        Pack<T, SPAN> rows[TERMS_AHEAD];
+        T scales[TERMS_AHEAD];
+        i64 nodes[TERMS_AHEAD + 1];
+#pragma unroll
+        for (int i = 0; i <= TERMS_AHEAD; ++i) nodes[i] = first + i < end ? targets[first + i] : -1;
+#pragma unroll
+        for (int i = 0; i < TERMS_AHEAD; ++i) {
+            const i64 term = min(first + i, end - 1);
+            scales[i] = factors[term];
+            rows[i] = load_up_to<T, SPAN>(x + sources[term] * features + at, features - at);
+        }
+#pragma unroll
+        for (int i = 0; i < TERMS_AHEAD; ++i) {
+            if (first + i >= end) break;
+#pragma unroll
+            for (int j = 0; j < SPAN; ++j) total[j] += scales[i] * rows[i][j];
+            if (nodes[i + 1] == nodes[i]) continue;
+            T* row = carried ? carries + (tile - 1) * features : out + nodes[i] * features;
+            deliver(total, row + at, features - at, keep && !carried);
+            total = {};
+            carried = false;
+        }
     }
+}
+
+// The keys that sort steps by node and then by place, and the count of those that are padding.
+__global__ void __launch_bounds__(THREADS)
+sorting_keys(const i64* nodes, i64 size, int shift, i64* keys, u64* padding) {
+    const i64 step = grid_thread();
+    if (step < size) keys[step] = i64(u64(nodes[step]) << shift) | step;
+    const int count = __syncthreads_count(step < size && nodes[step] < 0);
+    if (threadIdx.x == 0 && count) atomicAdd(padding, u64(count));
+}
+
+// Makes sorted keys into terms, and leaves the targets in their place. A thread owns a term.
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+unpack_terms(i64* keys, i64 size, int shift, i64 width, const T* tmat, i64* sources, T* factors) {
+    const i64 term = grid_thread();
+    if (term >= size) return;
+    const i64 step = keys[term] & ((1ll << shift) - 1);
+    keys[term] >>= shift;
+    sources[term] = step / width, factors[term] = tmat[step];
+}
+
+// The terms that add each tile's carry to the node of its first run. A thread owns a carry.
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+carry_terms(const i64* earlier, i64 size, i64* targets, i64* sources, T* factors) {
+    const i64 carry = grid_thread();
+    if (carry >= size) return;
+    targets[carry] = earlier[(carry + 1) * SUM_TILE], sources[carry] = carry, factors[carry] = 1;
+}
+
+// Raises `largest` to the largest node. A thread owns every so many steps.
+__global__ void __launch_bounds__(THREADS) largest_node(const i64* nodes, i64 size, i64* largest) {
+    i64 most = -1;
+    for (i64 step = grid_thread(); step < size; step += grid_threads()) most = max(most, nodes[step]);
+    most = warp_reduce(most, Max{});
+    if (lane_index() == 0) atomicMax(largest, most);
 }

@@ -36,6 +36,7 @@ def by_node_scratch(steps: int, features: int, dtype: DType) -> int:
     return sorting.scratch(steps) + (2 * steps + carries) * dtype.itemsize
 
 
+@kernel(cuda=".by_node_on_cuda")
 def sort_by_node(ctx: Context, steps: Steps, tmat: Array, dtype: DType) -> Terms:
     """The terms ``tmat[i, j] * x[i]`` of each node, in the order of the samples."""
     nodes, places = sorting.stable_sort(ctx, steps.nodes.ravel(), steps.bound.bit_length() + 1)
@@ -69,14 +70,20 @@ def compact(ctx: Context, terms: Terms) -> tuple[Array, Terms]:
 
 def add_terms(ctx: Context, terms: Terms, x: Array, out: Array, *, keep: bool = True) -> None:
     """Adds ``terms`` to ``out``. Without ``keep`` it is all zeros, which saves reading it."""
-    xp, features = ctx.xp, out.shape[1]
+    features = out.shape[1]
     while len(terms.targets) and features:
-        carried = terms.targets[SUM_TILE::SUM_TILE].copy()
-        carries = ctx.empty(Spec((len(carried), features), out.dtype))
+        carried = carry_terms(ctx, terms)
+        carries = ctx.empty(Spec((len(carried.targets), features), out.dtype))
         work = functools.partial(add_runs, ctx, terms, x, out, carries, keep)
-        spread(ctx, len(carried) + 1, SUM_TILE * (features + STEP_COST), work)
-        terms = Terms(carried, xp.arange(len(carried)), xp.ones(len(carried), out.dtype))
-        x, keep = carries, True
+        spread(ctx, len(carries) + 1, SUM_TILE * (features + STEP_COST), work)
+        terms, x, keep = carried, carries, True
+
+
+@kernel(cuda=".by_node_on_cuda")
+def carry_terms(ctx: Context, terms: Terms) -> Terms:
+    """Those that add the carry of each tile but the first to the target of its first run."""
+    targets = terms.targets[SUM_TILE::SUM_TILE].copy()
+    return Terms(targets, np.arange(len(targets)), np.ones(len(targets), terms.factors.dtype))
 
 
 def sum_terms(ctx: Context, terms: Terms, x: Array, rows: int) -> Array:

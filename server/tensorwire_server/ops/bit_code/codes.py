@@ -10,7 +10,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.indices import check_integers
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops.bit_code import on_numpy
 from tensorwire_server.ops.bit_code.steps import STEP_COST, Steps, spread, tile_size
 from tensorwire_server.ops.rules import checked_indices
@@ -105,13 +105,14 @@ class Tabled(Code):
         def expand(tile: slice) -> None:
             table, bits = (t[tile] if labels is None else t.take(labels[tile], 0) for t in tables)
             if table.dtype == np.uint64:  # In int64 its upper half would read as padding.
-                check_largest_node(table, nodes)
+                check_largest_node(int(table.max()), nodes)
             steps.nodes[tile], steps.bits[tile] = table, bits != 0
             on_numpy.end_paths(ctx, steps.of(tile))
 
         spread(ctx, self.samples, self.width * STEP_COST, expand, copies=True)
         tiles = ctx.tiles(self.samples, tile_size(ctx, self.width, copies=False))
-        largest = max(check_largest_node(steps.nodes[tile], nodes) for tile in tiles)
+        largest = max(on_numpy.largest_node(ctx, steps.nodes[tile]) for tile in tiles)
+        check_largest_node(largest, nodes)
         return steps._replace(bound=largest + 1)
 
 
@@ -159,11 +160,9 @@ def check_simple_nodes(name: str, nodes: int, classes: int) -> None:
         )
 
 
-def check_largest_node(table: Array, nodes: int) -> int:
-    """The largest entry of a table that is not empty, which must be below ``nodes``."""
-    if (largest := int(table.max())) >= nodes:
+def check_largest_node(largest: int, nodes: int) -> None:
+    if largest >= nodes:
         raise InvalidArgumentError(f"path_table must hold nodes in [0, {nodes}), got {largest}")
-    return largest
 
 
 def vector_length(name: str, vector: Spec) -> int:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, Source, Variant, blocks
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
@@ -14,8 +16,14 @@ from tensorwire_server.ops.bit_code.steps import Steps
 THREADS = 128
 # The features that a thread reads at once: 16 bytes of float32.
 SPAN = 4
+# The rows that a thread has in flight while it sums a run.
+TERMS_AHEAD = 8
+# Threads enough to fill any card, and few enough for each warp to make one atomic operation.
+REDUCING_THREADS = 1 << 17
 
-SOURCE = Source(__file__, "rows.cuh", "bit_code.cu", THREADS=THREADS, SPAN=SPAN, SUM_TILE=SUM_TILE)
+_SIZES = {"THREADS": THREADS, "SPAN": SPAN, "SUM_TILE": SUM_TILE, "TERMS_AHEAD": TERMS_AHEAD}
+SOURCE = Source(__file__, "rows.cuh", "bit_code.cu", **_SIZES)
+LARGEST_NODE = Kernel(SOURCE, "largest_node")
 SIMPLE_STEPS = Kernel(SOURCE, "simple_steps")
 END_PATHS = Kernel(SOURCE, "end_paths")
 ADD_ENTRIES = Kernel(SOURCE, "add_entries", FLOATS)
@@ -37,6 +45,13 @@ def simple_steps(ctx: Context, labels: Array, classes: int, steps: Steps) -> Non
 @overrides(on_numpy.end_paths)
 def end_paths(ctx: Context, steps: Steps) -> None:
     launch(ctx, END_PATHS, len(steps.nodes) * WARP, *steps.nodes.shape, steps.nodes, steps.bits)
+
+
+@overrides(on_numpy.largest_node)
+def largest_node(ctx: Context, nodes: Array) -> int:
+    largest = ctx.backend.to_device(np.array([-1], np.int64))
+    launch(ctx, LARGEST_NODE, min(nodes.size, REDUCING_THREADS), nodes, nodes.size, largest)
+    return int(ctx.backend.to_host(largest)[0])
 
 
 @overrides(on_numpy.add_entries)

@@ -65,3 +65,9 @@ def _at_nodes(table: Array, steps: Steps) -> Any:
     rows = table.take(steps.nodes, axis=0)
     rows[steps.nodes < 0] = 0
     return rows
+
+
+@kernel(cuda=".on_cuda")
+def largest_node(ctx: Context, nodes: Array) -> int:
+    """Of the nodes of at least one step."""
+    return int(nodes.max())

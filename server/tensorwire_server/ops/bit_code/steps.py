@@ -13,8 +13,8 @@ STEP_COST = 16
 CPU_TILE = 1 << 20
 # Less than this is done about as soon as a second thread has woken.
 SHARED_FROM = 4 * CPU_TILE
-# Enough to fill a GPU, where nothing is copied.
-GPU_TILE = 1 << 26
+# Some milliseconds of a GPU, where nothing is copied.
+GPU_TILE = 1 << 30
 # The most copies of a tile's elements that any back end holds at once.
 TILE_COPIES = 4
 

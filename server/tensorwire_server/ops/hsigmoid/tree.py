@@ -130,7 +130,7 @@ def _derive(ctx: Context, table: Operand, bits: Operand, nodes: int) -> Tree:
             empty = tile.start + int(live[:, 0].argmin())
             raise _not_a_tree(f"class {empty} has an empty path")
         path = all_nodes[tile][live]
-        codes.check_largest_node(path, nodes)
+        codes.check_largest_node(int(path.max()), nodes)
         path, lengths = path.astype(np.int64), live.sum(axis=1)
         ends = xp.cumsum(lengths)
         if root is None:

@@ -40,7 +40,7 @@ class Arithmetic:
     finish: Callable[[Context, Array, Array, Tile], None]
 
 
-@kernel(numba=".product_on_numba")
+@kernel(numba=".product_on_numba", cuda=".product_on_cuda")
 def tile_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | None) -> Array:
     """``x @ y`` in the float type ``dtype``, written to ``out`` if that is given."""
     return through_blas(ctx, x.astype(dtype, copy=False), y.astype(dtype, copy=False), out)

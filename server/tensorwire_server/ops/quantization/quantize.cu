@@ -114,6 +114,11 @@ struct Encoder {
     }
 };
 
+// Out of line, or the compiler does its float64 steps for every element, and then discards them.
+__device__ __noinline__ float times_subnormal(int code, float step) {
+    return narrowed(code * widened(step));
+}
+
 // A float64 has over twice the bits of a float32, so rounding a quotient twice gives the same as
 // rounding it once. The product is exact.
 struct Decoder {
@@ -124,7 +129,7 @@ struct Decoder {
     }
 
     DEVICE float operator()(int code, float step) const {
-        if (magnitude_of(step) < LEAST_NORMAL) return narrowed(code * widened(step));
+        if (magnitude_of(step) < LEAST_NORMAL) return times_subnormal(code, step);
         return rounded_product(float(code), step);
     }
 };

@@ -60,7 +60,7 @@ class DeviceArray:
         return DeviceArray(self.memory.T)
 
     def __getitem__(self, index):
-        return _wrapped(self.memory[_unwrapped(index, host_allowed=True)])
+        return _viewing([self], _wrapped(self.memory[_unwrapped(index, host_allowed=True)]))
 
     def __setitem__(self, index, value):
         if isinstance(value, list | tuple):
@@ -94,12 +94,20 @@ def _wrapped(result):
     return None if result is None else DeviceArray(np.asarray(result))
 
 
+def _viewing(arguments, result):
+    """As in CuPy, a view keeps alive the array that it is a view of."""
+    source = arguments[0] if arguments else None
+    if isinstance(source, DeviceArray) and isinstance(result, DeviceArray):
+        result.base = source if np.may_share_memory(source.memory, result.memory) else None
+    return result
+
+
 def _on_device(function):
     def call(*args, **kwargs):
         if missing := _MISSING_KEYWORDS & kwargs.keys():
             raise TypeError(f"CuPy has no keyword {missing.pop()}")
         unwrapped = {name: _unwrapped(value) for name, value in kwargs.items()}
-        return _wrapped(function(*_unwrapped(args), **unwrapped))
+        return _viewing(args, _wrapped(function(*_unwrapped(args), **unwrapped)))
 
     return call
 

@@ -8,13 +8,15 @@ import threading
 
 import numpy as np
 
-from tensorwire_server.backends.cuda.backend import CudaBackend
+from tensorwire_server.backends.cuda.backend import CudaBackend, leading_dimension
 from tests.backends.cuda.emulator import build
 from tests.backends.cuda.emulator.arrays import GUARD_BYTES, ArrayModule, DeviceArray
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+# A longer sum would take Python too long, one feature at a time.
+LONGEST_RUNNING_SUM = 2048
 
 # The scheduler's state and the kernels' shared memory are static.
 _one_launch_at_a_time = threading.Lock()
@@ -43,24 +45,20 @@ class EmulatedBackend(CudaBackend):
     def to_host(self, array):
         return array.memory.copy(order="C")
 
-    def inner_products(self, x, y, out, add):
-        for array in (x, y, out):
-            assert (array.ndim, array.dtype, array.flags.c_contiguous) == (2, out.dtype, True)
-        assert out.shape == (len(x), len(y))
-        if self.reverse and not add:
-            np.matmul(x.memory, y.memory.T, out=out.memory)
+    def multiply(self, x, y, out, add=False):
+        assert x.dtype == y.dtype == out.dtype
+        assert x.ndim == y.ndim == out.ndim in (2, 3)
+        assert leading_dimension(out)
+        assert all(leading_dimension(a) or leading_dimension(a, transposed=True) for a in (x, y))
+        x, y = x.memory, y.memory
+        if (self.reverse or x.shape[-1] > LONGEST_RUNNING_SUM) and not add:
+            np.matmul(x, y, out=out.memory)
             return
         # One running sum, as in cuBLAS. A CPU's BLAS keeps several, which hides rounding errors.
         sums = np.zeros(out.shape, out.dtype)
-        for feature in range(x.shape[1]):
-            sums += x.memory[:, feature, None] * y.memory[:, feature]
+        for feature in range(x.shape[-1]):
+            sums += x[..., feature, None] * y[..., feature, None, :]
         out.memory[...] = out.memory + sums if add else sums
-
-    def upload(self, host, device, tiles):
-        assert (host.shape, host.dtype) == (device.shape, device.dtype)
-        for tile in tiles:
-            device.memory[tile] = host[tile]
-            yield tile
 
     def compile(self, variant):
         return build.entry(variant)

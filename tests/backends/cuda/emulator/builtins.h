@@ -38,6 +38,7 @@ inline void* checked_alignment(const char* site, const void* address, size_t ali
 
 template <typename T> inline T __ldg(const T* address) { return *address; }
 #define __trap() emulator_fail(SITE, "trap")
+inline void prefetch(const void*) {}
 inline void __threadfence() {}
 inline void __threadfence_block() {}
 
@@ -152,6 +153,24 @@ inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8)
         sum += static_cast<signed char>(a >> shift) * static_cast<signed char>(b >> shift);
     return sum;
+}
+
+// As common.cuh describes it. Each exchange carries one row's or one column's two words.
+inline void multiply_bytes(int (&sums)[4], const int (&a)[4], const int (&b)[2]) {
+    const auto exchange = [](int first, int second) {
+        const auto both = 1ull * unsigned(second) << 32 | unsigned(first);
+        return emulator_exchange(SITE, ~0u, both).values;
+    };
+    const int lane = emulator_lane;
+    unsigned long long columns[8];
+    __builtin_memcpy(columns, exchange(b[0], b[1]) + lane % 4 * 8, sizeof columns);
+    for (int half = 0; half < 2; ++half) {
+        const unsigned long long* row = exchange(a[half], a[half + 2]) + lane / 4 * 4;
+        for (int i = 0; i < 8; ++i) {
+            int& sum = sums[2 * half + i / 4];
+            sum = __dp4a(row[i % 4] >> 32, columns[i] >> 32, __dp4a(row[i % 4], columns[i], sum));
+        }
+    }
 }
 
 // As on a GPU, min and max skip a NaN.
