@@ -2,14 +2,16 @@
 
 import collections
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import registry
-from tensorwire_server.ops.search.cuda import screens as screens_on_cuda
-from tensorwire_server.ops.search.cuda import searches as on_cuda
+from tensorwire_server.ops.search import plans
+from tensorwire_server.ops.search.cuda import screens, searches, select
+from tensorwire_server.ops.search.sizes import Sizes
 from tests.conftest import in_process
 from tests.ops.search.reference import (
     COSINE,
@@ -25,42 +27,40 @@ from tests.ops.search.reference import (
 from tests.support.device_traced import DeviceTraced
 from tests.support.stored import StoredCorpus
 
-ALL_SCREENS = screens_on_cuda.screens
-SCREENS = {
-    "_by_codes": PRODUCT_METRICS,
-    "_by_products": PRODUCT_METRICS,
-    "_directly": [metric for metric in METRICS if metric not in (COSINE, NEG_DOT)],
-}
+CHEAPEST = screens.cheapest
 
 
 @pytest.fixture(autouse=True)
 def screens_at_any_size(monkeypatch):
-    monkeypatch.setattr(on_cuda, "FIRST_PAIRS", 1)
-    for limit in ("COMPACT_VALUES", "COMPACT_FEATURES", "PRODUCT_QUERIES", "PRODUCT_FEATURES"):
-        monkeypatch.setattr(screens_on_cuda, limit, 1)
+    monkeypatch.setattr(searches, "FIRST_PAIRS", 1)
+    monkeypatch.setattr(select, "SCORING_BLOCKS", 4)
+    for limit in ("COMPACT_VALUES", "COMPACT_FEATURES", "PRODUCT_QUERIES", "POINT_QUERIES"):
+        monkeypatch.setattr(screens, limit, 1)
 
 
 @pytest.fixture(params=["emulated-reversed", pytest.param("gpu", marks=pytest.mark.gpu)])
-def same_as_unscreened(request, monkeypatch):
+def one_cuda(request):
+    return in_process(request.param)
+
+
+@pytest.fixture
+def same_as_unscreened(one_cuda, monkeypatch):
     """Runs both ops through each screen alone, and holds them to the bits that no screen gives."""
-    backend = in_process(request.param).backend
 
     def run(screen, op, *arguments, **options):
-        def only(ctx, search):
-            if screen is None:
-                return [lambda queries: screens_on_cuda._unscreened(ctx, queries)]
-            return [make for make in ALL_SCREENS(ctx, search) if make.func.__name__ == screen]
-
-        monkeypatch.setattr(screens_on_cuda, "screens", only)
-        ops = StoredCorpus(backend) if screen == "_by_codes" else in_process(request.param)
+        monkeypatch.setattr(screens, "cheapest", screen)
+        ops = StoredCorpus(one_cuda.backend) if screen is CHEAPEST else one_cuda
         return getattr(ops, op)(*arguments, **options)
 
+    def unscreened(ctx, search, loaded):
+        return screens.Screen(ctx, search)
+
     def check(queries, corpus, metric, **filters):
-        nearest = run(None, "knn", queries, corpus, 3, **metric, **filters)
+        nearest = run(unscreened, "knn", queries, corpus, 3, **metric, **filters)
         # A radius that some row lies at exactly.
         radius = np.nan_to_num(float(nearest.distances[0, -1]), posinf=math.inf)
-        matches = run(None, "radius_search", queries, corpus, radius, **metric, **filters)
-        for screen in (name for name, metrics in SCREENS.items() if metric in metrics):
+        matches = run(unscreened, "radius_search", queries, corpus, radius, **metric, **filters)
+        for screen in [screens.finest, CHEAPEST][: 1 + (metric in PRODUCT_METRICS)]:
             assert_same(run(screen, "knn", queries, corpus, 3, **metric, **filters), nearest)
             found = run(screen, "radius_search", queries, corpus, radius, **metric, **filters)
             assert_same(found, matches)
@@ -85,8 +85,8 @@ def test_screens_change_nothing_on_hard_data(same_as_unscreened, rng, kind):
 def test_screens_change_nothing_at_any_scale(same_as_unscreened, rng, dtype, exponents):
     for metric in [*PRODUCT_METRICS, {"p": 3}]:
         for exponent in exponents:
-            corpus = rng.standard_normal((90, 5)) * 10.0**exponent
-            corpus[::17] = rng.standard_normal((6, 5)) * 10.0 ** rng.choice(exponents)
+            corpus = rng.standard_normal((187, 5)) * 10.0**exponent
+            corpus[::17] = rng.standard_normal((11, 5)) * 10.0 ** rng.choice(exponents)
             scales = 10.0 ** np.array([[exponent], [rng.choice(exponents)]])
             queries = rng.standard_normal((2, 5)) * scales
             same_as_unscreened(queries.astype(dtype), corpus.astype(dtype), metric)
@@ -107,44 +107,68 @@ def test_screens_allow_for_what_a_query_loses_to_its_codes(same_as_unscreened, r
     same_as_unscreened(queries, corpus, metric)
 
 
-@pytest.mark.parametrize(("queries", "rows", "features"), [(64, 162, 128), (65, 163, 129)])
+@pytest.mark.parametrize(
+    ("queries", "rows", "features"), [(16, 256, 64), (17, 161, 65), (65, 130, 5), (129, 129, 4)]
+)
 def test_tile_edges(cuda_ops, rng, queries, rows, features):
-    """The first tile has 34 rows, so the second fills a block, or just spills over."""
+    """The first stage is one tile, so the second fills another, or just spills over."""
     x, y = (rng.standard_normal((count, features), np.float32) for count in (queries, rows))
     stored = StoredCorpus(cuda_ops.backend)
     for ops, metric in ((stored, EUCLIDEAN), (cuda_ops, COSINE), (cuda_ops, {"p": 1})):
-        assert_nearest(ops.knn(x, y, 1, **metric), x, y, 1, metric)
+        found = ops.radius_search(x, y, 0.6 if metric is COSINE else features**0.5, **metric)
+        expected = in_process("numpy").radius_search(
+            x, y, 0.6 if metric is COSINE else features**0.5, **metric
+        )
+        np.testing.assert_array_equal(found.indices, expected.indices)
+    assert_nearest(stored.knn(x[:17], y, 1), x[:17], y, 1)
 
 
-@pytest.mark.parametrize("k", [1, 127, 128, 129, 640, 641, 2500])
-def test_any_k_when_every_row_beats_those_before_it(cuda_ops, rng, k):
-    """Shortlists fill again and again. From k = 641 they no longer fit in shared memory."""
+@pytest.mark.parametrize("k", [1, 128, 1023, 1024, 1025, 2500])
+def test_any_k_among_ties_in_sorted_rows(one_cuda, k):
+    """Up to k = 1,024 a block selects, and from there on the whole card sorts."""
     corpus = np.repeat(np.arange(1300, 0, -1, dtype=np.float32), 2)[:, None]
-    queries = np.float32([[0]])
-    found = cuda_ops.knn(queries, corpus, k)
+    found = one_cuda.knn(np.float32([[0]]), corpus, k)
     np.testing.assert_array_equal(found.indices[0], np.argsort(corpus[:, 0], kind="stable")[:k])
 
 
+def test_a_queue_that_fills_again_and_again(one_cuda, monkeypatch):
+    """Equal rows all pass any screen, and one block takes them all."""
+    monkeypatch.setattr(select, "SCORING_BLOCKS", 1)
+    corpus = np.ones((2500, 2), np.float32)
+    assert one_cuda.knn(corpus[:1], corpus, 3).indices.tolist() == [[0, 1, 2]]
+    found = one_cuda.radius_search(corpus[:1], corpus, 0.0)
+    np.testing.assert_array_equal(found.indices, np.arange(2500))
+
+
 @pytest.mark.parametrize("metric", [EUCLIDEAN, NEG_DOT, {"p": 1}], ids=metric_id)
-@pytest.mark.parametrize("stored", [False, True])
-def test_groups_strips_and_overflowing_lists(cuda_ops, rng, monkeypatch, metric, stored):
-    corpus = HARD_DATA["drifting"](rng, (300, 5)).astype(np.float16)
-    queries, mask = corpus[-7:], np.arange(300) % 50 > 9
-    calls = [("knn", queries, corpus, 4), ("radius_search", queries, corpus, 25.0)]
-    calls += [("knn", None, corpus[:20], 2), ("radius_search", None, corpus[:20], 3.0)]
+@pytest.mark.parametrize("room", ["sent", "for all", "for the codes", "for nothing"])
+def test_blocks_strips_and_rows_on_the_host(one_cuda, rng, monkeypatch, metric, room):
+    corpus = HARD_DATA["drifting"](rng, (280, 60)).astype(np.float16)
+    queries, mask, groups = corpus[-3:], np.arange(280) % 50 > 9, np.arange(280) % 4
+    radius = float(one_cuda.knn(queries, corpus, 30, **metric).distances[1, -1])
+    by_group = {"groups": groups, "query_groups": groups[:3]}
+    calls = [
+        ("knn", queries, corpus, 4, {"mask": mask}),
+        ("knn", queries, corpus, 4, {"candidates": np.arange(270).reshape(90, 3).T, "mask": mask}),
+        ("radius_search", queries, corpus, radius, by_group),
+        ("radius_search", queries, corpus, radius, {"max_neighbors": 20, "mask": mask}),
+        ("knn", None, corpus[:5], 2, {}),
+    ]
 
-    def answers():
-        for op, x, y, size in calls:
-            ops = StoredCorpus(cuda_ops.backend) if stored else cuda_ops
-            yield getattr(ops, op)(x, y, size, mask=mask[: len(y)], **metric)
+    def answers(limit):
+        for op, x, y, size, options in calls:
+            ops = StoredCorpus(one_cuda.backend, limit) if limit else one_cuda
+            yield getattr(ops, op)(x, y, size, **options, **metric)
 
-    expected = list(answers())
+    expected = list(answers(None))
     assert_nearest(expected[0], queries, corpus, 4, metric, mask)
-    monkeypatch.setattr(on_cuda, "GROUP_QUERIES", 4)
-    monkeypatch.setattr(on_cuda, "LIST_PAIRS", 200)
-    monkeypatch.setattr(on_cuda, "TRAVELLING_BYTES", 1500)
-    monkeypatch.setattr(screens_on_cuda, "STRIP_BYTES", 2000)
-    for found, whole in zip(answers(), expected, strict=True):
+    small = replace(Sizes(), block_queries=2, tile_pairs=1, part_bytes=90_000, listed_pairs=2)
+    monkeypatch.setattr(plans, "Sizes", lambda: small)
+    monkeypatch.setattr(searches, "LARGEST_BLOCK", 2)
+    monkeypatch.setattr(screens, "CODING_QUERIES", 1)
+    monkeypatch.setattr(select, "BLOCK_K", 10)
+    limit = {"sent": None, "for all": 1 << 20, "for the codes": corpus.nbytes - 1, "for nothing": 1}
+    for found, whole in zip(answers(limit[room]), expected, strict=True):
         assert_same(found, whole)
 
 
@@ -161,14 +185,18 @@ def test_codes_follow_the_corpus(cuda_ops, rng):
 
 @pytest.fixture
 def watched(monkeypatch):
-    """A stored corpus on the emulator, and a count of launches, scores and waits by name."""
+    """A stored corpus on the emulator, and a count of launches by name, of marks and of waits."""
     backend, seen = in_process("emulated-reversed").backend, collections.Counter()
     launch, to_host = backend.launch, backend.to_host
 
     def launching(variant, grid, block, arguments):
         seen[variant.kernel.name] += 1
-        if variant.kernel is on_cuda.SCORE:
-            seen["scores"] += int(arguments[-3].sum())
+        named = dict(zip((each.name for each in variant.parameters), arguments, strict=True))
+        if variant.kernel is select.SCORE and named["marks"].ndim:
+            marks = np.unpackbits(
+                named["marks"].memory[: grid[1] * 4 * named["tiles"]].view(np.uint8)
+            )
+            seen["marks"] += int(marks.sum())
         launch(variant, grid, block, arguments)
 
     monkeypatch.setattr(backend, "launch", launching)
@@ -178,22 +206,33 @@ def watched(monkeypatch):
 
 @pytest.mark.parametrize("metric", [*PRODUCT_METRICS, {"p": 1}], ids=metric_id)
 @pytest.mark.parametrize("shift", [0, 1000])
-def test_screens_prune_and_few_queries_never_wait(watched, rng, metric, shift):
+def test_screens_prune(watched, rng, metric, shift):
     ops, seen = watched
-    rows = rng.standard_normal((5002, 32), np.float32) + np.float32(shift)
+    rows = rng.standard_normal((2562, 32), np.float32) + np.float32(shift)
     ops.knn(rows[:2], rows[2:], 3, **metric)
-    assert seen["scores"] < 500
+    assert 0 < seen["marks"] < 300
     assert bool(seen["screen_codes"]) == (metric in PRODUCT_METRICS)
-    assert seen["waits"] == len(["distances", "indices"])
 
 
-def test_a_loose_screen_gives_way(watched, rng, monkeypatch):
+def test_screens_prune_sorted_rows(watched):
+    """Taken in their order, every row would beat all those before it."""
     ops, seen = watched
-    monkeypatch.setattr(on_cuda, "LIST_PAIRS", 2000)
-    rows = HARD_DATA["clustered"](rng, (5002, 32)).astype(np.float32)
-    assert_nearest(ops.knn(rows[:2], rows[2:], 1), rows[:2], rows[2:], 1)
-    assert seen.keys() >= {"screen_codes", "screen_products", "screen_directly"}
-    assert seen["scores"] < 800
+    ops.knn(np.float32([[0]]), np.arange(1 << 15, 0, -1, dtype=np.float32)[:, None], 1, p=1)
+    assert 0 < seen["marks"] < 1 << 12
+
+
+@pytest.mark.parametrize(("kind", "gives_way"), [("clustered", True), ("gaussian", False)])
+def test_codes_that_are_too_coarse_give_way(watched, rng, monkeypatch, kind, gives_way):
+    ops, seen = watched
+    monkeypatch.setattr(searches, "JUDGED_PAIRS", 1)
+    rows = HARD_DATA[kind](rng, (3002, 32)).astype(np.float32)
+    nearest = ops.knn(rows[:2], rows[2:], 1)
+    assert_nearest(nearest, rows[:2], rows[2:], 1)
+    assert bool(seen.pop("screen_directly", 0)) == gives_way
+    assert seen["waits"] == len(["the trial", "distances", "indices"])
+    matches = ops.radius_search(rows[:2], rows[2:], nearest.distances[:, 0])
+    assert matches.indices.tolist() == nearest.indices[:, 0].tolist()
+    assert bool(seen["screen_directly"]) == gives_way
 
 
 @pytest.mark.parametrize("metric", [COSINE, {"p": 1}], ids=metric_id)

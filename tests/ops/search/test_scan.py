@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-pytest.importorskip("numba")  # The GPU tests are collected without it.
+# The GPU tests are collected without the packages that this needs.
+pytest.importorskip("tensorwire_server.backends.cpu.jit")
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.core.backend import Backend

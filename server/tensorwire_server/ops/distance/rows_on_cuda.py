@@ -28,12 +28,12 @@ STRIDING_BLOCKS = 2048
 _HEADERS = [str(Path(__file__).with_name(f"{name}.cuh")) for name in ("steps", "exact", "tile")]
 
 
-def source(beside: str, file: str, **constants: float) -> Source:
-    """``file``, after the headers of this folder."""
+def source(beside: str, *files: str, **constants: float) -> Source:
+    """``files``, after the headers of this folder."""
     sizes = {"THREADS": THREADS, "TILE_ROWS": TILE_ROWS, "TILE_COLUMNS": TILE_COLUMNS}
     limits = {f"SMALL_COSINE_{size}": small for size, small in SMALL_COSINE.items()}
     limits |= {"SUM_BLOCK": SUM_BLOCK, "PRODUCT_SCALE": PRODUCT_SCALE}
-    return Source(beside, *_HEADERS, file, TEAM=TEAM, **sizes, **limits, **constants)
+    return Source(beside, *_HEADERS, *files, TEAM=TEAM, **sizes, **limits, **constants)
 
 
 _SOURCE = source(__file__, "rows.cu")

@@ -9,7 +9,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.indices import check_integers, check_row_numbers, row_numbers
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import HostPart, Part
+from tensorwire_server.core.parts import DevicePart, HostPart, Part
 from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.rules import check_shape
@@ -123,7 +123,7 @@ class Arguments:
         groups = self.groups.host.astype(np.int64, copy=False) if self.groups else None
         return corpus, Search(
             corpus=whole,
-            queries=queries if self.axes else HostPart(queries.read()[None]),
+            queries=queries if self.axes else _as_matrix(ctx, queries),
             metric=self.metric,
             filter=self.filter.evaluated(),
             k=None,
@@ -164,3 +164,9 @@ class Arguments:
         if self.lengths is None:
             return np.full(batch * bool(self.count), rows)
         return row_numbers("lengths", self.lengths.host, rows + 1)
+
+
+def _as_matrix(ctx: Context, vector: Part) -> Part:
+    if isinstance(vector, DevicePart):
+        return DevicePart(vector.array[None], ctx.backend)
+    return HostPart(vector.read()[None])

@@ -70,7 +70,7 @@ class Corpus(Part):
     def within(self, ctx: Context, search: Search) -> Found:
         """`kernels.within`, over all the parts. With a ``k``, only each query's nearest."""
         assert search.limits is not None
-        if self._in_one_array and search.k is None:
+        if self._in_one_array and (search.k is None or ctx.backend.device_memory is not None):
             return kernels.within(ctx, search.of_part(self.parts[0]))
         answers = []
         for block, answer in self._rounds(ctx, search):

@@ -11,7 +11,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array
 
 
-class _Unkept:
+class Unkept:
     """Derives attachments for one call, so that an example takes the path of a stored corpus."""
 
     def get(self, ctx: Context, recipe: Recipe[A], part: Source) -> A:
@@ -30,7 +30,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
     rng = np.random.default_rng(0)
     for dtype in (np.float32, np.float64):
         corpus = rng.standard_normal((600, 24)).astype(dtype)
-        stored = Operand.of(corpus, _Unkept())
+        stored = Operand.of(corpus, Unkept())
         queries = rng.standard_normal((8, 24)).astype(dtype)
         for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}

@@ -16,6 +16,9 @@ from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import NO_ROW, Found
 from tensorwire_server.ops.search.request import Search
 
+# Padding looks at this many places between two checks.
+PADDING_STEP = 1 << 20
+
 
 @kernel(cuda=".cuda.searches")
 def nearest(ctx: Context, search: Search) -> Found:
@@ -27,12 +30,12 @@ def nearest(ctx: Context, search: Search) -> Found:
 def within(ctx: Context, search: Search) -> Found:
     """All rows whose rounded distance is at most the query's limit, which is not rounded.
 
-    Their memory is claimed through ``ctx.reserve``, as they are found.
+    Their memory is claimed through ``ctx.reserve``, as they are found. Only a GPU takes a ``k``.
     """
     return by_tree_or(ctx, searches.within, search)
 
 
-@kernel()
+@kernel(cuda=".cuda.searches")
 def nearest_in_batch(ctx: Context, search: Search) -> Found:
     """A (B, Q, k) table: `nearest` for each corpus of a batch. Some may have no rows."""
     assert search.k is not None
@@ -48,6 +51,18 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
         distances, indices = nearest(ctx, one)[:2] if rows else (np.nan, NO_ROW)
         found.distances[number], found.indices[number] = distances, indices
     return found
+
+
+@kernel(cuda=".cuda.searches")
+def pad(ctx: Context, table: Found, rows: int) -> Found:
+    """As wide as the longest answer, with infinity and the index ``rows`` in the empty places."""
+    k, width = table.indices.shape[-1], 0
+    distances, indices = table.distances.reshape(-1, k), table.indices.reshape(-1, k)
+    for lines in ctx.tiles(len(indices), PADDING_STEP // k + 1):
+        empty = indices[lines] == NO_ROW
+        width = max(width, k - int(np.count_nonzero(empty.all(axis=0))))
+        distances[lines][empty], indices[lines][empty] = np.inf, rows
+    return Found(*(np.ascontiguousarray(each[:, :width]) for each in (distances, indices)))
 
 
 def _member(ctx: Context, batch: Part, number: int, rows: int) -> Part:

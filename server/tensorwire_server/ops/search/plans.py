@@ -20,7 +20,7 @@ from tensorwire_server.ops.search.arguments import Arguments
 from tensorwire_server.ops.search.corpus import in_turn
 from tensorwire_server.ops.search.cuda.searches import search_scratch
 from tensorwire_server.ops.search.filter import Filter
-from tensorwire_server.ops.search.found import NO_ROW, Found
+from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import (
     MAX_SHARING_K,
@@ -32,8 +32,6 @@ from tensorwire_server.ops.search.sizes import (
 
 # Past this many queries a pass is bound by arithmetic, so sharing it would only add waiting.
 MAX_SHARING_QUERIES = 16
-# Padding looks at this many places between two checks.
-PADDING_STEP = 1 << 20
 
 
 @op
@@ -91,21 +89,9 @@ def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
     else:
         found = corpus.nearest(ctx, replace(search, k=k))
     if call.uneven and found.indices.size:
-        found = _padded(ctx, found, search.rows)
+        found = kernels.pad(ctx, found, search.rows)
     shape = (*call.axes, found.indices.shape[-1])
     return {"distances": found.distances.reshape(shape), "indices": found.indices.reshape(shape)}
-
-
-def _padded(ctx: Context, found: Found, rows: int) -> Found:
-    """As wide as the longest answer, with infinity and the index ``rows`` in the empty places."""
-    xp, k, width = ctx.xp, found.indices.shape[-1], 0
-    distances, indices = found.distances.reshape(-1, k), found.indices.reshape(-1, k)
-    for lines in ctx.tiles(len(indices), PADDING_STEP // k + 1):
-        empty = indices[lines] == NO_ROW
-        width = max(width, k - int(xp.count_nonzero(empty.all(axis=0))))
-        distances[lines] = xp.where(empty, np.inf, distances[lines])
-        indices[lines] = xp.where(empty, rows, indices[lines])
-    return Found(*(xp.ascontiguousarray(each[:, :width]) for each in (distances, indices)))
 
 
 def _sharing(call: Arguments, k: int, sizes: Sizes) -> Sharing[tuple[Arguments, int]] | None:
@@ -272,6 +258,6 @@ def _with_scratch(
     return replace(
         plan,
         scratch=scratch + shared,
-        gpu_scratch=max(search_scratch(queries, rows, features, k) - shared, 0),
+        gpu_scratch=max(search_scratch(sizes, part.shape, queries, k, width) - shared, 0),
         thread_scratch=sizes.thread_scratch(queries, rows, features),
     )

@@ -1,25 +1,6 @@
-// Screens: each lists, for every query, the rows of a tile that it cannot prove to be too far.
-// The test sits in the tile's epilogue, so no distance is written to memory.
-
-// Each query's candidates, as places in the tile. A count goes on past the capacity, so that the
-// host can tell that a list is incomplete.
-struct Lists {
-    const bool* keep;
-    int* places;
-    int* counts;
-    int capacity;
-
-    DEVICE void admit(u32 marked, const Place& tile, int first_place) const {
-        for (; marked; marked &= marked - 1) {
-            const Pair pair = Pair::of_bit(__ffs(marked) - 1);
-            const i64 query = tile.row + pair.row();
-            const int place = first_place + tile.column + pair.column();
-            if (keep && !keep[place]) continue;
-            const int slot = atomicAdd(&counts[query], 1);
-            if (slot < capacity) places[query * capacity + slot] = place;
-        }
-    }
-};
+// Screens: each marks, for every query, the rows of a stage that it cannot prove to be too far.
+// The test follows the sums at once, so no distance is written to memory. In a batch, each matrix
+// has `height` queries and `count` rows of its own.
 
 // No less than any float64 distance that rounds to `limit` or below, in float32 if `single`.
 DEVICE double reach_of(double limit, bool single) {
@@ -28,149 +9,247 @@ DEVICE double reach_of(double limit, bool single) {
     return limit + fabs(limit) * (single ? 0x1p-23 : 0x1p-52) + (single ? 0x1p-126 : 0x1p-1022);
 }
 
-// For p-norms and sqeuclidean. A distance d that is not in doubt has d (1 - error) at or below the
-// exact routine's: see `direct_error`. Underflow only lowers d, and d overflows only if the ceiling
-// does too, or is passed.
+// A block's TILE_ROWS queries against one tile of a stage.
+struct Block {
+    i64 query, tile, row;
+    int height, width;
+
+    DEVICE Block(const Stage& stage, i64 queries) {
+        const Place place(queries, stage.tiles * TILE_COLUMNS);
+        query = place.matrix * queries + place.row, height = place.height;
+        tile = place.column / TILE_COLUMNS;
+        const i64 start = stage.start(tile);
+        row = place.matrix * stage.count + start, width = min(stage.count - start, i64(TILE_COLUMNS));
+    }
+
+    // Stores what `mark_pairs` gave each thread. Few bits are set, so atomics gather them cheaply.
+    DEVICE void store_marks(u32 marked, const Stage& stage, u32* marks) const {
+        static_assert(TILE_ROWS * TILE_WORDS == THREADS, "a thread stores one word");
+        __shared__ u32 words[THREADS];
+        words[threadIdx.x] = 0;
+        __syncwarp();  // A warp's words are those of its own queries.
+        for (; marked; marked &= marked - 1) {
+            const Pair pair = Pair::of_bit(__ffs(marked) - 1);
+            atomicOr(&words[pair.row() * TILE_WORDS + pair.c], 1u << lane_index());
+        }
+        __syncwarp();
+        const int own = threadIdx.x / TILE_WORDS, word = threadIdx.x % TILE_WORDS;
+        if (own < height)
+            marks[((query + own) * stage.tiles + tile) * TILE_WORDS + word] = words[threadIdx.x];
+    }
+};
+
+// ---- Screens on differences, for p-norms and sqeuclidean ----
+
+// A distance d that is not in doubt has d (1 - error) at or below the exact routine's: see
+// `direct_error`. Underflow only lowers d, and d overflows only if the ceiling does too, or is
+// passed. Euclidean distances are compared as squares, which saves a root for each pair.
+template <typename T> DEVICE T ceiling_of(double limit, bool single, int metric, double error) {
+    const double ceiling = error < 1 ? reach_of(limit, single) / (1 - error) : infinity<double>();
+    return T(metric == EUCLIDEAN ? ceiling * ceiling : ceiling);
+}
+
+template <typename Step, typename T> DEVICE bool may_be_within(T sum, T p, T ceiling) {
+    return !(Step::finish(sum, SQEUCLIDEAN, p) > ceiling);
+}
+
 template <typename T, typename Step>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Step>)
     screen_directly(const T* queries, const T* rows, i64 features, int metric, T p, double error,
-                    i64 height, i64 width, const double* limits, bool single,
-                    int first_place, const bool* keep, int* places, int* counts, int capacity) {
+                    i64 height, const double* limits, bool single, i64 count, i64 first_tile,
+                    i64 tiles, i64 step, u32* marks) {
     __shared__ T ceilings[TILE_ROWS];
-    const Place tile(height, width);
-    if (threadIdx.x < tile.height) {
-        const double reach = reach_of(limits[tile.row + threadIdx.x], single);
-        ceilings[threadIdx.x] = error < 1 ? T(reach / (1 - error)) : infinity<T>();
-    }
+    const Stage stage{count, first_tile, tiles, step};
+    const Block block(stage, height);
+    if (threadIdx.x < block.height)
+        ceilings[threadIdx.x] =
+            ceiling_of<T>(limits[block.query + threadIdx.x], single, metric, error);
     __syncthreads();
-    const Rows<T> xs(queries, features, tile.row, tile.height);
-    const Rows<T> ys(rows, features, tile.column, tile.width);
+    const Rows<T> xs(queries, features, block.query, block.height);
+    const Rows<T> ys(rows, features, block.row, block.width);
     const u32 marked = sum_tile<T, Step>(xs, ys, p, [&](Pair pair, T sum) {
-        return !(Step::finish(sum, metric, p) > ceilings[pair.row()]);
+        return may_be_within<Step>(sum, p, ceilings[pair.row()]);
     });
-    Lists{keep, places, counts, capacity}.admit(marked, tile, first_place);
+    block.store_marks(marked, stage, marks);
+}
+
+// For up to N features, as in point clouds. A thread keeps its query in registers, and every row
+// of the block's tile is one broadcast from shared memory. The grid is (tile, queries, matrix).
+template <int N, typename Step>
+__global__ void __launch_bounds__(TILE_COLUMNS)
+    screen_points(const float* queries, const float* rows, i64 features, int metric, float p,
+                  double error, i64 height, const double* limits, bool single, i64 count,
+                  i64 first_tile, i64 tiles, i64 step, u32* marks) {
+    __shared__ Pack<float, N> points[TILE_COLUMNS];
+    const i64 row = Stage{count, first_tile, tiles, step}.start(blockIdx.x) + threadIdx.x;
+    const float* own = rows + (blockIdx.z * count + min(row, count - 1)) * features;
+    points[threadIdx.x] = load_up_to<float, N>(own, features);
+    __syncthreads();
+    const i64 number = i64(blockIdx.y) * TILE_COLUMNS + threadIdx.x;
+    if (number >= height) return;
+    const i64 query = blockIdx.z * height + number;
+    const Pack<float, N> x = load_up_to<float, N>(queries + query * features, features);
+    // Squares this small are in doubt, as in `in_range`.
+    float ceiling = ceiling_of<float>(limits[query], single, metric, error);
+    if (is_same<Step, Square>) ceiling = Max{}(ceiling, 0x1p-80f);
+    Pack<u32, TILE_WORDS> words = {};
+#pragma unroll
+    for (int column = 0; column < TILE_COLUMNS; ++column) {
+        const Pack<float, N> y = points[column];
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i) sum = Step::add(sum, x[i], y[i], p);
+        if (!(sum > ceiling)) words[column / 32] |= 1u << column % 32;
+    }
+    store(marks + (query * tiles + blockIdx.x) * TILE_WORDS, words);
 }
 
 // ---- Screens on inner products. bounds.py has the proof, and the names. ----
 
-// A row's stand-in is `step` times its codes.
-struct alignas(16) Terms {
-    float bias, residual, length, step;
-};
-
-// Writes the codes of rows, `width` to a row, and their terms. Float codes are just the points.
-template <typename Code>
-__global__ void __launch_bounds__(THREADS, 4)
-    make_stand_ins(const void* rows, int type, i64 count, i64 features, bool normalise,
-                   const double* centre, double unit, i64 width, Code* codes, float* terms) {
-    constexpr bool COMPACT = is_same<Code, i8>;
-    const i64 number = grid_thread() / TEAM;
-    if (number >= count) return;
-    const Point point(Row{rows, type, number, features}, normalise, centre, unit);
-    double peak = 0, squares = 0, misses = 0;
-    if (COMPACT) {
-        point.visit(width, [&](i64, Four four) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) peak = Max{}(peak, fabs(four[i]));
-        });
-        peak = team_reduce(peak, Max{});
-    }
-    // With steps of at least FLOOR, scaling a product by two of them cannot underflow.
-    const float step = COMPACT ? fmax(peak / 127, FLOOR) : 1;
-    const double per_step = 1 / double(step);
-    point.visit(width, [&](i64 feature, Four four) {
-        Pack<Code, 4> coded;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            coded[i] = !COMPACT ? four[i] : peak < WILD ? rint(four[i] * per_step) : 0;
-            const double stand_in = double(step) * coded[i];
-            squares = fma(stand_in, stand_in, squares);
-            misses = fma(four[i] - stand_in, four[i] - stand_in, misses);
-        }
-        store(codes + number * width + feature, coded);
-    });
-    squares = team_reduce(squares, Sum{});
-    const double length = sqrt(squares), miss = sqrt(team_reduce(misses, Sum{}));
-    const bool tame = length + miss < WILD;
-    const double residual =
-        tame ? miss + (length + miss) * FLOAT32_RESIDUAL + FLOOR : not_a_number<double>();
-    const double bias = (squares * (1 - SLACK) - residual * residual * (1 + SLACK)) / 2;
-    if (team_lane() == 0)
-        reinterpret_cast<Terms*>(terms)[number] = {float(bias), float(residual), float(length),
-                                                   step};
-}
-
-// A query's side of the test.
+// A query's side of the test: `line` of bounds.py.
 struct alignas(16) Line {
     float per_residual, per_length, ceiling, step;
 
-    DEVICE bool keeps(Terms row, float product, int region) const {
-        const float bias = region == HALF_SPACE ? 0 : row.bias;
-        const float side = bias - product * step * row.step - per_residual * row.residual;
+    static DEVICE Line of(const Probe& probe, int region, double limit, bool single) {
+        const double level = probe.gain * reach_of(limit, single) + probe.offset, up = 1 + SLACK;
+        if (region == HALF_SPACE)
+            return {float(up + probe.residual), float((probe.product_error + probe.residual) * up),
+                    float(level + fabs(level) * SLACK), float(probe.step)};
+        const double radius =
+            (region == ROOT_BALL ? sqrt(fabs(level)) : fabs(level)) + probe.residual;
+        return {float(radius * up), float(probe.product_error * up),
+                float((radius * radius * up - probe.length * probe.length * (1 - SLACK)) / 2),
+                float(probe.step)};
+    }
+
+    DEVICE bool keeps(Terms row, float product) const {
+        const float side = row.bias - product * step * row.step - per_residual * row.residual;
         return !(side - per_length * row.length > ceiling);
     }
 };
 
-// `coefficients` of bounds.py for a tile's queries. `table` is that of `QueryPoints`, then the steps.
-DEVICE void draw_lines(Line* lines, const Place& tile, const double* table, i64 height, int region,
+// The lines of `count` queries from `first` on, by the whole block.
+DEVICE void draw_lines(Line* lines, i64 first, int count, const double* probes, int region,
                        const double* limits, bool single) {
-    if (threadIdx.x < tile.height) {
-        const double* own = table + tile.row + threadIdx.x;
-        const double length = own[2 * height], residual = own[3 * height], error = own[4 * height];
-        const double level =
-            own[0] * reach_of(limits[tile.row + threadIdx.x], single) + own[height];
-        const double up = 1 + SLACK;
-        const double radius = (region == ROOT_BALL ? sqrt(fabs(level)) : fabs(level)) + residual;
-        const bool flat = region == HALF_SPACE;
-        lines[threadIdx.x] = {
-            float(flat ? up + residual : radius * up),
-            float((flat ? error + residual : error) * up),
-            float(flat ? level + fabs(level) * SLACK
-                       : (radius * radius * up - length * length * (1 - SLACK)) / 2),
-            float(own[5 * height]),
-        };
-    }
+    const i64 query = first + threadIdx.x;
+    if (threadIdx.x < count)
+        lines[threadIdx.x] =
+            Line::of(reinterpret_cast<const Probe*>(probes)[query], region, limits[query], single);
     __syncthreads();
 }
 
-// Four int8 products in one instruction. A "coordinate" is a word of four codes.
-struct ByteProducts : Summed {
-    static DEVICE int add(int sum, int x, int y, int p) { return __dp4a(x, y, sum); }
-};
-
-// On int8 codes, `words` times four to a row: a quarter of the bytes and of the instructions.
-__global__ void __launch_bounds__(THREADS, 2)
-    screen_codes(const int* queries, const int* rows, i64 words, const float* terms,
-                 const double* table, int region, i64 height, i64 width, const double* limits,
-                 bool single, int first_place, const bool* keep, int* places, int* counts,
-                 int capacity) {
-    __shared__ Line lines[TILE_ROWS];
-    __shared__ Terms of_rows[TILE_COLUMNS];
-    const Place tile(height, width);
-    if (threadIdx.x < tile.width)
-        of_rows[threadIdx.x] = reinterpret_cast<const Terms*>(terms)[tile.column + threadIdx.x];
-    draw_lines(lines, tile, table, height, region, limits, single);
-    const Rows<int> xs(queries, words, tile.row, tile.height),
-        ys(rows, words, tile.column, tile.width);
-    const u32 marked = sum_tile<int, ByteProducts>(xs, ys, 0, [&](Pair pair, int product) {
-        return lines[pair.row()].keeps(of_rows[pair.column()], product, region);
-    });
-    Lists{keep, places, counts, capacity}.admit(marked, tile, first_place);
+DEVICE Terms terms_of(const float* terms, i64 row, int region) {
+    Terms found = reinterpret_cast<const Terms*>(terms)[row];
+    if (region == HALF_SPACE) found.bias = 0;
+    return found;
 }
 
-// On products that cuBLAS has left in memory, height x width of them.
-__global__ void __launch_bounds__(THREADS)
-    screen_products(const float* products, const float* terms, const double* table, int region,
-                    i64 height, i64 width, const double* limits, bool single, int first_place,
-                    const bool* keep, int* places, int* counts, int capacity) {
+// On float32 stand-ins, `width` to a row.
+__global__ void __launch_bounds__(THREADS, 2)
+    screen_products(const float* queries, const float* rows, i64 width, const float* terms,
+                    const double* probes, int region, i64 height, const double* limits,
+                    bool single, i64 count, i64 first_tile, i64 tiles, i64 step, u32* marks) {
     __shared__ Line lines[TILE_ROWS];
-    const Place tile(height, width);
-    draw_lines(lines, tile, table, height, region, limits, single);
-    const Terms* of_rows = reinterpret_cast<const Terms*>(terms) + tile.column;
-    products += tile.row * width + tile.column;
-    const u32 marked = mark_pairs(tile.height, tile.width, [&](Pair pair) {
-        const float product = products[pair.row() * width + pair.column()];
-        return lines[pair.row()].keeps(of_rows[pair.column()], product, region);
+    __shared__ Terms of_rows[TILE_COLUMNS];
+    const Stage stage{count, first_tile, tiles, step};
+    const Block block(stage, height);
+    if (threadIdx.x < block.width)
+        of_rows[threadIdx.x] = terms_of(terms, block.row + threadIdx.x, region);
+    draw_lines(lines, block.query, block.height, probes, region, limits, single);
+    const Rows<float> xs(queries, width, block.query, block.height);
+    const Rows<float> ys(rows, width, block.row, block.width);
+    const u32 marked = sum_tile<float, Product>(xs, ys, 0, [&](Pair pair, float product) {
+        return lines[pair.row()].keeps(of_rows[pair.column()], product);
     });
-    Lists{keep, places, counts, capacity}.admit(marked, tile, first_place);
+    block.store_marks(marked, stage, marks);
+}
+
+// On int8 codes, with the tensor cores, whose integer products are exact.
+//
+// A block owns QUERIES queries, and each of its warps takes 32 rows at a time, `turns` times. Codes
+// go straight from memory into the registers that the tensor cores read: a product does not depend
+// on the order of the features, so a lane's 16 bytes serve as whichever the instruction expects of
+// it. With few queries this streams at memory speed. With many, their codes stay in the L1 cache,
+// and neighbouring blocks find their common rows in the L2.
+template <int QUERIES>
+__global__ void __launch_bounds__(CODE_THREADS, CODE_BLOCKS)
+    screen_codes(const i8* __restrict__ queries, const i8* __restrict__ rows, i64 width,
+                 const float* terms, const double* probes, int region, i64 height,
+                 const double* limits, bool single, i64 count, i64 first_tile, i64 tiles, i64 step,
+                 u32* marks, int turns) {
+    constexpr int WARPS = CODE_THREADS / WARP, EIGHTS = QUERIES / 8;
+    __shared__ Line lines[QUERIES];
+    __shared__ u32 words[WARPS][QUERIES];
+    const u32 down = (height + QUERIES - 1) / QUERIES;
+    const int first_query = blockIdx.x % down * QUERIES;
+    const int present = min(height - first_query, i64(QUERIES)), lane = lane_index();
+    for (int query = lane; query < QUERIES; query += WARP) words[warp_index()][query] = 0;
+    draw_lines(lines, first_query, present, probes, region, limits, single);
+    const int eight_rows = 8 * width;
+    const auto fragment = [&](const i8* codes, int eight, int at) {
+        return load<4>(reinterpret_cast<const int*>(codes + eight * eight_rows + at));
+    };
+    queries += i64(first_query) * width + 16 * lane;
+
+    const int first_word = blockIdx.x / down * turns * WARPS, all_words = tiles * TILE_WORDS;
+    const int end = min(first_word + turns * WARPS, all_words);
+    for (u32 word = first_word + warp_index(); word < end; word += WARPS) {
+        const i64 row = Stage{count, first_tile, tiles, step}.start(word / TILE_WORDS) +
+                        word % TILE_WORDS * 32;
+        if (row >= count) continue;
+        const i8* codes = rows + row * width + 16 * lane;
+
+        int sums[2][EIGHTS][4] = {};
+#pragma unroll(QUERIES > 16 ? 1 : 2)
+        for (int at = 0; at < eight_rows; at += 8 * CODE_DEPTH) {
+            Pack<int> a[4];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) a[i] = fragment(codes, i, at);
+#pragma unroll
+            for (int n = 0; n < EIGHTS; ++n) {
+                const Pack<int> b = fragment(queries, n, at);
+#pragma unroll
+                for (int i = 0; i < 4; i += 2)
+#pragma unroll
+                    for (int m = 0; m < 2; ++m) {
+                        const Pack<int>&upper = a[2 * m], &lower = a[2 * m + 1];
+                        multiply_bytes(sums[m][n], {upper[i], lower[i], upper[i + 1], lower[i + 1]},
+                                       {b[i], b[i + 1]});
+                    }
+            }
+        }
+
+        // A lane now has every eighth row from lane / 4 on, against two queries of every eight.
+        Terms of_rows[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) of_rows[i] = terms_of(terms, row + 8 * i + lane / 4, region);
+#pragma unroll
+        for (int column = 0; column < 2 * EIGHTS; ++column) {
+            const int query = column / 2 * 8 + lane % 4 * 2 + column % 2;
+            if (query >= present) break;
+            const Line line = lines[query];
+            u32 marked = 0;
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                if (line.keeps(of_rows[i], sums[i / 2][column / 2][i % 2 * 2 + column % 2]))
+                    marked |= 1u << 8 * i;
+            if (marked) atomicOr(&words[warp_index()][query], marked << lane / 4);
+        }
+        __syncwarp();
+        for (int query = lane; query < present; query += WARP) {
+            marks[i64(first_query + query) * all_words + word] = words[warp_index()][query];
+            words[warp_index()][query] = 0;
+        }
+        __syncwarp();
+    }
+}
+
+// The marks of all `height` queries in one, a thread to each word.
+__global__ void __launch_bounds__(THREADS)
+    unite_marks(const u32* marks, i64 height, i64 words, u32* united) {
+    const i64 word = grid_thread();
+    if (word >= words) return;
+    u32 any = 0;
+    for (i64 query = 0; query < height; ++query) any |= marks[query * words + word];
+    united[word] = any;
 }

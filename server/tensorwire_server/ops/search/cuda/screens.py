@@ -1,80 +1,108 @@
-"""The screens on a GPU, and which of them a search may use, cheapest first."""
+"""The screens on a GPU, and which of them a search uses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from itertools import product
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorwire_server.backends.cuda.backend import CudaBackend
-from tensorwire_server.backends.cuda.kernel import FLOATS, PACK_BYTES, Kernel, blocks
-from tensorwire_server.core.attachments import Source
+from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.spec import Array, DType, Spec
-from tensorwire_server.ops.distance import rows_on_cuda as shared
+from tensorwire_server.core.parts import Location
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.rows_on_cuda import DIFFERENCE_STEPS, THREADS, Kind
+from tensorwire_server.ops.distance.rows_on_cuda import DIFFERENCE_STEPS, THREADS, Kind, tile_grid
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
 from tensorwire_server.ops.search import bounds
+from tensorwire_server.ops.search.cuda import stand_ins
+from tensorwire_server.ops.search.cuda.queries import CODED_TOGETHER, Queries
+from tensorwire_server.ops.search.cuda.source import TILE_ROWS, TILE_WORDS, source
+from tensorwire_server.ops.search.cuda.stand_ins import INT8, Frame, KeepCompactCopy, StandIns
+from tensorwire_server.ops.search.cuda.strips import Stage, Strip
 from tensorwire_server.ops.search.request import Search
 
-INT8 = np.dtype(np.int8)
+# Up to this many queries, the screen on codes is bound by memory, and keeps more loads in flight.
+FEW_QUERIES = 16
+# The features that a thread holds of a point, and the steps that are cheap enough to gain by it.
+POINT_FEATURES, POINT_STEPS = (4, 8), ("Square", "Absolute", "Largest")
+# A thread to each query needs at least a warp of them.
+POINT_QUERIES = WARP
 
-_BOUNDS = ("SLACK", "FLOOR", "WILD", "FLOAT32_RESIDUAL", "ROOT_BALL", "HALF_SPACE")
-_SOURCE = shared.source(__file__, "screens.cu", **{name: getattr(bounds, name) for name in _BOUNDS})
+# Three blocks of four warps leave a thread of the screen on codes the registers for its 64 sums.
+CODE_THREADS, CODE_BLOCKS = 128, 3
+
+_SOURCE = source("screens.cu", CODE_THREADS=CODE_THREADS, CODE_BLOCKS=CODE_BLOCKS)
 DIRECTLY = Kernel(_SOURCE, "screen_directly", product(FLOATS, DIFFERENCE_STEPS.values()))
-MAKE_STAND_INS = Kernel(_SOURCE, "make_stand_ins", (INT8, FLOAT32))
-BY_CODES = Kernel(_SOURCE, "screen_codes")
+AS_POINTS = Kernel(_SOURCE, "screen_points", product(POINT_FEATURES, POINT_STEPS))
 BY_PRODUCTS = Kernel(_SOURCE, "screen_products")
+BY_CODES = Kernel(_SOURCE, "screen_codes", (FEW_QUERIES, CODED_TOGETHER))
+UNITE_MARKS = Kernel(_SOURCE, "unite_marks")
 
-# A screen that converts rows takes this many bytes of them at a time, and this many products.
-STRIP_BYTES, STRIP_PAIRS = 32 << 20, 1 << 24
 # A smaller corpus takes less time to read than its codes take to launch, and with fewer features
-# a row's terms outweigh what its codes save.
-COMPACT_VALUES, COMPACT_FEATURES = 1 << 22, 16
-# With fewer queries or features, centring the rows costs more than cuBLAS saves over differences.
-PRODUCT_QUERIES, PRODUCT_FEATURES = 64, 64
+# a row's padded codes and terms are no shorter than the row.
+COMPACT_VALUES, COMPACT_FEATURES = 1 << 22, 24
+# Making stand-ins for one call takes about as long as scoring a few queries exactly, or as
+# screening a hundred directly.
+PRODUCT_QUERIES, CODING_QUERIES = 4, 128
+# A block on codes takes several turns only while that leaves each multiprocessor this many blocks.
+BLOCKS_PER_PROCESSOR, MOST_TURNS = 16, 16
+# Up to this many values of wider queries are looked at on the host, to see if float32 holds them.
+CHECKED_VALUES = 1 << 20
+# The steps of one launch: milliseconds on any card, so that a call can be cancelled.
+STAGE_WORK = 1 << 37
+# The tensor cores do at least this many steps in the time of a plain one.
+CODES_SPEEDUP = 8
+
+# Fills the marks of a stage.
+Marker: TypeAlias = Callable[[Stage, Array], None]
 
 
-class Lists(NamedTuple):
-    """The last arguments of each screen's kernel: what to drop, and where to list the rest."""
+class Screen:
+    """The screen that drops nothing, and what every other has to tell."""
 
-    limits: Array
-    single: bool
-    first_place: int
-    keep: Array | None
-    places: Array
-    counts: Array
-    capacity: int
+    # The form of the queries: see `Queries`.
+    form: DType = FLOAT64
+    frame: Frame | None = None
+    # The bytes that it derives from each row of a strip.
+    row_bytes = 0
+
+    def __init__(self, ctx: Context, search: Search) -> None:
+        self.ctx, self.metric, self.features = ctx, search.metric, search.features
+        self.stage_pairs = STAGE_WORK // (self.features * self.metric.cost + 32)
+
+    def over(self, strip: Strip, queries: Queries) -> Marker | None:
+        return None
 
 
-# Lists the candidates among a tile of the corpus. It is given the tile, and its rows on the device.
-Screen: TypeAlias = Callable[[slice, Array, Lists], None]
-# Makes a screen for some queries, a float64 host array.
-ScreenMaker: TypeAlias = Callable[[Array], Screen]
+def cheapest(ctx: Context, search: Search, loaded: Array | None) -> Screen:
+    """The screen to try first. ``loaded`` is the corpus, if it is on the device."""
+    if codes_apply(search):
+        normalise = search.metric.name == "cosine"
+        kept = search.corpus.attachment(ctx, KeepCompactCopy(normalise))
+        if kept is not None:
+            return ByCodes(ctx, search, kept.frame, kept)
+        if search.count >= CODING_QUERIES:
+            return ByCodes(ctx, search, Frame.sampled(ctx, search.corpus, loaded, normalise))
+    return finest(ctx, search, loaded)
 
 
-def screens(ctx: Context, search: Search) -> list[ScreenMaker]:
-    """Each screen costs more than the one before it, and prunes data that the other cannot."""
-    metric, features = search.metric, search.features
-    if not (features and (metric.of_differences or features <= bounds.MAX_FEATURES)):
-        return [partial(_unscreened, ctx)]
-    makers: list[ScreenMaker] = []
-    if bounds.region(metric) is not None and features <= bounds.MAX_FEATURES:
-        compact = None
-        if search.corpus.size >= COMPACT_VALUES and features >= COMPACT_FEATURES:
-            compact = search.corpus.attachment(ctx, _KeepCodes(metric.name == "cosine"))
-        if compact is not None:
-            makers.append(partial(_by_codes, ctx, metric, compact))
-        many = search.count >= PRODUCT_QUERIES and features >= PRODUCT_FEATURES
-        if many or not metric.of_differences:
-            makers.append(partial(_by_products, ctx, search))
-    if metric.of_differences:
-        makers.append(partial(_directly, ctx, search))
-    return makers
+def codes_apply(search: Search) -> bool:
+    return (
+        bounds.region(search.metric) is not None
+        and COMPACT_FEATURES <= search.features <= bounds.MAX_FEATURES
+        and search.rows * search.features >= COMPACT_VALUES
+    )
+
+
+def finest(ctx: Context, search: Search, loaded: Array | None) -> Screen:
+    """The screen that lets the fewest rows through."""
+    if search.features and search.metric.of_differences:
+        return Directly(ctx, search)
+    if 0 < search.features <= bounds.MAX_FEATURES and search.count >= PRODUCT_QUERIES:
+        normalise = search.metric.name == "cosine"
+        return ByProducts(ctx, search, Frame.sampled(ctx, search.corpus, loaded, normalise))
+    return Screen(ctx, search)
 
 
 def direct_error(metric: Metric, features: int, dtype: DType) -> float:
@@ -88,143 +116,100 @@ def direct_error(metric: Metric, features: int, dtype: DType) -> float:
     return (features + 256) * float(np.finfo(dtype).eps) / (min(metric.p, 1) or 1)
 
 
-def _directly(ctx: Context, search: Search, queries: Array) -> Screen:
-    metric, features, kind = search.metric, search.features, Kind.of(search.metric)
-    # Queries are never rounded, nor flushed to 0, so those that float32 would change take float64.
-    rounded = queries.astype(search.dtype)
-    rounded[np.abs(rounded) < np.finfo(FLOAT32).tiny] = 0
-    dtype = search.dtype if np.array_equal(queries, rounded, equal_nan=True) else FLOAT64
-    on_device = ctx.backend.to_device(queries.astype(dtype))
-    test = (features, kind, metric.p, direct_error(metric, features, dtype))
+class Directly(Screen):
+    def __init__(self, ctx: Context, search: Search) -> None:
+        super().__init__(ctx, search)
+        self.form = FLOAT32 if search.dtype == FLOAT32 and _fit_float32(search) else FLOAT64
+        self.row_bytes = self.features * self.form.itemsize * (search.corpus.dtype != self.form)
 
-    def screen(tile: slice, rows: Array, lists: Lists) -> None:
-        size = len(rows) if rows.dtype == dtype else STRIP_BYTES // (features * dtype.itemsize)
-        for strip in ctx.tiles(len(rows), max(size, 1)):
-            pairs = (len(queries), strip.stop - strip.start)
-            DIRECTLY[dtype, DIFFERENCE_STEPS[kind]](
-                ctx,
-                shared.tile_grid(*pairs),
-                THREADS,
-                *(on_device, rows[strip].astype(dtype, copy=False), *test, *pairs),
-                *lists._replace(first_place=strip.start),
-            )
+    def over(self, strip: Strip, queries: Queries) -> Marker:
+        ctx, features, kind = self.ctx, self.features, Kind.of(self.metric)
+        step, height, matrices = DIFFERENCE_STEPS[kind], queries.height, queries.matrices
+        error = direct_error(self.metric, features, self.form)
+        rows = strip.rows.astype(self.form, copy=False)
+        pairs = (queries.screened, rows, features, kind, self.metric.p, error)
+        test = (*pairs, height, queries.limits, queries.single)
+        widths = [width for width in POINT_FEATURES if width >= features]
+        as_points = self.form == FLOAT32 and step in POINT_STEPS and height >= POINT_QUERIES
 
-    return screen
+        def mark(stage: Stage, marks: Array) -> None:
+            if as_points and widths:
+                grid = (stage.tiles, blocks(height, TILE_ROWS), matrices)
+                AS_POINTS[widths[0], step](ctx, grid, TILE_ROWS, *test, *stage, marks)
+            else:
+                DIRECTLY[self.form, step](ctx, _grid(queries, stage), THREADS, *test, *stage, marks)
 
-
-def _unscreened(ctx: Context, queries: Array) -> Screen:
-    """Lists every pair: a direct screen that reads nothing, and whose error is total."""
-
-    def screen(tile: slice, rows: Array, lists: Lists) -> None:
-        pairs = (len(queries), len(rows))
-        launch = DIRECTLY[FLOAT32, DIFFERENCE_STEPS[Kind.CITYBLOCK]]
-        test = (0, Kind.CITYBLOCK, 1, 1)
-        launch(ctx, shared.tile_grid(*pairs), THREADS, None, None, *test, *pairs, *lists)
-
-    return screen
+        return mark
 
 
-def _width(features: int, dtype: DType) -> int:
-    """A row of codes is padded to whole 16-byte packs."""
-    per_pack = PACK_BYTES // dtype.itemsize
-    return blocks(features, per_pack) * per_pack
+def _fit_float32(search: Search) -> bool:
+    """Queries are never rounded. One that float32 would change is not screened in that type."""
+    if np.can_cast(search.queries.dtype, FLOAT32):
+        return True
+    if search.queries.location is not Location.HOST or search.queries.size > CHECKED_VALUES:
+        return False
+    queries = search.queries.read()
+    return np.array_equal(queries, queries.astype(FLOAT32), equal_nan=True)
 
 
-class _StandIns:
-    """Makes the codes and terms of rows, in one frame."""
+def _grid(queries: Queries, stage: Stage) -> int:
+    return queries.matrices * tile_grid(queries.height, stage.tiles * TILE_ROWS)
 
-    def __init__(self, ctx: Context, corpus: Source, normalise: bool, dtype: DType) -> None:
-        self.frame = bounds.Frame.sampled(corpus, normalise)
-        self.dtype, self.width = dtype, _width(corpus.shape[1], dtype)
-        self._centre = ctx.backend.to_device(self.frame.centre)
 
-    def of_rows(self, ctx: Context, rows: Array) -> tuple[Array, Array]:
-        codes = ctx.xp.empty((len(rows), self.width), self.dtype)
-        terms = ctx.xp.empty((len(rows), 4), FLOAT32)
-        MAKE_STAND_INS[self.dtype](
-            ctx,
-            shared.team_grid(len(rows)),
-            THREADS,
-            *(rows, shared.type_code(rows), *rows.shape),
-            *(self.frame.normalise, self._centre, self.frame.unit, self.width, codes, terms),
+class ByProducts(Screen):
+    form: DType = FLOAT32
+
+    def __init__(self, ctx: Context, search: Search, frame: Frame) -> None:
+        super().__init__(ctx, search)
+        self.frame: Frame = frame
+        self.row_bytes = stand_ins.row_bytes(self.features, self.form)
+
+    def over(self, strip: Strip, queries: Queries) -> Marker:
+        coded = StandIns(self.ctx, self.frame, self.form, strip.rows.size // self.features)
+        coded.write(self.ctx, strip.rows)
+        return self.over_stand_ins(coded, queries)
+
+    def over_stand_ins(self, rows: StandIns, queries: Queries) -> Marker:
+        pairs = (queries.screened, rows.codes, rows.width, rows.terms, queries.probes)
+        test = (*pairs, bounds.region(self.metric), queries.height, queries.limits, queries.single)
+        return lambda stage, marks: self._launch(queries, stage, (*test, *stage, marks))
+
+    def _launch(self, queries: Queries, stage: Stage, arguments: tuple[object, ...]) -> None:
+        BY_PRODUCTS(self.ctx, _grid(queries, stage), THREADS, *arguments)
+
+
+class ByCodes(ByProducts):
+    form = INT8
+
+    def __init__(
+        self, ctx: Context, search: Search, frame: Frame, kept: StandIns | None = None
+    ) -> None:
+        super().__init__(ctx, search, frame)
+        # The compact copy of the whole corpus. Without one, it codes each strip.
+        self.kept = kept
+        self.stage_pairs *= CODES_SPEEDUP
+
+    def _launch(self, queries: Queries, stage: Stage, arguments: tuple[object, ...]) -> None:
+        together = FEW_QUERIES if queries.count <= FEW_QUERIES else CODED_TOGETHER
+        down, across = (
+            blocks(queries.count, together),
+            blocks(stage.tiles * TILE_ROWS, CODE_THREADS),
         )
-        return codes, terms
-
-    def of_queries(self, ctx: Context, queries: Array, metric: Metric) -> tuple[Array, Array]:
-        """Their codes, and the table that ``draw_lines`` reads."""
-        asking = bounds.QueryPoints.of(queries, self.frame, metric)
-        count, features = queries.shape
-        codes = np.zeros((count, self.width), self.dtype)
-        if self.dtype == INT8:
-            steps = np.maximum(np.abs(asking.points).max(1) / 127, bounds.FLOOR).astype(FLOAT32)
-            codes[:, :features] = np.rint(asking.points / steps[:, None])
-            # The integer product is exact. Converting and scaling it rounds three times.
-            error = bounds.product_error(3)
-        else:
-            steps, error = np.ones(count), bounds.product_error(features)
-            codes[:, :features] = asking.points
-        stand_ins = codes[:, :features] * steps.astype(FLOAT64)[:, None]
-        table = np.vstack([asking.table(stand_ins, error), steps])
-        return ctx.backend.to_device(codes), ctx.backend.to_device(table)
+        enough = BLOCKS_PER_PROCESSOR * cast(CudaBackend, self.ctx.backend).processors
+        turns = min(max(down * across // enough, 1), MOST_TURNS)
+        BY_CODES[together](self.ctx, down * blocks(across, turns), CODE_THREADS, *arguments, turns)
 
 
-def _by_products(ctx: Context, search: Search, queries: Array) -> Screen:
-    metric, height = search.metric, len(queries)
-    stand_ins = _StandIns(ctx, search.corpus, metric.name == "cosine", FLOAT32)
-    points, table = stand_ins.of_queries(ctx, queries, metric)
-    size = max(min(STRIP_BYTES // (4 * stand_ins.width + 16), STRIP_PAIRS // height), 1)
-
-    def screen_strip(rows: Array, lists: Lists) -> None:
-        codes, terms = stand_ins.of_rows(ctx, rows)
-        products = ctx.xp.empty((height, len(rows)), FLOAT32)
-        cast(CudaBackend, ctx.backend).inner_products(points, codes, products, add=False)
-        arguments = (products, terms, table, bounds.region(metric), *products.shape, *lists)
-        BY_PRODUCTS(ctx, shared.tile_grid(*products.shape), THREADS, *arguments)
-
-    def screen(tile: slice, rows: Array, lists: Lists) -> None:
-        for strip in ctx.tiles(len(rows), size):
-            screen_strip(rows[strip], lists._replace(first_place=strip.start))
-
-    return screen
-
-
-@dataclass
-class _Codes:
-    """A stored corpus in int8."""
-
-    stand_ins: _StandIns
-    codes: Array
-    terms: Array
-
-    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
-        numbers: Any = range(part.shape[0])[rows] if isinstance(rows, slice) else rows
-        for strip in ctx.tiles(len(numbers), max(STRIP_BYTES // (part.nbytes // part.shape[0]), 1)):
-            some = numbers[strip]
-            at = slice(some.start, some.stop) if isinstance(some, range) else some
-            coded = self.stand_ins.of_rows(ctx, ctx.backend.to_device(part.read(at)))
-            self.codes[at], self.terms[at] = coded
-
-
-@dataclass(frozen=True)
-class _KeepCodes:
-    normalise: bool
-
-    def nbytes(self, spec: Spec, capacity: int) -> int:
-        return capacity * (_width(spec.shape[1], INT8) + 16) + 8 * spec.shape[1]
-
-    def allocate(self, ctx: Context, part: Source, capacity: int) -> _Codes:
-        stand_ins = _StandIns(ctx, part, self.normalise, INT8)
-        codes = ctx.xp.empty((capacity, stand_ins.width), INT8)
-        return _Codes(stand_ins, codes, ctx.xp.empty((capacity, 4), FLOAT32))
-
-
-def _by_codes(ctx: Context, metric: Metric, corpus: _Codes, queries: Array) -> Screen:
-    codes, table = corpus.stand_ins.of_queries(ctx, queries, metric)
-    own, words = codes.view(np.int32), corpus.codes.view(np.int32)
-
-    def screen(tile: slice, rows: Array, lists: Lists) -> None:
-        pairs = (len(queries), len(rows))
-        test = (words.shape[1], corpus.terms[tile], table, bounds.region(metric))
-        BY_CODES(ctx, shared.tile_grid(*pairs), THREADS, own, words[tile], *test, *pairs, *lists)
-
-    return screen
+def marked_rows(ctx: Context, stage: Stage, marks: Array | None, queries: int) -> Array:
+    """The rows that any query has marked, sorted and on the host."""
+    if marks is None:
+        places = np.arange(stage.tiles * TILE_ROWS)
+    else:
+        united = ctx.xp.empty(stage.tiles * TILE_WORDS, np.uint32)
+        UNITE_MARKS(ctx, blocks(len(united), THREADS), THREADS, marks, queries, len(united), united)
+        words = ctx.backend.to_host(united)
+        (used,) = words.nonzero()
+        (bits,) = np.unpackbits(words[used].view(np.uint8), bitorder="little").nonzero()
+        places = used[bits // 32] * 32 + bits % 32
+    rows = stage.row_at(places)
+    return np.sort(rows[rows < stage.rows])

@@ -1,289 +1,286 @@
-"""The searches on a GPU. A group of queries goes over the corpus tile by tile: a screen lists
-candidates, the exact routine scores them, and the best so far tighten the limits of the next tile.
+"""The searches on a GPU. Some queries go over the corpus stage by stage: a screen marks candidates,
+the exact routine scores them, and the best so far tighten the limits for the next stage.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise
-from typing import cast
+import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorwire_server.backends.cuda.backend import CudaBackend
-from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
+from tensorwire_server.backends.cuda.kernel import WARP, blocks
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
-from tensorwire_server.core.parts import Location
-from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.distance import rows_on_cuda as shared
-from tensorwire_server.ops.distance.rows_on_cuda import THREADS, Kind
-from tensorwire_server.ops.rules import FLOAT32
+from tensorwire_server.core.spec import Array, Shape
+from tensorwire_server.ops.rules import INT64
 from tensorwire_server.ops.search import kernels
-from tensorwire_server.ops.search.cuda import screens
-from tensorwire_server.ops.search.found import NO_ROW, Found
+from tensorwire_server.ops.search.cuda import screens, select, strips
+from tensorwire_server.ops.search.cuda.queries import CODED_TOGETHER, Queries, query_bytes
+from tensorwire_server.ops.search.cuda.screens import ByCodes, Marker, Screen
+from tensorwire_server.ops.search.cuda.source import TILE_ROWS, TILE_WORDS, WASTED
+from tensorwire_server.ops.search.cuda.strips import Stage, Strip
+from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
-from tensorwire_server.ops.search.sizes import MATCH_BYTES
+from tensorwire_server.ops.search.sizes import MATCH_BYTES, Sizes
 
-# A shortlist with up to this much room is sorted in shared memory, of which that is 32 KiB.
-SHARED_ENTRIES = 2048
-MOST_SELECTING_THREADS = 1024
-
-_SOURCE = shared.source(
-    __file__,
-    "select.cu",
-    SHARED_ENTRIES=SHARED_ENTRIES,
-    MOST_SELECTING_THREADS=MOST_SELECTING_THREADS,
-)
-SCORE = Kernel(_SOURCE, "score")
-SELECT_BEST = Kernel(_SOURCE, "select_best")
-WRITE_NEIGHBORS = Kernel(_SOURCE, "write_neighbors", FLOATS)
-
-# A group reads the corpus once. At this many queries that is nothing beside the arithmetic.
-GROUP_QUERIES, GROUP_BYTES = 1024, 32 << 20
-# The candidates that a group's lists hold between them.
-LIST_PAIRS = 1 << 22
-# Nothing can be pruned from the first tile, so it is only as large as keeps the card busy.
+# A stage has this many times the pairs of a CPU's tile, and so by default 64 MiB of marks.
+STAGE_TILES = 512
+# A block of queries reads the corpus once. A small corpus takes up to this many, to save launches.
+LARGEST_BLOCK = 1 << 15
+# Nothing can be pruned from the first stage, so it is only as large as keeps the card busy.
 FIRST_PAIRS = 1 << 12
-# A tile of g times the rows before it lets about g k through for each query. A smaller g would
-# save scores, and cost launches.
-GROWTH = 15
-# The steps of a tile, which are milliseconds on any card, and its rows, whose places are 32 bits.
-TILE_WORK, TILE_ROWS = 1 << 37, 1 << 30
-# A corpus that is not stored travels in tiles of this size, each while the one before is screened.
-TRAVELLING_BYTES = 64 << 20
-# A score costs about this many of the next screen's tests.
-SCORE_COST = 64
+# A stage of g times the rows before it lets about g k through for each query. A small g saves
+# scores and costs launches, so it is larger while the scores would leave the card idle anyway.
+LEAST_GROWTH, MOST_GROWTH = 15, 255
+# A score costs about this many tests of the finest screen.
+SCORE_COST = 16
+# With this many pairs, it is worth one wait to learn whether the codes are too coarse for the data.
+# That shows once a query has seen this many rows for each that it keeps.
+JUDGED_PAIRS, JUDGED_AFTER = 1 << 28, 4096
 
 
-def _selecting_threads(k: int) -> int:
-    return min(max(blocks(k, 2 * WARP), 2) * WARP, MOST_SELECTING_THREADS)
+def _listed(k: int, rows: int) -> int:
+    """The matches that a query is expected to list in a stage, where k is too large for a block."""
+    return min((LEAST_GROWTH + 2) * k, rows) if k > select.BLOCK_K else 0
 
 
-def _room(k: int) -> int:
-    """A sort frees at least half of a shortlist, and room for a candidate from each thread."""
-    return k + max(k, 2 * _selecting_threads(k))
+def _bytes_each(rows: int, features: int, k: int, picks: int) -> int:
+    return query_bytes(features) + _listed(k, picks or rows) * MATCH_BYTES + 8 * picks
 
 
-def _query_bytes(features: int, k: int) -> int:
-    """In float64, in the forms of two screens, and with its shortlist."""
-    return 24 * features + 16 * _room(k) + 256
+def _stage_pairs(sizes: Sizes) -> int:
+    return STAGE_TILES * sizes.tile_pairs
 
 
-def _group_size(queries: int, features: int, k: int) -> int:
-    return max(min(queries, GROUP_QUERIES, GROUP_BYTES // _query_bytes(features, k)), 1)
+def _block_size(sizes: Sizes, rows: int, features: int, k: int, picks: int) -> int:
+    wanted = min(max(_stage_pairs(sizes) // max(rows, 1), sizes.block_queries), LARGEST_BLOCK)
+    return max(min(wanted, sizes.all_blocks_bytes // _bytes_each(rows, features, k, picks)), 1)
 
 
-def search_scratch(queries: int, rows: int, features: int, k: int) -> int:
-    """The bytes that `nearest` or `within` takes, less the matches."""
-    group = _group_size(queries, features, k)
-    row_bytes = 8 * features + 32
-    strip = min(rows * row_bytes, max(screens.STRIP_BYTES, row_bytes))
-    # Products and their stand-ins; or, while codes are made, rows and their codes.
-    strip += max(4 * min(group * rows, screens.STRIP_PAIRS), strip)
-    # A place and a score; and for a radius, the flags and running counts that pick out matches.
-    lists = 24 * min(group * rows, LIST_PAIRS)
-    return group * _query_bytes(features, k) + 8 * features + rows + strip + lists
+def _block_size_of(search: Search) -> int:
+    shape = (search.rows, search.features, search.k or 0, search.candidate_count)
+    return _block_size(search.sizes, *shape)
+
+
+def _most_row_bytes(features: int) -> int:
+    """A row as it is uploaded, with its number, and in the largest form that a screen derives."""
+    return 16 * features + 96
+
+
+def search_scratch(sizes: Sizes, corpus: Shape, queries: int, k: int, picks: int) -> int:
+    """The bytes that a search takes, less its matches and its filters."""
+    *batch, rows, features = corpus
+    block = min(queries, _block_size(sizes, rows, features, k, picks))
+    on_queries = block * _bytes_each(rows, features, k, picks) + CODED_TOGETHER * (features + 64)
+    row_bytes, stacked = _most_row_bytes(features), math.prod(batch) * rows
+    in_strip = min(stacked, strips.strip_rows(sizes, row_bytes)) + WARP
+
+    def marks(rows: int) -> int:
+        return min(block * (rows + TILE_ROWS), max(_stage_pairs(sizes), block * TILE_ROWS)) // 8
+
+    # A strip is still there while the next is made.
+    two_strips = 2 * (in_strip * row_bytes + marks(min(in_strip, rows)))
+    sharing = min(block * blocks(picks or rows, 64), select.SCORING_BLOCKS)
+    pool = 16 * k * sharing if k <= select.BLOCK_K else 0
+    listed = MATCH_BYTES * select.listed_at_first(sizes, queries * rows)
+    return on_queries + marks(rows) + two_strips + pool + listed + rows // 4
+
+
+def _table(ctx: Context, search: Search, *queries: int) -> Found:
+    shape = (*queries, search.k)
+    return Found(ctx.xp.empty(shape, search.dtype), ctx.xp.empty(shape, INT64))
 
 
 @overrides(kernels.nearest)
 def nearest(ctx: Context, search: Search) -> Found:
-    assert search.k is not None
-    xp, count, k, room = ctx.xp, search.count, search.k, _room(search.k)
-    distances, indices = xp.empty((count, k), search.dtype), xp.empty((count, k), np.int64)
-    scan = _Scan(ctx, search, k)
-
-    def answer(queries: slice) -> None:
-        group = _Group(ctx, search, queries)
-        shortlists = xp.empty((group.size, room, 2), np.int64)
-        held = xp.zeros(group.size, np.int64)
-
-        def select(first_row: int) -> None:
-            SELECT_BEST(
-                ctx,
-                group.size,
-                _selecting_threads(k),
-                *(group.places, group.scores, group.counts, group.capacity, first_row, group.skip),
-                *(scan.groups, group.query_groups, k, room, shortlists, held, group.limits),
-            )
-
-        if search.candidates is None:
-            scan.run(group, select)
-        else:
-            scan.run_listed(group, search.candidates_of(queries), select)
-        outputs = (group.size * k, distances[queries], indices[queries])
-        grid = blocks(group.size * k, THREADS)
-        WRITE_NEIGHBORS[search.dtype](
-            ctx, grid, THREADS, shortlists, held, NO_ROW, room, k, *outputs
-        )
-
-    for queries in ctx.tiles(count, _group_size(count, search.features, k)):
-        answer(queries)
-    return Found(distances, indices)
+    table = _table(ctx, search, search.count)
+    scan = _Scan(ctx, search, _best(ctx, search, search.count))
+    for block in scan.blocks():
+        scan.answer(block, table if block == slice(0, search.count) else table.at(block))
+    return table
 
 
 @overrides(kernels.within)
 def within(ctx: Context, search: Search) -> Found:
-    xp, count = ctx.xp, search.count
-    scan = _Scan(ctx, search, 0)
-    # A column for each match: its row, distance and query, in the one type that a sort takes.
-    parts = [xp.empty((3, 0), np.float64)]
-
-    def answer(queries: slice) -> None:
-        group = _Group(ctx, search, queries)
-
-        def collect(first_row: int) -> None:
-            width = int(group.counts.max())
-            places, scores = group.places[:, :width], group.scores[:, :width]
-            matched = (xp.arange(width) < group.counts[:, None]) & (scores <= group.limits[:, None])
-            if group.skip is not None:
-                matched &= places != (group.skip - first_row)[:, None]
-            if scan.groups is not None and group.query_groups is not None:
-                listed = xp.where(matched, places, 0).astype(np.int64) + first_row
-                matched &= scan.groups[listed] != group.query_groups[:, None]
-            if found := int(xp.count_nonzero(matched)):
-                ctx.reserve(found * MATCH_BYTES)
-                at = xp.nonzero(matched)
-                rows = places[at].astype(np.int64) + first_row
-                parts.append(xp.stack([rows, scores[at], at[0] + queries.start]))
-            group.counts.fill(0)
-
-        scan.run(group, collect)
-
-    for queries in ctx.tiles(count, _group_size(count, search.features, 1)):
-        answer(queries)
-    matches = xp.concatenate(parts, axis=1)
-    parts.clear()
-    if not matches.size:
-        return Found(
-            xp.empty(0, search.dtype), xp.empty(0, np.int64), xp.zeros(count + 1, np.int64)
-        )
-    rows, distances, owners = matches[:, xp.lexsort(matches)]
-    offsets = xp.searchsorted(xp.ascontiguousarray(owners), xp.arange(count + 1, dtype=np.float64))
-    return Found(distances.astype(search.dtype), rows.astype(np.int64), offsets)
+    """With a ``k``, a block's matches are what it leaves in its table."""
+    matches = select.Matches(ctx, search)
+    scan = _Scan(ctx, search, _best(ctx, search, search.count) if search.k else matches)
+    for block in scan.blocks():
+        if search.k:
+            matches.take_table(scan.answer(block, _table(ctx, search, block.stop - block.start)))
+        else:
+            scan.answer(block, None)
+    return matches.found()
 
 
-class _Group:
-    """Some queries on the device, with their limits and their lists of candidates."""
+@overrides(kernels.nearest_in_batch)
+def nearest_in_batch(ctx: Context, search: Search) -> Found:
+    """Many small corpora share each launch. One that fills the card is searched on its own."""
+    assert search.lengths is not None
+    rows, lengths = search.rows, search.lengths
+    in_a_strip = strips.strip_rows(search.sizes, _most_row_bytes(search.features)) // max(rows, 1)
+    together = min(_block_size_of(search) // search.count, in_a_strip)
+    if not together or screens.codes_apply(search):
+        return kernels.nearest_in_batch.default(ctx, search)
+    corpora = search.corpus.load(ctx)
+    given = search.queries.load(ctx)
+    table, block = _table(ctx, search, len(lengths), search.count), slice(0, search.count)
+    screen = screens.finest(ctx, search, corpora)
+    best = _best(ctx, search, len(lengths) * search.count)
+    for members in ctx.tiles(len(lengths), together):
+        lines = table.at(members)
+        queries = Queries(ctx, search, block, given[members], lines, screen.form, screen.frame)
+        strip = Strip(corpora[members], lengths=ctx.backend.to_device(lengths[members]))
+        best.enter(strip, queries)
+        for stage, marks in _marked(
+            ctx, search, screen, screen.over(strip, queries), queries, rows
+        ):
+            best.take(stage, marks)
+    return table
 
-    def __init__(self, ctx: Context, search: Search, queries: slice) -> None:
-        xp, to_device = ctx.xp, ctx.backend.to_device
-        self.host = search.queries.read(queries).astype(np.float64)
-        self.size = len(self.host)
-        self.queries = to_device(self.host)
-        own_rows = search.own_rows(queries)
-        self.skip = None if own_rows is None else to_device(own_rows)
-        groups = search.query_groups
-        self.query_groups = None if groups is None else to_device(groups[queries])
-        # While a limit is NaN, no screen drops anything.
-        self.limits = to_device(search.limits_of(queries))
-        self.capacity = min(search.corpus.shape[0], max(LIST_PAIRS // self.size, 1))
-        self.counts = xp.zeros(self.size, np.int32)
-        self.places = xp.empty((self.size, self.capacity), np.int32)
-        self.scores = xp.empty((self.size, self.capacity), np.float64)
+
+@overrides(kernels.pad)
+def pad(ctx: Context, table: Found, rows: int) -> Found:
+    return select.padded(ctx, table, rows)
+
+
+def _best(ctx: Context, search: Search, queries: int) -> select.Scorer:
+    k, picks = search.k or 0, search.candidate_count
+    if k <= select.BLOCK_K:
+        return select.Best(ctx, search)
+    block = min(queries, _block_size_of(search))
+    return select.SortedBest(ctx, search, block * _listed(k, picks or search.rows))
+
+
+def _marked(
+    ctx: Context, search: Search, screen: Screen, mark: Marker | None, queries: Queries, rows: int
+) -> Iterator[tuple[Stage, Array | None]]:
+    """Each stage of ``rows`` rows with its marks, which last until the next. None marks all."""
+    k, count = queries.k, queries.count
+    most = (
+        min(_stage_pairs(search.sizes), screen.stage_pairs // (1 if mark else SCORE_COST)) // count
+    )
+    # Limits that never tighten gain nothing by small stages, but a trial of the screen does.
+    first = min(JUDGED_AFTER * 8, rows // 4) if mark and count * rows >= JUDGED_PAIRS else most
+    if k and mark:
+        first = max(2 * k + WARP, FIRST_PAIRS // count) * search.rows // search.filter.count
+    growth = min(max(FIRST_PAIRS // (count * max(k, 1)), LEAST_GROWTH), MOST_GROWTH)
+    words = count * TILE_WORDS * max(min(blocks(rows, TILE_ROWS), most // TILE_ROWS), 1)
+    marks = (
+        ctx.xp.empty(words, np.uint32)
+        if mark and (queries.limited or min(first, most) < rows)
+        else None
+    )
+    for stage in strips.stages(rows, first, growth, most):
+        ctx.check()
+        if mark and marks is not None and queries.limited:
+            mark(stage, marks)
+        yield stage, marks if queries.limited else None
+        queries.limited = True
 
 
 class _Scan:
-    """The corpus on the device, and the screens that have not yet proved too loose for it."""
+    """Takes one block of queries after another over a corpus, wherever its rows are."""
 
-    def __init__(self, ctx: Context, search: Search, k: int) -> None:
-        self.ctx, self.search, self.k = ctx, search, k
-        self.backend = cast(CudaBackend, ctx.backend)
-        self.travelling = (
-            search.corpus.attachments is None and search.corpus.location is Location.HOST
+    def __init__(self, ctx: Context, search: Search, scorer: select.Scorer) -> None:
+        self.ctx, self.search, self.scorer = ctx, search, scorer
+        corpus = search.corpus
+        # Admission has made room for a corpus that is not stored. A stored one may not fit.
+        self.loaded = corpus.load(ctx) if corpus.attachments is None else corpus.resident(ctx)
+        self.all_queries = self.loaded if search.queries is corpus else search.queries.resident(ctx)
+        self.screen = Screen(ctx, search)
+        if search.candidates is None:
+            self.screen = screens.cheapest(ctx, search, self.loaded)
+        self.on_trial = (
+            isinstance(self.screen, ByCodes) and search.count * search.rows >= JUDGED_PAIRS
         )
-        self.corpus = ctx.empty(search.corpus) if self.travelling else search.corpus.load(ctx)
-        keep = search.filter.flags()
-        self.keep = None if keep is None else ctx.backend.to_device(keep)
-        self.first = 0 if keep is None else int(keep.argmax())
-        self.groups = None if search.groups is None else ctx.backend.to_device(search.groups)
-        self.screens = screens.screens(ctx, search) if search.candidates is None else []
 
-    def run_listed(self, group: _Group, rows: Array, take: Callable[[int], None]) -> None:
-        """`run` for each query's own ``rows``, among which -1 is none."""
-        whole, to_device = slice(0, len(self.corpus)), self.backend.to_device
-        if self.travelling:
-            next(self.backend.upload(self.search.corpus.read(), self.corpus, [whole]))
-            self.travelling = False
-        rows = -np.sort(-rows, axis=1).astype(np.int32)
-        for columns in self.ctx.tiles(rows.shape[1], group.capacity):
-            some = np.ascontiguousarray(rows[:, columns])
-            group.places[:, : some.shape[1]] = to_device(some)
-            group.counts[:] = to_device((some >= 0).sum(axis=1, dtype=np.int32))
-            self._score(group, whole, take)
+    def blocks(self) -> Iterator[slice]:
+        return self.ctx.tiles(self.search.count, _block_size_of(self.search))
 
-    def run(self, group: _Group, take: Callable[[int], None]) -> None:
-        """Calls ``take(first_row)`` for each tile, once its candidates are listed and scored.
+    def answer(self, block: slice, table: Found | None) -> Queries:
+        """Gives the scorer every pair of these queries that it may want."""
+        ctx, search, given = self.ctx, self.search, self.all_queries
+        if given is None:
+            given = ctx.backend.to_device(search.queries.read(block))
+        elif block != slice(0, search.count):
+            given = given[block]
+        while True:
+            queries = Queries(ctx, search, block, given, table, self.screen.form, self.screen.frame)
+            if self._finishes(queries):
+                self.on_trial = False
+                return queries
+            self.screen = screens.finest(ctx, search, self.loaded)
+            self.scorer.restart()
 
-        The host waits for the device only where a list could overflow. With few queries that is
-        never, and with many it is once in milliseconds.
-        """
-        tiles = list(self._tiles(group.size))
-        arrivals: Iterator[slice] = iter(tiles)
-        if self.travelling:
-            arrivals = self.backend.upload(self.search.corpus.read(), self.corpus, tiles)
-            self.travelling = False
-        screen = self.screens[0](group.host)
-        next(arrivals)
-        for tile in tiles:
-            self._list(screen, group, tile)
-            next(arrivals, None)
-            while tile.stop - tile.start > group.capacity:
-                counts = self.backend.to_host(group.counts)
-                if len(self.screens) > 1 and self._wasteful(tile, counts):
-                    del self.screens[0]
-                    screen = self.screens[0](group.host)
-                elif counts.max() > group.capacity:
-                    # Piece by piece, no list can overflow, and the limits tighten on the way.
-                    *pieces, tile = _cut(tile, group.capacity)
-                    group.counts.fill(0)
-                    for piece in pieces:
-                        self._list(screen, group, piece)
-                        self._score(group, piece, take)
-                else:
-                    break
-                group.counts.fill(0)
-                self._list(screen, group, tile)
-            self._score(group, tile, take)
+    def _finishes(self, queries: Queries) -> bool:
+        """False if it gave up, because the screen lets too many rows through."""
+        if self.search.candidates is not None:
+            self._score_candidates(queries)
+            return True
+        seen, enough = 0, min(JUDGED_AFTER * max(queries.k, 8), self.search.rows // 4)
+        for rows in self._progress(queries):
+            seen += rows
+            if self.on_trial and enough <= seen < self.search.rows:
+                self.on_trial = False
+                wasted = self.ctx.backend.to_host(queries.counters)[:, WASTED].mean()
+                if wasted > seen / SCORE_COST:
+                    return False
+        return True
 
-    def _tiles(self, queries: int) -> Iterator[slice]:
-        search, k = self.search, self.k
-        total = search.corpus.shape[0]
-        first = self.first
-        most = min(TILE_WORK // (queries * (search.features * search.metric.cost + 32)), TILE_ROWS)
-        if self.travelling:
-            most = min(most, TRAVELLING_BYTES // max(search.corpus.nbytes // total, 1))
-        start, size = first, max(2 * k + WARP, FIRST_PAIRS // queries) if k else most
-        while start < total:
-            stop = min(start + max(min(size, most), 1), total)
-            yield slice(start, stop)
-            start, size = stop, GROWTH * (stop - first)
+    def _progress(self, queries: Queries) -> Iterator[int]:
+        """Searches the corpus, and tells of the number of rows in each step."""
+        ctx, search, screen = self.ctx, self.search, self.screen
+        if not isinstance(screen, ByCodes) or screen.kept is None:
+            size = self._strip_rows() if screen.row_bytes or self.loaded is None else search.rows
+            yield from self._search(
+                strips.consecutive(ctx, search.corpus, self.loaded, size), queries
+            )
+            return
+        if self.loaded is not None:
+            self.scorer.enter(Strip(self.loaded), queries)
+        mark = screen.over_stand_ins(screen.kept, queries)
+        for stage, marks in _marked(ctx, search, screen, mark, queries, search.rows):
+            if self.loaded is not None:
+                self.scorer.take(stage, marks)
+            else:
+                # Only the compact copy is on the device, so the rows that it leaves are fetched.
+                rows = screens.marked_rows(ctx, stage, marks, queries.count)
+                rows = rows[search.filter.admits(rows)]
+                sum(
+                    self._search(
+                        strips.gathered(ctx, search.corpus, rows, self._strip_rows()), queries
+                    )
+                )
+            yield stage.tiles * TILE_ROWS
 
-    def _list(self, screen: screens.Screen, group: _Group, tile: slice) -> None:
-        self.ctx.check()
-        keep = None if self.keep is None else self.keep[tile]
-        lists = (keep, group.places, group.counts, group.capacity)
-        single = self.search.dtype == FLOAT32
-        screen(tile, self.corpus[tile], screens.Lists(group.limits, single, 0, *lists))
+    def _search(self, parts: Iterable[Strip], queries: Queries) -> Iterator[int]:
+        for strip in parts:
+            self.scorer.enter(strip, queries)
+            mark = self.screen.over(strip, queries)
+            for stage, marks in _marked(
+                self.ctx, self.search, self.screen, mark, queries, strip.length
+            ):
+                self.scorer.take(stage, marks)
+                yield stage.tiles * TILE_ROWS
 
-    def _wasteful(self, tile: slice, counts: Array) -> bool:
-        """Whether the candidates, beyond a few times those that any screen must list, would cost
-        more to score than the next screen costs to run."""
-        rows = tile.stop - tile.start
-        return bool(counts.mean() > rows / SCORE_COST + 4 * self.k * rows / max(tile.start, 1))
+    def _strip_rows(self) -> int:
+        return strips.strip_rows(self.search.sizes, _most_row_bytes(self.search.features))
 
-    def _score(self, group: _Group, tile: slice, take: Callable[[int], None]) -> None:
-        search, rows = self.search, self.corpus[tile]
-        # Enough blocks for the card, which loop over however many candidates there are.
-        across = min(blocks(4 * self.backend.processors, group.size), shared.team_grid(len(rows)))
-        SCORE(
-            self.ctx,
-            (across, group.size),
-            THREADS,
-            *(group.queries, rows, shared.type_code(rows), search.features),
-            *(Kind.of(search.metric), search.metric.p, search.dtype == FLOAT32),
-            *(group.places, group.counts, group.capacity, group.scores),
-        )
-        take(tile.start)
-
-
-def _cut(tile: slice, size: int) -> list[slice]:
-    return [slice(*ends) for ends in pairwise([*range(tile.start, tile.stop, size), tile.stop])]
+    def _score_candidates(self, queries: Queries) -> None:
+        ctx, search = self.ctx, self.search
+        wanted = search.candidates_of(queries.block)
+        if self.loaded is not None:
+            parts: Iterable[Strip] = [Strip(self.loaded)]
+        else:
+            parts = strips.gathered(
+                ctx, search.corpus, np.unique(wanted[wanted >= 0]), self._strip_rows()
+            )
+        for strip in parts:
+            picks = wanted
+            if strip.numbers is not None:
+                picks = np.searchsorted(strip.numbers, wanted).clip(max=strip.length - 1)
+                picks[strip.numbers[picks] != wanted] = -1
+            self.scorer.enter(strip, queries)
+            on_device = ctx.backend.to_device(picks)
+            for stage, _ in _marked(ctx, search, self.screen, None, queries, wanted.shape[1]):
+                self.scorer.take(stage, None, on_device)

@@ -1,17 +1,4 @@
-// Scores the candidates that a screen has listed, and keeps each query's best.
-
-// A team to each candidate of query blockIdx.y. Every returned distance comes from here.
-__global__ void __launch_bounds__(THREADS, 2)
-    score(const double* queries, const void* rows, int type, i64 features, int metric, double p,
-          bool single, const int* places, const int* counts, int capacity, double* scores) {
-    const i64 query = blockIdx.y;
-    const Row a{queries, TYPE_CODE<double>, query, features};
-    for (i64 slot = grid_thread() / TEAM; slot < counts[query]; slot += grid_threads() / TEAM) {
-        const i64 at = query * capacity + slot;
-        const double distance = exact_distance(a, Row{rows, type, places[at], features}, metric, p);
-        if (team_lane() == 0) scores[at] = single ? float(distance) : distance;
-    }
-}
+// Scores the rows that a screen has marked, and keeps each query's best, or lists all its matches.
 
 struct alignas(16) Entry {
     // The distance's bits, arranged to order as integers, with NaN last.
@@ -25,6 +12,10 @@ struct alignas(16) Entry {
         return {isnan(distance) ? 0x7ff8000000000000 : flipped(bits), row};
     }
 
+    static DEVICE Entry of(const Table& table, i64 at) {
+        return of(table.distance(at), table.indices[at]);
+    }
+
     DEVICE double distance() const { return __longlong_as_double(flipped(key)); }
 
     DEVICE bool operator<(const Entry& other) const {
@@ -34,12 +25,12 @@ struct alignas(16) Entry {
 
 // A bitonic sort by the whole block. In this form every exchange puts the lesser entry first, so
 // any count works: the missing entries would never move.
-DEVICE void sort(Entry* entries, i64 count) {
-    for (i64 half = 1; half < count; half *= 2) {
-        for (i64 gap = half; gap > 0; gap /= 2) {
-            for (i64 pair = threadIdx.x;; pair += blockDim.x) {
-                const i64 low = 2 * pair - (pair & (gap - 1));
-                const i64 high = gap == half ? low ^ (2 * half - 1) : low + gap;
+DEVICE void sort(Entry* entries, int count) {
+    for (int half = 1; half < count; half *= 2) {
+        for (int gap = half; gap > 0; gap /= 2) {
+            for (int pair = threadIdx.x;; pair += THREADS) {
+                const int low = 2 * pair - (pair & (gap - 1));
+                const int high = gap == half ? low ^ (2 * half - 1) : low + gap;
                 if (low >= count) break;
                 if (high >= count) continue;
                 const Entry first = entries[low], second = entries[high];
@@ -50,62 +41,258 @@ DEVICE void sort(Entry* entries, i64 count) {
     }
 }
 
-// A block to each query. Its shortlist has `room` entries, at least k more than the block has
-// threads, of which the first `held` are its best so far, in order. Candidates that beat the kth
-// join them, and whenever room runs out a sort makes more. Also sets the query's limit, and empties
-// its list of candidates.
-__global__ void __launch_bounds__(MOST_SELECTING_THREADS)
-    select_best(const int* places, const double* scores, int* counts, int capacity, i64 first_row,
-                const i64* skip, const i64* groups, const i64* query_groups, i64 k, i64 room,
-                i64* shortlists, i64* held, double* limits) {
-    __shared__ Entry nearby[SHARED_ENTRIES];
-    __shared__ u64 filled;
-    const i64 query = blockIdx.x;
-    const int count = counts[query];
-    if (count == 0) return;
-    Entry* const saved = reinterpret_cast<Entry*>(shortlists) + query * room;
-    Entry* const entries = room <= SHARED_ENTRIES ? nearby : saved;
-    i64 sorted = held[query], size = sorted;
-    if (threadIdx.x == 0) filled = size;
-    if (entries != saved)
-        for (i64 i = threadIdx.x; i < size; i += blockDim.x) entries[i] = saved[i];
-    __syncthreads();
+// A block's best entries, in shared memory. Between two trims it takes BATCH offers.
+struct Shortlist {
+    Entry entries[BLOCK_K + BATCH];
+    // Only an entry before this one can be among the best.
+    Entry bar;
+    int size;
 
-    for (int first = 0; first < count; first += blockDim.x) {
-        bool joins = first + threadIdx.x < count;
-        if (joins) {
-            const i64 at = query * capacity + first + threadIdx.x;
-            const Entry entry = Entry::of(scores[at], first_row + places[at]);
-            const bool barred = (skip && entry.row == skip[query]) ||
-                                (groups && groups[entry.row] == query_groups[query]);
-            joins = !barred && (sorted < k || entry < entries[k - 1]);
-            if (joins) entries[atomicAdd(&filled, 1ull)] = entry;
-        }
-        size += __syncthreads_count(joins);
-        if (size > sorted && (size + blockDim.x > room || first + blockDim.x >= count)) {
-            sort(entries, size);
-            sorted = size = min(size, k);
-            if (threadIdx.x == 0) filled = size;
-            __syncthreads();
-        }
+    DEVICE void offer(Entry entry) {
+        if (entry < bar) entries[atomicAdd(&size, 1)] = entry;
     }
 
-    if (entries != saved)
-        for (i64 i = threadIdx.x; i < size; i += blockDim.x) saved[i] = entries[i];
+    // Sorts and keeps the first k, once there are more than `tolerated`. By the whole block.
+    DEVICE void trim(int k, int tolerated) {
+        __syncthreads();
+        const int count = size;
+        __syncthreads();
+        if (count <= tolerated) return;
+        sort(entries, count);
+        if (threadIdx.x == 0 && count >= k) size = k, bar = entries[k - 1];
+        __syncthreads();
+    }
+
+    // Offers `entry_at(i)` for every i below `count`. By the whole block.
+    template <typename EntryAt> DEVICE void offer_all(int count, int k, EntryAt entry_at) {
+        for (int first = 0; first < count; first += BATCH) {
+            for (int i = first + threadIdx.x; i < min(first + BATCH, count); i += THREADS)
+                offer(entry_at(i));
+            trim(k, BLOCK_K);
+        }
+    }
+};
+
+// Matches in any order, as the keys of a sort: `capacity` rows, as many distances' keys, and as many
+// queries. The count goes on past the capacity, so that the host can tell how much is needed.
+struct List {
+    i64 *keys, capacity;
+    u64* count;
+
+    DEVICE void append(Entry entry, i64 query) const {
+        const i64 at = atomicAdd(count, 1ull);
+        if (at >= capacity) return;
+        keys[at] = entry.row, keys[capacity + at] = entry.key, keys[2 * capacity + at] = query;
+    }
+};
+
+// A query's counters: entries in its part of the pool, blocks that have put theirs there, and rows
+// that were scored only to prove too far.
+enum Counter { POOLED, ARRIVED, WASTED };
+
+// Every distance that a search returns comes from here. The blocks of grid row y share the marks of
+// query y: they queue the eligible rows, and a team scores each.
+//
+// The rows: row i is number `first_row + i`, or `numbers[i]`. In a batch, each `height` queries have
+// `count` rows of their own, of which `lengths` count. Without `marks` all the stage is scored, and
+// with `picks` the stage goes over each query's `count` picks, which are rows or -1.
+//
+// The filters: `keep` has a bit for each row, and `groups` a value for each row number. Query y
+// leaves out row number `first_own + y`, counted within its matrix.
+//
+// With LISTING, rows within the limit go to the `List` in `pool`, as matches of `first_query + y`.
+// Without it, each block puts its best k in the query's `capacity` entries of the pool, and the
+// last to arrive merges them into the table and tightens the limit.
+template <bool LISTING>
+__global__ void __launch_bounds__(THREADS, 3)
+    score_marked(const double* queries, i64 height, i64 features, int metric, double p, bool single,
+                 const void* rows, int type, i64 first_row, const i64* numbers, const i64* lengths,
+                 i64 count, i64 first_tile, i64 tiles, i64 step, const u32* marks, const i64* picks,
+                 const u64* keep, const i64* groups, const i64* query_groups, i64 first_own,
+                 double* limits, u64* counters, i64 k, void* distances, i64* indices, i64* pool,
+                 i64 capacity, u64* listed, i64 first_query) {
+    __shared__ Shortlist best;
+    __shared__ i64 queue[BATCH];
+    __shared__ int queued, wasted;
+    const i64 query = blockIdx.y, matrix = blockIdx.y / u32(height);
+    const Table table{distances, indices, k, single};
+    const auto number_of = [&](i64 row) { return numbers ? numbers[row] : first_row + row; };
+    counters += query * COUNTERS;
     if (threadIdx.x == 0) {
-        held[query] = size, counts[query] = 0;
-        if (size == k) limits[query] = entries[k - 1].distance();
+        Entry bar = Entry::of(limits[query], NO_ROW);
+        if (k && Entry::of(table, query * k + k - 1) < bar) bar = Entry::of(table, query * k + k - 1);
+        best.bar = bar, best.size = queued = wasted = 0;
     }
+    __syncthreads();
+    const i64 limit_key = best.bar.key;
+
+    // A thread goes over every THREADSth word of 64 marks in its block's share.
+    const int words = tiles * (TILE_COLUMNS / 64), share = (words + gridDim.x - 1) / gridDim.x;
+    const int end = min(int(blockIdx.x + 1) * share, words);
+    int word = blockIdx.x * share + threadIdx.x;
+    u64 marked = 0;
+    i64 start = 0;
+    // Queues this thread's rows, and tells whether it had to stop at a full queue.
+    const auto enqueue = [&] {
+        for (;; marked &= marked - 1) {
+            for (; !marked; word += THREADS) {
+                if (word >= end) return false;
+                marked = marks ? reinterpret_cast<const u64*>(marks)[query * words + word] : ~0ull;
+                if (!marked) continue;
+                start = Stage{count, first_tile, tiles, step}.start(word / (TILE_COLUMNS / 64)) +
+                        word % (TILE_COLUMNS / 64) * 64;
+                const i64 left = (lengths ? lengths[matrix] : count) - start;
+                if (left < 64) marked &= left > 0 ? (1ull << left) - 1 : 0;
+                if (keep && marked) marked &= keep[start / 64];
+            }
+            const i64 place = start + __ffsll(marked) - 1;
+            const i64 row = picks ? picks[query * count + place] : place;
+            if (row < 0 || number_of(row) == first_own + query - matrix * height) continue;
+            if (groups && groups[number_of(row)] == query_groups[query]) continue;
+            const int slot = atomicAdd(&queued, 1);
+            if (slot >= BATCH) return true;
+            queue[slot] = row;
+        }
+    };
+
+    for (bool more = true; more;) {
+        more = __syncthreads_or(enqueue());
+        const int batch = min(queued, BATCH);
+        __syncthreads();
+        if (threadIdx.x == 0) queued = 0;
+        for (int slot = threadIdx.x / TEAM; slot < batch; slot += THREADS / TEAM) {
+            const Row row{rows, type, matrix * count + queue[slot], features};
+            // The exact routine waits for each load in turn, so the whole row is sent for first.
+            const i64 bytes = features * with_type(type, [](auto like) { return sizeof like; });
+            for (i64 at = 128 * team_lane(); at < bytes; at += 128 * TEAM)
+                prefetch(static_cast<const u8*>(rows) + row.number * bytes + at);
+            const double exact =
+                exact_distance(Row{queries, TYPE_CODE<double>, query, features}, row, metric, p);
+            if (team_lane() > 0) continue;
+            const Entry entry = Entry::of(single ? float(exact) : exact, number_of(queue[slot]));
+            if (entry.key > limit_key) atomicAdd(&wasted, 1);
+            else if (!LISTING) best.offer(entry);
+            else if (entry < best.bar) List{pool, capacity, listed}.append(entry, first_query + query);
+        }
+        best.trim(k, more || gridDim.x > 1 ? k : BLOCK_K);
+    }
+    if (threadIdx.x == 0 && wasted) atomicAdd(&counters[WASTED], u64(wasted));
+    if (LISTING) return;
+
+    if (gridDim.x > 1) {
+        __shared__ int first;
+        __shared__ bool last;
+        // Volatile, so that no block reads another's entries from its own cache.
+        volatile i64* const pooled = pool + 2 * query * capacity;
+        if (threadIdx.x == 0) first = best.size ? atomicAdd(&counters[POOLED], u64(best.size)) : 0;
+        __syncthreads();
+        for (int i = threadIdx.x; i < best.size; i += THREADS) {
+            pooled[2 * (first + i)] = best.entries[i].key;
+            pooled[2 * (first + i) + 1] = best.entries[i].row;
+        }
+        __threadfence();
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            last = atomicAdd(&counters[ARRIVED], 1ull) == gridDim.x - 1;
+            __threadfence();
+            if (last) first = atomicExch(&counters[POOLED], 0ull), counters[ARRIVED] = 0;
+            // The entry that is the bar comes back from the pool, and must pass again.
+            best.size = 0, best.bar.row += best.bar.row < NO_ROW;
+        }
+        __syncthreads();
+        if (!last) return;
+        best.offer_all(first, k, [&](int i) { return Entry{pooled[2 * i], pooled[2 * i + 1]}; });
+    }
+
+    const bool unchanged = best.size == 0;
+    __syncthreads();
+    if (unchanged) return;
+    // The table's entries join whatever the bar, since it may be one of them.
+    for (int i = threadIdx.x; i < k; i += THREADS)
+        if (indices[query * k + i] != NO_ROW)
+            best.entries[atomicAdd(&best.size, 1)] = Entry::of(table, query * k + i);
+    best.trim(k, 0);
+    for (int i = threadIdx.x; i < best.size; i += THREADS)
+        table.set(query * k + i, best.entries[i].distance(), best.entries[i].row);
+    if (threadIdx.x == 0 && best.size == k) limits[query] = best.entries[k - 1].distance();
 }
 
-// The shortlists as the op's outputs, a thread to each place.
-template <typename T>
+// ---- Lists of matches, which the whole card sorts ----
+
+// Adds a table's entries to a list, a thread to each of its `size` places.
 __global__ void __launch_bounds__(THREADS)
-    write_neighbors(const i64* shortlists, const i64* held, i64 no_row, i64 room, i64 k, i64 size,
-                    T* distances, i64* indices) {
+    list_table(i64 size, i64 k, bool single, void* distances, i64* indices, i64* keys, i64 capacity,
+               u64* listed, i64 first_query) {
     const i64 at = grid_thread();
+    if (at >= size || indices[at] == NO_ROW) return;
+    const Entry entry = Entry::of(Table{distances, indices, k, single}, at);
+    List{keys, capacity, listed}.append(entry, first_query + at / k);
+}
+
+// A full `List`, and the order that sorts it by query, distance and row.
+struct Sorted {
+    const i64 *keys, *order;
+    i64 size;
+
+    DEVICE Entry entry(i64 rank) const { return {keys[size + order[rank]], keys[order[rank]]}; }
+    DEVICE i64 query(i64 rank) const { return keys[2 * size + order[rank]]; }
+
+    // The number of matches that the queries before this one have.
+    DEVICE i64 before(i64 later) const {
+        i64 low = 0, high = size;
+        while (low < high) {
+            const i64 middle = (low + high) / 2;
+            if (query(middle) < later) low = middle + 1;
+            else high = middle;
+        }
+        return low;
+    }
+};
+
+// Each query's first k matches as its row of the table, and its new limit. A thread to each place.
+__global__ void __launch_bounds__(THREADS)
+    write_table(const i64* keys, const i64* order, i64 size, i64 queries, i64 k, bool single,
+                void* distances, i64* indices, double* limits) {
+    const i64 at = grid_thread(), query = at / k;
+    if (query >= queries) return;
+    const Sorted sorted{keys, order, size};
+    const i64 rank = sorted.before(query) + at % k;
+    if (rank >= size || sorted.query(rank) != query) return;
+    const Entry entry = sorted.entry(rank);
+    Table{distances, indices, k, single}.set(at, entry.distance(), entry.row);
+    if (at % k == k - 1) limits[query] = entry.distance();
+}
+
+// All the matches as the op's outputs. A thread to each match, and to each of the offsets.
+__global__ void __launch_bounds__(THREADS)
+    write_matches(const i64* keys, const i64* order, i64 size, i64 queries, bool single,
+                  void* distances, i64* indices, i64* offsets) {
+    const i64 at = grid_thread();
+    const Sorted sorted{keys, order, size};
+    if (at <= queries) offsets[at] = sorted.before(at);
     if (at >= size) return;
-    const Entry* const own = reinterpret_cast<const Entry*>(shortlists) + at / k * room;
-    const Entry entry = at % k < held[at / k] ? own[at % k] : Entry{0x7ff8000000000000, no_row};
-    distances[at] = entry.distance(), indices[at] = entry.row;
+    const Entry entry = sorted.entry(at);
+    Table{distances, indices, 1, single}.set(at, entry.distance(), entry.row);
+}
+
+// ---- Answers of unequal lengths. A thread to each of `size` places. ----
+
+// Puts infinity and `rows` in the empty places, and raises `longest` to the longest answer.
+__global__ void __launch_bounds__(THREADS)
+    pad_table(i64 size, i64 k, bool single, void* distances, i64* indices, i64 rows, i64* longest) {
+    const i64 at = grid_thread();
+    const bool filled = at < size && indices[at] != NO_ROW;
+    if (at < size && !filled) Table{distances, indices, k, single}.set(at, infinity<double>(), rows);
+    const i64 length = block_reduce(filled ? at % k + 1 : 0, Max{});
+    if (threadIdx.x == 0) atomicMax(longest, length);
+}
+
+// The first `width` places of each line.
+__global__ void __launch_bounds__(THREADS)
+    copy_fronts(i64 size, i64 k, bool single, void* distances, i64* indices, i64 width,
+                void* cut_distances, i64* cut_indices) {
+    const i64 at = grid_thread(), from = at / width * k + at % width;
+    if (at >= size) return;
+    const double distance = Table{distances, indices, k, single}.distance(from);
+    Table{cut_distances, cut_indices, width, single}.set(at, distance, indices[from]);
 }

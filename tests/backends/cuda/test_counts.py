@@ -1,0 +1,132 @@
+"""The launches, waits and uploaded bytes of calls, which decide a GPU's latency.
+
+No kernel is run and no page is touched, so the sizes can be those of real use.
+"""
+
+import collections
+import mmap
+
+import numpy as np
+import pytest
+
+from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import DevicePart, Location
+from tensorwire_server.ops import direct
+from tensorwire_server.store.attachments import Attachments
+from tests.backends.cuda.emulator.arrays import DeviceArray
+from tests.backends.cuda.emulator.backend import EmulatedBackend
+
+MIB = 1 << 20
+# Linux's MAP_NORESERVE, without which it refuses a mapping that is larger than memory.
+UNRESERVED = 0x4000
+
+
+def untouched(shape, dtype=np.float32):
+    size = int(np.prod(shape))
+    pages = mmap.mmap(-1, size * np.dtype(dtype).itemsize + 1, mmap.MAP_PRIVATE | UNRESERVED)
+    return np.frombuffer(pages, dtype, size).reshape(shape)
+
+
+class Uploaded(DeviceArray):
+    """Copying it into another device array does nothing."""
+
+
+class Counting(EmulatedBackend):
+    def __init__(self):
+        super().__init__(reverse=False)
+        self.counts, self.products = collections.Counter(), []
+        self.xp.empty = lambda shape, dtype: DeviceArray(untouched(shape, dtype))
+
+    def launch(self, variant, grid, block, arguments):
+        self.counts["launches"] += 1
+
+    def multiply(self, x, y, out, add=False):
+        self.products.append((x, y))
+
+    def to_device(self, array):
+        self.counts["uploaded"] += array.nbytes
+        return Uploaded(array)
+
+    def to_host(self, array):
+        return self.all_to_host([array])[0]
+
+    def all_to_host(self, arrays):
+        self.counts["waits"] += 1
+        return [array.memory for array in arrays]
+
+    def of(self, op, **fields):
+        self.counts = collections.Counter()
+        direct.call(self, op, fields)
+        return self.counts
+
+
+@pytest.fixture
+def card(monkeypatch):
+    assign = DeviceArray.__setitem__
+    monkeypatch.setattr(
+        DeviceArray,
+        "__setitem__",
+        lambda self, at, value: isinstance(value, Uploaded) or assign(self, at, value),
+    )
+    return Counting()
+
+
+def stored(shape, room=1 << 40):
+    operand = Operand.of(untouched(shape), Attachments(Budget(room)))
+    operand.stored = "name"
+    return operand
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "launches", "waits"),
+    [(1, (10**6, 128), 6, 1), (16, (10**7, 768), 10, 1), (1024, (10**7, 768), 60, 2)],
+)
+def test_a_search_of_a_stored_corpus(card, count, shape, launches, waits):
+    search = {"queries": untouched((count, shape[1])), "corpus": stored(shape), "k": 10}
+    card.of("knn", **search)
+    counts = card.of("knn", **search)
+    assert 0 < counts["launches"] <= launches
+    assert (counts["waits"], counts["uploaded"]) == (waits, search["queries"].nbytes)
+
+
+def test_the_first_search_uploads_the_corpus_once(card):
+    corpus, query = stored((MIB, 128)), untouched(128)
+    assert card.of("knn", queries=query, corpus=corpus, k=10)["uploaded"] == 512 * MIB + 512
+
+
+@pytest.mark.parametrize(("room", "least", "most"), [(200, 0, 4), (100, 512, 513)])
+def test_a_corpus_that_does_not_fit_travels_only_if_its_codes_do_not(card, room, least, most):
+    search = {"queries": untouched(128), "corpus": stored((MIB, 128), room * MIB), "k": 10}
+    card.of("knn", **search)
+    assert least * MIB < card.of("knn", **search)["uploaded"] <= most * MIB
+
+
+def test_a_batch_of_clouds_shares_its_launches(card):
+    clouds = untouched((16, 2048, 3))
+    counts = card.of("knn", queries=clouds.copy(), corpus=clouds, k=1)
+    assert (counts["launches"] <= 4, counts["waits"]) == (True, 1)
+
+
+@pytest.mark.parametrize("shape", [(64,), (5, 64)])
+def test_operands_on_the_device_stay_there(card, shape):
+    def on_device(shape):
+        array = DeviceArray(untouched(shape))
+        parts = [DevicePart(array, card)]
+        return Operand(shape, array.dtype, location=Location.DEVICE, parts=parts)
+
+    counts = card.of("knn", queries=on_device(shape), corpus=on_device((10**6, 64)), k=10)
+    assert (counts["waits"], counts["uploaded"]) == (1, 0)
+
+
+def test_one_tensor_as_two_operands_is_uploaded_once(card):
+    z = Operand.of(untouched((500, 64)))
+    assert card.of("cdist", x=z, y=z)["uploaded"] == z.nbytes
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_matmul_copies_no_transposed_operand(card, batch):
+    x, y = untouched((*batch, 50, 20)), untouched((*batch, 30, 50))
+    card.of("matmul", x=x, y=y, transpose_x=True, transpose_y=True)
+    ((left, right),) = card.products
+    assert (left.data.ptr, right.data.ptr) == (x.ctypes.data, y.ctypes.data)
