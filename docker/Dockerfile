@@ -24,8 +24,10 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /cache tensorwi
 COPY --from=build /opt/tensorwire /opt/tensorwire
 
 # Numba, CuPy and the driver keep their kernels under HOME, and CuPy compiles in TMPDIR. Health has
-# a plaintext port of its own, so that one check serves whatever guards the main port.
+# a plaintext port of its own, so that one check serves whatever guards the main port. GKE mounts
+# the GPU driver's libraries in a folder that it leaves to the image to put on the library path.
 ENV PATH=/opt/tensorwire/bin:/usr/local/bin:/usr/bin:/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HOME=/cache \
     TMPDIR=/cache \
     TENSORWIRE_LISTEN=0.0.0.0:50051 \

@@ -121,3 +121,5 @@ class ServerInfo:
     device: str
     memory_limit: int
     memory_used: int
+    # Why it runs on the CPU although it has a GPU. Empty if it uses one, or has none.
+    gpu_failure: str = ""

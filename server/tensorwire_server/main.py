@@ -103,17 +103,36 @@ _COUNT = click.IntRange(min=1)
     default="info",
     type=click.Choice(["debug", "info", "warning", "error"]),
 )
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Serve nothing: run every op against NumPy, and exit with 1 if any differs.",
+)
 @click.option("--parent", type=int, hidden=True)
 @click.version_option(__version__)
-def main(log_format: str, log_level: str, token_file: Path | None, **settings: Any) -> None:
+def main(
+    log_format: str, log_level: str, token_file: Path | None, check: bool, **settings: Any
+) -> None:
     """Serves tensor ops and exact search over gRPC."""
     logs.configure(log_format, log_level)
     from tensorwire_server.rpc.server import serve  # Not for --help to wait on.
 
     try:
+        if check:
+            sys.exit(_check(settings["backend"], settings["threads"]))
         sys.exit(asyncio.run(serve(Settings(token=_token(token_file), **settings))))
     except StartupError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _check(name: str, threads: int | None) -> int:
+    from tensorwire_server.backends.cpu import machine
+    from tensorwire_server.engine import check, selection
+
+    backend = selection.select(name, threads or machine.cpu_count())
+    if backend.gpu_failure:
+        click.echo(f"GPU: FAILED: {backend.gpu_failure}")
+    return int(not check.check(backend, click.echo) or bool(backend.gpu_failure))
 
 
 def _token(file: Path | None) -> str | None:

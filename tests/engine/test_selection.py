@@ -3,6 +3,7 @@
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import tensorwire
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.engine import selection
 from tensorwire_server.ops import registry
 from tests.support.servers import eventually
 from tests.support.service import (
@@ -62,9 +64,39 @@ def test_auto_passes_over_wrong_answers_and_a_missing_numba(tmp_path):
     env = without(tmp_path, "numba") | {"RIG_CUDA": "wrong"}
     with Rigged(tmp_path, backend="auto", env=env) as server:
         serves_with(server, "numpy")
+        with server.client() as client:
+            info = client.info()
+        labels = {"backend": "numpy", "device": info.device, "gpu_failure": info.gpu_failure}
+        assert server.metric("backend_info", **labels) == 1
     cuda, numba = (line for line in server.lines if "does not work" in line)
     assert "cuda back end does not work (ArithmeticError: cos_sim disagrees with NumPy)" in cuda
+    assert "warning" in cuda.lower()
+    assert "cos_sim disagrees with NumPy" in info.gpu_failure
     assert "no numba here); it needs the extra [cpu]" in numba
+
+
+@pytest.mark.parametrize(
+    ("error", "device_file", "warns"),
+    [
+        (ModuleNotFoundError("No module named 'cupy'"), "null", False),
+        (RuntimeError("cudaErrorInsufficientDriver: no driver"), "null", False),
+        (RuntimeError("cudaErrorNoDevice: none"), "nvidiactl", False),
+        (RuntimeError("cudaErrorInsufficientDriver: no driver"), "nvidia3", True),
+        (ImportError("libcublas.so.13: cannot open"), "null", True),
+    ],
+)
+def test_only_a_gpu_that_is_there_is_warned_of(
+    monkeypatch, caplog, tmp_path, error, device_file, warns
+):
+    (tmp_path / device_file).touch()
+    monkeypatch.setattr(selection, "DEVICE_FILES", tmp_path)
+    candidates = {
+        "cuda": (mock.Mock(side_effect=error), ""),
+        "numpy": selection.CANDIDATES["numpy"],
+    }
+    monkeypatch.setattr(selection, "CANDIDATES", candidates)
+    assert (str(error) in selection.select("auto", 1).gpu_failure) == warns
+    assert any(record.levelname == "WARNING" for record in caplog.records) == warns
 
 
 @pytest.mark.parametrize(("backend", "module"), [("cuda", "cupy"), ("numba", "numba")])

@@ -77,3 +77,13 @@ def test_the_manifests_fit_the_server_and_each_other(name):
     else:
         spec = kinds["Deployment"]["spec"]
         assert (follows, spec["replicas"], spec["strategy"]["type"]) == (False, 1, "Recreate")
+
+
+def test_the_gpu_patch_fits_the_deployment_and_names_cuda():
+    files = (DOCKER / "kubernetes/deployment.yaml", DOCKER / "kubernetes-gpu.yaml")
+    pods = (yaml.safe_load(file.read_text())["spec"]["template"]["spec"] for file in files)
+    (base,), (patch,) = (pod["containers"] for pod in pods)
+    assert patch["name"] == base["name"]
+    assert patch["env"] == [{"name": "TENSORWIRE_BACKEND", "value": "cuda"}]
+    assert patch["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (DOCKER / "Dockerfile").read_text()

@@ -118,4 +118,5 @@ def delete(server: Server, name: str, if_version: str | None) -> None:
 def info(server: Server) -> None:
     """Show the server's version, back end and memory."""
     for name, value in dataclasses.asdict(server.call("info")).items():
-        click.echo(f"{name}: {text.size_text(value) if isinstance(value, int) else value}")
+        if value != "":
+            click.echo(f"{name}: {text.size_text(value) if isinstance(value, int) else value}")

@@ -61,7 +61,12 @@ class SyncCalls(SyncOps):
         reply = self._read(method, request, self._attempts("info", timeout))
         (info,) = reply.messages
         return ServerInfo(
-            info.version, info.backend, info.device, info.memory_limit, info.memory_used
+            info.version,
+            info.backend,
+            info.device,
+            info.memory_limit,
+            info.memory_used,
+            info.gpu_failure,
         )
 
     def _compute(self, op: str, timeout: float | None, /, **fields: Any) -> dict[str, Array]:

@@ -174,6 +174,7 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     MEMORY_USED_FIELD_NUMBER: builtins.int
+    GPU_FAILURE_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The server's release."""
     backend: builtins.str
@@ -186,6 +187,8 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     """
     memory_used: builtins.int
     """The bytes that they take now."""
+    gpu_failure: builtins.str
+    """Why the server runs on the CPU although it has a GPU. Empty if it uses one, or has none."""
     def __init__(
         self,
         *,
@@ -194,8 +197,9 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         device: builtins.str = ...,
         memory_limit: builtins.int = ...,
         memory_used: builtins.int = ...,
+        gpu_failure: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "device", b"device", "memory_limit", b"memory_limit", "memory_used", b"memory_used", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "device", b"device", "gpu_failure", b"gpu_failure", "memory_limit", b"memory_limit", "memory_used", b"memory_used", "version", b"version"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse
 

@@ -33,7 +33,8 @@ class Engine:
     def info(self) -> ServerInfo:
         budgets = self._admission.budgets
         limit, used = sum(b.limit for b in budgets), sum(b.used for b in budgets)
-        return ServerInfo(__version__, self._backend.name, self._backend.device, limit, used)
+        on = self._backend
+        return ServerInfo(__version__, on.name, on.device, limit, used, on.gpu_failure)
 
     async def call(self, exchange: Exchange) -> None:
         link(exchange.steps)

@@ -1,7 +1,9 @@
 """Chooses the back end: the fastest that agrees with NumPy on a few small calls."""
 
+import itertools
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -9,12 +11,17 @@ from tensorwire.arguments import Fields
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dtypes import TYPES
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops import cuda_kernels, direct, registry
+from tensorwire_server.ops import cuda_kernels, direct, registry, sized_calls
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store import rows
 
 log = logging.getLogger(__name__)
+
+DEVICE_FILES = Path("/dev")
+# How CUDA fails on a machine that has no GPU.
+NO_GPU = ("ModuleNotFoundError", "cudaErrorNoDevice", "cudaErrorInsufficientDriver")
 
 
 def _cuda(threads: int) -> Backend:
@@ -34,12 +41,25 @@ CANDIDATES: dict[str, tuple[Callable[[int], Backend], str]] = {
 def select(name: str, threads: int) -> Backend:
     """The back end ``name``, or for "auto" the first that works."""
     *faster, last = CANDIDATES if name == "auto" else [name]
+    backend, gpu_failure = None, ""
     for candidate in faster:
         try:
-            return _start(candidate, threads)
+            backend = _start(candidate, threads)
+            break
         except StartupError as problem:
-            log.info("%s", problem)
-    return _start(last, threads)
+            if candidate == "cuda" and _has_gpu(str(problem)):
+                gpu_failure = str(problem)
+                log.warning("there is a GPU, but the server will use the CPU: %s", problem)
+            else:
+                log.info("%s", problem)
+    backend = backend or _start(last, threads)
+    backend.gpu_failure = gpu_failure
+    return backend
+
+
+def _has_gpu(failure: str) -> bool:
+    """A missing package or driver library can hide a GPU from CUDA, but not its device file."""
+    return any(DEVICE_FILES.glob("nvidia[0-9]*")) or not any(sign in failure for sign in NO_GPU)
 
 
 def _start(name: str, threads: int) -> Backend:
@@ -73,14 +93,29 @@ def _self_check(backend: Backend) -> None:
 
 def warm(backend: Backend, stopping: Callable[[], bool]) -> None:
     """Compiles every kernel, or loads it from the cache."""
+    calls = registry.examples()
     if isinstance(backend, CudaBackend):
         # Some of its kernels serve only calls that are too large to be examples.
         for variant in cuda_kernels.variants():
             if stopping():
                 return
             backend.compile(variant)
-    for op, fields in registry.examples():
+        _warm_conversions(backend)
+        # CuPy has kernels of its own for large arrays, and cuBLAS loads its kernels by size too.
+        calls = itertools.chain(calls, sized_calls.calls())
+    for op, fields in calls:
         if stopping():
             return
         direct.call(backend, op, fields)
     rows.warm(Context(backend, 1))
+
+
+def _warm_conversions(backend: CudaBackend) -> None:
+    """CuPy compiles a copy for each pair of types, and an update of chosen rows for each type."""
+    with backend.running():
+        chosen = backend.to_device(np.arange(2))
+        for dtype in TYPES:
+            array = backend.to_device(np.ones((2, 2), dtype))
+            array[chosen] = array.copy()
+            for target in (np.float32, np.float64, np.int64):
+                array.astype(target)

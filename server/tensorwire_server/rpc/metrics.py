@@ -15,6 +15,7 @@ from prometheus_client import (
     start_http_server,
 )
 
+from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.exchanges import Call
@@ -26,7 +27,7 @@ _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 10
 
 
 class Metrics:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, backend: Backend) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         counter = functools.partial(Counter, namespace="tensorwire", registry=registry)
@@ -41,6 +42,10 @@ class Metrics:
         self._queued = seconds("queue_seconds", "Waits for memory and a worker.", ["op"])
         self._computing = seconds("compute_seconds", "Time in kernels.", ["op"])
         self.open_calls = gauge("open_calls", "Calls in flight.")
+        running = gauge(
+            "backend_info", "What kernels run on.", ["backend", "device", "gpu_failure"]
+        )
+        running.labels(backend.name, backend.device, backend.gpu_failure).set(1)
         waiting = gauge("queued_calls", "Calls waiting for memory.")
         waiting.set_function(lambda: len(admission.queue))
         for figure, text in (

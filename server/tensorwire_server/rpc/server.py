@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from tensorwire.private_server import READY
 from tensorwire.wire.chunks import MAX_CHUNK_BYTES
 from tensorwire.wire.schema import COMPUTE_SERVICE, STORE_SERVICE
+from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.assembly import assemble
@@ -73,7 +74,7 @@ async def serve(settings: Settings) -> int:
         threading.Thread(target=_follow, args=(settings.parent, address), daemon=True).start()
 
     built = assemble(settings)
-    metrics = _metrics_port(settings, built.admission)
+    metrics = _metrics_port(settings, built.admission, built.backend)
     handlers = Handlers(routes(built.engine), settings, metrics, lambda: stop(1))
     checks = [security.TokenCheck(settings.token, metrics)] if settings.token else []
     server = grpc.aio.server(handlers=[handlers], interceptors=checks, options=_options(settings))
@@ -136,12 +137,12 @@ def _health_port(settings: Settings) -> list[grpc.aio.Server]:
     return [server]
 
 
-def _metrics_port(settings: Settings, admission: Admission) -> "Metrics | None":
+def _metrics_port(settings: Settings, admission: Admission, backend: Backend) -> "Metrics | None":
     if settings.metrics_listen is None:
         return None
     from tensorwire_server.rpc.metrics import Metrics
 
-    metrics = Metrics(admission)
+    metrics = Metrics(admission, backend)
     metrics.serve(Address.parse("--metrics-listen", settings.metrics_listen, allow_unix=False))
     return metrics
 

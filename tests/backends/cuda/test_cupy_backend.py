@@ -1,6 +1,7 @@
 """`CupyBackend`'s transfers, streams and errors: on lazy mock streams, and on a GPU."""
 
 import importlib.util
+import itertools
 import logging
 import os
 import sys
@@ -69,15 +70,47 @@ def test_concurrent_round_trips_of_many_buffers():
         assert all(pool.map(round_trip, range(16)))
 
 
-def test_a_tile_has_arrived_for_the_work_queued_after_it(lazy, rng):
-    host, seen = rng.random((9, 100)), []
+def test_an_upload_has_arrived_for_the_work_queued_after_it(lazy, rng, monkeypatch):
+    host, seen = rng.random(STAGE // 4), []
     with lazy.running():
         device = lazy.xp.empty(host.shape, host.dtype)
         queue(lazy, device.fill, 0)  # The memory's last owner is not done with it.
-        for tile in lazy.upload(host, device, [slice(0, 4), slice(4, 9)]):
-            queue(lazy, lambda rows: seen.append(rows.copy()), device[tile])
+        monkeypatch.setattr(lazy.xp, "empty", lambda shape, dtype: device)
+        queue(lazy, lambda rows: seen.append(rows.copy()), lazy.to_device(host))
         assert not seen, "the upload waited for the work"
-    np.testing.assert_array_equal(np.concatenate(seen), host)
+    np.testing.assert_array_equal(seen[0], host)
+
+
+def test_small_outputs_come_down_after_one_wait(lazy, rng, monkeypatch):
+    sent = [rng.random(3), np.zeros((0, 2), np.int8), rng.integers(0, 9, (2, 5), np.int16)]
+    waits, run_until = [], lazy_cupy.Stream.run_until
+    with lazy.running():
+        on_device = [lazy.to_device(array) for array in sent]
+        monkeypatch.setattr(
+            lazy_cupy.Stream, "run_until", lambda *call: waits.append(run_until(*call))
+        )
+        np.testing.assert_equal(lazy.all_to_host(on_device), sent)
+        assert len(waits) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("batches", [(1, 1), (3, 3), (1, 3), (3, 1)])
+@pytest.mark.parametrize("shape", [(5, 7, 4), (1, 7, 4), (5, 1, 4), (5, 7, 1)])
+def test_products_of_views(cuda_ops, rng, dtype, batches, shape):
+    backend, (rows, depth, columns) = cuda_ops.backend, shape
+    x, y = (rng.integers(-9, 9, (count, 9, 9)).astype(dtype) for count in batches)
+
+    def views(x, y, flips):
+        x, y = (a.swapaxes(1, 2) if flip else a for a, flip in zip((x, y), flips, strict=True))
+        return x[:, 1 : 1 + rows, :depth], y[:, :depth, 2 : 2 + columns]
+
+    for flips in itertools.product([False, True], repeat=2):
+        expected = np.ones((max(batches), 9, 9), dtype)
+        with backend.running():
+            out, operands = backend.to_device(expected), map(backend.to_device, (x, y))
+            backend.multiply(*views(*operands, flips), out[:, :rows, :columns], add=True)
+            expected[:, :rows, :columns] += np.matmul(*views(x, y, flips))
+            np.testing.assert_array_equal(backend.to_host(out), expected)
 
 
 def test_little_is_left_queued(lazy, caplog):
@@ -137,10 +170,12 @@ def test_warming_compiles_every_kernel(lazy, monkeypatch):
     from tensorwire_server.engine import selection
 
     monkeypatch.setattr(selection.registry, "examples", list)
+    monkeypatch.setattr(selection.sized_calls, "calls", list)
+    monkeypatch.setattr(selection, "_warm_conversions", lambda backend: None)
     selection.warm(lazy, lambda: False)
     compiled = [call.kwargs["name_expressions"][0] for call in lazy.xp.RawModule.call_args_list]
     assert compiled == [variant.expression for variant in cuda_kernels.variants()]
-    assert "screen_codes" in compiled
+    assert "screen_codes<64>" in compiled
 
 
 def test_tf32_is_off(backend):

@@ -125,7 +125,7 @@ def test_no_samples(ops):
 
 
 def test_searches_resume_over_rounds_and_tiles(ops, rng, monkeypatch):
-    for backend in ("numba", "cuda"):
+    if isinstance(ops, InProcess) and (backend := ops.backend.name) != "numpy":
         monkeypatch.setattr(f"tensorwire_server.ops.hsigmoid.topk_on_{backend}.ROUND", 1)
     monkeypatch.setattr("tensorwire_server.ops.hsigmoid.topk_on_numpy.FRONTIER", 16)
     monkeypatch.setattr(topk, "GPU_STATE_BYTES", 12_000)
