@@ -7,7 +7,7 @@ NUMBA_KERNELS := tests/ops tests/backends/cpu/test_simd.py -m "not slow" -k "not
 GENERATOR := .venv-generator
 OLDEST := .venv-oldest
 
-.PHONY: demo test test-all lint bench generate clean
+.PHONY: demo test test-all lint bench gpu-check generate clean
 
 demo: .venv/installed-demo  ## Exact search on real data, through a private server.
 	$(BIN)/python client/examples/search_digits.py
@@ -43,6 +43,9 @@ baseline:  ## After adding to the protos, so that `make lint` guards the additio
 
 bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn" picks some.
 	$(BIN)/python -m tests.benchmarks $(BENCH)
+
+gpu-check:  ## Needs a GPU, and a Python with NumPy, CuPy, PyTorch and pytest. STAGES=tests picks one.
+	$(PYTHON) -m tests.benchmarks.gpu.stages $(STAGES)
 
 generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto or an async method.
 	$(GENERATOR)/bin/python scripts/generate.py
