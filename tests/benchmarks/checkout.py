@@ -18,22 +18,14 @@ class Checkout:
     """One process for the whole run, from which each row's contender is forked."""
 
     def __init__(self, folder):
-        import platformdirs
-
         folder = folder.resolve()
         ours, theirs = socket.socketpair()
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(str(folder / part) for part in ("client", "server", "")),
-            # Nothing is written in the checkout.
-            "PYTHONPYCACHEPREFIX": str(
-                platformdirs.user_cache_path("tensorwire") / "benchmarks" / "bytecode"
-            ),
-        }
+        path = os.pathsep.join(str(folder / part) for part in ("client", "server", ""))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", __file__, str(theirs.fileno())],
                 cwd=folder,
-                env=environment,
+                env=os.environ | {"PYTHONPATH": path},
                 pass_fds=[theirs.fileno()],
             )
         self._pipe = Connection(ours.detach())

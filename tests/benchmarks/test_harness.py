@@ -167,7 +167,6 @@ def test_another_checkout_runs_its_own_code_for_the_rows_that_it_has(pytestconfi
     assert shared.baseline.seconds == 123
     assert (new.failure, new.baseline, broken.failure, broken.baseline) == (None,) * 4
     assert "ZeroDivisionError" in broken.absent["baseline"]
-    assert not list(tmp_path.rglob("*.pyc"))
 
 
 @pytest.mark.parametrize(
