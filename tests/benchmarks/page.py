@@ -143,7 +143,7 @@ def _remote_calls(rows):
                 "pays off": _pays_off(peer / row.remote.seconds),
                 "stored": cells.duration(row.stored.seconds),
                 "stored, pays off": _pays_off(peer / row.stored.seconds),
-                f"of the kernel's speed (target {STORED_TARGET:g})": f"{share:.2f}, {verdict}",
+                f"of the kernel's speed (target {STORED_TARGET:g})": f"{share:.3f}, {verdict}",
             }
             lines.append((workload, line))
     if lines:

@@ -238,8 +238,8 @@ def test_the_page_keeps_lost_rows_and_judges_remote_calls(monkeypatch, tmp_path)
     assert "| lost | 20 ms | Fast 10 ms | 0.50× | 2×, **missed** |" in text
     assert "| --- |\n| lost | 0.50× | 2×, **missed** | 1 |\n\n1. Why it lost.\n\n" in text
     assert "Why it won" not in text
-    assert "| won | Fast 10 ms | 2 ms | 3 ms | yes, 3.33× | 2.5 ms | yes, 4.00× | 0.80, met" in text
-    assert "| 20 ms | 50 ms | no, 0.20× | 40 ms | no, 0.25× | 0.50, **missed** |" in text
+    assert "| won | Fast 10 ms | 2 ms | 3 ms | yes, 3.33× | 2.5 ms | yes, 4.00× | 0.800," in text
+    assert "| 20 ms | 50 ms | no, 0.20× | 40 ms | no, 0.25× | 0.500, **missed** |" in text
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,13 @@ from tests.benchmarks.search_peers import scipy_within, trees
 from tests.benchmarks.workloads import search
 
 ROWS, K = 300_000, 8
-# The variants of the first row have fewer queries. Every contender's time is linear in them.
+# The variants of the first row have fewer queries. That keeps the run short.
 FEWER = 3000
 # About 8 rows are this near to a typical query.
 RADIUS = 0.065
 CLOUDS, CLOUD_POINTS, SELF_ROWS = 16, 2048, 40_000
 
-SHARED = {
-    "section": "Search: few features",
-    "handicap": "We look at every row for each query. A k-d tree skips most of them.",
-    "target": 1,
-}
+SHARED = {"section": "Search: few features", "target": 1}
 
 
 def row(count, features=3, note="", *, rows=ROWS, k=K, metric="euclidean", **more):
