@@ -5,12 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import pytest
 
+from tensorwire_server.core.attachments import mapped
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import CallCancelledError, Context
-from tensorwire_server.core.parts import HostPart
+from tensorwire_server.core.parts import HostPart, Location
+from tensorwire_server.core.spec import Spec
 from tensorwire_server.store import attachments as module
 from tensorwire_server.store.attachments import Attachments
 
@@ -110,3 +113,29 @@ def test_a_closed_attachment_is_counted_until_its_call_ends(rng):
         assert budget.used == 800
     assert use(attachments, tensor) is None
     assert budget.used == 0
+
+
+def test_an_outgrown_attachment_takes_the_room_that_there_is(rng):
+    attachments, tensor = Attachments(Budget(1000)), rng.random(110)
+    use(attachments, tensor[:100])
+    assert use(attachments, tensor[:101]) is use(attachments, tensor) is not None
+
+
+def test_a_call_that_can_wait_spares_what_came_from_a_file(rng):
+    budget, file = Budget(1000), HostPart(rng.random(100))
+    file.location, ctx, other = Location.FILE, Context(BACKEND, 1), Claim(budget)
+    with ctx.cleanup:
+        Attachments(budget).get(ctx, Doubling(), file)
+    other.resize(150)
+    assert not budget.make_room(200, can_wait=True)
+    assert budget.make_room(201, can_wait=True)
+    assert (budget.used, budget.costly) == (150, set())
+
+
+def test_mapped_memory_goes_back_to_the_system():
+    arrays = [mapped(Spec((2 << 20,), np.dtype(np.uint8))) for _ in range(16)]
+    for number in range(16):
+        arrays[number].fill(1)
+    before = psutil.Process().memory_info().rss
+    del arrays[::2]
+    assert before - psutil.Process().memory_info().rss > 14 << 20

@@ -1,7 +1,7 @@
 """A sharded tensor, as the one part of a corpus whose rows the workers search."""
 
 from tensorwire_server.cluster.dispatch import Dispatcher, Round
-from tensorwire_server.cluster.worker import Equip, Shard, Task
+from tensorwire_server.cluster.worker import Equip, Task
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Spec
@@ -9,7 +9,7 @@ from tensorwire_server.ops.search.corpus import Admit
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.store.disk.files import TensorFile
-from tensorwire_server.store.parts import FilePart
+from tensorwire_server.store.parts import FilePart, RowsInFile
 
 
 class DaskCluster:
@@ -44,7 +44,7 @@ class ClusterPart(FilePart):
 
         def task(shards: list[range]) -> Task:
             reached = [range(s.start, min(s.stop, rows)) for s in shards if s.start < rows]
-            parts = (Shard(source, self.with_rows(len(each)), each.start) for each in reached)
+            parts = (RowsInFile(source, self.with_rows(len(each)), each.start) for each in reached)
             return Task(shards, list(map(search.of_part, parts)))
 
         try:

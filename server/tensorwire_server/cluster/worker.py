@@ -9,22 +9,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from distributed import get_worker
 
 from tensorwire.errors import TensorwireError, UnavailableError
 from tensorwire_server.core.backend import Backend, BackendBrokenError
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import CallCancelledError, Context
-from tensorwire_server.core.parts import HostPart, KeepRows, Location, Part
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.parts import HostPart, KeepRows, Part
 from tensorwire_server.ops import direct
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.plans import plan_in_turn
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store.attachments import Attachments
-from tensorwire_server.store.disk.files import RemoteFile
 
 log = logging.getLogger(__name__)
 
@@ -37,30 +34,12 @@ MEMORY_SHARE = 0.6
 _lock = threading.Lock()
 
 
-class Shard(Part):
-    """Rows of a file, as the server names them to a worker."""
-
-    location = Location.FILE
-
-    def __init__(self, file: RemoteFile, spec: Spec, start: int) -> None:
-        super().__init__(spec, start)
-        self._file = file
-
-    def read(self, rows: slice | Array | None = None) -> Array:
-        if isinstance(rows, np.ndarray):
-            return np.concatenate([self.read(slice(row, row + 1)) for row in rows.tolist()])
-        first, stop, _ = (rows or slice(None)).indices(self.shape[0])
-        values = np.empty((stop - first, self.shape[1]), self.dtype)
-        self._file.read_into(values, self.start + first)
-        return values
-
-
 class Task(NamedTuple):
     """One worker's share of a search."""
 
     # All that it is to hold, even those that this version of the tensor does not reach.
     shards: list[range]
-    # One for each `Shard` that it does reach.
+    # One for each that it does reach, whose corpus is those rows of the file.
     searches: list[Search]
 
 

@@ -1,15 +1,17 @@
 """Attachments: what an op derives from stored rows and keeps between calls, such as an index."""
 
-import mmap
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.mappings import Mapping
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
+
+# Smaller arrays come from the heap, since a process may have only some 65,000 mappings.
+MAPPED_BYTES = 1 << 20
 
 
 class Source(Protocol):
@@ -17,6 +19,9 @@ class Source(Protocol):
 
     shape: Shape
     dtype: DType
+
+    @property
+    def in_memory(self) -> bool: ...
 
     @property
     def nbytes(self) -> int: ...
@@ -65,11 +70,12 @@ class Attachments(Protocol):
 
 
 def mapped(spec: Spec) -> Array:
-    """An unfilled array on pages of its own, which go back to the system when it is dropped.
+    """An unfilled host array that starts on a cache line, and goes back to the system when dropped.
 
     What ``malloc`` gives out may stay with the process, and so beyond the budget.
     """
-    pages = mmap.mmap(-1, max(spec.nbytes, 1), mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every kernel.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, spec.dtype, spec.size).reshape(spec.shape)
+    if spec.nbytes >= MAPPED_BYTES:
+        return Mapping(spec.nbytes).array(spec)
+    raw = np.empty(spec.nbytes + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)

@@ -19,6 +19,8 @@ class Budget:
         # Claims that may be taken back while nobody uses them, least recently used first, each
         # with the function that drops it.
         self.evictable: dict[Claim, Callable[[], None]] = {}
+        # Those of them that it takes reading a whole file to make again.
+        self.costly: set[Claim] = set()
         self.on_release: Callable[[], None] = lambda: None
         self._kind = kind
 
@@ -31,11 +33,16 @@ class Budget:
                 f"and the limit is {self.limit:,} bytes{stored}"
             )
 
-    def make_room(self, nbytes: int) -> bool:
-        """Whether ``nbytes`` are free, after evicting if that is enough. Hold the lock."""
+    def make_room(self, nbytes: int, can_wait: bool = False) -> bool:
+        """Whether ``nbytes`` are free, after evicting if that is enough. Hold the lock.
+
+        A call that ``can_wait`` evicts nothing costly, unless it could never fit beside that.
+        """
         if self.used + nbytes <= self.limit:
             return True
         idle = [claim for claim in self.evictable if claim.holders == 1]
+        if can_wait and self.stored + sum(c.nbytes for c in self.costly) + nbytes <= self.limit:
+            idle = [claim for claim in idle if claim not in self.costly]
         if self.used - sum(claim.nbytes for claim in idle) + nbytes > self.limit:
             return False
         for claim in idle:

@@ -1,10 +1,11 @@
 """Parts: ranges of a tensor's rows, wherever those lie."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -17,6 +18,10 @@ from tensorwire_server.core.spec import Array, Spec
 
 # Rows are copied this much at a time, which takes a few milliseconds.
 COPYING_BYTES = 8 << 20
+
+# Takes a file descriptor, offsets, and a matrix of bytes with a line for each offset. Tells whether
+# it could fill them all.
+RowReader: TypeAlias = Callable[[int, Array, Array], bool]
 
 
 class Location(Enum):
@@ -32,6 +37,8 @@ class Part(Spec, ABC):
     """Consecutive rows of a tensor, from row ``start`` on, with attachments of their own."""
 
     location: Location
+    # Whether each row lies in one piece. If not, reading a few is hardly quicker than many.
+    row_major = True
 
     def __init__(
         self, spec: Spec | Array, start: int = 0, attachments: Attachments | None = None
@@ -40,12 +47,20 @@ class Part(Spec, ABC):
         self.start = start
         self.attachments = attachments
 
+    @property
+    def in_memory(self) -> bool:
+        return self.location in (Location.HOST, Location.DEVICE)
+
     @abstractmethod
     def read(self, rows: slice | Array | None = None) -> Array:
         """All its rows or the given ones, counted from its own first, as a host array.
 
         It may be the part's own memory, so it must not be written to.
         """
+
+    def gather(self, rows: Array, read_rows: RowReader) -> Array:
+        """`read`, for a caller that has a quicker way to get scattered rows out of a file."""
+        return self.read(rows)
 
     def blocks(self, rows: Array | None = None) -> Iterator[Array]:
         """What `read` would give, a block of rows at a time."""

@@ -29,7 +29,9 @@ class _Ticket:
         """All budgets or none. Only the loop takes two locks, so it cannot deadlock."""
         (first, _), (last, _) = self.wants[0], self.wants[-1]
         with first.budget.lock, last.budget.lock:
-            if not all(claim.budget.make_room(nbytes) for claim, nbytes in self.wants):
+            if not all(
+                claim.budget.make_room(nbytes, can_wait=True) for claim, nbytes in self.wants
+            ):
                 return False
             return all(claim.try_resize(nbytes) for claim, nbytes in self.wants)
 
@@ -73,7 +75,8 @@ class Admission:
             need = ticket.need(budget)
             promised = sum(other.need(budget) for other in (first, *self._passed))
             with budget.lock:  # Passing calls could take turns to keep an attachment in use.
-                promised += sum(claim.nbytes for claim in budget.evictable if claim.holders > 1)
+                kept = {claim for claim in budget.evictable if claim.holders > 1} | budget.costly
+                promised += sum(claim.nbytes for claim in kept)
             room = min(budget.limit * SMALL_SHARE, budget.limit - budget.stored - promised)
             if need > max(room, 0):
                 return False

@@ -1,7 +1,7 @@
 """A plan: what an op will need and give, known from shapes alone, and how to run it."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tensorwire_server.core.backend import Backend
@@ -14,6 +14,8 @@ Member = TypeVar("Member")
 
 # On a machine with many cores, an op uses fewer of them rather than more scratch than this.
 MAX_THREAD_SCRATCH = 160 << 20
+# Taking `Plan.smaller` up to this many times costs less time than losing a thread does.
+CHEAP_SHRINKS = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Plan:
     max_threads: int | None = None
     # The same call with smaller tiles, for when memory is short.
     smaller: "Callable[[], Plan] | None" = None
+    # By back end, the memory to leave for an attachment that is worth more than tiles and threads.
+    spare: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def output_bytes(self) -> int:
@@ -70,13 +74,21 @@ class Plan:
         return self.scratch + self.thread_scratch * self.threads_on(backend)
 
     def fitted(self, backend: Backend, room: int) -> "Plan":
-        """With fewer threads and then smaller tiles, until its scratch fits or neither is left."""
-        plan = self
+        """With smaller tiles and fewer threads, until its scratch fits or neither is left."""
+        if spare := self.spare.get(backend.name):
+            sparing = self._fitted(backend, room - spare)
+            if sparing.scratch_on(backend) <= room - spare:
+                return sparing
+        return self._fitted(backend, room)
+
+    def _fitted(self, backend: Backend, room: int) -> "Plan":
+        plan, shrunk = self, 0
         while plan.scratch_on(backend) > room:
-            if plan.thread_scratch and (threads := plan.threads_on(backend)) > 1:
+            threads = plan.threads_on(backend) if plan.thread_scratch else 1
+            if plan.smaller is not None and (shrunk < CHEAP_SHRINKS or threads == 1):
+                plan, shrunk = plan.smaller(), shrunk + 1
+            elif threads > 1:
                 plan = replace(plan, max_threads=threads - 1)
-            elif plan.smaller is not None:
-                plan = plan.smaller()
             else:
                 break
         return plan

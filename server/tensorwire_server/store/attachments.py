@@ -104,6 +104,8 @@ class Attachments:
                     return None
                 entry = self._entries[recipe] = _Entry(None, Claim(budget), capacity)
                 entry.claim.resize(nbytes)
+            if not part.in_memory:
+                budget.costly.add(entry.claim)
             budget.evictable.pop(entry.claim, None)
             budget.evictable[entry.claim] = lambda: self._drop(recipe)
             ctx.cleanup.enter_context(entry.claim.retain())
@@ -127,4 +129,5 @@ class Attachments:
     def _drop(self, recipe: Recipe[Any]) -> None:
         claim = self._entries.pop(recipe).claim
         del self._budget.evictable[claim]
+        self._budget.costly.discard(claim)
         claim.release()

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from tensorwire_server.core.attachments import Attachments
 from tensorwire_server.core.budget import Claim
-from tensorwire_server.core.parts import HostPart, Location, Part
+from tensorwire_server.core.parts import HostPart, Location, Part, RowReader
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.disk.drafts import Draft
-from tensorwire_server.store.disk.files import TensorFile
+from tensorwire_server.store.disk.files import RemoteFile, TensorFile
 from tensorwire_server.store.rows import Patch
 
 
@@ -31,23 +31,37 @@ class Resident(HostPart):
         patch.apply(self.array)
 
 
-class FilePart(Part):
-    """Rows that are read from their file each time. They outlast a put or a delete."""
+class RowsInFile(Part):
+    """Rows that are read from their file each time, by the server or by a worker."""
 
     location = Location.FILE
 
     def __init__(
-        self, file: TensorFile, spec: Spec, start: int = 0, attachments: Attachments | None = None
+        self,
+        file: TensorFile | RemoteFile,
+        spec: Spec,
+        start: int = 0,
+        attachments: Attachments | None = None,
     ) -> None:
         super().__init__(spec, start, attachments)
         self.file = file
+        self.row_major = not file.layout.fortran_order
 
     def read(self, rows: slice | Array | None = None) -> Array:
         if rows is None or isinstance(rows, slice):
             return self.file.read(
                 range(self.start, self.start + self.shape[0])[rows or slice(None)]
             )
-        return self.file.take(rows + self.start if self.start else rows)
+        return self.file.take(rows + self.start)
+
+    def gather(self, rows: Array, read_rows: RowReader) -> Array:
+        return self.file.take(rows + self.start, read_rows)
+
+
+class FilePart(RowsInFile):
+    """Those of the server's own file. They outlast a put or a delete."""
+
+    file: TensorFile
 
     def blocks(self, rows: Array | None = None) -> Iterator[Array]:
         is_whole = rows is None and self.shape == self.file.spec.shape

@@ -50,6 +50,11 @@ class Arguments:
         return bool(self.groups or self.candidates or self.lengths)
 
     @property
+    def width(self) -> int:
+        """The number of each query's candidates, or 0."""
+        return self.candidates.shape[-1] if self.candidates else 0
+
+    @property
     def choices(self) -> int:
         """The most rows that a query can have to choose from."""
         listed = [self.filter.include.size] if self.filter.include else []
@@ -148,7 +153,7 @@ class Arguments:
     def _candidates(self, ctx: Context) -> Array | None:
         if self.candidates is None:
             return None
-        width = self.candidates.shape[-1]
+        width = self.width
         rows = row_numbers("candidates", self.candidates.host, self.filter.rows)
         rows = rows.reshape(self.count, width)
         for block in ctx.tiles(self.count if width > 1 else 0, MOVE_STEP // (2 * width + 1) + 1):

@@ -82,7 +82,7 @@ class Corpus(Part):
 
     @property
     def _in_one_array(self) -> bool:
-        return len(self.parts) == 1 and self.location in (Location.HOST, Location.DEVICE)
+        return len(self.parts) == 1 and self.in_memory
 
     def _rounds(self, ctx: Context, search: Search) -> Iterator[tuple[slice, Found]]:
         """The merged answers for one block of queries after another, on the host."""

@@ -8,7 +8,18 @@ from tensorwire.arguments import Fields
 from tensorwire_server.core.attachments import A, Recipe, Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart, Location, RowReader
 from tensorwire_server.core.spec import Array
+
+
+class _InFile(HostPart):
+    """Takes the path of rows in a file, though it has none to read there."""
+
+    location = Location.FILE
+
+    def gather(self, rows: Array, read_rows: RowReader) -> Array:
+        read_rows(-1, np.empty(0, np.int64), np.empty((0, 0), np.uint8))
+        return self.read(rows)
 
 
 class Unkept:
@@ -30,7 +41,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
     rng = np.random.default_rng(0)
     for dtype in (np.float32, np.float64):
         corpus = rng.standard_normal((600, 24)).astype(dtype)
-        stored = Operand.of(corpus, Unkept())
+        stored = Operand(corpus.shape, corpus.dtype, parts=[_InFile(corpus, 0, Unkept())])
         queries = rng.standard_normal((8, 24)).astype(dtype)
         for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}

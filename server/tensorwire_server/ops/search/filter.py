@@ -71,6 +71,8 @@ class Filter:
 
     def evaluated(self) -> "Filter":
         """The same rows as one mask, or one sorted list of distinct rows. Checks the values."""
+        if self.absent:
+            return self
         mask = self.mask.host.astype(bool, copy=False) if self.mask else None
         exclude = self._sorted("exclude", self.exclude) if self.exclude else None
         if self.include is not None:

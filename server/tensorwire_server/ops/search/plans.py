@@ -1,8 +1,9 @@
 """The plans of `knn` and `radius_search`. Only the kernels read the corpus's values."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
-from tensorwire_server.ops.search import kernels
+from tensorwire_server.ops.search import bounds, kernels
 from tensorwire_server.ops.search.arguments import Arguments
 from tensorwire_server.ops.search.corpus import in_turn
 from tensorwire_server.ops.search.cuda.searches import search_scratch
@@ -23,15 +24,27 @@ from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import (
+    DEFAULT_SIZES,
     MAX_SHARING_K,
     MERGING_BYTES,
     Sizes,
     capacity,
+    compact_bytes,
     query_bytes,
 )
 
 # Past this many queries a pass is bound by arithmetic, so sharing it would only add waiting.
 MAX_SHARING_QUERIES = 16
+# Calls with up to this many share only with each other, and so never wait for a long pass.
+FEW_QUERIES = 4
+
+
+class Scratch(NamedTuple):
+    """The three kinds of a `Plan`."""
+
+    shared: int
+    thread: int
+    gpu: int
 
 
 @op
@@ -64,16 +77,23 @@ def knn(
     outputs = {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)}
 
     def planned(sizes: Sizes) -> Plan:
-        plan = _plan(call, outputs, lambda ctx: _neighbors(ctx, call, k, sizes), k, sizes)
-        return replace(
-            plan,
-            # Columns that no query fills are cut off, which takes a copy.
-            scratch=plan.scratch + plan.output_bytes * call.uneven,
+        scratch = _scratch(call, k, sizes)
+        # Cutting off the columns that no query fills takes a copy.
+        cut = sum(spec.nbytes for spec in outputs.values()) if call.uneven else 0
+        return Plan(
+            outputs,
+            lambda ctx: _neighbors(ctx, call, k, sizes),
+            scratch=call.scratch + scratch.shared + cut,
+            thread_scratch=scratch.thread,
+            gpu_scratch=scratch.gpu,
             sharing=_sharing(call, k, sizes),
+            corpus=None if call.batched else corpus,
             bounded=outputs if call.uneven or not eligible.absent else (),
+            smaller=_smaller(planned, sizes),
+            spare=_spare(call),
         )
 
-    return _shrinking(planned, _first_sizes(corpus))
+    return planned(DEFAULT_SIZES)
 
 
 def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
@@ -106,7 +126,8 @@ def _sharing(call: Arguments, k: int, sizes: Sizes) -> Sharing[tuple[Arguments, 
         return _shared_neighbors(ctx, members, sizes)
 
     # With k within a factor of 2 of the largest, a member's own scratch covers its share.
-    return Sharing((corpus.stored, call.filter, call.metric, capacity(k), sizes), (call, k), run)
+    key = corpus.stored, call.filter, call.metric, capacity(k), sizes, call.count <= FEW_QUERIES
+    return Sharing(key, (call, k), run)
 
 
 def _shared_neighbors(
@@ -172,13 +193,21 @@ def radius_search(
         return parts.within(ctx, replace(search, k=k, limits=limits))._asdict()
 
     def planned(sizes: Sizes) -> Plan:
-        rows = k or min(corpus.shape[0], 1)
-        plan = _plan(call, outputs, lambda ctx: run(ctx, sizes), rows, sizes, merges=bool(k))
-        # Each query's radius, and its counts of matches.
-        scratch = plan.scratch + 32 * call.count
-        return replace(plan, scratch=scratch, bounded=("distances", "indices"))
+        scratch = _scratch(call, k or min(corpus.shape[0], 1), sizes, merges=bool(k))
+        return Plan(
+            outputs,
+            lambda ctx: run(ctx, sizes),
+            # With each query's radius, and its counts of matches.
+            scratch=call.scratch + scratch.shared + 32 * call.count,
+            thread_scratch=scratch.thread,
+            gpu_scratch=scratch.gpu,
+            corpus=corpus,
+            bounded=("distances", "indices"),
+            smaller=_smaller(planned, sizes),
+            spare=_spare(call),
+        )
 
-    return _shrinking(planned, _first_sizes(corpus))
+    return planned(DEFAULT_SIZES)
 
 
 def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Part]) -> Plan:
@@ -197,67 +226,51 @@ def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Par
 
     def planned(sizes: Sizes) -> Plan:
         count, k, width = largest.count, largest.k or 1, largest.candidate_count
-        plan = Plan({}, lambda ctx: run(ctx, sizes), count * k * MERGING_BYTES)
-        return _with_scratch(plan, largest.corpus, count, k, width, sizes, merges=False)
+        scratch = _part_scratch(largest.corpus, count, k, width, sizes, merges=False)
+        return Plan(
+            {},
+            lambda ctx: run(ctx, sizes),
+            scratch=scratch.shared + count * k * MERGING_BYTES,
+            thread_scratch=scratch.thread,
+            gpu_scratch=scratch.gpu,
+            smaller=_smaller(planned, sizes),
+        )
 
-    return _shrinking(planned, Sizes())
-
-
-def _shrinking(planned: Callable[[Sizes], Plan], sizes: Sizes) -> Plan:
-    """The plan for ``sizes``, which leads on to those for smaller ones."""
-    plan = planned(sizes)
-    return (
-        plan if sizes.least else replace(plan, smaller=lambda: _shrinking(planned, sizes.halved()))
-    )
-
-
-def _first_sizes(corpus: Operand) -> Sizes:
-    return Sizes()
+    return planned(DEFAULT_SIZES)
 
 
-def _plan(
-    call: Arguments,
-    outputs: Mapping[str, Spec],
-    run: Callable[[Context], Outputs],
-    k: int,
-    sizes: Sizes,
-    merges: bool = False,
-) -> Plan:
-    """Adds the scratch and work of keeping ``k`` rows for each query."""
+def _smaller(planned: Callable[[Sizes], Plan], sizes: Sizes) -> Callable[[], Plan] | None:
+    return None if sizes.least else lambda: planned(sizes.halved())
+
+
+def _spare(call: Arguments) -> dict[str, int]:
+    """Without its compact copy, a corpus in a file has to be read whole for each search."""
+    in_file = call.corpus.location is Location.FILE and not call.batched
+    if in_file and bounds.region(call.metric) is not None:
+        return {"numba": compact_bytes(*call.corpus.shape)}
+    return {}
+
+
+def _scratch(call: Arguments, k: int, sizes: Sizes, merges: bool = False) -> Scratch:
+    """For keeping ``k`` rows for each query."""
     corpus = call.corpus
-    plan = Plan(outputs, run, call.scratch, corpus=None if call.batched else corpus)
-    if not call.count * k:
-        return plan
-    width = call.candidates.shape[-1] if call.candidates else 0
-    work = call.count * (width or corpus.shape[-2]) * max(corpus.shape[-1], 1) * call.metric.cost
-    plan = replace(plan, work=work)
-    if corpus.location is Location.CLUSTER:
-        return plan  # The answers are claimed once the number of workers is known.
+    # A cluster's answers are claimed once the number of its workers is known.
+    if not call.count * k or (corpus.location is Location.CLUSTER and not call.batched):
+        return Scratch(0, 0, 0)
     merges |= corpus.location is Location.FILE and not call.batched
-    return _with_scratch(plan, corpus, call.count, k, width, sizes, merges=merges)
+    return _part_scratch(corpus, call.count, k, call.width, sizes, merges=merges)
 
 
-def _with_scratch(
-    plan: Plan,
-    part: Operand | Part,
-    queries: int,
-    k: int,
-    width: int,
-    sizes: Sizes,
-    *,
-    merges: bool,
-) -> Plan:
-    """Adds what it takes to keep ``k`` rows of ``part``, perhaps among ``width`` candidates."""
-    (rows, features), scratch = part.shape[-2:], plan.scratch
+def _part_scratch(
+    part: Operand | Part, queries: int, k: int, width: int, sizes: Sizes, *, merges: bool
+) -> Scratch:
+    """For keeping ``k`` rows of ``part`` for each query, perhaps among ``width`` candidates."""
+    (rows, features), outside = part.shape[-2:], 0
     if merges:
         queries = min(queries, sizes.round_queries(features, k, width))
-        scratch += queries * (8 * features + MERGING_BYTES * k)
+        outside += queries * (8 * features + MERGING_BYTES * k)
     if part.location is Location.FILE:
-        scratch += min(part.nbytes, max(sizes.part_bytes, part.nbytes // max(rows, 1)))
+        outside += min(part.nbytes, max(sizes.part_bytes, part.nbytes // max(rows, 1)))
     shared = sizes.shared_scratch(queries, rows, query_bytes(features, k, width))
-    return replace(
-        plan,
-        scratch=scratch + shared,
-        gpu_scratch=max(search_scratch(sizes, part.shape, queries, k, width) - shared, 0),
-        thread_scratch=sizes.thread_scratch(queries, rows, features),
-    )
+    gpu = max(search_scratch(sizes, part.shape, queries, k, width) - shared, 0)
+    return Scratch(outside + shared, sizes.thread_scratch(queries, rows, features), gpu)

@@ -1,6 +1,6 @@
 """What a search kernel is asked."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.rules import float_type
 from tensorwire_server.ops.search.filter import Filter
-from tensorwire_server.ops.search.sizes import Sizes
+from tensorwire_server.ops.search.sizes import DEFAULT_SIZES, Sizes
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Search:
     candidates: Array | None = None
     # In a batch, (B,) int64: how many rows of each corpus count. No other filter applies there.
     lengths: Array | None = None
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: Sizes = DEFAULT_SIZES
 
     @property
     def dtype(self) -> DType:
@@ -85,6 +85,8 @@ class Search:
 
     def of_part(self, part: Part) -> "Search":
         """The same search in ``part``, which holds some of these rows."""
+        if part is self.corpus:
+            return self
         start = part.start - self.corpus.start
         rows = slice(start, start + part.shape[0])
         return replace(

@@ -30,6 +30,11 @@ def query_bytes(features: int, k: int, candidates: int = 0) -> int:
     return 56 * features + 128 * capacity(k) + 40 * candidates + 256
 
 
+def compact_bytes(rows: int, features: int) -> int:
+    """The compact copy: a byte for each feature, in pairs, four float32 a row, and a centre."""
+    return -(-rows // PANEL) * PANEL * (features + features % 2 + 16) + 8 * features
+
+
 @dataclass(frozen=True)
 class Sizes:
     """The defaults are for speed. A call that is short of memory takes them `halved`."""
@@ -83,3 +88,6 @@ class Sizes:
 
     def part_rows(self, row_bytes: int) -> int:
         return max(self.part_bytes // max(row_bytes, 1), 1)
+
+
+DEFAULT_SIZES = Sizes()

@@ -62,6 +62,9 @@ def deal(ctx: Context, scored: Scored, places: Array, entries: Array) -> None:
 def sort(ctx: Context, lists: Lists) -> None:
     """Sorts each list in place: short ones several at a time, and long ones by merging."""
     entries, offsets = lists
+    if len(entries) <= SORT_STEP:
+        sort_short(ctx, entries, offsets)
+        return
     cuts = [0]
     while cuts[-1] < len(offsets) - 1:
         fitting = int(offsets.searchsorted(offsets[cuts[-1]] + SORT_STEP, "right")) - 1

@@ -17,6 +17,7 @@ from zlib_ng.zlib_ng import adler32, crc32
 
 from tensorwire.errors import UnavailableError
 from tensorwire_server.core import mappings
+from tensorwire_server.core.parts import RowReader
 from tensorwire_server.core.spec import BLOCK_BYTES, Array
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.npy import Layout, Seal
@@ -194,21 +195,10 @@ class TensorFile:
                 self._check_sum(sums)
             yield out
 
-    def take(self, indices: Array) -> Array:
+    def take(self, indices: Array, read_rows: RowReader | None = None) -> Array:
         """The rows ``indices``, which are all in range."""
-        layout, size = self.layout, self.layout.row_bytes
-        out = np.empty((len(indices), *self.spec.shape[1:]), self.spec.dtype)
-        if not out.size:
-            return out
         with self._reading() as fd:
-            if layout.fortran_order or size > npy.PIECE_BYTES:
-                for place, row in enumerate(indices.tolist()):
-                    npy.read_into(fd, layout, out[place : place + 1], row)
-            else:
-                step = max(npy.PIECE_BYTES // max(size, GAP_BYTES), 1)
-                for first in range(0, len(out), step):
-                    _gather(fd, layout, indices[first : first + step], out[first : first + step])
-        return out
+            return _take(fd, self.layout, indices, read_rows)
 
     def hold(self) -> None:
         """Lets readers go on after the file is replaced. If that fails, they will say why."""
@@ -269,7 +259,22 @@ class TensorFile:
                 raise FormatError("is damaged: its elements do not match their checksum")
 
 
-def _gather(fd: int, layout: Layout, rows: Array, out: Array) -> None:
+def _take(fd: int, layout: Layout, indices: Array, read_rows: RowReader | None) -> Array:
+    out = np.empty((len(indices), *layout.shape[1:]), layout.spec.dtype)
+    if not out.size:
+        return out
+    if layout.fortran_order or layout.row_bytes > npy.PIECE_BYTES:
+        for place, row in enumerate(indices.tolist()):
+            npy.read_into(fd, layout, out[place : place + 1], row)
+    else:
+        step = max(npy.PIECE_BYTES // max(layout.row_bytes, GAP_BYTES), 1)
+        for first in range(0, len(out), step):
+            some = slice(first, first + step)
+            _gather(fd, layout, indices[some], out[some], read_rows)
+    return out
+
+
+def _gather(fd: int, layout: Layout, rows: Array, out: Array, read_rows: RowReader | None) -> None:
     """Reads rows that lie close together as one range, and others one by one."""
     size, first, last = layout.row_bytes, int(rows.min()), int(rows.max())
     if (last + 1 - first) * size <= len(rows) * (size + GAP_BYTES):
@@ -277,9 +282,12 @@ def _gather(fd: int, layout: Layout, rows: Array, out: Array) -> None:
         npy.read_into(fd, layout, span, first)
         np.take(span, rows - first, axis=0, out=out, mode="clip")  # "raise" would copy once more.
         return
-    offsets = (layout.offset + size * rows.astype(np.int64)).tolist()
-    prefetch(fd, offsets, size)
-    data = b"".join(map(os.pread, itertools.repeat(fd), itertools.repeat(size), offsets))
+    offsets = layout.offset + size * rows.astype(np.int64)
+    prefetch(fd, offsets.tolist(), size)
+    as_stored = npy.raw_type(layout) == out.dtype
+    if read_rows and as_stored and read_rows(fd, offsets, out.reshape(len(out), -1).view(np.uint8)):
+        return
+    data = b"".join(map(os.pread, itertools.repeat(fd), itertools.repeat(size), offsets.tolist()))
     if len(data) < out.nbytes:
         raise FormatError("is cut short")
     out[...] = np.frombuffer(data, npy.raw_type(layout)).reshape(out.shape)
@@ -293,8 +301,19 @@ class RemoteFile:
     layout: Layout
     modified_ns: int
 
-    def read_into(self, out: Array, start: int) -> None:
+    def read(self, rows: range) -> Array:
+        out = mappings.empty(self.layout.spec.with_rows(len(rows)))
+        with self._reading() as fd:
+            npy.read_into(fd, self.layout, out, rows.start)
+        return out
+
+    def take(self, indices: Array, read_rows: RowReader | None = None) -> Array:
+        with self._reading() as fd:
+            return _take(fd, self.layout, indices, read_rows)
+
+    @contextmanager
+    def _reading(self) -> Iterator[int]:
         with reporting(self.path), opened(self.path) as fd:
             if os.fstat(fd).st_mtime_ns < self.modified_ns:
                 raise UnavailableError(f"its {self.path.name} is older than the server's")
-            npy.read_into(fd, self.layout, out, start)
+            yield fd

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.backends.cpu.jit import borrowing, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -88,14 +88,14 @@ def _screen_for(metric: Metric) -> int:
     return {2: _SQUARES, 1: _GAPS, math.inf: _WIDEST}.get(metric.p, _UNSCREENED)
 
 
-@inline
+@borrowing
 def _ceiling(limit: float, squared: bool) -> float:
     """Allows for rounding to float32, even below its normal range, and for both sums' errors."""
     reach = limit * (1 + 2.0**-22) + 2.0**-149
     return reach * reach if squared else reach
 
 
-@inline
+@borrowing
 def _sums(screen: int, panels: Array, at: int, block: Array, query: int, features: int) -> Any:
     total = simd.zeros(panels, PANEL)
     for j in range(features):
@@ -109,20 +109,25 @@ def _sums(screen: int, panels: Array, at: int, block: Array, query: int, feature
     return total
 
 
-@inline
+@borrowing
+def _hits(screen: int, panels: Array, place: int, block: Array, query: int, ceiling: float) -> Any:
+    """A bit for each row of a panel that survives."""
+    features = panels.shape[1]
+    sums = _sums(screen, panels, place * features * PANEL, block, query * block.shape[1], features)
+    return np.int64(simd.mask_bits(~(sums > ceiling)))
+
+
+@borrowing
 def _next_hits(
     screen: int, panels: Array, place: int, block: Array, query: int, ceiling: float
 ) -> tuple[int, int]:
-    """The first panel from ``place`` on with a row that survives, and a bit for each such row."""
-    count, features, _ = panels.shape
-    while place < count:
-        at = place * features * PANEL
-        sums = _sums(screen, panels, at, block, query * block.shape[1], features)
-        hits: Any = np.int64(simd.mask_bits(~(sums > ceiling)))
+    """The first panel from ``place`` on with a row that survives, and its `_hits`."""
+    while place < len(panels):
+        hits = _hits(screen, panels, place, block, query, ceiling)
         if hits:
             return place, hits
         place += 1
-    return count, 0
+    return place, 0
 
 
 @jit
@@ -163,9 +168,8 @@ def _search(
         panels = room[:filled]
         for query in range(number * count, (number + 1) * count):
             left_out = own_row + query - number * count if own_row >= 0 else -1
-            place = 0
+            place, ceiling = 0, math.nan
             while place < filled:
-                ceiling = _ceiling(limits[query], squared) if screen else math.nan
                 # With a constant for the screen, the loop is compiled without its branches.
                 if screen == _SQUARES:
                     place, hits = _next_hits(_SQUARES, panels, place, block, query, ceiling)
@@ -178,4 +182,7 @@ def _search(
                         both = squares[query] * safe_square(y) if name == COSINE else 0.0
                         exact = distance(block, query * y.size, y, both, name, p, single)
                         push(query, complex(exact, row), heaps, k, vacant, limits)
+                        if screen:
+                            ceiling = _ceiling(limits[query], squared)
+                            hits = _hits(screen, panels, place, block, query, ceiling)
                 place += 1

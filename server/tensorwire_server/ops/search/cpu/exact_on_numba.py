@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.backends.cpu.jit import borrowing, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -61,23 +61,23 @@ def prepared(queries: Array, cosine: bool) -> tuple[Array, Array]:
     return block, squares
 
 
-@inline
+@borrowing
 def _add_square(x: Any, y: Any, total: Any) -> Any:
     return simd.fma(x - y, x - y, total)
 
 
-@inline
+@borrowing
 def _add_gap(x: Any, y: Any, total: Any) -> Any:
     return total + abs(x - y)
 
 
-@inline
+@borrowing
 def _add_sign(x: Any, y: Any, total: Any) -> Any:
     gap = abs(x - y)
     return total + simd.select(gap > 0, 1.0, gap)
 
 
-@inline
+@borrowing
 def _keep_widest(x: Any, y: Any, widest: Any) -> Any:
     gap = abs(x - y)
     return simd.select(gap != gap, gap, simd.maximum(gap, widest))
@@ -86,7 +86,7 @@ def _keep_widest(x: Any, y: Any, widest: Any) -> Any:
 _squares, _gaps, _signs, _widest = map(lanewise, (_add_square, _add_gap, _add_sign, _keep_widest))
 
 
-@inline
+@borrowing
 def _powers(x: Array, at: int, y: Array, p: float, scale: float) -> float:
     total = simd.zeros(y, 4)
     for i in range(0, y.size, 4):
@@ -98,7 +98,7 @@ def _powers(x: Array, at: int, y: Array, p: float, scale: float) -> float:
     return result
 
 
-@inline
+@borrowing
 def _norm(x: Array, at: int, y: Array, p: float) -> Any:
     if p == 0:
         return simd.sum_lanes(_signs(x, at, y))
@@ -116,13 +116,13 @@ def _norm(x: Array, at: int, y: Array, p: float) -> Any:
     return widest * _powers(x, at, y, p, widest) ** (1 / p)
 
 
-@inline
+@borrowing
 def _cosine_distance(product: float, squares: float) -> float:
     cosine = 0.0 if squares == 0 else product / math.sqrt(squares)
     return 0.0 if cosine > 1 else 2.0 if cosine < -1 else 1 - cosine
 
 
-@inline
+@borrowing
 def distance(
     x: Array, at: int, y: Array, squares: float, name: int, p: float, single: bool
 ) -> float:

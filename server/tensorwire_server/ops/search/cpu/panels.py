@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.core.parts import Location, Part
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.sizes import PANEL, Sizes
@@ -83,15 +82,6 @@ def _order(eligible: Filter) -> Panels:
 
 
 _remembered_order = functools.lru_cache(maxsize=4)(_order)
-
-
-def fetched(part: Part, rows: Array) -> tuple[Array, Array]:
-    """A matrix in memory that has ``rows``, and the place of each in it."""
-    if part.location is Location.HOST:
-        return part.read(), rows
-    # A screen lists the pairs of one row together, so it is read once for them all.
-    new = np.append(True, rows[1:] != rows[:-1])
-    return part.read(rows[new]), new.cumsum() - 1
 
 
 def marked_pairs(marks: Array, rows: Array, most: int) -> Iterator[Pairs]:

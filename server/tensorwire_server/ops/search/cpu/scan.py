@@ -11,10 +11,10 @@ from typing import TypeVar
 import numpy as np
 
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.exact_on_numpy import scorer
-from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, fetched, visiting_order
+from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
+from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, visiting_order
 from tensorwire_server.ops.search.cpu.screens.on_numpy import SCORE_OVERHEAD, NoScreen, screens
 from tensorwire_server.ops.search.cpu.select_on_numpy import Selection
 from tensorwire_server.ops.search.request import Search
@@ -30,6 +30,8 @@ TILE_PRODUCTS = 1 << 28
 SCORING_STEPS = 1 << 21
 # A stage's overhead in Python, as a number of exact scores.
 STAGE_SCORES = 1024
+# A score costs this many times as much if its row has to be fetched from a file.
+FETCH_COST = 4
 # Past this, a stage saved costs more in scores than in overhead, even for one query.
 MAX_GROWTH = 15
 # Waking a thread pays only for at least this many products.
@@ -89,8 +91,9 @@ class BlockScan:
         )
         self._tile_panels = max(rows // PANEL, 1)
         pairs = min(SCORING_STEPS // steps, SORT_STEP, search.sizes.listed_pairs)
-        if search.corpus.location is Location.FILE:
-            pairs = min(pairs, search.sizes.strip_values // self._features)
+        if not search.corpus.in_memory:
+            row_bytes = self._features * search.corpus.dtype.itemsize
+            pairs = min(pairs, 8 * search.sizes.strip_values // row_bytes)
         self._scoring_pairs = max(pairs, 1)
 
     def run(self, selection: Selection) -> None:
@@ -118,9 +121,10 @@ class BlockScan:
             return
         order = self._scan.order
         total = math.ceil(len(order.numbers) * share)
+        overhead = STAGE_SCORES // (1 if self._search.corpus.in_memory else FETCH_COST)
         # A stage g times the size of all before it lets about g k rows through for each query.
-        growth = min(max(STAGE_SCORES // (self._count * k), 1), MAX_GROWTH)
-        first = k + max(STAGE_SCORES // (4 * self._count), PANEL)
+        growth = min(max(overhead // (self._count * k), 1), MAX_GROWTH)
+        first = k + max(overhead // (4 * self._count), PANEL)
         start, stop = 0, -(-first * len(order.numbers) // self._search.filter.count)
         while start < total:
             if start >= self._ctx.threads * self._tile_panels or 2 * stop > total:
@@ -162,7 +166,9 @@ class BlockScan:
             pairs = pairs.at(pairs.rows != self._own_rows[pairs.queries])
         if not len(pairs.rows):
             return 0, 0
-        scored = self._score(*fetched(search.corpus, pairs.rows), pairs, selection.limits)
+        scored = self._score(
+            *fetched(self._ctx, search.corpus, pairs.rows), pairs, selection.limits
+        )
         selection.offer(scored)
         return len(pairs.rows), len(scored.rows)
 

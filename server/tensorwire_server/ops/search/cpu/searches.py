@@ -7,7 +7,12 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.ops.search.cpu.scan import BlockScan, Scan
 from tensorwire_server.ops.search.cpu.screens.on_numpy import compact_copy
-from tensorwire_server.ops.search.cpu.select_on_numpy import Matches, shortlist
+from tensorwire_server.ops.search.cpu.select_on_numpy import (
+    Matches,
+    Shortlist,
+    SortedShortlist,
+    shortlist,
+)
 from tensorwire_server.ops.search.found import Found, chained
 from tensorwire_server.ops.search.request import Search
 
@@ -22,7 +27,7 @@ FEW_ROWS_SHARE = 0.1
 
 def reads_few_rows(ctx: Context, search: Search) -> bool:
     """Whether the kernels can search a file where it lies, without reading most of it."""
-    if ctx.backend.device_memory is not None:
+    if ctx.backend.device_memory is not None or not search.corpus.row_major:
         return False
     wanted = search.filter.count if search.candidates is None else search.candidates.size
     return wanted < FEW_ROWS_SHARE * search.rows or compact_copy(ctx, search) is not None
@@ -55,7 +60,7 @@ def _best_by_guessing(ctx: Context, scan: Scan, block: slice, out: Found) -> Non
     rank = math.ceil(k * GUESS_SHARE + 4 * math.sqrt(k * GUESS_SHARE)) + 2
     sample = shortlist(ctx, scan.search.limits_of(block), rank)
     block_scan.run_tightening(sample, rank, GUESS_SHARE)
-    best = shortlist(ctx, sample.limits, k)
+    best: Shortlist = SortedShortlist(ctx, sample.limits, k)  # So few rows are sorted just once.
     block_scan.run(best)
     best.write(out)
     (short,) = np.nonzero(np.isnan(out.distances[:, -1]) & ~np.isnan(best.limits))

@@ -4,20 +4,23 @@ import threading
 
 import numpy as np
 
-from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.backends.cpu.jit import borrowing, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu import select_on_numpy
-from tensorwire_server.ops.search.cpu.select_on_numpy import Shortlist
+from tensorwire_server.ops.search.cpu.select_on_numpy import Shortlist, SortedShortlist
 from tensorwire_server.ops.search.found import EMPTY, Found
 from tensorwire_server.ops.search.sorting import MOVE_STEP, Lists, Scored, sort
 from tensorwire_server.ops.search.sorting_on_numba import before
 
+# Larger heaps outgrow the caches, and then sorting a pile now and again is quicker.
+HEAP_BELOW_K = 512
+
 
 @overrides(select_on_numpy.shortlist)
 def shortlist(ctx: Context, limits: Array, k: int) -> Shortlist:
-    return Heaps(ctx, limits, k)
+    return (Heaps if k < HEAP_BELOW_K else SortedShortlist)(ctx, limits, k)
 
 
 class Heaps:
@@ -46,7 +49,7 @@ class Heaps:
         out.fill(self._ctx, entries)
 
 
-@inline
+@borrowing
 def push(query: int, entry: complex, heaps: Array, k: int, vacant: Array, limits: Array) -> None:
     """A heap fills from the back, where entries have little way to sink. Its top comes last."""
     top = query * k

@@ -38,11 +38,11 @@ class Shortlist(Selection, Protocol):
 @kernel(numba=".select_on_numba")
 def shortlist(ctx: Context, limits: Array, k: int) -> Shortlist:
     """An empty shortlist, which takes ``limits`` over."""
-    return _SortedShortlist(ctx, limits, k)
+    return SortedShortlist(ctx, limits, k)
 
 
-class _SortedShortlist:
-    """Lets offers pile up until they outnumber what is kept, and then sorts."""
+class SortedShortlist:
+    """Lets offers pile up until it holds twice ``k`` rows a query, and then sorts."""
 
     def __init__(self, ctx: Context, limits: Array, k: int) -> None:
         self.limits = limits
@@ -56,7 +56,7 @@ class _SortedShortlist:
         with self._lock:
             self._offers.append(scored)
             self._counts += np.bincount(scored.queries, minlength=len(self.limits))
-            if self._counts.sum() >= len(self.limits) * self._k:
+            if self._counts.sum() + self._best.indices.size >= 2 * len(self.limits) * self._k:
                 self.settle()
 
     def settle(self) -> None:

@@ -31,7 +31,7 @@ from tensorwire_server.ops.search.cpu.screens.product_on_numba import (
     term,
 )
 from tensorwire_server.ops.search.request import Search
-from tensorwire_server.ops.search.sizes import PANEL
+from tensorwire_server.ops.search.sizes import PANEL, compact_bytes
 
 ROW_LEVELS = 127
 QUERY_LEVELS = 32767
@@ -72,17 +72,13 @@ class Compact:
     normalise: bool
 
     def nbytes(self, spec: Spec, capacity: int) -> int:
-        features = spec.shape[1]
-        return sum(array.nbytes for array in self._arrays(features, capacity)) + 8 * features
+        return compact_bytes(capacity, spec.shape[1])
 
     def allocate(self, ctx: Context, part: Source, capacity: int) -> CompactCorpus:
-        codes, terms = map(mapped, self._arrays(part.shape[1], capacity))
+        panels, pairs = -(-capacity // PANEL), (part.shape[1] + 1) // 2
+        codes = mapped(Spec((panels, pairs, PANEL), np.dtype(np.int16)))
+        terms = mapped(Spec((panels, TERMS, PANEL), np.dtype(np.float32)))
         return CompactCorpus(Frame.sampled(part, self.normalise), codes, terms)
-
-    def _arrays(self, features: int, capacity: int) -> tuple[Spec, Spec]:
-        panels = -(-capacity // PANEL)
-        codes = Spec((panels, (features + 1) // 2, PANEL), np.dtype(np.int16))
-        return codes, Spec((panels, TERMS, PANEL), np.dtype(np.float32))
 
 
 @jit

@@ -15,7 +15,8 @@ from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.bounds import HALF_SPACE, WILD, Frame
-from tensorwire_server.ops.search.cpu.panels import Pairs, fetched
+from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
+from tensorwire_server.ops.search.cpu.panels import Pairs
 from tensorwire_server.ops.search.cpu.rows_on_numba import (
     ROWS_AHEAD,
     WIDTH,
@@ -41,7 +42,7 @@ class ProductScreen(screens_on_numpy.ProductScreen):
     """Converts a strip in one pass, and tests its products while they are still in the cache."""
 
     def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
-        points, squares = points_of(*fetched(self.search.corpus, rows), self.frame)
+        points, squares = points_of(*fetched(self.ctx, self.search.corpus, rows), self.frame)
         tests = query_tests(self.shape, reaches(limits, self.search), self.table)
         hits = _sift(self.queries @ points.T, squares, tests)
         for queries, places in hit_pairs(
