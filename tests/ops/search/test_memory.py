@@ -33,6 +33,7 @@ def test_more_memory_never_turns_matches_into_a_refusal(rng, megabytes):
         assert len(client.radius_search(corpus[0], "t", np.inf, timeout=20).indices) == 100_000
 
 
+@pytest.mark.slow
 def test_a_file_of_three_times_the_budget(rng, tmp_path):
     corpus, one = rng.standard_normal((32_000, 384), np.float32), in_process("numba")
     queries = rng.standard_normal((40, 384), np.float32)
