@@ -21,7 +21,7 @@ from tensorwire_server.ops.streaming import Tile, stream
 # The same on every CPU, since it decides the order of a sum.
 LANES = 16
 # Columns are folded this many rows at a time, and so many at once that their state stays in cache.
-ROWS, COLUMNS = 8, 1024
+ROWS, COLUMNS = 8, 4096
 # In elements: far enough ahead to cover the latency of memory.
 PREFETCH_DISTANCE = 1024
 
@@ -112,6 +112,8 @@ def _fold(step: Any, start: float, x: Array, task: _Task, out: Array) -> None:
     length, segments, columns, scale, divisor = task
     (outer, count, inner), terms = x.shape, out.shape[2]
     state = np.empty(2 * COLUMNS)
+    # Short rows are asked for a group ahead. Long ones would then share too few cache sets.
+    ahead = ROWS * inner if inner < PREFETCH_DISTANCE else 8 * LANES
     for i in range(outer):
         for segment in range(segments[0], segments[1]):
             source = (i * count + segment * length) * inner
@@ -132,7 +134,7 @@ def _fold(step: Any, start: float, x: Array, task: _Task, out: Array) -> None:
                             a, e = simd.load(state, j, LANES), simd.load(state, COLUMNS + j, LANES)
                         for row in range(top, min(top + ROWS, rows)):
                             at = source + row * inner + first + j
-                            simd.prefetch(x, at + ROWS * inner)
+                            simd.prefetch(x, at + ahead)
                             # Lanes past the last column are folded too, and never stored.
                             if at + LANES <= x.size:
                                 values = simd.load(x, at, LANES)
