@@ -1,6 +1,6 @@
 """A few rows of codes times a large matrix of them, which is read once, where and as it lies.
 
-Codes are multiplied as floats that hold every sum exactly. That is as fast as memory on any CPU.
+Where the CPU cannot multiply bytes, and for int16, codes are floats that hold every sum exactly.
 """
 
 import functools
@@ -12,15 +12,15 @@ from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.matrix import thin_bytes_on_numba as thin_bytes
 from tensorwire_server.ops.matrix.quantized import Coded, exact_floats, scale
+from tensorwire_server.ops.matrix.thin_bytes_on_numba import STREAMS, later_streams
 from tensorwire_server.ops.streaming import cut
 
 # The codes of the matrix in one tile: under a millisecond of reading.
-TILE = 1 << 22
+TILE = 1 << 23
 # A tile is at most so wide and so deep, so that its sums and its part of `x` stay in cache.
 MAX_COLUMNS, MAX_STEP = 8192, 16384
-# The stored rows that are read side by side, while as many more are asked for.
-STREAMS = 4
 
 
 def multiply(ctx: Context, x: Coded, y: Coded, out: Array) -> None:
@@ -28,7 +28,8 @@ def multiply(ctx: Context, x: Coded, y: Coded, out: Array) -> None:
     (rows, depth), columns = x.codes.shape, out.shape[1]
     dtype, exact_depth = exact_floats(x.codes.dtype)
     by_columns = y.codes.T.flags.c_contiguous
-    kernel, stored = (_dots, y.codes.T) if by_columns else (_weighted_rows, y.codes)
+    stored = y.codes.T if by_columns else y.codes
+    as_bytes = x.codes.dtype == np.int8 and simd.HAS_BYTE_PRODUCTS
     if by_columns:
         step = min(depth, MAX_STEP)
         width = min(TILE // step, MAX_COLUMNS)
@@ -40,10 +41,15 @@ def multiply(ctx: Context, x: Coded, y: Coded, out: Array) -> None:
         total = np.zeros((rows, tile.stop - tile.start), np.int64)
         for start in range(depths.start, depths.stop, step):
             ctx.check()
-            factors = np.ascontiguousarray(
-                x.codes[:, start : min(start + step, depths.stop)], dtype
-            )
-            kernel(factors, stored, start, tile.start, exact_depth, total)
+            codes = x.codes[:, start : min(start + step, depths.stop)]
+            if as_bytes:
+                kernel = thin_bytes.dots if by_columns else thin_bytes.weighted_rows
+                kernel(np.ascontiguousarray(codes), stored, start, tile.start, total)
+                total -= 128 * codes.sum(axis=1, dtype=np.int64, keepdims=True)
+            elif by_columns:
+                _dots(codes.astype(dtype, order="C"), stored, start, tile.start, exact_depth, total)
+            else:
+                _weighted_rows(codes.astype(dtype, order="C"), stored, start, tile.start, total)
         return total
 
     def finish(tile: slice, total: Array) -> None:
@@ -70,9 +76,10 @@ def _floats(codes: Array, at: int, count: int, like: Array) -> Any:
 def _dots(x: Array, y: Array, start: int, first: int, exact_depth: int, out: Array) -> None:
     """``out[i, j] += <x[i], y[first + j, start:]>``"""
     (rows, depth), columns, lanes = x.shape, out.shape[1], simd.lanes(x)
-    for j0 in range(0, columns, STREAMS):
+    gap = -(-columns // STREAMS)
+    for j0 in range(gap):
         # Past the last column, that column is done again, and not added.
-        j1, j2, j3 = min(j0 + 1, columns - 1), min(j0 + 2, columns - 1), min(j0 + 3, columns - 1)
+        j1, j2, j3 = later_streams(j0, gap, columns)
         y0, y1 = (first + j0) * y.shape[1] + start, (first + j1) * y.shape[1] + start
         y2, y3 = (first + j2) * y.shape[1] + start, (first + j3) * y.shape[1] + start
         for top in range(0, depth, exact_depth):
@@ -80,45 +87,32 @@ def _dots(x: Array, y: Array, start: int, first: int, exact_depth: int, out: Arr
             for i in range(rows):
                 s0 = s1 = s2 = s3 = simd.zeros(x)
                 for k in range(top, end, lanes):
-                    if k * y.itemsize % 64 == 0:
-                        ahead = k + STREAMS * y.shape[1]
-                        simd.prefetch(y, y0 + ahead)
-                        simd.prefetch(y, y1 + ahead)
-                        simd.prefetch(y, y2 + ahead)
-                        simd.prefetch(y, y3 + ahead)
                     factors = simd.load_first(x, i * depth + k, end - k)
                     s0 = simd.fma(_floats(y, y0 + k, end - k, x), factors, s0)
                     s1 = simd.fma(_floats(y, y1 + k, end - k, x), factors, s1)
                     s2 = simd.fma(_floats(y, y2 + k, end - k, x), factors, s2)
                     s3 = simd.fma(_floats(y, y3 + k, end - k, x), factors, s3)
                 for stream, sums in enumerate((s0, s1, s2, s3)):
-                    if j0 + stream < columns:
-                        out[i, j0 + stream] += np.int64(simd.sum_lanes(sums))
+                    if j0 + stream * gap < columns:
+                        out[i, j0 + stream * gap] += np.int64(simd.sum_lanes(sums))
 
 
 @jit
-def _weighted_rows(
-    x: Array, y: Array, start: int, first: int, exact_depth: int, out: Array
-) -> None:
-    """``out[i] += Σ x[i, k] * y[start + k, first:]``, over at most ``exact_depth`` terms."""
+def _weighted_rows(x: Array, y: Array, start: int, first: int, out: Array) -> None:
+    """``out[i] += Σ x[i, k] * y[start + k, first:]``, for so few terms that the sums are exact."""
     (rows, depth), columns, lanes = x.shape, out.shape[1], simd.lanes(x)
     padded = columns + -columns % lanes
     sums = np.zeros((rows, padded), x.dtype)
-    for k in range(0, depth, STREAMS):
+    gap = -(-depth // STREAMS)
+    for k in range(gap):
         # Past the last row, that row is read again, with a factor of 0.
-        k1, k2, k3 = min(k + 1, depth - 1), min(k + 2, depth - 1), min(k + 3, depth - 1)
+        k1, k2, k3 = later_streams(k, gap, depth)
         y0, y1 = (start + k) * y.shape[1] + first, (start + k1) * y.shape[1] + first
         y2, y3 = (start + k2) * y.shape[1] + first, (start + k3) * y.shape[1] + first
         for i in range(rows):
-            f0, f1 = x[i, k], x[i, k1] * (k1 > k)
-            f2, f3 = x[i, k2] * (k2 > k1), x[i, k3] * (k3 > k2)
+            f0, f1 = x[i, k], x[i, k1] * (k + gap < depth)
+            f2, f3 = x[i, k2] * (k + 2 * gap < depth), x[i, k3] * (k + 3 * gap < depth)
             for j in range(0, columns, lanes):
-                if j * y.itemsize % 64 == 0:
-                    ahead = j + STREAMS * y.shape[1]
-                    simd.prefetch(y, y0 + ahead)
-                    simd.prefetch(y, y1 + ahead)
-                    simd.prefetch(y, y2 + ahead)
-                    simd.prefetch(y, y3 + ahead)
                 total = simd.load(sums, i * padded + j)
                 total = simd.fma(_floats(y, y0 + j, columns - j, x), f0, total)
                 total = simd.fma(_floats(y, y1 + j, columns - j, x), f1, total)
