@@ -229,14 +229,52 @@ def test_a_gpu_has_few_calls_at_once_and_one_that_waits_can_be_cancelled(monkeyp
     Scene(backend).play(script)
 
 
-def test_an_op_is_waited_for_in_place_after_it_was_brief(monkeypatch):
-    async def script(scene):
-        in_place = []
-        for seconds in (PATIENCE, PATIENCE, 0, 0):
-            monkeypatch.setattr(workers, "BRIEF_SECONDS", seconds)
-            ended = scene.workers.start([job()], lambda ctx: time.sleep(0.005))
-            in_place.append(ended.done())
-            await ended
-        assert in_place == [False, True, False, False]
+async def threads_of(scene, work=lambda ctx: None, small=True):
+    """Where a job was begun: "loop" or "worker", for each time."""
+    places = []
 
+    def run(ctx):
+        places.append("loop" if threading.current_thread() is loop_thread else "worker")
+        work(ctx)
+        return {}
+
+    loop_thread = threading.current_thread()
+    await scene.workers.run(Job("op", run, (), Timing(), small))
+    return places
+
+
+def test_the_loop_runs_a_small_op_that_was_brief(monkeypatch):
+    async def script(scene):
+        assert [await threads_of(scene) for _ in range(2)] == [["worker"], ["loop"]]
+        assert await threads_of(scene, small=False) == ["worker"]
+
+    monkeypatch.setattr(workers, "BRIEF_SECONDS", PATIENCE)
+    Scene().play(script)
+
+
+def test_an_op_that_runs_long_on_the_loop_starts_over_on_a_worker(monkeypatch):
+    def long(ctx):
+        time.sleep(0.005)
+        ctx.check()
+
+    async def script(scene):
+        await threads_of(scene)
+        monkeypatch.setattr(workers, "BRIEF_SECONDS", 0.001)
+        assert await threads_of(scene, long) == ["loop", "worker"]
+        assert await threads_of(scene) == ["worker"]
+
+    monkeypatch.setattr(workers, "BRIEF_SECONDS", PATIENCE)
+    Scene().play(script)
+
+
+def test_no_kernel_compiles_on_the_loop(monkeypatch):
+    from tensorwire_server.backends.cpu.jit import numba
+
+    async def script(scene):
+        await threads_of(scene)
+        assert await threads_of(scene, lambda ctx: kernel(1)) == ["loop", "worker"]
+        assert await threads_of(scene, lambda ctx: kernel(1)) == ["loop"]
+
+    kernel = numba.njit(lambda x: x + 1)
+    monkeypatch.setattr(workers, "BRIEF_SECONDS", PATIENCE)
     Scene().play(script)

@@ -20,6 +20,8 @@ class Backend:
     xp: Any = np
     # The bytes of device memory, or None where arrays are in host memory.
     device_memory: int | None = None
+    # Whether the event loop may run a brief op itself. A GPU's is a wait, however brief.
+    runs_on_the_loop = True
     # Why a GPU that is present is not in use, if that is so.
     gpu_failure = ""
 

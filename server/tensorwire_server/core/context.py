@@ -13,6 +13,9 @@ from tensorwire_server.core.spec import Array, Spec
 
 T = TypeVar("T")
 
+# For calls that no scheduler knows of.
+_ALWAYS_OPEN = Gate()
+
 
 class CallCancelledError(Exception):
     """Nobody waits for this call's result any more."""
@@ -45,7 +48,7 @@ class Context:
         self.tile_divisor = 1
         self._budget: Budget | None = None
         self._cancelled = cancelled
-        self._gate = gate or Gate()
+        self._gate = gate or _ALWAYS_OPEN
 
     def claiming(self, claims: Sequence[Claim]) -> Self:
         """Takes what the op reserves from ``claims``: the host's and, with a GPU, the device's."""

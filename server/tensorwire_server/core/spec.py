@@ -33,7 +33,7 @@ class Spec:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def with_rows(self, count: int) -> "Spec":
         return Spec((count, *self.shape[1:]), self.dtype)

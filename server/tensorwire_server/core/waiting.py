@@ -1,11 +1,15 @@
-"""Waits for work that cancelling a call cannot interrupt."""
+"""Waiting: for work that cancelling a call cannot interrupt, and where none is allowed."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# Set while the event loop runs an op itself. What could take long raises, and a worker retries.
+must_not_wait = ContextVar("must_not_wait", default=False)
 
 
 async def outlast(work: "asyncio.Future[T]", on_cancel: Callable[[], object] = lambda: None) -> T:

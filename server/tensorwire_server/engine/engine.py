@@ -16,10 +16,14 @@ from tensorwire_server.engine.runner import Runner
 from tensorwire_server.engine.sharing import SharedPasses
 from tensorwire_server.engine.steps import Step, link
 from tensorwire_server.engine.workers import Job, Workers
+from tensorwire_server.ops.plan import Plan
 from tensorwire_server.store.parts import Uploaded
 from tensorwire_server.store.store import Store
 from tensorwire_server.store.transaction import Transaction
 from tensorwire_server.store.writes import Write
+
+# With no more elements than this, in and out, no tile of an op takes over a few milliseconds.
+SMALL_ELEMENTS = 1 << 15
 
 
 class Engine:
@@ -67,6 +71,8 @@ class Engine:
         steps = exchange.steps
         stored = {o: o.stored for step in steps for o in step.operands if o.stored is not None}
         writes = [step.write for step in steps if step.write]
+        if not stored and not writes:
+            return await self._run(exchange, planner, transaction, claims)
         async with transaction.begin(set(stored.values()), writes):
             if planner.describe_stored() or writes:
                 for claim, need in zip(claims, planner.plan_call(), strict=True):
@@ -75,8 +81,8 @@ class Engine:
                 operand.parts = [transaction.snapshot[name].part]
             results = await self._run(exchange, planner, transaction, claims)
             tensors = [each for each in results.values() if not isinstance(each, StoredTensor)]
-            exchange.expect(tensors)  # Before the commit, so that a refused call wrote nothing.
             if writes:
+                exchange.expect(tensors)  # Before the commit, so that a refused call wrote nothing.
                 await transaction.commit()
             if not any(isinstance(tensor, Blocks) for tensor in tensors):
                 return results
@@ -92,10 +98,19 @@ class Engine:
             return await self.store.in_thread(lambda: run(Context(self._backend, 1)))
         job = Job(exchange.name, run, claims, exchange.timing)
         lone = planned[steps[0]] if steps[0].number is None else None
-        if lone is None or lone.plan.sharing is None or lone.to_read:
+        if lone is None or lone.to_read:
+            return await self._workers.run(job)
+        job.small = _is_small(steps[0], lone.plan)
+        if lone.plan.sharing is None:
             return await self._workers.run(job)
         versions = sorted(version.token for version in transaction.snapshot.values())
         return await self._passes.run((exchange.name, *versions), job, lone.plan)
+
+
+def _is_small(step: Step, plan: Plan) -> bool:
+    size = sum([spec.size for spec in (*step.operands, *plan.outputs.values())])
+    in_memory = plan.corpus is None or plan.corpus.location is Location.HOST
+    return size <= SMALL_ELEMENTS and in_memory
 
 
 def _spooled_write(steps: Sequence[Step], transaction: Transaction) -> Write | None:

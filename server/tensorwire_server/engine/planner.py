@@ -1,6 +1,6 @@
 """Plans a call's steps from shapes alone, and finds the most memory that it holds at once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tensorwire.casting import check_addressable
@@ -116,20 +116,22 @@ class Planner:
         """
         backend, plan = self._backend, self._plan(step, states)
         on_gpu = step.is_op and backend.device_memory is not None
-        _check_outputs(step, plan)
+        if step.number is not None:
+            _check_outputs(step, plan)
         for name, operand in step.passed_on.items():
             operand.shape, operand.dtype = plan.outputs[name].shape, plan.outputs[name].dtype
             operand.location = Location.DEVICE if on_gpu else Location.HOST
 
         on_disk = (Location.FILE, Location.CLUSTER)
         to_read = [o for o in step.operands if o.location in on_disk and o is not plan.corpus]
-        own = _bytes(to_read) + (0 if plan.streams else plan.output_bytes)
+        made = plan.output_bytes
+        own = _bytes(to_read) + (0 if plan.streams else made)
         if on_gpu:
-            sent = [o for o in step.operands if o.stored is None and o.location is Location.HOST]
+            sent = {o for o in step.operands if o.stored is None and o.location is Location.HOST}
             plan = plan.fitted(backend, room - own - _bytes(sent))
             needs = [own, own + _bytes(sent) + plan.scratch_on(backend)]
         elif step.is_op:
-            plan = plan.fitted(backend, room - own - wire_bytes(traffic + plan.output_bytes))
+            plan = plan.fitted(backend, room - own - wire_bytes(traffic + made))
             needs = [own + plan.scratch_on(backend)]
         else:
             downloaded = [o for o in step.operands if o.location is Location.DEVICE]
@@ -156,7 +158,7 @@ class _Timeline:
         self.results: list[Spec] = []
         # The values that are still needed, with the budget of each.
         self._live = {operand: HOST for operand in sent if operand.location is Location.HOST}
-        self._held = [_bytes(list(self._live)), 0][:budgets]
+        self._held = [_bytes(self._live), 0][:budgets]
         self._peaks = self._held.copy()
 
     def held(self, budget: int) -> int:
@@ -168,8 +170,8 @@ class _Timeline:
         # Results and staged writes stay until the call ends.
         results = [spec for name, spec in planned.plan.outputs.items() if step.is_wanted(name)]
         self.results += results
-        self.traffic += _bytes(results)
-        self._held[HOST] += planned.needs[HOST] if step.write else _bytes(results)
+        self.traffic += (returned := _bytes(results))
+        self._held[HOST] += planned.needs[HOST] if step.write else returned
         for name, operand in step.passed_on.items():
             on_device = operand.location is Location.DEVICE
             if on_device or not step.is_wanted(name):
@@ -184,8 +186,8 @@ class _Timeline:
         return [self._peaks[HOST] + wire_bytes(self.traffic), *self._peaks[1:]]
 
 
-def _bytes(specs: Sequence[Spec]) -> int:
-    return sum(spec.nbytes for spec in set(specs))
+def _bytes(specs: Collection[Spec]) -> int:
+    return sum([spec.nbytes for spec in specs]) if specs else 0
 
 
 def _check_outputs(step: Step, plan: Plan) -> None:

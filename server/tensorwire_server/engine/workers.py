@@ -5,7 +5,6 @@ those that have run the least get the cores. The others pause at their next `Con
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +15,7 @@ from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.gate import Gate
-from tensorwire_server.core.waiting import outlast
+from tensorwire_server.core.waiting import must_not_wait, outlast
 from tensorwire_server.engine.exchange import Output, Result, Timing
 from tensorwire_server.ops import direct
 
@@ -30,8 +29,8 @@ OLDEST_EVERY = 5
 # A pass that has not come to its gate for this long compiles, waits or is in one long call. It
 # could not hand a core back, so none is kept for it.
 ABSENT_SECONDS = 0.05
-# A pass this brief is nearly all Python, so the event loop could not run beside it anyway, and
-# waiting for it in place is quicker than being called back. An op's last pass tells what to expect.
+# A pass this brief is nearly all Python, so the event loop could not run beside it anyway, and runs
+# it itself: waking a thread would take longer. An op's last pass tells what to expect.
 BRIEF_SECONDS = 0.0005
 
 Results: TypeAlias = dict[Output, Result]
@@ -45,6 +44,8 @@ class Job:
     run: Callable[[Context], Results]
     claims: Sequence[Claim]
     timing: Timing
+    # Whether it has few elements, so that no tile is long, and may be begun twice.
+    small: bool = False
     cancelled: bool = False
     since: float = field(default_factory=time.perf_counter)
 
@@ -90,7 +91,7 @@ class Workers:
         self._backend = backend
         size = MAX_WORKERS if backend.device_memory is None else MAX_GPU_WORKERS
         self._threads = ThreadPoolExecutor(size, "tensorwire-call")
-        # The passes that the event loop has left to run. While there are any, it waits for none.
+        # The passes on workers. While there are any, it runs none itself.
         self._passes: dict[Pass, Future[list[Results]]] = {}
         self._was_brief: dict[str, bool] = {}
         self._slices = 0
@@ -103,31 +104,14 @@ class Workers:
     def start(
         self, jobs: Sequence[Job], run: Callable[[Context], list[Results]]
     ) -> "asyncio.Future[list[Results]]":
-        """Starts one pass for ``jobs``. A brief one is usually done when this returns."""
-        pass_, op = Pass(jobs), jobs[0].op
+        """Starts one pass for ``jobs``. A brief one is done when this returns."""
+        if len(jobs) == 1 and (results := self._on_the_loop(jobs[0], run)) is not None:
+            ended = asyncio.get_running_loop().create_future()
+            ended.set_result(results)
+            return ended
+        pass_ = Pass(jobs)
         ctx = Context(self._backend, 1, pass_.is_cancelled, gate=pass_.gate)
-        ctx.claiming(jobs[0].claims)
-
-        def work() -> list[Results]:
-            start = time.perf_counter()
-            try:
-                with direct.running(ctx):
-                    return run(ctx)
-            finally:
-                seconds = time.perf_counter() - start
-                self._was_brief[op] = seconds < BRIEF_SECONDS
-                for job in jobs:
-                    job.timing.queued += start - job.since
-                    job.timing.computing += seconds
-
-        in_place = not self._passes and self._was_brief.get(op)
-        started = self._threads.submit(work)
-        if in_place:
-            with contextlib.suppress(TimeoutError):
-                if started.exception(2 * BRIEF_SECONDS) is None:
-                    ended = asyncio.get_running_loop().create_future()
-                    ended.set_result(started.result())
-                    return ended
+        started = self._threads.submit(self._work, ctx, jobs, run)
         self._passes[pass_] = started
         ended = asyncio.wrap_future(started)
         ended.add_done_callback(lambda _: self._end(pass_))
@@ -142,6 +126,38 @@ class Workers:
             if job in pass_.jobs and pass_.is_cancelled():
                 started.cancel()
                 pass_.gate.open.set()
+
+    def _on_the_loop(
+        self, job: Job, run: Callable[[Context], list[Results]]
+    ) -> list[Results] | None:
+        """Gives up, for a worker to start over, if the job runs long or would compile a kernel."""
+        brief = job.small and self._was_brief.get(job.op) and not self._passes
+        if not (brief and self._backend.runs_on_the_loop):
+            return None
+        limit = time.perf_counter() + 2 * BRIEF_SECONDS
+        ctx = Context(self._backend, 1, lambda: time.perf_counter() > limit)
+        token = must_not_wait.set(True)
+        try:
+            return self._work(ctx, [job], run)
+        except Exception:
+            return None  # If the fault is the job's own, the worker will meet it again.
+        finally:
+            must_not_wait.reset(token)
+
+    def _work(
+        self, ctx: Context, jobs: Sequence[Job], run: Callable[[Context], list[Results]]
+    ) -> list[Results]:
+        start = time.perf_counter()
+        try:
+            with direct.running(ctx.claiming(jobs[0].claims)):
+                return run(ctx)
+        finally:
+            end = time.perf_counter()
+            self._was_brief[jobs[0].op] = end - start < BRIEF_SECONDS
+            for job in jobs:
+                job.timing.queued += start - job.since
+                job.timing.computing += end - start
+                job.since = end
 
     def _end(self, pass_: Pass) -> None:
         del self._passes[pass_]

@@ -43,9 +43,6 @@ class Plan:
     # More of it, for each thread on the CPU, or once on a GPU.
     thread_scratch: int = 0
     gpu_scratch: int = 0
-    # Roughly the number of arithmetic steps, where that is far above the number of elements.
-    # Calls with little work have a lane of their own.
-    work: int = 0
     sharing: Sharing[Any] | None = None
     # An operand that the op reads through its parts, wherever those lie. Any other is brought
     # into memory whole.

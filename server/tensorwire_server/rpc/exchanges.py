@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ def describe(message: Any, stored: StoredTensor) -> None:
     message.shape.extend(stored.shape)
 
 
-class Call(Decoded):
+class Call(Decoded, ABC):
     """What both forms share: messages in and out, each within the stall timeout."""
 
     def __init__(self, method: Method, context: Any, settings: Settings) -> None:
@@ -64,6 +65,10 @@ class Call(Decoded):
         self.bytes_out += len(data)
         await self._in_time(self._context.write(data), "read nothing")
 
+    @abstractmethod
+    def expect(self, outputs: Collection[Spec | Array]) -> None:
+        """Refuses outputs that the reply could not carry."""
+
     async def receive_pieces(self) -> AsyncIterator[bytes | memoryview]:
         for operand in () if self.streamed else self.sent:
             yield operand.host.astype(operand.dtype.newbyteorder("<"), copy=False).tobytes()
@@ -72,7 +77,9 @@ class Call(Decoded):
         """Fills the response. If that is a stream, sends it and then the chunks of its tensors."""
         body = getattr(self.response, self.name) if self.method.name == "run" else self.response
         body.SetInParent()
-        size = sum(r.nbytes for r in results.values() if not isinstance(r, StoredTensor))
+        found = [each for each in results.values() if not isinstance(each, StoredTensor)]
+        self.expect(found)
+        size = sum([tensor.nbytes for tensor in found])
         inline = (
             not self.method.streams_reply or self.reply_as_values or size <= tensors.INLINE_BYTES
         )

@@ -33,7 +33,6 @@ def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = N
         gpu_scratch=on_cuda.distance_scratch(
             measure, Spec(x_shape, x.dtype), Spec(y_shape, y.dtype), Spec(shape, result.dtype)
         ),
-        work=result.size * x.shape[-1] * measure.cost,
     )
 
 
@@ -75,7 +74,6 @@ def cdist_grad(
         scratch=on_numpy.totals_scratch(measure, shape, x_shape, y_shape),
         thread_scratch=on_numpy.gradient_scratch(measure, shape, x.shape[-1], pairs.dtype),
         gpu_scratch=on_cuda.gradient_scratch(Spec(shape, pairs.dtype), x.shape[-1]),
-        work=3 * pairs.size * x.shape[-1] * measure.cost,
     )
 
 
