@@ -1,7 +1,8 @@
 """Builds a tree, in steps of about a millisecond and with little memory beside the tree's own.
 
-A range of rows is cut across its widest feature, after the largest power of 2 that it has. Equal
-values are ordered by row number, so duplicates halve like any other rows.
+A range of rows is cut across its widest feature, after the largest power of 2 that it has. What is
+moved is an *item*, one integer with a row's value in that feature and its number. Items are
+distinct, so duplicates halve like any other rows. They wait in the place of the rows' tags.
 """
 
 import copy
@@ -25,18 +26,19 @@ from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.sizes import PANEL
 
 # Up to this many rows are copied out, and ordered within the caches by one call of a kernel.
-SUBTREE_BITS = 14
-SUBTREE_ROWS = 1 << SUBTREE_BITS
+SUBTREE_ROWS = 1 << 14
 # A longer range is cut in steps of this many rows.
-STEP_ROWS = 1 << 17
+STEP_ROWS = 1 << 16
 # The widest feature is judged from this many rows.
-SAMPLE = 32
+SAMPLE = 24
+# So few items are sorted in vectors.
+FEW = 32
 
 
 def building_bytes(rows: int, features: int, threads: int) -> int:
-    """The scratch of `build`: a filter's flags and numbers, and what each thread copies out."""
-    copied = 24 * min(rows, STEP_ROWS) + 16 * features * min(rows, SUBTREE_ROWS)
-    return 9 * rows + threads * copied
+    """The scratch of `build`: what each thread copies out."""
+    copied = 32 * min(rows, STEP_ROWS) + 16 * features * min(rows, SUBTREE_ROWS)
+    return threads * copied
 
 
 def build(ctx: Context, matrix: Array, eligible: Filter) -> Tree:
@@ -57,8 +59,9 @@ def build(ctx: Context, matrix: Array, eligible: Filter) -> Tree:
         if stop - start > SUBTREE_ROWS:
             middle = _cut(alone, tree, matrix, start, stop)
             return [(start, middle), (middle, stop)]
-        values = matrix.take(order[start:stop], axis=0).astype(np.float64, copy=False)
-        _fill_subtree(values, start // PANEL, tree.points, tree.row_tags, tree.axes, tree.cuts)
+        rows = order[start:stop] & _row_mask(matrix)
+        values = matrix.take(rows, axis=0).astype(np.float64, copy=False)
+        _fill_subtree(values, rows, start // PANEL, *tree[:2], tree.axes, tree.cuts)
         return []
 
     while ranges:
@@ -83,20 +86,25 @@ def restricted(ctx: Context, tree: Tree, flags: Array) -> Tree:
 
 
 def _cut(ctx: Context, tree: Tree, matrix: Array, start: int, stop: int) -> int:
-    """Cuts a long range in two, and tells where. Its unfilled leaves hold the keys meanwhile."""
-    count, rows = stop - start, tree.row_tags.reshape(-1)[start:stop]
-    keys = tree.points[start // PANEL :].reshape(-1)[:count]
-    sample = matrix[rows[:: count // SAMPLE]].astype(np.float64)
-    axis = _widest_feature(sample, np.arange(len(sample)), 0, len(sample))
+    """Cuts a long range in two, and tells where."""
+    count, items = stop - start, tree.row_tags.reshape(-1)[start:stop]
+    mask = _row_mask(matrix)
+    sample = matrix[items[:: count // SAMPLE] & mask].astype(np.float64)
+    axis, origin = _widest_feature(sample, np.arange(len(sample)), 0, len(sample))
+    column = matrix[:, axis]
     for step in ctx.tiles(count, STEP_ROWS):
-        np.fmin(matrix[:, axis][rows[step]], np.inf, out=keys[step], dtype=np.float64)
+        _sort_by(items[step], mask, column[items[step] & mask].astype(np.float64), origin)
     rank, progress = 1 << (count - 1).bit_length() - 1, (0, count, 0, 0)
     while progress[1] - progress[0] > 1:
         ctx.check()
-        progress = _select(keys, rows, rank, *progress, 4 * STEP_ROWS)
+        progress = _select(items, rank, *progress, 8 * STEP_ROWS)
     leaf = (start + rank) // PANEL
-    tree.axes[leaf], tree.cuts[leaf] = axis, keys[rank]
+    tree.axes[leaf], tree.cuts[leaf] = axis, column[items[rank] & mask]
     return start + rank
+
+
+def _row_mask(matrix: Array) -> int:
+    return (1 << len(matrix).bit_length()) - 1
 
 
 def _fit_boxes(ctx: Context, tree: Tree) -> None:
@@ -146,32 +154,50 @@ def _fit(
         simd.store(box_tags, node * PANEL, own | ranks << LANE_BITS)
 
 
+@borrowing
+def _item(value: float, origin: float, number: int, mask: int) -> Any:
+    """Integers that are in the order of the values, with NaN last, and have ``number`` at the end.
+
+    It takes the place of the last bits. Measured from a typical value, the rest tell enough.
+    """
+    gap = value - origin
+    bits = np.float64(gap if gap < math.inf else math.inf).view(np.int64)
+    return (bits ^ (bits >> 63 & VACANT)) & ~mask | number
+
+
+@jit
+def _sort_by(items: Array, mask: int, values: Array, origin: float) -> None:
+    for i in range(items.size):
+        items[i] = _item(values[i], origin, items[i] & mask, mask)
+
+
 @jit
 def _fill_subtree(
-    values: Array, first_leaf: int, points: Array, row_tags: Array, axes: Array, cuts: Array
+    values: Array,
+    rows: Array,
+    first_leaf: int,
+    points: Array,
+    row_tags: Array,
+    axes: Array,
+    cuts: Array,
 ) -> None:
-    """Orders ``values``, whose row numbers wait in their leaves' tags, and fills those leaves."""
+    """Orders some rows, and fills their leaves. Here an item ends with a place in ``values``."""
     count, features = values.shape
-    # Each is a row's number, followed by its place in ``values``.
-    rows, keys = np.empty(count, np.int64), np.empty(count)
-    for i in range(count):
-        rows[i] = row_tags[first_leaf + i // PANEL, i % PANEL] << SUBTREE_BITS | i
-    half = SUBTREE_ROWS // 2
+    items, mask, half = np.arange(count), SUBTREE_ROWS - 1, SUBTREE_ROWS // 2
     while half >= PANEL:
         for start in range(0, count - half, 2 * half):
             stop, middle = min(start + 2 * half, count), start + half
-            axis = _widest_feature(values, rows, start, stop)
+            axis, origin = _widest_feature(values, items, start, stop)
             for i in range(np.uint64(start), np.uint64(stop)):
-                value = values[rows[i] & SUBTREE_ROWS - 1, np.uint64(axis)]
-                keys[i] = value if value < math.inf else math.inf
-            _select(keys, rows, middle, start, stop, start, start, VACANT)
+                place = items[i] & mask
+                items[i] = _item(values[place, np.uint64(axis)], origin, place, mask)
+            _select(items, middle, start, stop, start, start, count * count)
             leaf = first_leaf + middle // PANEL
-            axes[leaf], cuts[leaf] = axis, keys[middle]
+            axes[leaf], cuts[leaf] = axis, values[items[middle] & mask, axis]
         half //= 2
     for i in range(-(-count // PANEL) * PANEL):
-        leaf, lane, row = first_leaf + i // PANEL, i % PANEL, rows[min(i, count - 1)]
-        row_tags[leaf, lane] = row >> SUBTREE_BITS << ROW_SHIFT | lane if i < count else VACANT
-        place = row & SUBTREE_ROWS - 1
+        leaf, lane, place = first_leaf + i // PANEL, i % PANEL, items[min(i, count - 1)] & mask
+        row_tags[leaf, lane] = rows[place] << ROW_SHIFT | lane if i < count else VACANT
         point = simd.load_first(values, place * features, features, PANEL)
         has_nan = simd.any_lane(point != point)
         for j in range(features):
@@ -179,59 +205,69 @@ def _fill_subtree(
 
 
 @jit
-def _widest_feature(values: Array, rows: Array, start: int, stop: int) -> int:
-    """In which the finite values of some rows lie furthest apart."""
-    features = values.shape[1]
+def _widest_feature(values: Array, items: Array, start: int, stop: int) -> tuple[int, float]:
+    """In which the finite values of some rows lie furthest apart, and one of those values."""
+    features, typical = values.shape[1], simd.zeros(values, PANEL)
     lows, highs = simd.splat(math.inf, PANEL), simd.splat(-math.inf, PANEL)
-    for i in range(start, stop, max((stop - start) // SAMPLE, 1)):
-        point = simd.load_first(values, (rows[i] & SUBTREE_ROWS - 1) * features, features, PANEL)
-        finite = simd.select(abs(point) < math.inf, point, math.nan)
-        lows, highs = simd.minimum(finite, lows), simd.maximum(finite, highs)
+    for i in range(start, stop, (stop - start) // SAMPLE + 1):
+        point = simd.load_first(values, (items[i] & SUBTREE_ROWS - 1) * features, features, PANEL)
+        finite = abs(point) < math.inf
+        typical, point = simd.select(finite, point, typical), simd.select(finite, point, math.nan)
+        lows, highs = simd.minimum(point, lows), simd.maximum(point, highs)
     widths, widest = highs - lows, 0
     for j in range(1, features):
         widest = j if simd.lane(widths, j) > simd.lane(widths, widest) else widest
-    return widest
+    return widest, simd.lane(typical, widest)
 
 
 @borrowing
-def _swap(keys: Array, rows: Array, a: Any, b: Any) -> None:
-    keys[a], keys[b], rows[a], rows[b] = keys[b], keys[a], rows[b], rows[a]
-
-
-@borrowing
-def _pivot(keys: Array, low: int, high: int) -> int:
+def _pivot(items: Array, low: int, high: int) -> int:
     """The median of three places, which are scattered so that no order of the rows is slow."""
     mixed, count = (low + 31 * high) * 0x2545F4914F6CDD1D, high - low
     a = low + ((mixed >> 16 & 0xFFFF) * count >> 16)
     b = low + ((mixed >> 32 & 0xFFFF) * count >> 16)
     c = low + ((mixed >> 48 & 0xFFFF) * count >> 16)
-    ab, bc, ac = keys[a] < keys[b], keys[b] < keys[c], keys[a] < keys[c]
+    ab, bc, ac = items[a] < items[b], items[b] < items[c], items[a] < items[c]
     return b if ab == bc else c if ab == ac else a
+
+
+@borrowing
+def _sort_few(items: Array, start: int, count: int) -> None:
+    """Up to `FEW`. Each goes to the place that the count of lesser ones gives, with no branch."""
+    own, places = simd.load_first(items, start, count, FEW), simd.zeros(items, FEW)
+    for i in range(start, start + count):
+        places += simd.convert(own > simd.broadcast(items, i, FEW), own)
+    for lane in range(count):
+        items[start + simd.lane(places, lane)] = simd.lane(own, lane)
 
 
 @jit
 def _select(
-    keys: Array, rows: Array, rank: int, low: int, high: int, less: int, seen: int, steps: int
+    items: Array, rank: int, low: int, high: int, less: int, seen: int, steps: int
 ) -> tuple[int, int, int, int]:
-    """Quickselect: puts the pair of a key and a row that belongs at ``rank`` there.
+    """Quickselect: puts the item that belongs at ``rank`` there, with all lesser ones before it.
 
     It stops after ``steps``, and gives the arguments from ``low`` to ``seen`` to go on with. The
     pivot waits at the end of the range, and of the places up to ``seen``, those up to ``less`` come
     before it.
     """
-    while high - low > 1 and steps > 0:
+    while high - low > FEW:
+        if steps <= 0:
+            return low, high, less, seen
         last = high - 1
         if seen == low:
-            _swap(keys, rows, _pivot(keys, low, high), last)
-        pivot, pivot_row, stop = keys[last], rows[last], seen + min(last - seen, steps)
+            chosen = _pivot(items, low, high)
+            items[chosen], items[last] = items[last], items[chosen]
+        pivot, stop = items[last], seen + min(last - seen, steps)
         front = np.uint64(less)  # Unsigned indices need no test for being negative.
         for i in range(np.uint64(seen), np.uint64(stop)):
-            key, row = keys[i], rows[i]
-            _swap(keys, rows, i, front)
-            front += np.uint64((key < pivot) | ((key == pivot) & (row < pivot_row)))
+            item = items[i]
+            items[i], items[front] = items[front], item
+            front += np.uint64(item < pivot)
         less, seen, steps = int(np.int64(front)), stop, steps - (stop - seen)
         if seen == last:
-            _swap(keys, rows, less, last)
+            items[less], items[last] = pivot, items[less]
             low, high = (less + 1 if less <= rank else low), (less if less >= rank else high)
             less = seen = low
-    return low, high, less, seen
+    _sort_few(items, low, high - low)
+    return rank, rank, rank, rank

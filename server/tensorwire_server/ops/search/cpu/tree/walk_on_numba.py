@@ -10,7 +10,7 @@ lane, and of children that are equally near once rounded, it takes the one that 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,9 @@ NAN_KEY = 0x7FF8 << 48
 _SQUARES, _GAPS, _WIDEST = range(3)
 # The margin of a result for its exact routine's error, which is below 2⁻⁴³ for any p from 1.
 _ERROR = 2.0**-40
+
+# (Q, k) distances in float32 and in float64, of which one is empty, and (Q, k) rows.
+Table: TypeAlias = tuple[Array, Array, Array]
 
 
 class Norm(NamedTuple):
@@ -168,84 +171,105 @@ _shifted = simd.shuffler(lambda count: range(count - 1, 2 * count - 1))
 
 
 @borrowing
-def _insert(keys: Array, rows: Array, start: int, at: int, key: int, row: int) -> None:
-    """Into the sorted list from ``start``, whose last vector in use is ``at``."""
+def _insert(keys: Array, rows: Array, at: int, key: int, row: int) -> None:
+    """Into a sorted list, whose last vector in use is ``at``."""
     own_keys, own_rows = simd.load(keys, at, SHIFT), simd.load(rows, at, SHIFT)
     while True:
-        if at > start:
+        if at:
             next_keys = simd.load(keys, at - SHIFT, SHIFT)
             next_rows = simd.load(rows, at - SHIFT, SHIFT)
         else:
             next_keys = next_rows = simd.splat(-1, own_keys)
         left_keys, left_rows = _shifted(next_keys, own_keys), _shifted(next_rows, own_rows)
-        yields = _before(key, row, own_keys, own_rows)
-        left_yields = _before(key, row, left_keys, left_rows)
-        simd.store(
-            keys, at, simd.select(left_yields, left_keys, simd.select(yields, key, own_keys))
-        )
-        simd.store(
-            rows, at, simd.select(left_yields, left_rows, simd.select(yields, row, own_rows))
-        )
-        if at == start or not simd.mask_bits(left_yields) & 1:
+        moves = _before(key, row, own_keys, own_rows)
+        left_moves = _before(key, row, left_keys, left_rows)
+        simd.store(keys, at, simd.select(left_moves, left_keys, simd.select(moves, key, own_keys)))
+        simd.store(rows, at, simd.select(left_moves, left_rows, simd.select(moves, row, own_rows)))
+        if not at or not simd.mask_bits(left_moves) & 1:
             return
         own_keys, own_rows, at = next_keys, next_rows, at - SHIFT
 
 
+@borrowing
+def _write(keys: Array, rows: Array, query: int, table: Table) -> None:
+    singles, doubles, indices = table
+    k = indices.shape[1]
+    for at in range(0, k, SHIFT):
+        distances, place = simd.bitcast(simd.load(keys, at, SHIFT), doubles), query * k + at
+        if singles.size:
+            simd.store_first(singles, place, k - at, simd.convert(distances, singles))
+        else:
+            simd.store_first(doubles, place, k - at, distances)
+        simd.store_first(indices, place, k - at, simd.load(rows, at, SHIFT))
+
+
+@borrowing
+def _prefetch(query: int, queries: Array, table: Table) -> None:
+    singles, doubles, indices = table
+    place = query * indices.shape[1]
+    simd.prefetch(queries, query * queries.shape[1])
+    simd.prefetch(indices, place)
+    if singles.size:
+        simd.prefetch(singles, place)
+    else:
+        simd.prefetch(doubles, place)
+
+
 @jit
 def walk(
-    points: Array,
-    row_tags: Array,
-    boxes: Array,
-    box_tags: Array,
-    levels: Array,
+    tree: tuple[Array, Array, Array, Array, Array],
     metric: tuple[int, float, bool, int, float, float, int],
     flags: Array,
     groups: Array,
     queries: Array,
     limits: Array,
     left_out: Array,
-    k: int,
-    keys: Array,
-    rows: Array,
-    counts: Array,
+    table: Table,
+    order: Array,
+    lists: Array,
     state: Array,
-    pending: Array,
     steps: int,
 ) -> int:
-    """Works for about ``steps`` leaves, nodes and scores, and leaves in ``state`` where it was.
+    """Takes the queries listed in ``order`` through about ``steps`` leaves, nodes and scores.
 
     Rows need their flag, if there are ``flags``. A query leaves out one group or, without
-    ``groups``, one row. With a ``k``, ``keys`` and ``rows`` have a sorted list for each query.
-    Without, they get the matches as they come, and their number is returned. ``counts`` says how
-    many rows each query has had. ``pending`` has the bounds of the unvisited children, by level.
+    ``groups``, one row. ``limits`` and ``left_out`` may be empty too. ``lists`` has a line of keys,
+    one of rows and one of queries. Where ``table`` has columns, that is the shortlist of the query
+    at hand. Where it has none, all matches go there, and their number is returned.
+
+    The next call goes on from ``state``, which starts as zeros. It has the place in ``order``, the
+    depth and the node, the rows found, and then the bounds of each level's unvisited children.
     """
-    norm, features, root = Norm(*metric), points.shape[1], levels.size - 1
-    fold, width = norm.fold, -(-k // SHIFT) * SHIFT
+    points, row_tags, boxes, box_tags, levels = tree
+    norm, features, root, k = Norm(*metric), points.shape[1], levels.size - 1, table[2].shape[1]
+    keys, rows, pending, fold = lists[0], lists[1], state[PANEL:], norm.fold
     x, y = np.empty(WIDTH), np.zeros(WIDTH)
-    query, level, place, matches = state[0], state[1], state[2], 0
-    while query < len(queries):
+    turn, level, place, count = state[0], root + 1 - state[1], state[2], state[3] if k else 0
+    while turn < order.size:
+        query = order[turn]
+        _prefetch(order[min(turn + 2, order.size - 1)], queries, table)
         asking = simd.load_first(queries, query * features, features, WIDTH)
         simd.store(x, 0, asking)
         # A query that is not finite is infinitely far from every row, at the least.
         least = math.inf if simd.any_lane(~(abs(asking) < math.inf)) else 0.0
-        start, count, own = query * width, counts[query], left_out[query]
-        bar, bar_row = _key(limits[query]), NO_ROW
+        own = left_out[query] if left_out.size else -1
+        bar, bar_row = _key(limits[query]) if limits.size else NAN_KEY, NO_ROW
         if level > root:
-            for at in range(start, start + width, SHIFT):
+            for at in range(0, k, SHIFT):
                 simd.store(keys, at, simd.splat(NAN_KEY, SHIFT))
                 simd.store(rows, at, simd.splat(NO_ROW, SHIFT))
-            level, place = root, 0
+            level, place, count = root, 0, 0 if k else count
             sums = _box_sums(fold, boxes, levels[root], x, least)
             simd.store(pending, root * PANEL, _tagged(norm, sums, box_tags, levels[root]))
         elif 0 < k <= count:
-            bar, bar_row = keys[start + k - 1], rows[start + k - 1]
+            bar, bar_row = keys[k - 1], rows[k - 1]
         ceiling = _ceiling(norm, bar)
-        while level <= root and steps > 0 and (k or matches + PANEL <= keys.size):
+        while level <= root and steps > 0 and (k or count + PANEL <= keys.size):
             bounds = simd.load(pending, level * PANEL, PANEL)
-            bound = simd.min_lanes(bounds)
-            if bound > ceiling:
+            if not simd.any_lane(bounds <= ceiling):
                 level, place = level + 1, place >> LANE_BITS
                 continue
+            bound = simd.min_lanes(bounds)
             simd.store(pending, level * PANEL, simd.select(bounds == bound, VACANT, bounds))
             lane, steps = bound & PANEL - 1, steps - 1
             if bound >= _doubtful_from(norm, bar, bar_row, ceiling):
@@ -271,20 +295,20 @@ def walk(
                 if not _before(key, row, bar, bar_row):
                     continue
                 if k:
-                    _insert(keys, rows, start, start + (min(count, k - 1) & -SHIFT), key, row)
+                    _insert(keys, rows, min(count, k - 1) & -SHIFT, key, row)
                     steps -= min(count, k) >> 7
                 else:
-                    keys[matches], rows[matches], matches = key, row, matches + 1
+                    keys[count], rows[count], lists[2, count] = key, row, query
                 count += 1
                 if 0 < k <= count:
-                    bar, bar_row = keys[start + k - 1], rows[start + k - 1]
+                    bar, bar_row = keys[k - 1], rows[k - 1]
                     ceiling = _ceiling(norm, bar)
-        counts[query] = count
         if level <= root:
             break
-        query, steps = query + 1, steps - 1
-    state[0], state[1], state[2] = query, level, place
-    return matches
+        _write(keys, rows, query, table)
+        turn, steps = turn + 1, steps - 1 - k // SHIFT
+    state[0], state[1], state[2], state[3] = turn, root + 1 - level, place, count
+    return int(count)
 
 
 @jit
