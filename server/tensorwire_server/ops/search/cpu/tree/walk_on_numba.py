@@ -204,7 +204,17 @@ def _write(keys: Array, rows: Array, query: int, table: Table) -> None:
 
 
 @borrowing
-def _prefetch(query: int, queries: Array, table: Table) -> None:
+def _prefetch_leaf(points: Array, row_tags: Array, leaf: int) -> None:
+    size = points.shape[1] * PANEL
+    for at in range(leaf * size, (leaf + 1) * size, PANEL):
+        simd.prefetch(points, at)
+        simd.prefetch(points, at + PANEL // 2)
+    simd.prefetch(row_tags, leaf * PANEL)
+    simd.prefetch(row_tags, leaf * PANEL + PANEL // 2)
+
+
+@borrowing
+def _prefetch_query(query: int, queries: Array, table: Table) -> None:
     singles, doubles, indices = table
     place = query * indices.shape[1]
     simd.prefetch(queries, query * queries.shape[1])
@@ -247,13 +257,14 @@ def walk(
     turn, level, place, count = state[0], root + 1 - state[1], state[2], state[3] if k else 0
     while turn < order.size:
         query = order[turn]
-        _prefetch(order[min(turn + 2, order.size - 1)], queries, table)
+        _prefetch_query(order[min(turn + 2, order.size - 1)], queries, table)
         asking = simd.load_first(queries, query * features, features, WIDTH)
         simd.store(x, 0, asking)
         # A query that is not finite is infinitely far from every row, at the least.
         least = math.inf if simd.any_lane(~(abs(asking) < math.inf)) else 0.0
         own = left_out[query] if left_out.size else -1
-        bar, bar_row = _key(limits[query]) if limits.size else NAN_KEY, NO_ROW
+        limit = _key(limits[query]) if limits.size else NAN_KEY
+        bar, bar_row = limit, NO_ROW
         if level > root:
             for at in range(0, k, SHIFT):
                 simd.store(keys, at, simd.splat(NAN_KEY, SHIFT))
@@ -270,7 +281,8 @@ def walk(
                 level, place = level + 1, place >> LANE_BITS
                 continue
             bound = simd.min_lanes(bounds)
-            simd.store(pending, level * PANEL, simd.select(bounds == bound, VACANT, bounds))
+            bounds = simd.select(bounds == bound, VACANT, bounds)
+            simd.store(pending, level * PANEL, bounds)
             lane, steps = bound & PANEL - 1, steps - 1
             if bound >= _doubtful_from(norm, bar, bar_row, ceiling):
                 node = levels[level] + place
@@ -283,6 +295,7 @@ def walk(
                 sums = _box_sums(fold, boxes, node, x, least)
                 simd.store(pending, level * PANEL, _tagged(norm, sums, box_tags, node))
                 continue
+            _prefetch_leaf(points, row_tags, child - lane + (simd.min_lanes(bounds) & PANEL - 1))
             bounds = _tagged(norm, _row_sums(fold, points, child, x, least), row_tags, child)
             while simd.any_lane(bounds <= ceiling):
                 bound, steps = simd.min_lanes(bounds), steps - 1
@@ -292,7 +305,7 @@ def walk(
                     continue
                 _take_row(points, child, bound & PANEL - 1, y)
                 key = _key(distance(x, 0, y, 0.0, norm.name, norm.p, norm.single))
-                if not _before(key, row, bar, bar_row):
+                if key > limit:
                     continue
                 if k:
                     _insert(keys, rows, min(count, k - 1) & -SHIFT, key, row)
@@ -300,9 +313,12 @@ def walk(
                 else:
                     keys[count], rows[count], lists[2, count] = key, row, query
                 count += 1
-                if 0 < k <= count:
-                    bar, bar_row = keys[k - 1], rows[k - 1]
-                    ceiling = _ceiling(norm, bar)
+                if count == k:
+                    ceiling = _ceiling(norm, keys[k - 1])
+            # Only now, so that the scores of a leaf need not wait for each other.
+            if 0 < k <= count:
+                bar, bar_row = keys[k - 1], rows[k - 1]
+                ceiling = _ceiling(norm, bar)
         if level <= root:
             break
         _write(keys, rows, query, table)
