@@ -10,11 +10,10 @@ from tests.benchmarks.search_peers import scipy_within, trees
 from tests.benchmarks.workloads import search
 
 ROWS, K = 300_000, 8
-# The variants of the first row have fewer queries. That keeps the run short.
-FEWER = 3000
+QUERIES = 30_000
 # About 8 rows are this near to a typical query.
 RADIUS = 0.065
-CLOUDS, CLOUD_POINTS, SELF_ROWS = 16, 2048, 40_000
+CLOUDS, CLOUD_POINTS, SELF_ROWS = 16, 2048, 100_000
 
 SHARED = {"section": "Search: few features", "target": 1}
 
@@ -30,6 +29,19 @@ def row(count, features=3, note="", *, rows=ROWS, k=K, metric="euclidean", **mor
 
 def with_build(d, build):
     return lambda: build(d.corpus)(d.queries, K)
+
+
+def building():
+    """So few queries leave the time and the memory to the tree, and still pay for it."""
+    return row(
+        500,
+        note=", the first after a put, which builds the tree",
+        stored=(),
+        before=lambda ops, d: ops.put("corpus", d.corpus),
+        ours=lambda ops, d: ops.knn(d.queries, "corpus", K),
+        peers=trees("euclidean", with_build),
+        grows=True,
+    )
 
 
 def self_search():
@@ -79,27 +91,28 @@ def clouds():
 
 
 WORKLOADS = [
-    row(30_000, target=1.5, chart=True),
+    row(QUERIES, target=1.5, chart=True, grows=True),
     row(
-        30_000,
+        QUERIES,
         note=", sent, against a tree and its build",
         stored=(),
         peers=trees("euclidean", with_build),
         target=1.2,
     ),
-    row(FEWER, 2),
+    building(),
+    row(QUERIES, 2),
     # Trees slow down quickly as features are added.
-    row(1000, 6),
-    row(300, 10),
-    *(row(FEWER, metric=metric) for metric in ("cityblock", "chebyshev")),
+    row(3000, 6),
+    row(1000, 10),
+    *(row(QUERIES, metric=metric) for metric in ("cityblock", "chebyshev")),
     row(
-        FEWER,
-        name=f"radius_search, {FEWER:,} queries, 300k × 3",
+        QUERIES,
+        name=f"radius_search, {QUERIES:,} queries, 300k × 3",
         ours=lambda ops, d: ops.radius_search(d.queries, d.corpus, RADIUS),
         peers={"SciPy KDTree": partial(scipy_within, radius=RADIUS)},
         **neighbors.check("euclidean", radius=RADIUS),
     ),
     self_search(),
-    row(256, 2, rows=200_000, k=10),
+    row(256, 2, rows=200_000, k=10, handicap=search.A_CALL),
     clouds(),
 ]
