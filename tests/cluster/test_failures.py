@@ -79,7 +79,7 @@ def test_the_cluster_comes_and_goes(cluster, rng):
 
 def test_a_call_that_is_given_up_frees_the_workers(shared_cluster, sharded, rng):
     """Each worker has one thread, and the search that is given up would keep it for minutes."""
-    corpus = whole_numbers(rng, 200_000, 8)
+    corpus = whole_numbers(rng, 200_000, 17)  # Too many features for a tree.
     sharded.put("t", corpus, persistent=True)
 
     def all_began():

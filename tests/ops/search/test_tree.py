@@ -20,7 +20,9 @@ from tensorwire_server.ops.search.cpu.tree import (
 )
 from tensorwire_server.ops.search.cpu.tree.kept import KeepTree
 from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.store.attachments import Attachments
 from tests.ops.search.reference import HARD_DATA, assert_nearest, assert_same, metric_id
+from tests.ops.search.test_corpus import InFile, InParts
 from tests.support.in_process import InProcess, Traced
 from tests.support.stored import StoredCorpus
 
@@ -258,6 +260,15 @@ def test_when_a_tree_is_built_for_one_call(trees, rng, count, features, options,
     corpus = rng.standard_normal((20_000, features), np.float32)
     InProcess(NUMBA).knn(corpus[:count], corpus, **{"k": 4} | options)
     assert trees == expected
+
+
+def test_each_piece_of_a_file_gets_a_tree_for_many_queries(trees, rng):
+    corpus = rng.standard_normal((40_000, 3), np.float32).round(2)
+    ops = InParts(NUMBA, [InFile(corpus, 0, Attachments(Budget(1 << 30)))], shrinks=6)
+    ops.knn(corpus[:2], corpus, 3)
+    assert not trees
+    assert_same(ops.knn(corpus[:600], corpus, 3), scanned("knn", corpus[:600], corpus, 3))
+    assert set(trees) == {21_845, 18_155}
 
 
 def test_lone_queries_earn_a_stored_corpus_its_tree(trees, rng):

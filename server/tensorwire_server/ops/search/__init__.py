@@ -9,4 +9,6 @@ A kernel goes through its part tile by tile, in three steps:
 - screen: drop the pairs that provably lie beyond a query's limit (see `bounds`).
 - score: give the rest to the one exact routine, from which every returned distance comes.
 - select: keep the best, which tightens the limits for the next tile.
+
+With few features, a k-d tree proposes the rows in place of the screens: see cpu/tree.
 """

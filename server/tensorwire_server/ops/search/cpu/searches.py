@@ -13,6 +13,7 @@ from tensorwire_server.ops.search.cpu.select_on_numpy import (
     SortedShortlist,
     shortlist,
 )
+from tensorwire_server.ops.search.cpu.tree.on_numpy import tree_pays
 from tensorwire_server.ops.search.found import Found, chained
 from tensorwire_server.ops.search.request import Search
 
@@ -30,7 +31,9 @@ def reads_few_rows(ctx: Context, search: Search) -> bool:
     if ctx.backend.device_memory is not None or not search.corpus.row_major:
         return False
     wanted = search.filter.count if search.candidates is None else search.candidates.size
-    return wanted < FEW_ROWS_SHARE * search.rows or compact_copy(ctx, search) is not None
+    if wanted < FEW_ROWS_SHARE * search.rows:
+        return True
+    return not tree_pays(ctx, search) and compact_copy(ctx, search) is not None
 
 
 def nearest(ctx: Context, search: Search) -> Found:

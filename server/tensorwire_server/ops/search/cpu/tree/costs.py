@@ -10,7 +10,7 @@ MAX_K = 1 << 14
 # A radius is taken to hold this many rows. With far more, both ways mostly score and sort.
 MATCHES = 16
 # Python's part in a scan, and in building and in searching a tree.
-SCAN_OVERHEAD, BUILD_OVERHEAD, WALK_OVERHEAD = 2e5, 4e4, 4e4
+SCAN_OVERHEAD, BUILD_OVERHEAD, WALK_OVERHEAD = 1.5e5, 1e5, 1.5e5
 
 
 def suits(search: Search) -> bool:
@@ -26,25 +26,27 @@ def suits(search: Search) -> bool:
 
 def of_scan(search: Search, rows: int) -> float:
     """For so many eligible rows. Limits that start from nothing admit several times k rows."""
-    pair = (0.1 + 0.02 * search.features) * search.metric.cost
+    metric, features = search.metric, search.features
+    pair = 0.4 + 0.01 * features if metric.euclidean else 1.5 + 0.04 * features * metric.cost
     scores = min(rows, 5 * (search.k or MATCHES // 4))
     return SCAN_OVERHEAD + rows * (1 + search.count * pair) + search.count * scores * 60
 
 
 def of_build(rows: int, features: int) -> float:
-    return BUILD_OVERHEAD + rows * (4 * rows.bit_length() + 3 * features)
+    return BUILD_OVERHEAD + rows * (5 * rows.bit_length() + 8 * features)
 
 
 def of_walk(search: Search, rows: int, eligible: int) -> float:
     """In a tree of ``rows``, on data that fills all its dimensions, which is the worst.
 
     A cube that holds the wanted rows is ``side`` leaves long, so it touches (1 + side)^M of them.
+    The ball of a smaller p has to be wider to hold as many.
     """
     features, k = search.features, min(search.k or MATCHES, eligible)
-    side = (k * rows / eligible / PANEL) ** (1 / features)
+    side = (k * rows / eligible / PANEL) ** (1 / features) * (1 + 0.5 / search.metric.p)
     leaves = min((1 + side) ** features, rows / PANEL + 1)
-    each = leaves * (8 + 2 * features) + k * (30 * search.metric.cost + k / 16)
-    return WALK_OVERHEAD + search.count * (60 + each)
+    each = leaves * (10 + 4 * features) + k * (60 * search.metric.cost + k / 4)
+    return WALK_OVERHEAD + search.count * (100 + each)
 
 
 def of_own_tree(search: Search, rows: int) -> float:

@@ -30,6 +30,9 @@ class Built(NamedTuple):
     # Sorted.
     changed: Array
 
+    def count_loose(self, rows: int) -> int:
+        return len(self.changed) + max(rows - self.rows, 0)
+
     def loose(self, rows: int) -> Array:
         """Those among the first ``rows``, in order."""
         return np.append(self.changed[self.changed < rows], np.arange(self.rows, rows))

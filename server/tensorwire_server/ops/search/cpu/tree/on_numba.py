@@ -36,6 +36,12 @@ def by_tree_or(ctx: Context, scan: Scanner, search: Search) -> Found:
     return found or _by_own_tree_or(ctx, scan, search)
 
 
+@overrides(on_numpy.tree_pays)
+def tree_pays(ctx: Context, search: Search) -> bool:
+    rows = search.filter.count
+    return costs.suits(search) and costs.of_own_tree(search, rows) < costs.of_scan(search, rows)
+
+
 @overrides(on_numpy.batch_by_trees)
 def batch_by_trees(ctx: Context, search: Search) -> Found | None:
     assert search.k is not None
@@ -67,9 +73,8 @@ def batch_by_trees(ctx: Context, search: Search) -> Found | None:
 
 
 def _by_own_tree_or(ctx: Context, scan: Scanner, search: Search) -> Found:
-    rows = search.filter.count
-    if costs.of_own_tree(search, rows) < costs.of_scan(search, rows):
-        with ctx.borrowed(_bytes_to_build(ctx, search, rows)) as granted:
+    if tree_pays(ctx, search):
+        with ctx.borrowed(_bytes_to_build(ctx, search, search.filter.count)) as granted:
             if granted:
                 return Queries(search, build(ctx, search.corpus.read(), search.filter)).answer(ctx)
     return scan(ctx, search)
@@ -82,17 +87,16 @@ def _bytes_to_build(ctx: Context, search: Search, rows: int) -> int:
 def _kept_tree(ctx: Context, search: Search) -> Built | None:
     """The corpus's own tree, if it is stored and this search gains by it. Builds it when due."""
     rows, eligible = search.rows, search.filter.count
-    # Beside the walk, what a search without it costs. A tree of its own is the same build again.
     walk = costs.of_walk(search, rows, eligible)
     without = costs.of_scan(search, eligible)
-    if eligible < rows:
+    if 2 * eligible < rows:  # Or else a tree for this call is nearly the same build, and is lost.
         without = min(without, costs.of_own_tree(search, eligible))
     if walk >= without or (kept := search.corpus.attachment(ctx, KeepTree())) is None:
         return None
     built = kept.built
     if built is None:
         kept.debt += without - walk
-    elif loose := len(built.changed) + max(rows - built.rows, 0):
+    elif loose := built.count_loose(rows):
         merging = MERGING_COST * search.count * (search.k or costs.MATCHES)
         kept.debt += costs.without_kept_tree(search, loose) + merging + rows / 4
     if kept.debt >= costs.of_build(rows, search.features):
@@ -121,7 +125,7 @@ def _by_kept_tree(ctx: Context, scan: Scanner, search: Search, built: Built) -> 
     """None if there is no memory for what it takes beside the tree."""
     if search.filter.absent and built.rows == search.rows and not len(built.changed):
         return Queries(search, built.tree).answer(ctx)
-    loose = len(built.changed) + max(search.rows - built.rows, 0)
+    loose = built.count_loose(search.rows)
     # Ineligible rows may all lie around the queries, so that each would pass over them.
     passed = search.count * (built.rows + loose - search.filter.count)
     restrict = passed > RESTRICTING_PASSES * built.rows

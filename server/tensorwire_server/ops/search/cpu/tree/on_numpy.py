@@ -18,6 +18,12 @@ def by_tree_or(ctx: Context, scan: Scanner, search: Search) -> Found:
 
 
 @kernel(numba=".on_numba")
+def tree_pays(ctx: Context, search: Search) -> bool:
+    """Whether a tree that is built for this search alone would beat the scan."""
+    return False
+
+
+@kernel(numba=".on_numba")
 def batch_by_trees(ctx: Context, search: Search) -> Found | None:
     """The answer for a batch, or None where a tree for each corpus would not pay."""
     return None

@@ -15,7 +15,7 @@ from tensorwire_server.ops.search.sizes import MATCH_BYTES, PANEL
 from tensorwire_server.ops.search.sorting import SORT_STEP, Scored, in_order
 
 # The leaves, nodes and scores of one call of the kernel, which take a millisecond or two.
-WALK_STEPS = 1 << 16
+WALK_STEPS = 1 << 15
 # The most queries that are sorted together, which takes about as long.
 MAX_SORTED = 1 << 18
 # Threads take queries in tasks: several each, to end together, unless that makes them too small.
