@@ -20,6 +20,7 @@ Metric: TypeAlias = Literal[
     "sqeuclidean",
     "cosine",
     "neg_dot",
+    "bit_hamming",
 ]
 Wrt: TypeAlias = Literal["x", "y"]
 CodeType: TypeAlias = Literal["int16", "int8"]
@@ -28,7 +29,7 @@ Reduction: TypeAlias = Literal["sum", "mean", "min", "max"]
 Combination: TypeAlias = Literal["add", "subtract", "multiply", "divide", "minimum", "maximum"]
 
 _NAMED_NORMS = {"euclidean": 2.0, "cityblock": 1.0, "manhattan": 1.0, "chebyshev": math.inf}
-_WIRE_METRICS = ("minkowski", "sqeuclidean", "cosine", "neg_dot")
+_WIRE_METRICS = ("minkowski", "sqeuclidean", "cosine", "neg_dot", "bit_hamming")
 
 
 def metric_fields(op: str, metric: str, p: float | None) -> Fields:

@@ -69,14 +69,14 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if not isinstance(self.n_neighbors, Integral) or self.n_neighbors < 1:
             raise InvalidArgumentError(f"n_neighbors must be 1 or more, got {self.n_neighbors!r}")
         metric_fields("KNeighborsTransformer", self.metric, None)
-        self._rows = validate_data(self, X, dtype=_FLOATS)
+        self._rows = validate_data(self, X, dtype=self._types)
         self.n_samples_fit_ = self._n_features_out = len(self._rows)
         return self
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None) -> Neighbors:  # noqa: N803
         """The neighbours of the rows of ``X``, or without it of each fitted row among the rest."""
         check_is_fitted(self)
-        queries = None if X is None else validate_data(self, X, dtype=_FLOATS, reset=False)
+        queries = None if X is None else validate_data(self, X, dtype=self._types, reset=False)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         if k > self.n_samples_fit_ - (X is None):
             raise InvalidArgumentError(
@@ -94,6 +94,11 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         starts = np.arange(0, indices.size + 1, k)
         shape = (len(indices), self.n_samples_fit_)
         return csr_matrix((weights.ravel(), indices.ravel(), starts), shape, np.float64)
+
+    @property
+    def _types(self) -> Any:
+        """Packed bits keep their type."""
+        return None if self.metric == "bit_hamming" else _FLOATS
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "client": None}

@@ -9,6 +9,7 @@ import numpy as np
 # How many queries are checked, spread from the first to the last.
 CHECKED = 3
 _BLOCK_VALUES = 1 << 17
+_BITS_OF_BYTE = np.uint8([byte.bit_count() for byte in range(256)])
 
 
 def checked(count):
@@ -18,6 +19,8 @@ def checked(count):
 
 def distances(query, rows, metric):
     """From one query to each row, in float64."""
+    if metric == "bit_hamming":
+        return _BITS_OF_BYTE[(rows ^ query).view(np.uint8)].sum(axis=1, dtype=float)
     query, found = query.astype(float), [np.empty(0)]
     step = max(_BLOCK_VALUES // len(query), 1)
     for start in range(0, len(rows), step):

@@ -93,6 +93,14 @@ def test_columns_of_a_binary_file_are_not_ignored_silently(cli, line):
     )
 
 
+def test_packed_bits(cli, served):
+    save(hashes=np.uint64([[2**64 - 1], [2**64 - 8]]))
+    assert cli.ok("cdist hashes.npy --metric bit_hamming") == "0.0,3.0\n3.0,0.0\n"
+    for command in ("knn -k 1", "radius-search -r 3"):
+        found = cli.ok(f"{command} hashes.npy --metric bit_hamming")
+        assert found.splitlines()[1:] == ["0,1,1,3.0", "1,1,0,3.0"]
+
+
 def test_radius_search(cli, line):
     assert cli.ok("radius-search queries.npy corpus.npy -r 1.5").splitlines()[1:] == [
         *("0,1,2,0.5", "0,2,1,1.5", "1,1,3,0.0")

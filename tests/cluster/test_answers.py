@@ -9,6 +9,7 @@ import pytest
 from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tests.cluster.harness import ROOT, ClusterServer
 from tests.conftest import in_process
+from tests.ops.search import test_bits
 from tests.ops.search.test_chosen_rows import check_random_searches, grid
 from tests.store.harness import MIB, assert_same, assert_search, refused, serving, whole_numbers
 from tests.support.servers import eventually
@@ -42,6 +43,12 @@ def test_two_workers_answer_as_one_server(shared_cluster, sharded, rng):
     for node in (*shared_cluster.cluster.nodes, sharded.server):
         sockets = psutil.Process(node.process.pid).net_connections()
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+
+
+def test_packed_bits(sharded, rng):
+    corpus = test_bits.random_bits(rng, "u8", 90, 2)
+    sharded.put("t", corpus, persistent=True)
+    test_bits.check_random_searches(sharded, rng, corpus, "t")
 
 
 @slow

@@ -66,6 +66,17 @@ def test_waiting_queries_go_in_one_pass_and_get_the_bits_that_they_get_alone(ser
     assert crowd.passes() == 2
 
 
+def test_packed_bits_keep_all_64_in_a_shared_pass(server, client):
+    rows = np.uint64(2**64 - 1) - np.arange(20, dtype=np.uint64)[:, None]
+    client.put("hashes", rows)
+    crowd = Crowd(server)
+    with server.set("hold"):
+        requests = (search(row, 1, "hashes", metric="METRIC_BIT_HAMMING") for row in rows[1:4])
+        calls = [crowd.start(request) for request in requests]
+    assert [array_of(call.result().indices).item() for call in calls] == [1, 2, 3]
+    assert crowd.passes() == 2
+
+
 def test_each_rider_keeps_its_own_deadline_and_cancellation(server):
     expected = server.compute.Knn(search(QUERIES[1]))
     server.until("open_calls", 0)

@@ -39,6 +39,11 @@ def test_same_graph_as_scikit_learn(client, rng, options):
     np.testing.assert_array_equal(ours.kneighbors().indices, theirs.kneighbors()[1])
 
 
+def test_packed_bits_keep_their_type(client):
+    fitted = KNeighborsTransformer(client, metric="bit_hamming").fit(np.uint8([[255, 0], [15, 1]]))
+    assert fitted.kneighbors(np.uint8([[15, 1]]), 2).distances.tolist() == [[0, 5]]
+
+
 @pytest.mark.parametrize(
     "embedding",
     [

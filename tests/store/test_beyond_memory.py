@@ -10,6 +10,7 @@ import pytest
 from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tensorwire.v1 import store_pb2, store_pb2_grpc
 from tensorwire_server.store.disk.folder import Folder
+from tests.ops.search import test_bits
 from tests.store.disk.harness import commit, described, numpy_sees
 from tests.store.harness import MIB, assert_same, contents, names, refused, serving
 from tests.support.servers import eventually
@@ -175,3 +176,18 @@ def test_random_transactions_in_and_out_of_memory_agree_everywhere(tmp_path, rng
         for name in model:
             writer.delete(name)
         eventually(lambda: writer.info().memory_used == replica.info().memory_used == 0)
+
+
+def test_packed_bits_are_searched_in_their_file(client, rng):
+    few = test_bits.random_bits(rng, "u8", 40, 32)
+    copies, used = rng.integers(40, size=LIMIT // 200), client.info().memory_used
+    client.put("bits", few[copies], persistent=True)
+    assert client.info().memory_used == used
+    true = test_bits.differing(few[:2], few)[:, copies]
+    for rows in (np.arange(len(copies)), np.arange(0, len(copies), 5000)):
+        found, indices = client.knn(few[:2], "bits", 9, include=rows, **test_bits.BITS)
+        assert_same(indices, rows[true[:, rows].argsort(kind="stable")[:, :9]])
+        assert_same(found, np.take_along_axis(true, indices, 1))
+    matches = client.radius_search(few[0], "bits", 0, **test_bits.BITS)
+    assert_same(matches.indices, np.flatnonzero(copies == 0))
+    client.delete("bits")

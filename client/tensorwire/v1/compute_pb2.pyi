@@ -61,6 +61,10 @@ class _MetricEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """1 minus the cosine, in [0, 2]. It is 1 against a zero vector."""
     METRIC_NEG_DOT: _Metric.ValueType  # 4
     """Minus the inner product."""
+    METRIC_BIT_HAMMING: _Metric.ValueType  # 5
+    """The number of bits that differ. Both rows must have the same unsigned integer type. It has no
+    gradient.
+    """
 
 class Metric(_Metric, metaclass=_MetricEnumTypeWrapper):
     """A distance between two rows. Smaller is always nearer."""
@@ -75,6 +79,10 @@ METRIC_COSINE: Metric.ValueType  # 3
 """1 minus the cosine, in [0, 2]. It is 1 against a zero vector."""
 METRIC_NEG_DOT: Metric.ValueType  # 4
 """Minus the inner product."""
+METRIC_BIT_HAMMING: Metric.ValueType  # 5
+"""The number of bits that differ. Both rows must have the same unsigned integer type. It has no
+gradient.
+"""
 global___Metric = Metric
 
 class _Reduction:

@@ -31,7 +31,9 @@ class StoredTensor(google.protobuf.message.Message):
     persistent: builtins.bool
     """Whether it is kept on disk."""
     version: builtins.str
-    """An opaque token that changes with each write, and is never used again."""
+    """An opaque token that changes with each write, and is never used again for other contents.
+    That of a persistent tensor is the same on replicas and after a restart.
+    """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The extent of each axis."""

@@ -60,10 +60,10 @@ from tensorwire_server.backends.cpu.vector_memory import (
 
 __all__ = [
     "FEATURES", "HAS_BYTE_PRODUCTS", "HAS_HALVES", "REGISTER_BYTES", "any_lane", "barrier",
-    "bitcast", "broadcast", "byte_products", "convert", "copysign", "fence", "fma", "from_half",
-    "iota", "join", "lane", "lanes", "load", "load_first", "mask_bits", "max_lanes", "maximum",
-    "min_lanes", "minimum", "pair_products", "part", "polynomial", "prefetch", "rint", "select",
-    "shuffle", "shuffler", "splat", "sqrt", "store", "store_first", "stream", "sum_lanes",
+    "bitcast", "broadcast", "byte_products", "convert", "copysign", "count_bits", "fence", "fma",
+    "from_half", "iota", "join", "lane", "lanes", "load", "load_first", "mask_bits", "max_lanes",
+    "maximum", "min_lanes", "minimum", "pair_products", "part", "polynomial", "prefetch", "rint",
+    "select", "shuffle", "shuffler", "splat", "sqrt", "store", "store_first", "stream", "sum_lanes",
     "to_bits", "to_half", "until_aligned", "zeros",
 ]  # fmt: skip
 
@@ -145,6 +145,13 @@ def rint(vector: Any) -> Definition:
 @primitive
 def copysign(magnitude: Any, sign: Any) -> Definition:
     return _float_intrinsic("copysign", magnitude, sign)
+
+
+@primitive
+def count_bits(vector: Any) -> Definition:
+    """The number of bits that are set."""
+    name = f"llvm.ctpop.{common(vector, kinds='iu').suffix}"
+    return vector(vector), lambda _, builder, value: call(builder, name, vector.llvm, value)
 
 
 def _extreme(relation: str, vector: Vector, context: Any, builder: Any, a: Any, b: Any) -> Any:

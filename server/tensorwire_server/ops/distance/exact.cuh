@@ -123,6 +123,25 @@ DEVICE double exact_product(Row a, Row b) {
     return isfinite(scaled) ? scaled / PRODUCT_SCALE / PRODUCT_SCALE : plain;
 }
 
+// This lane's share of the bits in which two rows of `size` bytes differ.
+template <typename Word> DEVICE u32 differing_words(const u8* a, const u8* b, int size) {
+    const Word *x = reinterpret_cast<const Word*>(a), *y = reinterpret_cast<const Word*>(b);
+    u32 count = 0;
+#pragma unroll 1
+    for (int word = team_lane(); word < size / int(sizeof(Word)); word += TEAM)
+        count += __popc(x[word] ^ y[word]);
+    return count;
+}
+
+// For two rows of one unsigned type.
+DEVICE double exact_bits(Row a, Row b) {
+    const int size = a.features * with_type(a.type, [](auto like) { return sizeof like; });
+    const u8* x = static_cast<const u8*>(a.data) + a.number * size;
+    const u8* y = static_cast<const u8*>(b.data) + b.number * size;
+    const u32 own = size % 4 ? differing_words<u8>(x, y, size) : differing_words<u32>(x, y, size);
+    return team_reduce(own, Sum{});
+}
+
 // The distance to within about `features` roundings of float64, at any scale.
 DEVICE double exact_distance(Row a, Row b, int metric, double p) {
     switch (metric) {

@@ -6,8 +6,11 @@ import math
 from dataclasses import dataclass
 
 from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.spec import Spec
 
-NAMES = ("minkowski", "sqeuclidean", "cosine", "neg_dot")
+NAMES = ("minkowski", "sqeuclidean", "cosine", "neg_dot", "bit_hamming")
+# Kernels count a row's bits in 32-bit integers.
+MAX_BIT_ROW_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,36 @@ class Metric:
             raise InvalidArgumentError(f"p must be from 0 to infinity, got {p}")
         return cls(metric, float(p))
 
+    def check_rows(self, **operands: Spec | None) -> None:
+        """Bits need one unsigned type, since no conversion would keep their meaning."""
+        if not self.of_bits:
+            return
+        given = {name: rows for name, rows in operands.items() if rows is not None}
+        for name, rows in given.items():
+            if rows.dtype.kind != "u":
+                raise InvalidArgumentError(
+                    f"{name} must be uint8, uint16, uint32 or uint64 for metric 'bit_hamming', "
+                    f"got {rows.dtype}"
+                )
+            if (size := rows.shape[-1] * rows.dtype.itemsize) > MAX_BIT_ROW_BYTES:
+                raise InvalidArgumentError(
+                    f"a row of {name} may have {MAX_BIT_ROW_BYTES} bytes for metric 'bit_hamming', "
+                    f"got {size}"
+                )
+        if len(set(types := [rows.dtype.name for rows in given.values()])) > 1:
+            raise InvalidArgumentError(
+                f"{' and '.join(given)} must have the same type for metric 'bit_hamming', "
+                f"got {' and '.join(types)}"
+            )
+
+    @property
+    def of_bits(self) -> bool:
+        """Whether it reads rows as packed bits, which must never be converted to floats."""
+        return self.name == "bit_hamming"
+
     @property
     def of_differences(self) -> bool:
-        """Whether it depends on ``x - y`` alone. The others are made of inner products."""
+        """Whether it depends on ``x - y`` alone, as a p-norm does."""
         return self.name in ("minkowski", "sqeuclidean")
 
     @property

@@ -5,7 +5,14 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import rules
-from tensorwire_server.ops.distance import grad_in_long_double, on_cuda, on_numpy, ranges
+from tensorwire_server.ops.distance import (
+    bits_on_cuda,
+    bits_on_numpy,
+    grad_in_long_double,
+    on_cuda,
+    on_numpy,
+    ranges,
+)
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
@@ -15,6 +22,7 @@ from tensorwire_server.ops.registry import op
 def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = None) -> Plan:
     measure = Metric.parse(metric, p)
     result = Spec(_pairs_shape(x, y), rules.float_type(x, y))
+    measure.check_rows(x=x, y=y)
     if not (result.size and x.shape[-1]):
         value = int(measure.name == "cosine")
         return Plan({"result": result}, lambda ctx: {"result": _full(ctx, result, value)})
@@ -23,9 +31,20 @@ def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = N
     def run(ctx: Context) -> Outputs:
         out = ctx.empty(result)
         rows = x.load(ctx).reshape(x_shape), y.load(ctx).reshape(y_shape)
-        on_numpy.distances(ctx, measure, *rows, out.reshape(shape))
+        if measure.of_bits:
+            bits_on_numpy.distances(ctx, *rows, out.reshape(shape))
+        else:
+            on_numpy.distances(ctx, measure, *rows, out.reshape(shape))
         return {"result": out}
 
+    if measure.of_bits:
+        row_bytes = x.shape[-1] * x.dtype.itemsize
+        return Plan(
+            {"result": result},
+            run,
+            thread_scratch=bits_on_numpy.distance_scratch(shape, row_bytes),
+            gpu_scratch=bits_on_cuda.distance_scratch(shape, row_bytes),
+        )
     return Plan(
         {"result": result},
         run,
@@ -46,6 +65,8 @@ def cdist_grad(
     wrt: str | None = None,
 ) -> Plan:
     measure = Metric.parse(metric, p)
+    if measure.of_bits:
+        raise InvalidArgumentError("metric 'bit_hamming' has no gradient")
     pairs = Spec(_pairs_shape(x, y), rules.float_type(x, y))
     rules.check_shape("grad", grad, pairs.shape)
     outputs = rules.wanted_gradients(wrt, x, y, pairs.dtype)

@@ -53,6 +53,7 @@ class Kind(IntEnum):
     MINKOWSKI = 5
     COSINE = 6
     NEG_DOT = 7
+    BIT_HAMMING = 8
 
     @classmethod
     def of(cls, metric: Metric) -> "Kind":

@@ -9,7 +9,8 @@ enum MetricKind {
     CHEBYSHEV,
     MINKOWSKI,
     COSINE,
-    NEG_DOT
+    NEG_DOT,
+    BIT_HAMMING
 };
 
 // Too long to copy into every place that calls it.
@@ -90,4 +91,11 @@ struct Product : Summed {
         constexpr T SMALL = sizeof(T) == 4 ? SMALL_COSINE_4 : SMALL_COSINE_8;
         return 1 - sum < SMALL ? not_a_number<T>() : cosine_distance(sum);
     }
+};
+
+// For bit_hamming, whose coordinates are 32-bit words.
+struct DifferingBits {
+    using Combine = Sum;
+    static constexpr bool LONG = false;
+    static DEVICE u32 add(u32 count, u32 a, u32 b, u32) { return count + __popc(a ^ b); }
 };

@@ -7,7 +7,6 @@ units, that runs nearly as fast as a matrix product, with no centring and nothin
 import math
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import jit
@@ -21,7 +20,7 @@ from tensorwire_server.ops.distance.tile_on_numpy import (
     SMALL_COSINE,
     rescaled_unit_rows,
 )
-from tensorwire_server.ops.distance.tiling import stacked
+from tensorwire_server.ops.distance.tiling import flat, stacked
 
 _STEPS: dict[float, steps.Step] = {
     0: steps.Count(),
@@ -53,7 +52,7 @@ def fill_tile(
     packs = _worth_packing(metric, height, width, x)
     measure = micro.across_rows if packs else micro.along_rows
     step, p = step_for(metric)
-    target = _flat(out)
+    target = flat(out)
     if metric.name == "cosine":
         least, units = SMALL_COSINE[x.itemsize], (unit_rows(ctx, x)[0], unit_rows(ctx, y)[0])
         if measure(step, p, least, *units, *target):
@@ -82,15 +81,6 @@ def _least_sum(like: Array) -> float:
     """A term that underflows loses under tiny × eps, which is nothing beside a sum this large."""
     info = np.finfo(like.dtype)
     return float(info.tiny / info.eps)
-
-
-def _flat(out: Array) -> tuple[Array, int]:
-    """All that lies from the first entry of ``out`` to its last, and the length of a row there."""
-    if out.flags.c_contiguous:
-        return out.reshape(-1), out.shape[-1]
-    rows = out.reshape(-1, out.shape[-1])
-    stride = rows.strides[0] // out.itemsize
-    return as_strided(out, ((len(rows) - 1) * stride + out.shape[-1],), (out.itemsize,)), stride
 
 
 def _worth_packing(metric: Metric, height: int, width: int, x: Array) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.streaming import Tile
@@ -89,6 +90,15 @@ def block_of(array: Array, tile: Tile, side: int, dtype: DType) -> Array:
     if rows.shape[:-2] != batch:
         rows = np.broadcast_to(rows, batch + rows.shape[-2:]).astype(dtype, order="C")
     return stacked(np.ascontiguousarray(rows, dtype))
+
+
+def flat(out: Array) -> tuple[Array, int]:
+    """All that lies from the first entry of ``out`` to its last, and the length of a row there."""
+    if out.flags.c_contiguous:
+        return out.reshape(-1), out.shape[-1]
+    rows = out.reshape(-1, out.shape[-1])
+    stride = rows.strides[0] // out.itemsize
+    return as_strided(out, ((len(rows) - 1) * stride + out.shape[-1],), (out.itemsize,)), stride
 
 
 def stacked(array: Array) -> Array:

@@ -70,7 +70,11 @@ class Arguments:
     def check_shapes(self) -> None:
         if self.batched:
             self._check_batch()
-            return
+        else:
+            self._check_single()
+        self.metric.check_rows(queries=self.queries, corpus=self.corpus)
+
+    def _check_single(self) -> None:
         rows, features = self.corpus.shape
         queries = self.queries
         if queries is not None and (queries.ndim > 2 or queries.shape[-1:] != (features,)):

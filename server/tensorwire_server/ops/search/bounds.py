@@ -68,7 +68,7 @@ BALL, ROOT_BALL, HALF_SPACE = range(3)
 
 def region(metric: Metric) -> int | None:
     """The shape of the region within a limit, or None where these bounds do not apply."""
-    if metric.name == "minkowski":
+    if metric.name in ("minkowski", "bit_hamming"):
         return BALL if metric.euclidean else None
     return HALF_SPACE if metric.name == "neg_dot" else ROOT_BALL
 

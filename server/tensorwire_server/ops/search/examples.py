@@ -48,5 +48,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
         yield "knn", {"queries": queries, "corpus": stored, "k": 3}
         yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
         yield "knn", {"corpus": corpus.reshape(3, -1, 24)[:, :9].copy(), "k": 2}
+    bits = rng.integers(256, size=(600, 3), dtype=np.uint8)
+    yield "knn", {"queries": bits[:8], "corpus": bits, "k": 3, "metric": "bit_hamming"}
     # Enough rows for a tree that is built in more than one piece.
     yield "knn", {"corpus": rng.standard_normal((17_000, 2)), "k": 1}

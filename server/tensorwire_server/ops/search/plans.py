@@ -24,6 +24,7 @@ from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import (
+    BIT_SIZES,
     DEFAULT_SIZES,
     MAX_SHARING_K,
     MERGING_BYTES,
@@ -93,7 +94,7 @@ def knn(
             spare=_spare(call),
         )
 
-    return planned(DEFAULT_SIZES)
+    return planned(BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
 
 
 def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
@@ -135,7 +136,9 @@ def _shared_neighbors(
 ) -> list[Outputs]:
     """An answer depends on no other query, and is a prefix of that for a larger ``k``."""
     rows = [np.atleast_2d(call.queries.host) for call, _ in members if call.queries]
-    together = replace(members[0][0], queries=Operand.of(np.concatenate(rows, dtype=FLOAT64)))
+    first = members[0][0]
+    dtype = first.corpus.dtype if first.metric.of_bits else FLOAT64
+    together = replace(first, queries=Operand.of(np.concatenate(rows, dtype=dtype)))
     found = _neighbors(ctx, together, max(k for _, k in members), sizes)
     answers: list[Outputs] = []
     start = 0
@@ -207,7 +210,7 @@ def radius_search(
             spare=_spare(call),
         )
 
-    return planned(DEFAULT_SIZES)
+    return planned(BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
 
 
 def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Part]) -> Plan:

@@ -91,3 +91,5 @@ class Sizes:
 
 
 DEFAULT_SIZES = Sizes()
+# A row of packed bits takes a few cycles, so a tile needs more of them to hide Python's overhead.
+BIT_SIZES = Sizes(tile_rows=1 << 18)

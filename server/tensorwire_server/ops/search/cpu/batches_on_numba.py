@@ -44,6 +44,8 @@ _UNSCREENED, _SQUARES, _GAPS, _WIDEST = range(4)
 def all_at_once(ctx: Context, search: Search) -> Found | None:
     assert search.k is not None
     assert search.lengths is not None
+    if search.metric.of_bits:
+        return None
     k, lengths, count, sizes = search.k, search.lengths, search.count, search.sizes
     rows, features, screen = search.rows, search.features, _screen_for(search.metric)
     # Of rows in random order, about this many are among the best k when they arrive.

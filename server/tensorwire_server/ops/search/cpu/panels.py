@@ -15,6 +15,8 @@ from tensorwire_server.ops.search.sizes import PANEL, Sizes
 
 # This many neighbouring panels are visited together, which memory streams at full speed.
 NEIGHBOURS = 16
+# Rows of packed bits are short, so more must go together for that, as far as leaves enough runs.
+BIT_NEIGHBOURS, MIN_BIT_RUNS = 256, 128
 # Making the order is a twentieth of a single query. Up to this size, it takes under 1 MiB to keep.
 MAX_REMEMBERED_ROWS = 1 << 20
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -52,15 +54,18 @@ class Panels(NamedTuple):
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def visiting_order(eligible: Filter) -> Panels:
+def visiting_order(eligible: Filter, of_bits: bool = False) -> Panels:
     """Every panel with an eligible row, ordered so that each prefix is spread over the rows.
 
     Corpora often come sorted, by time or topic. Read from the front, every tile could then be
     nearer than all before it, and no screen would drop a row.
     """
+    neighbours = NEIGHBOURS
+    if of_bits:
+        neighbours = min(max(eligible.rows // (MIN_BIT_RUNS * PANEL), NEIGHBOURS), BIT_NEIGHBOURS)
     if eligible.absent and eligible.rows <= MAX_REMEMBERED_ROWS:
-        return _remembered_order(eligible)
-    return _order(eligible)
+        return _remembered_order(eligible, neighbours)
+    return _order(eligible, neighbours)
 
 
 def spread(count: int) -> Array:
@@ -71,11 +76,11 @@ def spread(count: int) -> Array:
     return np.arange(count) * stride % count
 
 
-def _order(eligible: Filter) -> Panels:
-    bits, order = eligible.bits(), spread(-(-eligible.rows // (NEIGHBOURS * PANEL)))
-    words = np.zeros((len(order), NEIGHBOURS), np.uint16)
+def _order(eligible: Filter, neighbours: int) -> Panels:
+    bits, order = eligible.bits(), spread(-(-eligible.rows // (neighbours * PANEL)))
+    words = np.zeros((len(order), neighbours), np.uint16)
     words.view(np.uint8).ravel()[: len(bits)] = bits
-    numbers = (order[:, None] * NEIGHBOURS + np.arange(NEIGHBOURS)).ravel()
+    numbers = (order[:, None] * neighbours + np.arange(neighbours)).ravel()
     lanes = words.take(order, axis=0).ravel()
     wanted = lanes != 0
     return Panels(numbers[wanted], lanes[wanted])

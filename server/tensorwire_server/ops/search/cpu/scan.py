@@ -4,6 +4,7 @@ No answer depends on the tiles, their order or the screen, so all three are chos
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,10 +13,16 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.search.cpu.bits_on_numpy import bit_scorer, bit_screen
 from tensorwire_server.ops.search.cpu.exact_on_numpy import scorer
 from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
 from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, visiting_order
-from tensorwire_server.ops.search.cpu.screens.on_numpy import SCORE_OVERHEAD, NoScreen, screens
+from tensorwire_server.ops.search.cpu.screens.on_numpy import (
+    SCORE_OVERHEAD,
+    NoScreen,
+    ScreenMaker,
+    screens,
+)
 from tensorwire_server.ops.search.cpu.select_on_numpy import Selection
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MIN_OWN_BLOCK, PANEL, query_bytes
@@ -46,9 +53,12 @@ class Scan:
     def __init__(self, ctx: Context, search: Search) -> None:
         self.search = search
         if search.candidates is None:
-            self.order = visiting_order(search.filter)
+            self.order = visiting_order(search.filter, search.metric.of_bits)
             density = search.filter.count / (PANEL * len(self.order.numbers))
-            self.screens = screens(ctx, search, density)
+            if search.metric.of_bits:
+                self.screens: list[ScreenMaker] = [functools.partial(bit_screen, ctx, search)]
+            else:
+                self.screens = screens(ctx, search, density)
         else:
             self.screens = [lambda queries: NoScreen(search, queries)]
 
@@ -73,12 +83,13 @@ class BlockScan:
     ) -> None:
         search = self._search = scan.search
         self._ctx, self._scan, self._block = ctx, scan, block
-        self._queries: Array = search.queries.read(block)[some].astype(np.float64)
+        given, of_bits = search.queries.read(block)[some], search.metric.of_bits
+        self._queries: Array = given if of_bits else given.astype(np.float64)
         self._count, self._features = len(self._queries), max(search.features, 1)
         own_rows, groups = search.own_rows(block), search.query_groups
         self._own_rows = None if own_rows is None else own_rows[some]
         self._groups = None if groups is None else groups[block][some]
-        self._score = scorer(ctx, search, self._queries)
+        self._score = (bit_scorer if of_bits else scorer)(ctx, search, self._queries)
         ctx.check()
         self._screen, self._next_screens = scan.screens[0](self._queries), scan.screens[1:]
         self._regret = 0.0

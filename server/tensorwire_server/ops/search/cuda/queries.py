@@ -63,7 +63,11 @@ class Queries:
             to_device(search.limits_of(block)) if self.limited else xp.empty(count, FLOAT64)
         )
         self.counters = xp.empty((count, COUNTERS), np.uint64)
-        self.wide = self.screened = xp.empty((count, features), FLOAT64)
+        if search.metric.of_bits:  # They are read as they are given, so no feature is converted.
+            wide, features = None, 0
+        else:
+            wide = xp.empty((count, features), FLOAT64)
+        self.scored = self.screened = given if wide is None else wide
 
         narrow = codes = self.probes = None
         width = stand_ins.code_width(features, form)
@@ -77,7 +81,7 @@ class Queries:
             ctx,
             team_grid(count),
             THREADS,
-            *(given, type_code(given), count, features, Kind.of(search.metric), self.wide, narrow),
+            *(given, type_code(given), count, features, Kind.of(search.metric), wide, narrow),
             *(frame and frame.values, width, codes, self.probes),
             *(None if self.limited else self.limits, self.counters),
             *(self.k, self.single, *self.table),

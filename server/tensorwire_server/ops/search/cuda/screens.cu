@@ -104,6 +104,26 @@ __global__ void __launch_bounds__(TILE_COLUMNS)
     store(marks + (query * tiles + blockIdx.x) * TILE_WORDS, words);
 }
 
+// ---- The screen of bit_hamming, which is exact. Rows have `length` 32-bit words. ----
+
+__global__ void __launch_bounds__(THREADS, 2)
+    screen_bits(const u32* queries, const u32* rows, i64 length, i64 height, const double* limits,
+                bool single, i64 count, i64 first_tile, i64 tiles, i64 step, u32* marks) {
+    __shared__ float ceilings[TILE_ROWS];
+    const Stage stage{count, first_tile, tiles, step};
+    const Block block(stage, height);
+    // Rounding keeps order, so a count within the reach is within it as float32 too.
+    if (threadIdx.x < block.height)
+        ceilings[threadIdx.x] = float(reach_of(limits[block.query + threadIdx.x], single));
+    __syncthreads();
+    const Rows<u32> xs(queries, length, block.query, block.height);
+    const Rows<u32> ys(rows, length, block.row, block.width);
+    const u32 marked = sum_tile<u32, DifferingBits>(xs, ys, 0, [&](Pair pair, u32 bits) {
+        return !(float(bits) > ceilings[pair.row()]);
+    });
+    block.store_marks(marked, stage, marks);
+}
+
 // ---- Screens on inner products. bounds.py has the proof, and the names. ----
 
 // A query's side of the test: `line` of bounds.py.

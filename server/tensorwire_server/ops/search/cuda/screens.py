@@ -11,6 +11,7 @@ from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, DType
+from tensorwire_server.ops.distance.bits_on_cuda import as_words, padding_bytes
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import DIFFERENCE_STEPS, THREADS, Kind, tile_grid
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
@@ -35,6 +36,7 @@ CODE_THREADS, CODE_BLOCKS = 128, 3
 _SOURCE = source("screens.cu", CODE_THREADS=CODE_THREADS, CODE_BLOCKS=CODE_BLOCKS)
 DIRECTLY = Kernel(_SOURCE, "screen_directly", product(FLOATS, DIFFERENCE_STEPS.values()))
 AS_POINTS = Kernel(_SOURCE, "screen_points", product(POINT_FEATURES, POINT_STEPS))
+BY_BITS = Kernel(_SOURCE, "screen_bits")
 BY_PRODUCTS = Kernel(_SOURCE, "screen_products")
 BY_CODES = Kernel(_SOURCE, "screen_codes", (FEW_QUERIES, CODED_TOGETHER))
 UNITE_MARKS = Kernel(_SOURCE, "unite_marks")
@@ -97,6 +99,8 @@ def codes_apply(search: Search) -> bool:
 
 def finest(ctx: Context, search: Search, loaded: Array | None) -> Screen:
     """The screen that lets the fewest rows through."""
+    if search.features and search.metric.of_bits:
+        return ByBits(ctx, search)
     if search.features and search.metric.of_differences:
         return Directly(ctx, search)
     if 0 < search.features <= bounds.MAX_FEATURES and search.count >= PRODUCT_QUERIES:
@@ -154,6 +158,21 @@ def _fit_float32(search: Search) -> bool:
 
 def _grid(queries: Queries, stage: Stage) -> int:
     return queries.matrices * tile_grid(queries.height, stage.tiles * TILE_ROWS)
+
+
+class ByBits(Screen):
+    def __init__(self, ctx: Context, search: Search) -> None:
+        super().__init__(ctx, search)
+        width = self.features * search.corpus.dtype.itemsize
+        self.row_bytes, self.stage_pairs = padding_bytes(width), STAGE_WORK // (width + 32)
+
+    def over(self, strip: Strip, queries: Queries) -> Marker:
+        ctx = self.ctx
+        asking, rows = as_words(ctx, queries.screened), as_words(ctx, strip.rows)
+        test = (asking, rows, rows.shape[-1], queries.height, queries.limits, queries.single)
+        return lambda stage, marks: BY_BITS(
+            ctx, _grid(queries, stage), THREADS, *test, *stage, marks
+        )
 
 
 class ByProducts(Screen):

@@ -97,6 +97,8 @@ enum Counter { POOLED, ARRIVED, WASTED };
 // `count` rows of their own, of which `lengths` count. Without `marks` all the stage is scored, and
 // with `picks` the stage goes over each query's `count` picks, which are rows or -1.
 //
+// The queries are float64, or for BIT_HAMMING of the rows' own type.
+//
 // The filters: `keep` has a bit for each row, and `groups` a value for each row number. Query y
 // leaves out row number `first_own + y`, counted within its matrix.
 //
@@ -105,7 +107,7 @@ enum Counter { POOLED, ARRIVED, WASTED };
 // last to arrive merges them into the table and tightens the limit.
 template <bool LISTING>
 __global__ void __launch_bounds__(THREADS, 3)
-    score_marked(const double* queries, i64 height, i64 features, int metric, double p, bool single,
+    score_marked(const void* queries, i64 height, i64 features, int metric, double p, bool single,
                  const void* rows, int type, i64 first_row, const i64* numbers, const i64* lengths,
                  i64 count, i64 first_tile, i64 tiles, i64 step, const u32* marks, const i64* picks,
                  const u64* keep, const i64* groups, const i64* query_groups, i64 first_own,
@@ -167,7 +169,9 @@ __global__ void __launch_bounds__(THREADS, 3)
             for (i64 at = 128 * team_lane(); at < bytes; at += 128 * TEAM)
                 prefetch(static_cast<const u8*>(rows) + row.number * bytes + at);
             const double exact =
-                exact_distance(Row{queries, TYPE_CODE<double>, query, features}, row, metric, p);
+                metric == BIT_HAMMING
+                    ? exact_bits(Row{queries, type, query, features}, row)
+                    : exact_distance(Row{queries, TYPE_CODE<double>, query, features}, row, metric, p);
             if (team_lane() > 0) continue;
             const Entry entry = Entry::of(single ? float(exact) : exact, number_of(queue[slot]));
             if (entry.key > limit_key) atomicAdd(&wasted, 1);

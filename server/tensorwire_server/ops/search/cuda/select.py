@@ -70,7 +70,7 @@ class Scorer(ABC):
             keep = to_device(np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view(np.uint64))
         self._queries = queries
         metric = (Kind.of(search.metric), search.metric.p, queries.single)
-        self._pairs: tuple[Any, ...] = (queries.wide, queries.height, search.features, *metric)
+        self._pairs: tuple[Any, ...] = (queries.scored, queries.height, search.features, *metric)
         self._pairs += (rows, type_code(rows), strip.first, numbers, strip.lengths)
         self._filters = (keep, self._groups, queries.groups, queries.first_own)
 
