@@ -86,6 +86,24 @@ def test_a_replica_reads_only_what_changed_and_keeps_what_fits(client, replica, 
     catch_up(replica, client)
 
 
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_a_replica_that_skips_a_delete_makes_room_for_the_next_put(client, replica, name):
+    """Each vector takes over half of the replica's memory."""
+    vector = np.zeros(13 * MIB, np.uint8)
+    client.put("old", vector, persistent=True)
+    catch_up(replica, client)
+    process = psutil.Process(replica.server.process.pid)
+    process.suspend()
+    try:
+        client.delete("old")
+        client.put(name, vector + 1, persistent=True)
+    finally:
+        process.resume()
+    catch_up(replica, client)
+    assert replica.get(name, indices=[5]) == 1
+    assert replica.info().memory_used == vector.nbytes
+
+
 def test_a_replica_that_lost_a_file_is_unavailable_until_it_catches_up(tmp_path, rng):
     corpus, path = rng.random((20 * 1024, 128)), tmp_path / "t.npy"
     with closing(Folder(tmp_path)) as folder:

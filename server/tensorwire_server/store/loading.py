@@ -77,21 +77,40 @@ class Loader:
                 complaint = ""
 
     async def catch_up(self) -> None:
-        """Publishes all that has changed at once. If it raises, nothing is published."""
+        """Publishes all that has changed at once. If it raises, nothing new is published."""
         store = self._store
 
-        def read() -> dict[str, _Outcome]:
+        def look() -> dict[str, Found]:
             lost = {n for n, v in store.versions.items() if v.file and v.file.inode.changed}
             failed = {n for n, error in store.unusable.items() if error.reason not in _LASTING}
             found = self._replica.changes([*store.versions, *store.unusable], lost | failed)
             # Until a lost file has a successor, its users are told to try again.
             waiting = {name for name in lost if isinstance(found[name], TensorwireError)}
-            news = {n: f for n, f in found.items() if n not in waiting and not self._has(n, f)}
-            return self._read(news, buffers, starting=False)
+            return {n: f for n, f in found.items() if n not in waiting and not self._has(n, f)}
 
+        news = await store.in_thread(look)
+        for name in self._in_the_way(news):
+            store.set_aside(name, UnavailableError(f"this replica has to catch up on {name!r}"))
         with closing(Buffers(store.budgets)) as buffers:
-            self._publish(await store.in_thread(read), buffers)
+            outcomes = await store.in_thread(lambda: self._read(news, buffers, starting=False))
+            self._publish(outcomes, buffers)
         self._replica.advance()
+
+    def _in_the_way(self, news: dict[str, Found]) -> list[str]:
+        """The names whose old tensors must go first, if the new ones fit only in their place.
+
+        The writer may have deleted one and then put another, where a replica sees both at once.
+        """
+        need, outgoing = 0, dict[str, int]()
+        for name, file in news.items():
+            old = self._store.versions.get(name)
+            held = old.part.buffer.nbytes if old and isinstance(old.part, Resident) else 0
+            grew = isinstance(file, TensorFile) and self._earlier(name, file) is not None
+            if held and not grew:
+                outgoing[name] = held
+            if isinstance(file, TensorFile) and file.spec.ndim != 2:
+                need += max(file.spec.nbytes - held * grew, 0)
+        return list(outgoing) if 0 < need - self._store.free_bytes <= sum(outgoing.values()) else []
 
     def _has(self, name: str, file: Found) -> bool:
         earlier = self._earlier(name, file) if isinstance(file, TensorFile) else None
