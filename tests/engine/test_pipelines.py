@@ -303,6 +303,27 @@ def test_a_long_chain_needs_only_its_widest_point(client, server):
     assert most - resident < 64 * MIB
 
 
+def test_so_does_a_chain_after_a_length_that_the_values_decide(client):
+    """The budget is 256 MiB, and the values add up to 400."""
+    client.put("line", np.arange(MIB // 4, dtype=np.float64)[:, None])
+    p = client.pipeline()
+    value = p.radius_search([0], "line", np.inf).distances
+    for _ in range(200):
+        value = value + 1
+    assert p.run(p.reduce(value, "min"), p.put("last", value))[0] == 200
+    assert_same(client.get("last"), np.arange(MIB // 4) + 200.0)
+
+
+def test_a_step_that_turns_out_too_large_is_refused_for_good(client):
+    p = client.pipeline()
+    value = p.radius_search([0], np.zeros((8192, 1)), 1).distances
+    p.put("matches", value)
+    p.put("pairs", p.reshape(value, (-1, 1)) + value)
+    with pytest.raises(tensorwire.ResourceExhaustedError, match=r"step 3 \(combine\): needs 5"):
+        p.run()
+    assert not names(client)
+
+
 def test_eight_clients_train_one_table_with_no_deadlock_and_no_lost_update(client, server):
     for name in "ab":
         client.put(name, np.zeros((2, 2), np.int64))

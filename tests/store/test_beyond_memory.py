@@ -138,6 +138,20 @@ def test_damage_is_found_at_start_though_the_rows_stay_in_the_file(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_of_several_tables_keeps_in_files_what_does_not_fit(tmp_path):
+    """Memory has room for any one copy, and not for all three."""
+    table = LARGE[: 12 * 1024]
+    with serving("--data-dir", tmp_path, "--memory-limit=64MiB") as client:
+        p = client.pipeline()
+        for name in "abc":
+            client.put(name, table)
+            p.put(f"saved-{name}", name, persistent=True)
+        p.run()
+        assert client.info().memory_used == 4 * table.nbytes
+        for name in "abc":
+            assert_same(client.get(f"saved-{name}"), table)
+
+
 def test_random_transactions_in_and_out_of_memory_agree_everywhere(tmp_path, rng):
     """With a model of them, on the writer, on a replica that follows it, and in the files."""
     model, refusals, flags = {}, 0, ("--data-dir", tmp_path, "--memory-limit=28MiB")

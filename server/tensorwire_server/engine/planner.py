@@ -1,6 +1,6 @@
 """Plans a call's steps from shapes alone, and finds the most memory that it holds at once."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorwire.casting import check_addressable
@@ -9,7 +9,7 @@ from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location
-from tensorwire_server.core.spec import Shape, Spec
+from tensorwire_server.core.spec import Spec
 from tensorwire_server.engine import store_steps
 from tensorwire_server.engine.exchange import Exchange, wire_bytes
 from tensorwire_server.engine.steps import ALL, Step
@@ -25,8 +25,6 @@ HOST, BACK_END = 0, -1
 @dataclass
 class Planned:
     plan: Plan
-    # The shapes of the operands that it holds for.
-    shapes: list[Shape]
     # Stored operands that are not in memory, and that it needs there whole.
     to_read: list[Operand]
     # Its own bytes, beyond the values that it finds in memory.
@@ -58,6 +56,9 @@ class Planner:
                     operand.shape, operand.dtype, operand.location = now
         return changed
 
+    def timeline(self) -> "Timeline":
+        return Timeline(self._exchange.sent, len(self._budgets))
+
     def plan_call(self) -> list[int]:
         """Plans the steps, or refuses them, and gives the call's peak on each budget.
 
@@ -67,7 +68,7 @@ class Planner:
         self.planned.clear()
         steps, budget = self._exchange.steps, self._budgets[BACK_END]
         states = {s.write.name: self._transaction.state(s.write.name) for s in steps if s.write}
-        memory = _Timeline(self._exchange.sent, len(self._budgets))
+        memory = self.timeline()
         # Operands and written names: those with only a bound for a shape, and those with none.
         bounded: set[Operand | str] = set()
         unknown: set[Operand | str] = set()
@@ -82,7 +83,7 @@ class Planner:
                 try:
                     if unknown.isdisjoint(taken):
                         room = budget.limit - budget.stored - memory.held(BACK_END)
-                        self.planned[step] = self.plan_step(step, states, room, memory.traffic)
+                        self.planned[step] = self.plan_step(step, states, room, memory)
                 except InvalidArgumentError:
                     if exact:
                         raise
@@ -92,7 +93,7 @@ class Planner:
                 bounded.update(
                     o for name, o in step.passed_on.items() if name in planned.plan.bounded
                 )
-                memory.add(step, planned)
+                memory.add(step, planned, planned.plan.outputs)
             else:
                 unknown.update(given)
 
@@ -108,13 +109,13 @@ class Planner:
         return peaks
 
     def plan_step(
-        self, step: Step, states: dict[str, State], room: int, traffic: int = 0
+        self, step: Step, states: dict[str, State], room: int, memory: "Timeline"
     ) -> Planned:
         """With threads and tiles that fit ``room`` bytes of the back end's memory, if any do.
 
-        A write moves its name on in ``states``. ``traffic`` is the bytes that cross the wire.
+        A write moves its name on in ``states``. ``memory`` has had the steps before this one.
         """
-        backend, plan = self._backend, self._plan(step, states)
+        backend, plan = self._backend, self._plan(step, states, memory)
         on_gpu = step.is_op and backend.device_memory is not None
         if step.number is not None:
             _check_outputs(step, plan)
@@ -131,18 +132,18 @@ class Planner:
             plan = plan.fitted(backend, room - own - _bytes(sent))
             needs = [own, own + _bytes(sent) + plan.scratch_on(backend)]
         elif step.is_op:
-            plan = plan.fitted(backend, room - own - wire_bytes(traffic + made))
+            plan = plan.fitted(backend, room - own - wire_bytes(memory.traffic + made))
             needs = [own + plan.scratch_on(backend)]
         else:
             downloaded = [o for o in step.operands if o.location is Location.DEVICE]
             needs = [own + _bytes(downloaded) + plan.scratch, 0][: len(self._budgets)]
-        return Planned(plan, [operand.shape for operand in step.operands], to_read, needs)
+        return Planned(plan, to_read, needs)
 
-    def _plan(self, step: Step, states: dict[str, State]) -> Plan:
+    def _plan(self, step: Step, states: dict[str, State], memory: "Timeline") -> Plan:
         if step.is_op:
             return registry.plan(step.op, step.fields)
         if step.write:
-            return store_steps.write(self._transaction, step.write, states)
+            return store_steps.write(self._transaction, step.write, states, memory.written)
         if step.op == "stat":
             return store_steps.stat(self._transaction, **step.fields)
         if step.number is None:
@@ -150,11 +151,12 @@ class Planner:
         return store_steps.get(**step.fields)
 
 
-class _Timeline:
+class Timeline:
     """What a call holds as it goes from step to step."""
 
     def __init__(self, sent: Sequence[Operand], budgets: int) -> None:
-        self.traffic = _bytes(sent)
+        # The bytes that cross the wire, and those that the writes so far hold until the commit.
+        self.traffic, self.written = _bytes(sent), 0
         self.results: list[Spec] = []
         # The values that are still needed, with the budget of each.
         self._live = {operand: HOST for operand in sent if operand.location is Location.HOST}
@@ -164,22 +166,31 @@ class _Timeline:
     def held(self, budget: int) -> int:
         return self._held[budget]
 
-    def add(self, step: Step, planned: Planned) -> None:
+    def during(self, step: Step, planned: Planned) -> list[int]:
+        """What the call needs on each budget while its next step runs."""
+        needs = [held + need for held, need in zip(self._held, planned.needs, strict=True)]
+        results = [spec for name, spec in planned.plan.outputs.items() if step.is_wanted(name)]
+        needs[HOST] += wire_bytes(self.traffic + _bytes(results))
+        return needs
+
+    def add(self, step: Step, planned: Planned, outputs: Mapping[str, Spec]) -> None:
         for budget, need in enumerate(planned.needs):
             self._peaks[budget] = max(self._peaks[budget], self._held[budget] + need)
         # Results and staged writes stay until the call ends.
-        results = [spec for name, spec in planned.plan.outputs.items() if step.is_wanted(name)]
+        results = [spec for name, spec in outputs.items() if step.is_wanted(name)]
         self.results += results
         self.traffic += (returned := _bytes(results))
         self._held[HOST] += planned.needs[HOST] if step.write else returned
+        self.written += planned.needs[HOST] if step.write else 0
         for name, operand in step.passed_on.items():
             on_device = operand.location is Location.DEVICE
             if on_device or not step.is_wanted(name):
                 self._live[operand] = BACK_END if on_device else HOST
                 self._held[self._live[operand]] += operand.nbytes
         for operand in step.last_uses:
-            adopted = operand.expendable and operand.location is Location.HOST
-            if operand in self._live and not adopted:
+            if operand.expendable and operand.location is Location.HOST:
+                self.written += operand.nbytes
+            elif operand in self._live:
                 self._held[self._live.pop(operand)] -= operand.nbytes
 
     def peaks(self) -> list[int]:

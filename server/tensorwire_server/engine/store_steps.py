@@ -15,9 +15,9 @@ from tensorwire_server.store.transaction import Transaction
 from tensorwire_server.store.writes import State, Write
 
 
-def write(transaction: Transaction, write: Write, states: dict[str, State]) -> Plan:
+def write(transaction: Transaction, write: Write, states: dict[str, State], written: int) -> Plan:
     """It gives no tensor, so its plan has nothing to run before the write is staged."""
-    states[write.name], scratch = write.plan(states[write.name], transaction)
+    states[write.name], scratch = transaction.plan(write, states[write.name], written)
     return Plan({}, lambda ctx: {}, scratch, corpus=write.source)
 
 

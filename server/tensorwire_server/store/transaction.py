@@ -36,14 +36,16 @@ class Transaction:
         self.buffers, self._drafts = Buffers(store.budgets), ExitStack()
         # Fixed for a while, so that a write is staged as it was planned.
         self._free = store.free_bytes
+        # How much of that goes to the writes before the one that is being planned.
+        self._written = 0
         self._has_drafts = False
 
     def stays_in_file(self, spec: Spec, need: int) -> bool:
         self.store.check_has_folder()
-        return self.store.stays_in_file(spec, need, self._free)
+        return self.store.stays_in_file(spec, need, self._free - self._written)
 
     def fits(self, need: int) -> bool:
-        return fits(need, self._free)
+        return fits(need, self._free - self._written)
 
     def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
         """A file that may become ``name``'s. It waits for the disk."""
@@ -74,10 +76,15 @@ class Transaction:
         """After the writes that are staged so far."""
         return (self._staged.get(name) or self.store.unchanged(name)).state
 
-    def stage(self, ctx: Context, write: Write, claim: Claim) -> StoredTensor | None:
+    def plan(self, write: Write, state: State, written: int) -> tuple[State, int]:
+        """`Write.plan`, when the transaction's earlier writes hold ``written`` bytes."""
+        self._written = written
+        return write.plan(state, self)
+
+    def stage(self, ctx: Context, write: Write, claim: Claim, written: int) -> StoredTensor | None:
         """Describes the tensor after ``write``. What that stores is split off ``claim``."""
         old = self._staged[write.name]
-        state, _ = write.plan(old.state, self)
+        state, _ = self.plan(write, old.state, written)
         new = self._staged[write.name] = write.stage(ctx, old, state, self, claim)
         new.token = _next_version(new)
         if (spec := state.spec) is None:
