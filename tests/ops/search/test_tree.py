@@ -263,12 +263,12 @@ def test_when_a_tree_is_built_for_one_call(trees, rng, count, features, options,
 
 
 def test_each_piece_of_a_file_gets_a_tree_for_many_queries(trees, rng):
-    corpus = rng.standard_normal((40_000, 3), np.float32).round(2)
-    ops = InParts(NUMBA, [InFile(corpus, 0, Attachments(Budget(1 << 30)))], shrinks=6)
+    corpus = rng.standard_normal((200_000, 3), np.float32).round(2)
+    ops = InParts(NUMBA, [InFile(corpus, 0, Attachments(Budget(1 << 30)))], shrinks=3)
     ops.knn(corpus[:2], corpus, 3)
     assert not trees
     assert_same(ops.knn(corpus[:600], corpus, 3), scanned("knn", corpus[:600], corpus, 3))
-    assert set(trees) == {21_845, 18_155}
+    assert set(trees) == {174_762, 25_238}
 
 
 def test_lone_queries_earn_a_stored_corpus_its_tree(trees, rng):
