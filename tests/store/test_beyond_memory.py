@@ -75,6 +75,16 @@ def test_an_append_that_outgrows_memory_moves_the_rows_out(client):
     assert_same(client.get("grows"), LARGE[: 22 * step])
 
 
+def test_a_value_that_does_not_fit_the_files_type_names_its_step(client, folder):
+    modified = (folder / "a-fits-alone.npy").stat().st_mtime_ns
+    p = client.pipeline()
+    p.stat("b-vector")
+    p.append("a-fits-alone", np.full((1, 256), 0.5))
+    with pytest.raises(InvalidArgumentError, match=r"step 1 \(append\): values must"):
+        p.run()
+    assert (folder / "a-fits-alone.npy").stat().st_mtime_ns == modified
+
+
 def test_what_needs_the_rows_in_memory_is_refused(client, folder):
     before = client.put("t", LARGE, persistent=True)
     for call in (

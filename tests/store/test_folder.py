@@ -144,3 +144,6 @@ def test_a_disk_that_ignores_case_keeps_names_apart(tmp_path, monkeypatch):
         folder.check_new("Other")
         with pytest.raises(FailedPreconditionError, match=r"from Docs\.npy only in case"):
             folder.check_new("Docs")
+        with pytest.raises(FailedPreconditionError, match=r"from New\.npy only in case"):
+            folder.check_new("New", beside=["new"])
+    folder.check_new("New", beside=["new"])

@@ -120,7 +120,7 @@ class Transaction:
             had_file = before[name].state.persistent
             if new.state.persistent:
                 if not had_file:
-                    self.store.folder.check_new(name)
+                    self.store.folder.check_new(name, beside=[change.name for change in changes])
                 changes.append(self._saving(name, new))
             elif had_file:
                 changes.append(Remove(name))

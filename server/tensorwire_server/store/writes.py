@@ -55,6 +55,10 @@ class Cast:
             for at in range(0, values.size, step):
                 yield cast("values", values[at : at + step], self.dtype)
 
+    def check(self) -> None:
+        for _ in self.blocks() if self.part.dtype != self.dtype else ():
+            pass
+
 
 @dataclass
 class Staged:
@@ -207,6 +211,8 @@ class Append(Write):
         values, dtype = self.values, state.spec.dtype
         if state.in_file or old.resident is None:
             source = values.part if self._is_on_disk else HostPart(values.private_array())
+            if not self._is_on_disk:
+                Cast(source, dtype).check()  # Now, so that the error names its step.
             return Staged(state, saved=old.saved, unsaved=[*old.unsaved, Cast(source, dtype)])
         resident = space.buffers.extend(old.resident, state.spec.shape[0], claim)
         added = resident.array[old.resident.shape[0] :]

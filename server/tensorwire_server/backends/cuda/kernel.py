@@ -38,7 +38,6 @@ FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 WARP = 32
 # The widest load that a thread can make, in bytes.
 PACK_BYTES = 16
-MAX_GRID = (2**31 - 1, 65_535, 65_535)
 COMPILE_OPTIONS = ("--std=c++17",)
 
 _DTYPES = {element.c_name: dtype for dtype, element in TYPES.items()} | {

@@ -14,7 +14,7 @@ from tensorwire_server.settings import StartupError
 from tensorwire_server.store.disk.changes import Change, Extend, Replace
 from tensorwire_server.store.disk.drafts import DRAFT_PATTERN, Draft, Tail
 from tensorwire_server.store.disk.files import TensorFile
-from tensorwire_server.store.disk.lock import WriterLock
+from tensorwire_server.store.disk.lock import LOCK_FILE, WriterLock
 from tensorwire_server.store.disk.log import (
     LOG_FILE,
     SUFFIX,
@@ -81,10 +81,14 @@ class Folder:
                 Reason.DISK_FULL,
             )
 
-    def check_new(self, name: str) -> None:
-        """Refuses a name that this disk would take for another one."""
+    def check_new(self, name: str, beside: Iterable[str] = ()) -> None:
+        """Refuses a name that this disk would confuse with a file, or with a name ``beside`` it."""
         path = self._file(name)
-        if os.path.lexists(path) and path.name not in (p.name for p in self.path.iterdir()):
+        if any(other != name and other.lower() == name.lower() for other in beside):
+            is_taken = os.path.lexists(self.path / LOCK_FILE.upper())  # Only if case is ignored.
+        else:
+            is_taken = os.path.lexists(path) and path not in self.path.iterdir()
+        if is_taken:
             raise FailedPreconditionError(
                 f"the data folder's disk ignores case, and another file's name differs from "
                 f"{path.name} only in case"
