@@ -38,6 +38,10 @@ class Scripted(compute_pb2_grpc.ComputeServiceServicer, store_pb2_grpc.StoreServ
             context.abort(grpc.StatusCode.UNAVAILABLE, "busy")
         return compute_pb2.GetServerInfoResponse(device=self.address)
 
+    def Pipeline(self, request, context):  # noqa: N802
+        self.GetServerInfo(request, context)
+        return compute_pb2.PipelineResponse()
+
     Put = Delete = GetServerInfo
 
     def __enter__(self):
@@ -79,6 +83,21 @@ def test_writes_are_never_retried(write):
         with pytest.raises(UnavailableError, match="busy") as refusal:
             write(client)
         assert (refusal.value.reason, server.calls) == ("SERVER_BUSY", 1)
+
+
+def test_a_pipeline_is_a_write_only_if_it_has_one():
+    with Scripted(busy_for=1) as a, Scripted() as b, Client([a.address, b.address]) as client:
+        writes, reads = client.pipeline(), client.pipeline()
+        writes.put("a", writes.get("b"))
+        reads.get("b")
+        with pytest.raises(UnavailableError, match="busy"):
+            writes.run()
+        writes.run()
+        writes.run()
+        assert (a.calls, b.calls) == (3, 0)
+        reads.run()
+        reads.run()
+        assert (a.calls, b.calls) == (4, 1)
 
 
 def test_an_op_that_the_server_lacks():
