@@ -33,3 +33,12 @@ def test_it_is_stable_and_sorts_little_between_two_checks(rng, monkeypatch, kind
     np.testing.assert_array_equal(places, keys.argsort(kind="stable"))
     np.testing.assert_array_equal(in_order, keys[places], strict=True)
     assert max(sorted_since_check) <= 2 * TILE
+
+
+@pytest.mark.parametrize("span", [0, 1, 10, 11, 20, 21, 30, 31, 63])
+@pytest.mark.parametrize("least", [-(2**63), -1])
+def test_the_radix_sort_is_stable_for_any_range_of_keys(rng, span, least):
+    keys = least + rng.choice([*rng.integers(2**span, size=50), 0, 2**span - 1], 500)
+    in_order, places = sorting.stable_sort(Context(Backend("numba", 1), 1), keys)
+    np.testing.assert_array_equal(places, keys.argsort(kind="stable"))
+    np.testing.assert_array_equal(in_order, keys[places], strict=True)

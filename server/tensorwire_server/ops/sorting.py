@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
 
 # The keys that are sorted in one go: some milliseconds.
@@ -55,6 +56,12 @@ def sort_rows(xp: Any, keys: Array, bits: int | None = None) -> tuple[Array, Arr
     return packed.astype(keys.dtype, copy=False), places
 
 
+@kernel(numba=".sorting_on_numba")
+def sort_row(ctx: Context, keys: Array, bits: int | None) -> tuple[Array, Array]:
+    """`sort_rows` for a vector."""
+    return sort_rows(ctx.xp, keys, bits)
+
+
 def stable_sort(ctx: Context, keys: Array, bits: int | None = None) -> tuple[Array, Array]:
     """`sort_rows` for one long row.
 
@@ -63,12 +70,12 @@ def stable_sort(ctx: Context, keys: Array, bits: int | None = None) -> tuple[Arr
     by their places, so no bucket has more than about two tiles of them, even if all are equal.
     """
     if len(keys) <= TILE or ctx.backend.device_memory is not None:
-        return sort_rows(ctx.xp, keys, bits)
+        return sort_row(ctx, keys, bits)
     size = -(-len(keys) // (count := -(-len(keys) // TILE)))
     by_tile, places = np.empty_like(keys), np.empty(len(keys), np.int64)
 
     def sort_tile(tile: slice) -> None:
-        by_tile[tile], places[tile] = sort_rows(np, keys[tile], bits)
+        by_tile[tile], places[tile] = sort_row(ctx, keys[tile], bits)
         places[tile] += tile.start
 
     ctx.parallel(len(keys), size, sort_tile)
@@ -89,7 +96,7 @@ def stable_sort(ctx: Context, keys: Array, bits: int | None = None) -> tuple[Arr
     def sort_bucket(buckets: slice) -> None:
         slices = [slice(*pair) for pair in cuts[:, buckets.start : buckets.stop + 1].tolist()]
         target = slice(starts[buckets.start], starts[buckets.stop])
-        sorted_keys[target], order = sort_rows(np, np.hstack([by_tile[s] for s in slices]), bits)
+        sorted_keys[target], order = sort_row(ctx, np.hstack([by_tile[s] for s in slices]), bits)
         sorted_places[target] = np.hstack([places[s] for s in slices])[order]
 
     ctx.parallel(len(borders) + 1, 1, sort_bucket)
