@@ -111,6 +111,7 @@ def _contents(value: Any, array: Array) -> str:
     """Names what NumPy could only wrap as objects, with the remedy where there is a usual one."""
     if array.dtype != object:
         return str(array.dtype)
+    value = value.item() if isinstance(value, Number) else value
     kind = type(value).__name__
     if isinstance(value, os.PathLike):
         return f"the path {os.fspath(value)!r:.200}; read the file first, as with numpy.load"

@@ -239,6 +239,28 @@ def test_workers_run_their_own_back_end(cluster, rng, backend, like):
     assert not any(worker.computed() for worker in workers)  # Only NumPy would have said so.
 
 
+def test_a_pipeline_searches_on_the_workers_and_runs_the_rest_here(sharded, rng):
+    corpus = whole_numbers(rng, 90, 3)
+    sharded.put("t", corpus, persistent=True)
+    p = sharded.pipeline()
+    queries = p.take("t", [0, 89]) + 1
+    found = p.knn(queries, "t", 4, exclude=p.reshape(p.knn(queries, "t", 1).indices, -1))
+    p.append("t", p.reduce(p.take("t", found.indices), "max", axis=1))
+    found = p.run(found)
+
+    queries = corpus[[0, 89]] + 1
+    expected = ONE.knn(queries, corpus, 4, exclude=ONE.knn(queries, corpus, 1).indices.ravel())
+    assert_same(found.distances, expected.distances)
+    grown = np.vstack([corpus, corpus[expected.indices].max(axis=1)])
+    assert_same_bits(sharded, "knn", queries, grown, 92)
+
+    p = sharded.pipeline()
+    p.delete("other")
+    p.add_to_rows("t", [0], 1)
+    with refused(FailedPreconditionError, r"step 1 \(add_to_rows\): 't' is persistent"):
+        p.run()
+
+
 def test_chosen_rows_and_batches(sharded, rng):
     corpus = grid(rng, 41, 3)
     sharded.put("t", corpus, persistent=True)

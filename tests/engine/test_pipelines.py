@@ -276,6 +276,7 @@ def test_the_client_refuses_what_no_server_could_run(client):
         "an argument of run is .* of another pipeline": lambda: p.run(foreign),
         r"step 1 \(transpose\): x must be a tensor": lambda: p.transpose(stored),
         r"step 1 \(topk\): k must be": lambda: p.topk(TABLE, "many"),
+        r"step 1 \(combine\): y .* got the int 10{30}$": lambda: p.combine(TABLE, 10**30, "add"),
         "run takes what the pipeline's steps gave": lambda: p.run("t"),
         "transpose: x .* until its pipeline runs": lambda: client.transpose(foreign),
         r"step 256 \(stat\).* at most 256 steps": lambda: [p.stat("t") for _ in range(256)],
@@ -322,6 +323,15 @@ def test_a_step_that_turns_out_too_large_is_refused_for_good(client):
     with pytest.raises(tensorwire.ResourceExhaustedError, match=r"step 3 \(combine\): needs 5"):
         p.run()
     assert not names(client)
+
+
+def test_a_step_of_training_claims_little_more_than_its_rows(client, rng):
+    """The budget is 256 MiB, and the step adds 16 million values to 4 MiB of rows."""
+    client.put("t", np.zeros((8192, 128), np.float32))
+    context, p = rng.integers(8192, size=(8192, 16)), client.pipeline()
+    p.add_to_rows("t", context, np.ones((8192, 1, 128), np.float32))
+    p.run()
+    assert (client.get("t") == np.bincount(context.ravel(), minlength=8192)[:, None]).all()
 
 
 def test_eight_clients_train_one_table_with_no_deadlock_and_no_lost_update(client, server):

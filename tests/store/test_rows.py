@@ -1,12 +1,17 @@
 """The sums of `add_to_rows` on both CPU back ends, against exact arithmetic."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from tensorwire import InvalidArgumentError
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
-from tensorwire_server.store import rows
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Spec
+from tensorwire_server.store import rows, writes
+from tensorwire_server.store.parts import Resident
 
 
 @pytest.fixture(params=["numpy", "numba"])
@@ -39,3 +44,33 @@ def test_overflow_is_refused_and_an_infinite_term_is_not(ctx, column):
         added(ctx, table, [0], table, 1.0)
     infinite = np.where(table, np.inf, 0)
     assert np.array_equal(added(ctx, table, [0], infinite, 1.0), infinite)
+
+
+@pytest.mark.parametrize("kind", [writes.SetRows, writes.AddToRows])
+@pytest.mark.parametrize(
+    ("stored", "sent"), [("f4", "f4"), ("f2", "f8"), ("i8", "f4"), ("i1", "i1")]
+)
+@pytest.mark.parametrize(
+    ("shape", "indices", "values"),
+    [
+        ((4000, 64), (4000,), (4000, 64)),
+        ((9000, 40), (900, 10), (900, 1, 1)),
+        ((30_000,), (30_000,), ()),
+    ],
+)
+def test_updates_need_no_more_than_they_plan(ctx, rng, kind, stored, sent, shape, indices, values):
+    rows.warm(ctx)
+    table = np.zeros(shape, stored)
+    staged = writes.Staged(
+        writes.State(Spec(shape, table.dtype)), Resident(table, table, None, None)
+    )
+    numbers = rng.permutation(shape[0]).reshape(indices)
+    write = kind(indices=Operand.of(numbers), values=Operand.of(np.ones(values, sent)))
+    state, planned = write.plan(staged.state, None)
+    tracemalloc.start()
+    try:
+        for count in (1, 2):  # The claims of a pipeline's writes add up.
+            staged = write.stage(ctx, staged, state, None, None)
+            assert tracemalloc.get_traced_memory()[1] <= count * planned
+    finally:
+        tracemalloc.stop()

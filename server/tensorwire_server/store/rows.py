@@ -14,8 +14,11 @@ from tensorwire_server.core.indices import check_row_numbers, row_numbers, stabl
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 
-# A bound on the temporaries of a row update, for each value and each index: six 8-byte copies.
-UPDATE_BYTES = 48
+# Bounds on the temporaries for an index, and for a term that array code sums: 8-byte copies.
+BYTES_PER_INDEX, BYTES_PER_TERM = 64, 48
+# Array code sums a block of columns at a time: about so many terms, but at least so many columns,
+# since fewer would use little of each cache line.
+BLOCK_TERMS, MIN_COLUMNS = 1 << 16, 8
 
 
 def count(name: str, spec: Spec) -> int:
@@ -61,7 +64,7 @@ class Update(NamedTuple):
 
     @classmethod
     def of(cls, indices: Array, values: Array, row: Shape) -> Self:
-        leading = values.shape[: max(values.ndim - len(row), 0)]
+        leading = _leading(values.shape, row)
         if values.shape != (*leading, *row):  # That view is read-only, and so is copied below.
             values = np.broadcast_to(values, (*leading, *row))
         # Numba would compile its kernel again for an array that is read-only.
@@ -89,6 +92,20 @@ class Patch(NamedTuple):
         table.reshape(len(table), -1)[self.rows] = self.values
 
 
+def update_bytes(indices: Spec, values: Spec, row: Shape) -> int:
+    """What `Update.of` needs."""
+    return BYTES_PER_INDEX * indices.size + matrix_size(values, row) * values.dtype.itemsize
+
+
+def matrix_size(values: Spec, row: Shape) -> int:
+    """The elements of `Update.values`."""
+    return math.prod(_leading(values.shape, row)) * math.prod(row)
+
+
+def _leading(values: Shape, row: Shape) -> Shape:
+    return values[: max(len(values) - len(row), 0)]
+
+
 def overwritten(table: Array, update: Update) -> Patch:
     """Of the values for one row, the last wins."""
     last = update.sources[update.starts[1:] - 1]
@@ -114,7 +131,20 @@ def warm(ctx: Context) -> None:
 @kernel(numba=".rows_on_numba")
 def sums(ctx: Context, matrix: Array, places: Array, update: Update, scale: float) -> Array:
     """``matrix[places]`` plus the update, in the matrix's type. A sum that does not fit raises."""
+    out = np.empty((len(places), matrix.shape[1]), matrix.dtype)
+    for block in ctx.tiles(matrix.shape[1], max(BLOCK_TERMS // len(update.sources), MIN_COLUMNS)):
+        terms = update._replace(values=update.values[:, block])
+        out[:, block] = _block_sums(matrix[:, block], places, terms, scale)
+    return out
 
+
+def sums_scratch(indices: Spec, row: Shape) -> int:
+    """What `sums` needs beside its result."""
+    terms = max(BLOCK_TERMS, MIN_COLUMNS * indices.size)
+    return BYTES_PER_TERM * min(terms, indices.size * math.prod(row))
+
+
+def _block_sums(matrix: Array, places: Array, update: Update, scale: float) -> Array:
     def total(values: Array, factor: np.generic) -> Array:
         result: Array = values[update.sources].astype(factor.dtype, copy=False)
         if len(places) < len(result):

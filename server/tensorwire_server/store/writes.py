@@ -11,7 +11,7 @@ from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, Part
-from tensorwire_server.core.spec import Array, DType, Spec
+from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.store import rows
 from tensorwire_server.store.buffers import Buffers, reserve_bytes
 from tensorwire_server.store.disk.drafts import Draft
@@ -244,7 +244,10 @@ class _RowUpdate(Write):
             )
         picked = rows.selection(self.name, state.spec, self.indices)
         rows.check_broadcasts(self.values, picked.shape)
-        return state, rows.UPDATE_BYTES * (picked.size + self.indices.size)
+        row = state.spec.shape[1:]
+        # The patch, and its share of the two copies that merging it with others takes.
+        patch = 3 * min(picked.nbytes, state.spec.nbytes)
+        return state, patch + rows.update_bytes(self.indices, self.values, row) + self._scratch(row)
 
     def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
         assert old.resident is not None
@@ -257,6 +260,10 @@ class _RowUpdate(Write):
         return replace(old, patch=patch if old.patch is None else old.patch.then(patch))
 
     @abstractmethod
+    def _scratch(self, row: Shape) -> int:
+        """What `_patch` needs beside its result."""
+
+    @abstractmethod
     def _patch(
         self, ctx: Context, table: Array, earlier: rows.Patch | None, update: rows.Update
     ) -> rows.Patch:
@@ -265,6 +272,9 @@ class _RowUpdate(Write):
 
 @dataclass(frozen=True, kw_only=True)
 class SetRows(_RowUpdate):
+    def _scratch(self, row: Shape) -> int:
+        return CAST_BYTES * rows.matrix_size(self.values, row)
+
     def _patch(
         self, ctx: Context, table: Array, earlier: rows.Patch | None, update: rows.Update
     ) -> rows.Patch:
@@ -279,6 +289,9 @@ class AddToRows(_RowUpdate):
         if state.spec is not None and state.spec.dtype.kind == "b":
             raise InvalidArgumentError(f"{self.name!r} must hold numbers, got bool")
         return super().plan(state, space)
+
+    def _scratch(self, row: Shape) -> int:
+        return rows.sums_scratch(self.indices, row)
 
     def _patch(
         self, ctx: Context, table: Array, earlier: rows.Patch | None, update: rows.Update
