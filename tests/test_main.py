@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from tensorwire_server import main as command
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.settings import Settings, StartupError
-from tests.support.servers import clean_environment
+from tests.support.servers import Server, clean_environment
 from tests.support.service import ROOT, SERVING, health, refused_start
 
 OPTIONS = {p.opts[0]: p for p in command.main.params if p.expose_value and not p.hidden}
@@ -27,8 +27,9 @@ def environment(monkeypatch):
     return variables
 
 
-@pytest.mark.parametrize("flag", OPTIONS)
+@pytest.mark.parametrize("flag", [flag for flag in OPTIONS if flag != "--check"])
 def test_every_flag_is_a_variable(flag, environment, tmp_path):
+    """`--check` is a command, which no environment should turn a server into."""
     option, default = OPTIONS[flag], parsed()
     if isinstance(option.type, click.Choice):
         value = option.type.choices[-1]
@@ -92,9 +93,10 @@ def test_an_empty_token_file_is_no_way_to_turn_the_token_off(tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--metrics-listen"])
-def test_a_port_in_use_is_a_start_up_error(server, flag):
-    assert f"cannot listen on {server.address}" in refused_start(flag, server.address)
-    assert health(server.raw) == SERVING
+def test_a_port_in_use_is_a_start_up_error(flag):
+    with Server() as server, server.channel() as channel:
+        assert f"cannot listen on {server.address}" in refused_start(flag, server.address)
+        assert health(channel) == SERVING
 
 
 def test_a_socket_in_use_is_left_to_its_owner(tmp_path):

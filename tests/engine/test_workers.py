@@ -10,6 +10,7 @@ import pytest
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.gate import Gate
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.engine import workers
 from tensorwire_server.engine.exchange import Timing
 from tensorwire_server.engine.workers import Job, Pass, Workers, deal
@@ -198,7 +199,7 @@ def test_a_call_does_not_pause_while_it_builds_what_others_wait_for(patient):
     attachments, recipe, built = Attachments(Budget(1000)), Recipe(), []
 
     def search(ctx):
-        built.append(attachments.get(ctx, recipe, np.zeros((4, 2))))
+        built.append(attachments.get(ctx, recipe, HostPart(np.zeros((4, 2)))))
 
     async def script(scene):
         await scene.long_call(search)
