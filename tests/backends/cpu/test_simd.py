@@ -122,6 +122,20 @@ def test_byte_products(rng):
     assert_array_equal(sums, 7 + (unsigned.astype(int) * signed.view(np.int8)).sum(axis=1))
 
 
+def test_small_byte_products(rng):
+    @numba.njit
+    def kernel(sums, unsigned, signed):
+        operands = simd.load(sums, 0, 32), simd.load(unsigned, 0, 32), simd.load(signed, 0, 32)
+        simd.store(sums, 0, simd.small_byte_products(operands[0], operands[1], operands[2]))
+
+    unsigned = rng.integers(0, 256, (32, 4), np.uint8)
+    signed = rng.integers(-simd.SMALL_BYTE, simd.SMALL_BYTE, (32, 4), np.int8, endpoint=True)
+    unsigned[:2], signed[0], signed[1] = 255, simd.SMALL_BYTE, -simd.SMALL_BYTE
+    sums = np.full(32, 7, np.int32)
+    kernel(sums, unsigned.view(np.int32), signed.view(np.int32))
+    assert_array_equal(sums, 7 + (unsigned.astype(int) * signed).sum(axis=1))
+
+
 def test_across_lanes():
     @numba.njit
     def kernel(x, out, halves):

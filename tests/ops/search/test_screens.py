@@ -12,8 +12,15 @@ pytest.importorskip("tensorwire_server.backends.cpu.jit")
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Spec
+from tensorwire_server.ops.search.bounds import QueryPoints
 from tensorwire_server.ops.search.cpu import exact_on_numba, scan
-from tensorwire_server.ops.search.cpu.screens import compact_on_numba, product_on_numba
+from tensorwire_server.ops.search.cpu.screens import (
+    coarse_on_numba,
+    codes_on_numba,
+    compact_on_numba,
+    on_numba,
+    product_on_numba,
+)
 from tensorwire_server.ops.search.cpu.screens import on_numpy as screens_on_numpy
 from tensorwire_server.ops.search.cpu.screens.on_numpy import NoScreen
 from tests.ops.search.reference import (
@@ -35,6 +42,7 @@ pytestmark = pytest.mark.usefixtures("no_tree")
 NUMBA, NUMPY = Backend("numba", 2), Backend("numpy", 2)
 ALL_SCREENS = scan.screens
 SCREENS = {
+    "coarse": (NUMBA, "CoarseScreen", PRODUCT_METRICS),
     "compact": (NUMBA, "CompactScreen", PRODUCT_METRICS),
     "product": (NUMBA, "ProductScreen", PRODUCT_METRICS),
     "difference": (NUMBA, "DifferenceScreen", [m for m in METRICS if m not in (COSINE, NEG_DOT)]),
@@ -47,6 +55,7 @@ def screen(request, monkeypatch):
     """Runs a call through one screen alone, and holds it to the bits that no screen gives."""
     backend, name, metrics = SCREENS[request.param]
     monkeypatch.setattr(screens_on_numpy, "MIN_SCREENED_STEPS", 0)
+    monkeypatch.setattr(on_numba, "MAX_COARSE_QUERIES", math.inf if name == "CoarseScreen" else 0)
 
     def unscreened(ctx, search, density):
         return [lambda queries: NoScreen(search, queries)]
@@ -148,12 +157,109 @@ def test_residuals_that_point_at_the_query(screen, rng):
             check_both_ops(screen, rng, queries, corpus, **metric)
 
 
+def at_the_bound(rng, plane, metric):
+    """Queries, and a corpus that starts with a row whose residual points at each of them.
+
+    The first feature sets the steps. Each query's own residual points back at its row.
+    """
+    signs = rng.choice([-1.0, 1.0], (8, 383))
+    # The coarse stand-in of the levels from 0 to 15 is 8, and of those below them -8.
+    offset, most = (15 if plane == "high" else 0), codes_on_numba.QUERY_LEVELS
+    rows = np.c_[np.full(8, 127), signs * (offset + 0.49)]
+    queries = np.c_[np.full(8, most), signs * (most - 0.49)] * (127 / most)
+    if metric is NEG_DOT:  # There the query's residual would leave room, so it has none.
+        queries[:, 1:] = signs * 127
+    return queries, np.vstack([rows, np.zeros((120, 384))])
+
+
+@pytest.mark.parametrize(
+    ("screen", "plane"),
+    [("coarse", "high"), ("coarse", "low"), ("compact", "low")],
+    indirect=["screen"],
+)
+@pytest.mark.parametrize("metric", [EUCLIDEAN, NEG_DOT], ids=metric_id)
+def test_the_bounds_of_the_codes_hold_and_have_little_to_spare(
+    screen, rng, monkeypatch, plane, metric
+):
+    queries, corpus = at_the_bound(rng, plane, metric)
+    radii = InProcess(NUMBA).knn(queries, corpus, 1, **metric).distances[:, 0]
+    assert screen("radius_search", queries, corpus, radii, **metric)[1].tolist() == list(range(8))
+
+    fill, table = codes_on_numba.CompactCorpus.fill, QueryPoints.table
+
+    def shorter_row_residuals(copy, *arguments):
+        fill(copy, *arguments)
+        getattr(copy, plane).terms[:, product_on_numba.RESIDUAL] *= 0.97
+
+    def shorter_query_residuals(*arguments):
+        return table(*arguments) * np.c_[[1, 1, 1, 0.97, 1]]
+
+    faults = [(codes_on_numba.CompactCorpus, "fill", shorter_row_residuals)]
+    if (plane, metric) == ("low", EUCLIDEAN):
+        faults.append((QueryPoints, "table", shorter_query_residuals))
+    for fault in faults:
+        with monkeypatch.context() as patch:
+            patch.setattr(*fault)
+            with pytest.raises(AssertionError):
+                screen("radius_search", queries, corpus, radii, **metric)
+
+
+@pytest.mark.parametrize("kind", HARD_DATA)
+def test_seeds_change_no_answer(rng, monkeypatch, kind):
+    """With filters, own rows and groups, some seeds are not eligible or not enough."""
+    seeded, seeds = [], compact_on_numba.CompactScreen.seeds
+    monkeypatch.setattr(
+        compact_on_numba.CompactScreen, "seeds", lambda *args: seeded.append(1) or seeds(*args)
+    )
+    corpus = HARD_DATA[kind](rng, (700, 21)).astype(np.float32)
+    groups = rng.integers(0, 3, len(corpus))
+    for metric in PRODUCT_METRICS:
+        for queries, options in (
+            (corpus[:37], {"mask": rng.random(len(corpus)) < 0.7}),
+            (corpus[:37], {"groups": groups, "query_groups": groups[:37]}),
+            (None, {}),
+        ):
+            arguments = queries, corpus, int(rng.choice([1, 5, 40]))
+            expected = InProcess(NUMBA).knn(*arguments, **options, **metric)
+            assert_same(StoredCorpus(NUMBA).knn(*arguments, **options, **metric), expected)
+    assert seeded
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
+def test_seeds_leave_few_more_rows_to_score_than_the_answer_has(scored, rng, metric):
+    rows = rng.standard_normal((2200, 32), np.float32)
+    rows[200::50] = np.nan
+    StoredCorpus(NUMBA).knn(rows[:200], rows[200:], 10, **metric)
+    assert scored["CompactScreen"] < 200 * 10 * 2
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_few_queries_take_the_coarse_screen(scored, rng, count):
+    rows = rng.standard_normal((20_003, 100), np.float32)
+    result = StoredCorpus(NUMBA).knn(rows[:count], rows[3:], 5)
+    assert_nearest(result, rows[:count], rows[3:], 5)
+    assert list(scored) == ["CoarseScreen"]
+    assert scored["CoarseScreen"] < count * 20_000 * 0.04
+
+
+@pytest.mark.parametrize("backend", [NUMBA, NUMPY], ids=["numba", "numpy"])
+def test_a_narrow_filter_needs_no_screen_and_no_copy(scored, rng, backend):
+    corpus, mask = rng.standard_normal((20_000, 40), np.float32), rng.random(20_000) < 0.02
+    ops = StoredCorpus(backend)
+    result = ops.knn(corpus[:5], corpus, 70, mask=mask)
+    assert (list(scored), ops.budget.used) == ([], 0)
+    distances, places = InProcess(backend).knn(corpus[:5], corpus[mask], 70)
+    assert_same(result, (distances, np.flatnonzero(mask)[places]))
+
+
 def test_one_compiled_kernel_serves_every_type_and_metric(rng):
     for dtype in ("f2", "f4", "f8", "i1", "u8"):
         corpus = rng.integers(0, 9, (900, 20)).astype(dtype)
         for metric in PRODUCT_METRICS:
             StoredCorpus(NUMBA).knn(corpus[:5], corpus, 2, **metric)
-    for kernel in (exact_on_numba._score, product_on_numba._points, compact_on_numba._scan):
+            StoredCorpus(NUMBA).knn(corpus[:1], corpus.repeat(5, axis=0), 2, **metric)
+    integer_kernels = compact_on_numba._scan, compact_on_numba._seeds, coarse_on_numba._sift
+    for kernel in (exact_on_numba._score, product_on_numba._points, *integer_kernels):
         assert len(kernel.signatures) == 1
 
 
@@ -162,18 +268,18 @@ def scored(monkeypatch):
     """The number of pairs that each kind of screen has let through."""
     counts = collections.Counter()
 
-    class Counting:
-        def __init__(self, screen):
-            self.screen = screen
-
-        def survivors(self, tile, limits):
-            for pairs in self.screen.survivors(tile, limits):
-                counts[type(self.screen).__name__] += len(pairs.rows)
+    def counted(screen):
+        def survivors(tile, limits):
+            for pairs in type(screen).survivors(screen, tile, limits):
+                counts[type(screen).__name__] += len(pairs.rows)
                 yield pairs
+
+        screen.survivors = survivors
+        return screen
 
     def counting(*arguments):
         return [
-            lambda queries, make=make: Counting(make(queries)) for make in ALL_SCREENS(*arguments)
+            lambda queries, make=make: counted(make(queries)) for make in ALL_SCREENS(*arguments)
         ]
 
     monkeypatch.setattr(scan, "screens", counting)
@@ -226,11 +332,11 @@ def test_the_compact_copy_is_a_quarter_and_serves_three_metrics(rng):
     ops = StoredCorpus(NUMBA)
     for metric in ("euclidean", "sqeuclidean", "neg_dot"):
         ops.knn(corpus[0], corpus, 1, metric=metric)
-    recipe = compact_on_numba.Compact(normalise=False)
+    recipe = codes_on_numba.Compact(normalise=False)
     made = recipe.allocate(None, HostPart(corpus), len(corpus))
-    size = made.codes.nbytes + made.terms.nbytes + made.frame.centre.nbytes
+    size = sum(array.nbytes for array in (*made.high, *made.low, made.frame.centre))
     assert ops.budget.used == size == recipe.nbytes(Spec(corpus.shape, corpus.dtype), len(corpus))
-    assert size < 0.27 * corpus.nbytes
+    assert size < 0.28 * corpus.nbytes
 
 
 @pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)

@@ -59,12 +59,12 @@ from tensorwire_server.backends.cpu.vector_memory import (
 )
 
 __all__ = [
-    "FEATURES", "HAS_BYTE_PRODUCTS", "HAS_HALVES", "REGISTER_BYTES", "any_lane", "barrier",
-    "bitcast", "broadcast", "byte_products", "convert", "copysign", "count_bits", "fence", "fma",
-    "from_half", "iota", "join", "lane", "lanes", "load", "load_first", "mask_bits", "max_lanes",
-    "maximum", "min_lanes", "minimum", "pair_products", "part", "polynomial", "prefetch", "rint",
-    "select", "shuffle", "shuffler", "splat", "sqrt", "store", "store_first", "stream", "sum_lanes",
-    "to_bits", "to_half", "until_aligned", "zeros",
+    "FEATURES", "HAS_BYTE_PRODUCTS", "HAS_HALVES", "REGISTER_BYTES", "SMALL_BYTE", "any_lane",
+    "barrier", "bitcast", "broadcast", "byte_products", "convert", "copysign", "count_bits",
+    "fence", "fma", "from_half", "iota", "join", "lane", "lanes", "load", "load_first", "mask_bits",
+    "max_lanes", "maximum", "min_lanes", "minimum", "pair_products", "part", "polynomial",
+    "prefetch", "rint", "select", "shuffle", "shuffler", "small_byte_products", "splat", "sqrt",
+    "store", "store_first", "stream", "sum_lanes", "to_bits", "to_half", "until_aligned", "zeros",
 ]  # fmt: skip
 
 # Making vectors
@@ -355,10 +355,7 @@ def byte_products(sums: Any, unsigned: Any, signed: Any) -> Definition:
         for at in range(0, vector.count, count):
             parts = (pick(builder, value, value, range(at, at + count)) for value in operands)
             pieces.append(call(builder, name, register.llvm, *parts))
-        while len(pieces) > 1:
-            pairs = zip(pieces[::2], pieces[1::2], strict=True)
-            pieces = [pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-        return pieces[0]
+        return _joined(builder, pieces)
 
     def portably(context: Any, builder: Any, total: Any, *operands: Any) -> Any:
         both = [builder.bitcast(value, every_byte.llvm) for value in operands]
@@ -369,6 +366,42 @@ def byte_products(sums: Any, unsigned: Any, signed: Any) -> Definition:
         return total
 
     return vector(vector, vector, vector), with_vnni if HAS_BYTE_PRODUCTS else portably
+
+
+# The largest size of a signed byte in `small_byte_products`.
+SMALL_BYTE = 63 if "avx2" in FEATURES and not HAS_BYTE_PRODUCTS else 127
+
+
+@primitive
+def _saturating_byte_products(sums: Any, unsigned: Any, signed: Any) -> Definition:
+    """AVX2 adds two products in 16 bits, which 2 * 255 * 63 still fits."""
+    vector, register = common(sums, unsigned, signed), Vector(types.int32, 8)
+    if vector.dtype != types.int32 or vector.count % 8:
+        raise TypingError(f"expected whole registers of int32, got {vector}")
+    shorts, every_byte = Vector(types.int16, 16), Vector(types.int8, 32)
+
+    def emit(context: Any, builder: Any, total: Any, *operands: Any) -> Any:
+        pieces = []
+        for at in range(0, vector.count, 8):
+            parts = (pick(builder, value, value, range(at, at + 8)) for value in operands)
+            both = (builder.bitcast(part, every_byte.llvm) for part in parts)
+            pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts.llvm, *both)
+            ones = constant(shorts, 1)
+            pieces.append(call(builder, "llvm.x86.avx2.pmadd.wd", register.llvm, pairs, ones))
+        return builder.add(total, _joined(builder, pieces))
+
+    return vector(vector, vector, vector), emit
+
+
+# `byte_products` for signed bytes up to `SMALL_BYTE` in size, which is quick with AVX2 too.
+small_byte_products = byte_products if SMALL_BYTE == 127 else _saturating_byte_products
+
+
+def _joined(builder: Any, pieces: list[Any]) -> Any:
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return pieces[0]
 
 
 def _fold(vector: Vector, combine: Callable[..., Any]) -> Definition:

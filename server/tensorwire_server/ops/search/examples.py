@@ -42,10 +42,13 @@ def examples() -> Iterator[tuple[str, Fields]]:
     for dtype in (np.float32, np.float64):
         corpus = rng.standard_normal((600, 24)).astype(dtype)
         stored = Operand(corpus.shape, corpus.dtype, parts=[_InFile(corpus, 0, Unkept())])
+        long = Operand.of(corpus.repeat(8, axis=0), Unkept())
         queries = rng.standard_normal((8, 24)).astype(dtype)
         for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}
         yield "knn", {"queries": queries, "corpus": stored, "k": 3}
+        yield "knn", {"queries": queries[:1], "corpus": long, "k": 3}
+        yield "knn", {"queries": queries, "corpus": long, "k": 3}
         yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
         yield "knn", {"corpus": corpus.reshape(3, -1, 24)[:, :9].copy(), "k": 2}
     bits = rng.integers(256, size=(600, 3), dtype=np.uint8)

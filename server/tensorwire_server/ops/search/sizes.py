@@ -31,8 +31,8 @@ def query_bytes(features: int, k: int, candidates: int = 0) -> int:
 
 
 def compact_bytes(rows: int, features: int) -> int:
-    """The compact copy: a byte for each feature, in pairs, four float32 a row, and a centre."""
-    return -(-rows // PANEL) * PANEL * (features + features % 2 + 16) + 8 * features
+    """The compact copy: a byte for each feature, in eights, eight float32 a row, and a centre."""
+    return -(-rows // PANEL) * PANEL * (features + -features % 8 + 32) + 8 * features
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class Sizes:
         products = 12 * min(pairs, self.strip_pairs)
         listed = 64 * min(pairs, self.listed_pairs)
         chunk = 40 * min(queries * values, max(self.chunk_values, features))
-        return tile + strip + products + listed + chunk
+        unpacked = 4 * PANEL * features
+        return tile + strip + products + listed + chunk + unpacked
 
     def round_queries(self, features: int, k: int, candidates: int = 0) -> int:
         return max(self.round_bytes // (4 * features + 16 * k + 8 * candidates + 256), 1)

@@ -19,11 +19,14 @@ from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
 from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, visiting_order
 from tensorwire_server.ops.search.cpu.screens.on_numpy import (
     SCORE_OVERHEAD,
+    SEED_PANELS,
     NoScreen,
     ScreenMaker,
+    Seeding,
+    few_eligible,
     screens,
 )
-from tensorwire_server.ops.search.cpu.select_on_numpy import Selection
+from tensorwire_server.ops.search.cpu.select_on_numpy import Selection, shortlist
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MIN_OWN_BLOCK, PANEL, query_bytes
 from tensorwire_server.ops.search.sorting import SORT_STEP
@@ -39,6 +42,8 @@ SCORING_STEPS = 1 << 21
 STAGE_SCORES = 1024
 # A score costs this many times as much if its row has to be fetched from a file.
 FETCH_COST = 4
+# Up to this k, picking seeds costs less than the scores that they save.
+MAX_SEEDED_K = 64
 # Past this, a stage saved costs more in scores than in overhead, even for one query.
 MAX_GROWTH = 15
 # Waking a thread pays only for at least this many products.
@@ -52,7 +57,9 @@ class Scan:
 
     def __init__(self, ctx: Context, search: Search) -> None:
         self.search = search
-        if search.candidates is None:
+        # Candidates, and the rows of a narrow filter, are all scored, in no order of panels.
+        self.listed = search.candidates is not None or few_eligible(search)
+        if not self.listed:
             self.order = visiting_order(search.filter, search.metric.of_bits)
             density = search.filter.count / (PANEL * len(self.order.numbers))
             if search.metric.of_bits:
@@ -109,9 +116,21 @@ class BlockScan:
 
     def run(self, selection: Selection) -> None:
         """Offers ``selection`` every eligible pair that is within its query's limit."""
-        if self._search.candidates is None:
+        if not self._scan.listed:
             self._stage(self._scan.order, selection)
-            return
+        elif self._search.candidates is None:
+            self._offer_rows(self._search.filter.numbers(), selection)
+        else:
+            self._offer_candidates(selection)
+
+    def _offer_rows(self, rows: Array, selection: Selection) -> None:
+        def offer(places: slice) -> None:
+            lines, queries = np.divmod(np.arange(places.start, places.stop), self._count)
+            self._offer(Pairs(queries, rows[lines]), selection)
+
+        self._ctx.parallel(len(rows) * self._count, self._scoring_pairs, offer)
+
+    def _offer_candidates(self, selection: Selection) -> None:
         candidates = self._search.candidates_of(self._block)
 
         def offer(places: slice) -> None:
@@ -127,24 +146,51 @@ class BlockScan:
 
         The rows go in stages of growing size, each screened with what the earlier ones found.
         """
-        if self._search.candidates is not None:
+        if self._scan.listed:
             self.run(selection)
             return
         order = self._scan.order
         total = math.ceil(len(order.numbers) * share)
         overhead = STAGE_SCORES // (1 if self._search.corpus.in_memory else FETCH_COST)
-        # A stage g times the size of all before it lets about g k rows through for each query.
-        growth = min(max(overhead // (self._count * k), 1), MAX_GROWTH)
+        # A stage g times the size of all before it has about g k rows within a query's limit, and
+        # a screen lets as many again through.
+        growth = min(max(overhead // (2 * self._count * k), 1), MAX_GROWTH)
         first = k + max(overhead // (4 * self._count), PANEL)
         start, stop = 0, -(-first * len(order.numbers) // self._search.filter.count)
+        seeded = self._seed(selection, k, order.cut(0, min(total, SEED_PANELS)), stop)
         while start < total:
             if start >= self._ctx.threads * self._tile_panels or 2 * stop > total:
                 stop = total
             offered = self._stage(order.cut(start, stop), selection)
             selection.settle()
-            # Limits that came with the search, as from earlier parts, may be tight already.
-            tight = self._search.limits is not None and offered * PANEL < self._count * k
-            start, stop = stop, total if tight else stop * (1 + growth)
+            # Limits from seeds, or that came with the search, may prove to be tight already.
+            tight = offered * PANEL < self._count * k
+            if tight and self._search.limits is not None:
+                start, stop = stop, total
+            else:
+                start, stop = stop, max(stop, seeded * tight) * (1 + growth)
+
+    def _seed(self, selection: Selection, k: int, sample: Panels, first_stage: int) -> int:
+        """Sets the limits from the k rows of ``sample`` that look nearest, if that pays.
+
+        Any k eligible rows give a true limit. These give nearly the sample's own, for k scores
+        where stages take k log(rows / k). Gives the number of panels that the limits stand for.
+        """
+        screen, search, panels = self._screen, self._search, len(sample.numbers)
+        if not isinstance(screen, Seeding) or search.limits is not None or k > MAX_SEEDED_K:
+            return 0
+        if panels < 4 * first_stage:
+            return 0
+        count, best = k + (self._own_rows is not None), shortlist(self._ctx, selection.limits, k)
+        size = min(TILE_PRODUCTS // (panels * PANEL * self._features), self._scoring_pairs // count)
+
+        def offer(queries: slice) -> None:
+            self._offer(screen.seeds(sample, queries, count), best)
+
+        if size:
+            self._ctx.parallel(self._count, size, offer)
+            best.settle()
+        return panels if size else 0
 
     def _stage(self, stage: Panels, selection: Selection) -> int:
         """Gives the number of pairs that were offered."""

@@ -40,7 +40,7 @@ def nearest(ctx: Context, search: Search) -> Found:
     assert search.k is not None
     found, scan = Found.unfilled((search.count, search.k), search.dtype), Scan(ctx, search)
     large = GUESS_FROM_K <= search.k <= search.filter.count // GUESS_FROM_SIZE
-    guessing = large and search.limits is None and search.candidates is None
+    guessing = large and search.limits is None and not scan.listed
     fill = _best_by_guessing if guessing else _best
     scan.blocks(ctx, lambda ctx, block: fill(ctx, scan, block, found.at(block)))
     return found

@@ -13,11 +13,9 @@ from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, relative_err
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, marked_pairs
 from tensorwire_server.ops.search.cpu.screens import on_numpy
-from tensorwire_server.ops.search.cpu.screens.compact_on_numba import (
-    Compact,
-    CompactCorpus,
-    CompactScreen,
-)
+from tensorwire_server.ops.search.cpu.screens.coarse_on_numba import CoarseScreen
+from tensorwire_server.ops.search.cpu.screens.codes_on_numba import Compact, CompactCorpus
+from tensorwire_server.ops.search.cpu.screens.compact_on_numba import CompactScreen
 from tensorwire_server.ops.search.cpu.screens.on_numpy import (
     NoScreen,
     ScreenMaker,
@@ -31,6 +29,8 @@ from tensorwire_server.ops.search.request import Search
 MIN_CONVERTING_QUERIES = 3
 # The compact screen reads whole panels. With fewer of their rows eligible, gathering those wins.
 MIN_COMPACT_DENSITY = 0.1
+# With more queries, unpacking the planes once for them all saves more than reading less would.
+MAX_COARSE_QUERIES = 2
 
 
 @overrides(on_numpy.screens)
@@ -38,7 +38,8 @@ def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
     makers: list[ScreenMaker] = []
     metric, shape = search.metric, bounds.region(search.metric)
     if shape is not None and density >= MIN_COMPACT_DENSITY and (copy := _compact(ctx, search)):
-        makers.append(functools.partial(CompactScreen, search, shape, copy))
+        screen = CoarseScreen if search.count <= MAX_COARSE_QUERIES else CompactScreen
+        makers.append(functools.partial(screen, search, shape, copy))
     if worth_screening(search) and search.count * metric.cost >= MIN_CONVERTING_QUERIES:
         if shape is not None:
             makers.append(functools.partial(ProductScreen, ctx, search, shape))

@@ -1,6 +1,7 @@
 """The screens in array code: a float32 matrix product, or none at all."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeAlias
 
@@ -18,6 +19,8 @@ from tensorwire_server.ops.search.request import Search
 SCORE_OVERHEAD = 80
 # Under this many features in all, scoring every pair is quicker than setting a screen up.
 MIN_SCREENED_STEPS = 400_000
+# Seeds are chosen from at most this many panels, a power of 2. More cost what they would save.
+SEED_PANELS = 128
 
 
 class Screen(Protocol):
@@ -25,6 +28,14 @@ class Screen(Protocol):
 
     def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
         """Each pair with an eligible row, unless its distance is proved to be past the limit."""
+
+
+class Seeding(ABC):
+    """A screen that can also tell which rows are likely to be nearest."""
+
+    @abstractmethod
+    def seeds(self, sample: Panels, queries: slice, count: int) -> Pairs:
+        """Up to ``count`` distinct, eligible rows of ``sample`` for each of these queries."""
 
 
 # Makes a screen for a float64 block of queries.
@@ -50,9 +61,21 @@ def compact_copy(ctx: Context, search: Search) -> Attachment | None:
 
 
 def worth_screening(search: Search) -> bool:
-    pairs, features = search.count * search.rows, search.features
-    steps = pairs * (features * search.metric.cost + SCORE_OVERHEAD)
-    return 0 < features <= bounds.MAX_FEATURES and steps >= MIN_SCREENED_STEPS
+    enough = search.rows * _steps_per_row(search) >= MIN_SCREENED_STEPS
+    return enough and 0 < search.features <= bounds.MAX_FEATURES
+
+
+def few_eligible(search: Search) -> bool:
+    """Whether a filter leaves so few rows that scoring them all is the quickest way.
+
+    A screen would first have to put every panel in order, which is twice its set-up again.
+    """
+    steps = search.filter.count * _steps_per_row(search)
+    return steps < 3 * MIN_SCREENED_STEPS and 4 * search.filter.count < search.rows
+
+
+def _steps_per_row(search: Search) -> int:
+    return search.count * (search.features * search.metric.cost + SCORE_OVERHEAD)
 
 
 def reaches(limits: Array, search: Search) -> Array:

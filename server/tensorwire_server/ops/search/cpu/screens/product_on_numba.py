@@ -1,4 +1,4 @@
-"""The float screen, and the pieces of the test in `bounds` that the compact screen shares.
+"""The float screen, and the pieces of the test in `bounds` that the integer screens share.
 
 Terms are stored by panel, as ``terms[panel, term, lane]``. A screen's verdicts are *hits*: for
 each panel and query, a uint16 with a bit set for each row that survives.
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import inline, jit
+from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.bounds import HALF_SPACE, WILD, Frame
@@ -30,7 +30,7 @@ from tensorwire_server.ops.search.cpu.screens import on_numpy as screens_on_nump
 from tensorwire_server.ops.search.cpu.screens.on_numpy import reaches
 from tensorwire_server.ops.search.sizes import PANEL
 
-# The terms of `bounds`, and the size of a step of the compact screen's integers.
+# The terms of `bounds`, and the size of a step of the compact copy's integers.
 BIAS, RESIDUAL, LENGTH, STEP = range(4)
 TERMS = 4
 _ALL_ROWS = (1 << PANEL) - 1
@@ -95,7 +95,7 @@ def _points(
                 simd.store(points, i * features + j, simd.zeros(points, WIDTH))
 
 
-@inline
+@borrowing
 def set_terms(terms: Array, row: int, point: float, stand_in: float, residual: float) -> None:
     """Writes a row's terms, given the squared lengths of its point and of its stand-in."""
     bias, residual, length = _row_terms(stand_in, residual)
@@ -120,12 +120,12 @@ def query_tests(shape: int, reach: Array, table: Array) -> Array:
     return tests
 
 
-@inline
+@borrowing
 def term(terms: Array, panel: int, which: int) -> Any:
     return simd.load(terms, (panel * TERMS + which) * PANEL, PANEL)
 
 
-@inline
+@borrowing
 def surviving(products: Any, terms: Array, panel: int, tests: Array, query: int) -> Any:
     """The test itself, for a panel and a query, as a bit for each row."""
     floors = -products

@@ -1,0 +1,187 @@
+"""The compact copy of a stored corpus, and the queries that meet it: points as 8-bit codes.
+
+A stand-in is a step of its own times integers, its *levels*. Integer products are exact, so γ is 0
+in the test of `bounds`, and the residuals are measured.
+
+A row's code is its level plus 128, since the CPU multiplies unsigned bytes by signed ones. The high
+and the low four bits of the codes lie in two *planes*. The high plane alone gives a coarser
+stand-in, which has the middle of the 16 levels that the low bits could choose among.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorwire_server.backends.cpu import simd
+from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.core.attachments import Source, mapped
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.search.bounds import FLOOR, Frame, QueryPoints
+from tensorwire_server.ops.search.cpu.rows_on_numba import WIDTH
+from tensorwire_server.ops.search.cpu.screens.product_on_numba import (
+    STEP,
+    TERMS,
+    points_of,
+    set_terms,
+    term,
+)
+from tensorwire_server.ops.search.sizes import PANEL, compact_bytes
+
+ROW_LEVELS = 127
+# Either way, the sum for `MAX_FEATURES` fits in 32 bits.
+QUERY_LEVELS = simd.SMALL_BYTE
+# What a code exceeds its level by, and the low bits that the coarse stand-in assumes.
+ZERO, MIDDLE = 128, 8
+# The low four bits of each byte of a word.
+NIBBLES = 0x0F0F0F0F
+# Queries are multiplied this many at a time, and padded to a multiple of it.
+QUARTET = 4
+# A thread encodes this many values at a time, which takes about a megabyte.
+ENCODING_VALUES = 1 << 17
+
+
+class Plane(NamedTuple):
+    """Four bits of each code, and the terms of the stand-ins that are known once they are read.
+
+    ``words[panel, octet, lane]`` has 8 features of one row: the first four in the low halves of
+    its bytes, the others in the high halves. So no sum crosses lanes.
+    """
+
+    words: Array
+    terms: Array
+
+
+@dataclass
+class CompactCorpus:
+    frame: Frame
+    high: Plane
+    low: Plane
+
+    def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
+        listed = range(part.shape[0])[rows] if isinstance(rows, slice) else rows
+
+        def encode(step: slice) -> None:
+            some = listed[step]
+            strip = np.arange(some.start, some.stop) if isinstance(some, range) else some
+            values = part.read(slice(some.start, some.stop) if isinstance(some, range) else some)
+            points, squares = points_of(values, np.arange(len(strip)), self.frame)
+            _encode(points, squares, strip, *self.high, *self.low)
+
+        ctx.parallel(len(listed), ENCODING_VALUES // (part.shape[1] + 8) + 1, encode)
+
+
+@dataclass(frozen=True)
+class Compact:
+    """The recipe of a `CompactCorpus`. Cosine has its own, and the other metrics share one."""
+
+    normalise: bool
+
+    def nbytes(self, spec: Spec, capacity: int) -> int:
+        return compact_bytes(capacity, spec.shape[1])
+
+    def allocate(self, ctx: Context, part: Source, capacity: int) -> CompactCorpus:
+        panels, octets = -(-capacity // PANEL), -(-part.shape[1] // 8)
+        words = mapped(Spec((2, panels, octets, PANEL), np.dtype(np.int32)))
+        terms = mapped(Spec((2, panels, TERMS, PANEL), np.dtype(np.float32)))
+        return CompactCorpus(Frame.sampled(part, self.normalise), *map(Plane, words, terms))
+
+
+@borrowing
+def _measured(levels: Any, step: float, values: Any, sums: Any) -> Any:
+    """Adds to the squared length of a stand-in, and to that of its residual, in float64."""
+    stand_in = simd.convert(levels, np.float64) * step
+    miss = simd.convert(values, np.float64) - stand_in
+    return simd.fma(stand_in, stand_in, sums[0]), simd.fma(miss, miss, sums[1])
+
+
+@borrowing
+def _record(terms: Array, row: int, square: float, step: float, sums: Any) -> None:
+    terms[row // PANEL, STEP, row % PANEL] = step
+    set_terms(terms, row, square, simd.sum_lanes(sums[0]), np.sqrt(simd.sum_lanes(sums[1])))
+
+
+@jit
+def _encode(
+    points: Array,
+    squares: Array,
+    rows: Array,
+    high: Array,
+    coarse_terms: Array,
+    low: Array,
+    fine_terms: Array,
+) -> None:
+    features = points.shape[1]
+    for i in range(rows.size):
+        peak = simd.zeros(points, WIDTH)
+        for j in range(0, features, WIDTH):
+            values = simd.load_first(points, i * features + j, features - j, WIDTH)
+            peak = simd.maximum(abs(values), peak)
+        step: Any = np.float32(max(simd.max_lanes(peak) / ROW_LEVELS, FLOOR))
+        panel, lane = rows[i] // PANEL, rows[i] % PANEL
+        fine = coarse = simd.zeros(squares, WIDTH), simd.zeros(squares, WIDTH)
+        for j in range(0, features, WIDTH):
+            values = simd.load_first(points, i * features + j, features - j, WIDTH)
+            levels = simd.convert(simd.rint(values / step), np.int32)
+            middles = simd.select(simd.iota(levels) < features - j, (levels & -16) + MIDDLE, 0)
+            fine = _measured(levels, step, values, fine)
+            coarse = _measured(middles, step, values, coarse)
+            quads = simd.bitcast(simd.convert(levels + ZERO, np.uint8), high)
+            for octet in range(min(WIDTH, features - j + 7) // 8):
+                first, second = simd.lane(quads, 2 * octet), simd.lane(quads, 2 * octet + 1)
+                high[panel, j // 8 + octet, lane] = first >> 4 & NIBBLES | second & ~NIBBLES
+                low[panel, j // 8 + octet, lane] = first & NIBBLES | second << 4 & ~NIBBLES
+        _record(coarse_terms, rows[i], squares[i], step, coarse)
+        _record(fine_terms, rows[i], squares[i], step, fine)
+
+
+class QueryCodes(NamedTuple):
+    """The stand-ins of a block of queries."""
+
+    # Four signed levels to a word, with zeros up to whole octets and quartets.
+    quads: Array
+    # The sum of each query's levels, which takes `ZERO` out of its products.
+    totals: Array
+    steps: Array
+
+
+def encoded(queries: Array, frame: Frame, metric: Metric) -> tuple[QueryCodes, Array]:
+    """Also gives their table for `query_tests`."""
+    asking = QueryPoints.of(queries, frame, metric)
+    levels, totals, steps, stand_ins = _encode_queries(asking.points)
+    return QueryCodes(levels.view(np.int32), totals, steps), asking.table(stand_ins, 0.0)
+
+
+@jit
+def _encode_queries(points: Array) -> tuple[Array, Array, Array, Array]:
+    count, features = points.shape
+    levels = np.zeros((count + -count % QUARTET, features + -features % 8), np.int8)
+    totals, steps = np.zeros(len(levels), np.int32), np.empty(count, np.float32)
+    stand_ins = np.empty((count, features))
+    for i in range(count):
+        peak, total = FLOOR * QUERY_LEVELS, 0
+        for j in range(features):
+            peak = max(peak, abs(points[i, j]))
+        step = steps[i] = np.float32(peak / QUERY_LEVELS)
+        for j in range(features):
+            level = np.rint(points[i, j] / step)
+            levels[i, j], stand_ins[i, j] = level, level * step
+            total += int(level)
+        totals[i] = total
+    return levels, totals, steps, stand_ins
+
+
+@borrowing
+def joined(high: Any, low: Any) -> tuple[Any, Any]:
+    """From an octet's words in both planes, the codes of its first four features and its last."""
+    return high << 4 & ~NIBBLES | low & NIBBLES, high & ~NIBBLES | low >> 4 & NIBBLES
+
+
+@borrowing
+def scaled(sums: Any, terms: Array, panel: int, steps: Array, query: int) -> Any:
+    """The products of stand-ins, from those of their levels."""
+    products = simd.convert(sums, steps) * term(terms, panel, STEP)
+    return products * simd.broadcast(steps, query, PANEL)
