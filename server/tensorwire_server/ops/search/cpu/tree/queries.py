@@ -12,7 +12,7 @@ from tensorwire_server.ops.search.cpu.tree.walk_on_numba import SHIFT, Norm, by_
 from tensorwire_server.ops.search.found import Found, chained
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MATCH_BYTES, PANEL
-from tensorwire_server.ops.search.sorting import SORT_STEP, Scored, in_order
+from tensorwire_server.ops.search.sorting import MOVE_STEP, SORT_STEP, Scored, in_order
 
 # The leaves, nodes and scores of one call of the kernel, which take a millisecond or two.
 WALK_STEPS = 1 << 15
@@ -48,6 +48,10 @@ class Queries:
         return found
 
     def fill(self, ctx: Context, found: Found) -> None:
+        # Answers land all over the table, so the kernel's first call would map all of its pages.
+        if found.indices.size > MOVE_STEP:
+            lines = MOVE_STEP // found.indices.shape[1]
+            ctx.parallel(len(found.indices), lines, lambda some: _clear(found.at(some)))
         width = -(-found.indices.shape[1] // SHIFT) * SHIFT
         for block in ctx.tiles(self._search.count, self._block):
             self._walk(ctx, block, found.at(block), width, lambda matches: None)
@@ -107,3 +111,7 @@ class Queries:
 
         ctx.parallel(count, LOCATING_STEP, find)
         return queries, by_cell(cells, (len(tree.axes) >> shift) + 1)
+
+
+def _clear(table: Found) -> None:
+    table.distances[:] = table.indices[:] = 0
