@@ -13,8 +13,8 @@ from tests.ops.distance import reference
 CHECKED = 4
 SCIPY_NAMES = {0: "hamming", 1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}
 DIFFERENCES = (
-    "Our Euclidean distances take a subtraction and a multiply-add for each coordinate. The peers "
-    "take one matrix product, which is wrong far from the origin, and FAISS's time leaves out the "
+    "We centre the rows and check each distance, or else subtract coordinates. The peers take one "
+    "plain matrix product, which is wrong far from the origin, and FAISS's time leaves out the "
     "roots."
 )
 

@@ -20,6 +20,9 @@ def examples() -> Iterator[tuple[str, Fields]]:
             yield "cdist", {"x": rows, "y": rows, **metric}
             yield "cdist", {"x": rows[:1], "y": rows[:2], **metric}
             yield "cdist_grad", {"x": rows, "y": rows, "grad": np.ones((32, 32), dtype), **metric}
+    # Large enough for products about a centre.
+    rows = np.random.default_rng(0).standard_normal((256, 48)).astype(np.float32)
+    yield "cdist", {"x": rows, "y": rows}
     # Both types of result, rows that need padding, and too few rows to pack.
     for bits in (np.ones((8, 3), np.uint8), np.ones((8, 3), np.uint64)):
         yield "cdist", {"x": bits, "y": bits, "metric": "bit_hamming"}

@@ -15,13 +15,15 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.steps import Largest, Power, doubtful_product
 from tensorwire_server.ops.distance.tile_on_numpy import PRODUCT_SCALE, SUM_BLOCK
 
-# The register tile is 4 rows of x by 2 registers of rows of y. Eight totals keep two multiply-add
-# units of latency 4 busy, and leave room for the operands in 16 registers. Six rows suit products,
-# but slow p = 1 by a third.
-TILE_ROWS, TILE_REGISTERS = 4, 2
+# The register tile is 4 rows of x by `Step.REGISTERS` registers of rows of y. Six rows suit
+# products, but slow p = 1 by a third.
+TILE_ROWS = 4
+# The registers of features in which one pair is summed on its own.
+PAIR_REGISTERS = 2
 # A panel is a register tile's rows of y, packed feature by feature.
 # The panels are read once for every TILE_ROWS rows of x, so they should stay in L2.
 _PANELS_BYTES = 192 << 10
+_CACHE_LINE = 64
 
 _transpose_4x4 = simd.shuffler(lambda _: np.arange(16).reshape(4, 4).T.ravel().tolist())
 
@@ -41,10 +43,27 @@ def put(array: Array, at: int, count: int, values: Any) -> None:
         simd.store_first(array, at, count, values)
 
 
+@inline
+def empty_panels(y: Array, n: int) -> tuple[int, Array, int]:
+    """How many rows of y to pack at a time, an array for them, and where in it they start."""
+    _, width, features = y.shape
+    span = n * max(min(_PANELS_BYTES // (n * features * y.itemsize), -(-width // n)), 1)
+    panels = np.empty(span * features + n, y.dtype)
+    return span, panels, simd.until_aligned(panels, 0)
+
+
+@inline
+def prefetch_tile(out: Array, rows: Any, stride: int, at: int, n: int) -> None:
+    """Sends for a register tile's place in the result, which arrives while it is summed."""
+    for row in rows:
+        for line in range(0, n, _CACHE_LINE // out.itemsize):
+            simd.prefetch(out, row * stride + at + line)
+
+
 @jit
-def _pack(y: Array, first: int, count: int, panels: Array, origin: int) -> None:
-    """Lays rows of y out feature-major, a register tile's width at a time. The last row pads."""
-    n, features = simd.lanes(y, TILE_REGISTERS), y.shape[2]
+def pack(y: Array, first: int, count: int, n: int, panels: Array, origin: int) -> None:
+    """Lays rows of y out feature-major, a register tile's ``n`` at a time. The last row pads."""
+    features = y.shape[2]
     last = (first + count - 1) * features
     for row in range(0, -(-count // n) * n, 4):
         a = min((first + row) * features, last)
@@ -70,25 +89,22 @@ def across_rows(
 ) -> bool:
     """Each lane is one pair, so short rows fill the registers as well as long ones."""
     matrices, height, features = x.shape
-    width, n = y.shape[1], simd.lanes(x, TILE_REGISTERS)
-    span = n * max(min(_PANELS_BYTES // (n * features * x.itemsize), -(-width // n)), 1)
-    panels = np.empty(span * features + n, x.dtype)
-    origin = simd.until_aligned(panels, 0)
+    width, n = y.shape[1], simd.lanes(step.zeros(x))
+    span, panels, origin = empty_panels(y, n)
     doubt = False
     for matrix in range(matrices):
         last = (matrix + 1) * height - 1
         for left in range(0, width, span):
             columns = min(span, width - left)
-            _pack(y, matrix * width + left, columns, panels, origin)
+            pack(y, matrix * width + left, columns, n, panels, origin)
             for i in range(matrix * height, last + 1, TILE_ROWS):
                 # Past the end, the last row is measured and written again.
                 rows = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
                 for column in range(0, columns, n):
                     at, count = left + column, columns - column
-                    for row in rows:
-                        simd.prefetch(out, row * stride + at + n)
+                    prefetch_tile(out, rows, stride, at, n)
                     panel = origin + column * features
-                    t0, t1, t2, t3 = _register_tile(step, p, x, rows, panels, panel)
+                    t0, t1, t2, t3 = register_tile(step, p, x, rows, panels, panel)
                     doubt |= _write(step, t0, p, least, out, rows[0] * stride + at, count)
                     doubt |= _write(step, t1, p, least, out, rows[1] * stride + at, count)
                     doubt |= _write(step, t2, p, least, out, rows[2] * stride + at, count)
@@ -97,11 +113,10 @@ def across_rows(
 
 
 @inline
-def _register_tile(step: Any, p: float, x: Array, rows: Any, panels: Array, panel: int) -> Any:
+def register_tile(step: Any, p: float, x: Array, rows: Any, panels: Array, panel: int) -> Any:
     """The totals of four rows of x, each against the packed rows that start at ``panel``."""
-    features, n = x.shape[2], simd.lanes(x, TILE_REGISTERS)
-    t0 = t1 = t2 = t3 = zero = simd.zeros(x, n)
-    k = 0
+    t0 = t1 = t2 = t3 = zero = step.zeros(x)
+    features, n, k = x.shape[2], simd.lanes(zero), 0
     while k < features:
         s0 = s1 = s2 = s3 = zero
         stop = min(k + SUM_BLOCK, features)
@@ -128,7 +143,7 @@ def _write(step: Any, total: Any, p: float, least: float, out: Array, at: int, c
 @inline
 def pair_total(step: Any, p: float, x: Array, i: int, y: Array, j: int, scale: Any) -> Any:
     """The total of rows i and j, in every lane. A ``scale`` divides the differences."""
-    features, n = x.shape[2], simd.lanes(x, TILE_REGISTERS)
+    features, n = x.shape[2], simd.lanes(x, PAIR_REGISTERS)
     total, k = simd.zeros(x, n), 0
     while k < features:
         block, stop = simd.zeros(total), min(k + SUM_BLOCK * n, features)

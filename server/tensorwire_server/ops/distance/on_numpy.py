@@ -15,7 +15,12 @@ from tensorwire_server.core.spec import Array, DType, Shape
 from tensorwire_server.ops.distance import ranges
 from tensorwire_server.ops.distance.grad_on_numpy import fill_gradients
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, make_symmetric, tile_scratch
+from tensorwire_server.ops.distance.tile_on_numpy import (
+    centred_tiles,
+    fill_tile,
+    make_symmetric,
+    tile_scratch,
+)
 from tensorwire_server.ops.distance.tiling import PairTiling, block_of, extents, rows_of, stacked
 from tensorwire_server.ops.streaming import Tile
 
@@ -23,6 +28,8 @@ from tensorwire_server.ops.streaming import Tile
 _LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 26
 # Between those limits, a call is cut into this many tiles, so that threads end together.
 _TILES = 16
+# With this many tiles each, threads still end nearly together.
+_TILES_PER_THREAD = 4
 # What a pair costs beyond its coordinates, in multiply-adds.
 _PAIR_WORK = 16
 # A gradient's tile holds a weight and a distance for each pair, which should stay in cache.
@@ -52,11 +59,19 @@ def distance_scratch(metric: Metric, shape: Shape, features: int, dtype: DType) 
 def distances(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     """Fills ``out``, which is (..., P, R)."""
     tiling = _tiling(metric, out.shape, x.shape[-1])
+    centred = centred_tiles(ctx, metric, x, y, out)
+    if centred and tiling.count >= _TILES_PER_THREAD * 2 * ctx.threads:
+        # Each tile centres and packs its rows of y again, so twice the height halves that. No bit
+        # depends on these tiles, and the scratch planned for array code covers them.
+        tiling = PairTiling(out.shape, x.shape[-1], 2 * tiling.pairs, tiling.sizes[1] * x.shape[-1])
 
     def fill(task: slice) -> None:
         tile = tiling[task.start]
         blocks = block_of(x, tile, 0, out.dtype), block_of(y, tile, 1, out.dtype)
-        fill_tile(ctx, metric, *blocks, stacked(out[tile]), tiling.sizes)
+        if centred:
+            centred(*blocks, stacked(out[tile]))
+        else:
+            fill_tile(ctx, metric, *blocks, stacked(out[tile]), tiling.sizes)
 
     ctx.parallel(tiling.count, 1, fill)
     make_symmetric(ctx, x, y, out)

@@ -24,6 +24,11 @@ from tensorwire_server.ops.distance.power import power
 
 # Marks a p-norm that must be measured again. No true one is negative.
 DOUBTFUL = -1
+# The width of a register tile. With 4 rows, eight totals keep two multiply-add units of latency 4
+# busy, and leave room for the operands in 16 registers.
+_NARROW = 2
+# AVX-512 has 32. A step with few temporaries then takes twice the totals, for a third fewer loads.
+_WIDE = 4 if simd.REGISTER_BYTES == 64 else _NARROW
 
 
 class Step:
@@ -32,6 +37,14 @@ class Step:
     A step with a gradient also has ``slope``: a pair's weight times the derivative of its distance
     by one coordinate's difference. It gives that as two factors, for the caller's multiply-add.
     """
+
+    REGISTERS = _NARROW
+
+    @staticmethod
+    @inline
+    def zeros(like: Any) -> Any:
+        """The empty totals of one row of a register tile."""
+        return simd.zeros(like, simd.lanes(like, _NARROW))
 
     @staticmethod
     @inline
@@ -65,7 +78,16 @@ class Step:
         return result, False
 
 
-class Product(Step):
+class _WideStep(Step):
+    REGISTERS = _WIDE
+
+    @staticmethod
+    @inline
+    def zeros(like: Any) -> Any:
+        return simd.zeros(like, simd.lanes(like, _WIDE))
+
+
+class Product(_WideStep):
     """The result is an offset less the inner product. The offset comes in p's place: it is 0 for
     neg_dot, and 1 for the cosine distance of unit rows."""
 
@@ -134,7 +156,7 @@ class Absolute(Step):
         return simd.select(abs(difference) > 0, signed, difference), simd.splat(1, weight)
 
 
-class Square(Step):
+class Square(_WideStep):
     """The result is the p-th root of the sum of squares: 1 for sqeuclidean, or 2."""
 
     @staticmethod

@@ -1,7 +1,7 @@
 """One tile of distances, from the register-blocked kernels.
 
-Euclidean distances come from direct differences at every width. Where subtraction has its own
-units, that runs nearly as fast as a matrix product, with no centring and nothing to redo.
+Euclidean distances come from direct differences here. For large matrices, `centred_on_numba` is
+quicker.
 """
 
 import math
@@ -68,7 +68,7 @@ def fill_tile(
         out[undefined] = np.nan
     else:
         may_leave_range = metric.name == "minkowski" and metric.p not in (0, 1, math.inf)
-        if measure(step, p, _least_sum(x) if may_leave_range else 0.0, x, y, *target):
+        if measure(step, p, least_sum(x) if may_leave_range else 0.0, x, y, *target):
             micro.rescale_doubtful(steps.Largest(), steps.Power(), p, x, y, *target)
 
 
@@ -77,7 +77,7 @@ def make_symmetric(ctx: Context, x: Array, y: Array, out: Array) -> None:
     """It is already: every step is symmetric, and all tiles of a call take the same kernel."""
 
 
-def _least_sum(like: Array) -> float:
+def least_sum(like: Array) -> float:
     """A term that underflows loses under tiny × eps, which is nothing beside a sum this large."""
     info = np.finfo(like.dtype)
     return float(info.tiny / info.eps)
@@ -86,10 +86,12 @@ def _least_sum(like: Array) -> float:
 def _worth_packing(metric: Metric, height: int, width: int, x: Array) -> bool:
     """Compares rough cycle counts of the two kernels."""
     features = x.shape[-1]
-    n = micro.TILE_REGISTERS * simd.REGISTER_BYTES // x.itemsize
+    registers, lanes = step_for(metric)[0].REGISTERS, simd.REGISTER_BYTES // x.itemsize
+    n, depth = registers * lanes, micro.PAIR_REGISTERS * lanes
     tiles = -(-height // micro.TILE_ROWS) * -(-width // n)
-    across = tiles * (5 * (features + 1) * metric.cost + 30) + -(-width // n) * n * features / 2
-    along = height * width * (2 * (-(-features // n) + 1) * metric.cost + 16)
+    tile = registers * (2.5 * (features + 1) * metric.cost + 15)
+    across = tiles * tile + -(-width // n) * n * features / 2
+    along = height * width * (2 * (-(-features // depth) + 1) * metric.cost + 16)
     return bool(across < along and features <= PACKED_FEATURES)
 
 
@@ -97,7 +99,7 @@ def _worth_packing(metric: Metric, height: int, width: int, x: Array) -> bool:
 def unit_rows(ctx: Context, rows: Array) -> tuple[Array, Array]:
     units, lengths = np.empty_like(rows), np.empty((*rows.shape[:-1], 1))
     block = rows.reshape(1, -1, rows.shape[-1])
-    if _normalise(steps.Product(), _least_sum(rows), block, units.reshape(-1), lengths.reshape(-1)):
+    if _normalise(steps.Product(), least_sum(rows), block, units.reshape(-1), lengths.reshape(-1)):
         doubtful = lengths[..., 0] == steps.DOUBTFUL
         units[doubtful], lengths[doubtful] = rescaled_unit_rows(rows[doubtful])
     return units, lengths

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -37,6 +38,9 @@ SMALL_COSINE = {4: 2.0**-8, 8: 2.0**-30}
 # With both rows scaled by this, no float64 inner product overflows on the way.
 PRODUCT_SCALE = 2.0**-540
 
+# Takes the x, y and ``out`` of `fill_tile`, with their batch axis.
+TileFiller: TypeAlias = Callable[[Array, Array, Array], None]
+
 
 def relative_error(metric: Metric, features: int, dtype: DType) -> float:
     """A bound e on `fill_tile`, for p-norms and sqeuclidean, on every CPU back end.
@@ -71,8 +75,8 @@ def tile_scratch(pairs: int, elements: int, features: int) -> int:
     # Array code holds float64 copies of a part of the blocks, four arrays the size of a piece, and
     # for each pair of a piece its products and the indices of a doubtful one.
     array_code = 8 * (3 * blocks + 4 * piece + 6 * min(pairs, _PIECE))
-    # Numba holds unit rows and their lengths, packed rows padded to two registers, and a mask.
-    numba = 16 * (elements + elements // features) + 128 * min(features, PACKED_FEATURES) + pairs
+    # Numba holds unit rows and their lengths, packed rows padded to four registers, and a mask.
+    numba = 16 * (elements + elements // features) + 256 * min(features, PACKED_FEATURES) + pairs
     return max(array_code, numba)
 
 
@@ -96,6 +100,14 @@ def fill_tile(
     for tile in PairTiling(out.shape, x.shape[-1], _PIECE):
         ctx.check()
         fill(ctx, metric, rows_of(x, tile, 0), rows_of(y, tile, 1), out[tile])
+
+
+@kernel(numba=".centred_on_numba")
+def centred_tiles(
+    ctx: Context, metric: Metric, x: Array, y: Array, out: Array
+) -> TileFiller | None:
+    """A quicker `fill_tile` for all the tiles of this call, if one centre suits its rows."""
+    return None
 
 
 @kernel(numba=".tile_on_numba")
@@ -201,7 +213,7 @@ def _negative_products(x: Array, y: Array) -> Array:
     return 0 - products
 
 
-def _centre_of(rows: Array) -> Array:
+def centre_of(rows: Array) -> Array:
     """A finite point among the rows. It is a median, since one outlier would carry off a mean."""
     sample = np.sort(rows[..., :: -(-rows.shape[-2] // _CENTRE_SAMPLE), :], axis=-2)
     middle = sample[..., sample.shape[-2] // 2, None, :]
@@ -211,7 +223,7 @@ def _centre_of(rows: Array) -> Array:
 
 def _from_centred_products(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
     """|x|² + |y|² - 2<x, y> about a centre, and direct differences wherever that cancels."""
-    centre = _centre_of(y).astype(np.float64)
+    centre = centre_of(y).astype(np.float64)
     a, b = x - centre, y - centre
     lengths = (
         np.einsum("...k,...k", a, a)[..., :, None] + np.einsum("...k,...k", b, b)[..., None, :]
