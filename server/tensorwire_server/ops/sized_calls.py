@@ -100,5 +100,10 @@ def _small_ops(normal: "partial[Array]") -> Iterator[tuple[str, Fields]]:
             yield "topk", {"x": x, "k": k, "axis": axis}
         for how in ("sum", "min"):
             yield "reduce", {"x": x, "how": how, "axis": axis}
-    yield "combine", {"x": x, "y": x[0], "how": "multiply"}
+    for long, axis in ((normal(20_000, 32), 0), (normal(32, 20_000), 1)):
+        yield "topk", {"x": long, "k": 100, "axis": axis}
+    # CuPy has a kernel for each operation and each way to broadcast.
+    for how in ("add", "subtract", "multiply", "divide", "minimum", "maximum"):
+        for y in (x[1:10], x[9], x[:9, :1], np.array(x[0, 0])):
+            yield "combine", {"x": x[:9], "y": y, "how": how}
     yield "cast", {"x": x, "dtype": "float16"}

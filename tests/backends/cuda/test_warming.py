@@ -1,4 +1,4 @@
-"""After ``--warm``, no call on float32 or float64 compiles anything, whatever its size."""
+"""After ``--warm``, these calls on float32 and float64 compile nothing, whatever their size."""
 
 import json
 import subprocess
@@ -27,7 +27,7 @@ def calls(ops, count, dtype):
     yield "cdist_grad", lambda: ops.cdist_grad(x, y, grad)
     yield "cos_sim_grad", lambda: ops.cos_sim_grad(x, y[0], x[:, 0])
     yield "cross_grad", lambda: ops.cross_grad(x[:, :3], x[:, 3:6], x[:, 6:9], axis=1)
-    yield "quantize", lambda: ops.dequantize(*ops.quantize(x, channel_axis=0))
+    yield "quantize", lambda: ops.dequantize(*ops.quantize(x, channel_axis=0), channel_axis=0)
     yield "transpose", lambda: ops.transpose(x)
     yield "matmul", lambda: ops.matmul(x, y, transpose_y=True)
     yield "quantized matmul", lambda: ops.matmul(x, y, transpose_y=True, quantize="int8")
@@ -37,6 +37,9 @@ def calls(ops, count, dtype):
     yield "take", lambda: ops.take(x, np.arange(count))
     yield "topk", lambda: ops.topk(x, 100, axis=0)
     yield "reduce", lambda: ops.reduce(x, "mean")
+    yield "topk of long rows", lambda: ops.topk(x.T, 100)
+    yield "combine by column", lambda: ops.combine(x, x[:, :1], "divide")
+    yield "combine with a number", lambda: ops.combine(x, 2, "maximum")
     yield "combine", lambda: ops.combine(x, y[0], "add")
 
 
