@@ -33,7 +33,8 @@ def _searches(normal: "partial[Array]") -> Iterator[tuple[str, Fields]]:
     yield "knn", {"queries": queries, "corpus": corpus, "k": 3}
     yield "knn", {"queries": queries[:2], "corpus": stored, "k": 1500}
     yield "knn", {"queries": queries[:3], "corpus": corpus, "k": 10, "p": 1.0}
-    yield "knn", {"corpus": points[0], "k": 8, **groups}
+    for k in (8, 40):
+        yield "knn", {"corpus": points[0], "k": k, **groups}
     yield "knn", {"corpus": points, "k": 2, "lengths": np.array([1500, 2, 700, 129])}
     candidates = np.arange(130 * 200).reshape(130, 200)
     yield "knn", {"queries": queries, "corpus": stored, "k": 5, "candidates": candidates}

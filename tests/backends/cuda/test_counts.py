@@ -105,7 +105,7 @@ def test_a_corpus_that_does_not_fit_travels_only_if_its_codes_do_not(card, room,
 def test_a_batch_of_clouds_shares_its_launches(card):
     clouds = untouched((16, 2048, 3))
     counts = card.of("knn", queries=clouds.copy(), corpus=clouds, k=1)
-    assert (counts["launches"] <= 4, counts["waits"]) == (True, 1)
+    assert (counts["launches"], counts["waits"]) == (2, 1)
 
 
 @pytest.mark.parametrize("shape", [(64,), (5, 64)])

@@ -152,6 +152,9 @@ def test_any_magnitudes(ops, rng, measure, dtype):
     x[20:24, 0, 0], y[20:24, 0, 0] = info.max, -info.max
     if measure == {"metric": "cosine"}:  # Its error is a share of grad over the row's length.
         x, y = ((draw(60, 1, 1) / 2 * rng.uniform(-2, 2, x.shape)).astype(dtype) for _ in "xy")
+        if getattr(getattr(ops, "backend", None), "name", None) == "cuda":
+            for rows in (x, y):  # A GPU may take subnormal numbers for zero.
+                rows[abs(rows) < info.tiny] = info.tiny
     if measure == {"p": np.inf}:  # Differences that round to one number are tied.
         y[...] = 0
     check_every_entry(ops, x, y, grad, measure)

@@ -10,7 +10,7 @@ import pytest
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import registry
 from tensorwire_server.ops.search import plans
-from tensorwire_server.ops.search.cuda import screens, searches, select
+from tensorwire_server.ops.search.cuda import points, screens, searches, select
 from tensorwire_server.ops.search.sizes import Sizes
 from tests.conftest import in_process
 from tests.ops.search.reference import (
@@ -36,6 +36,7 @@ def screens_at_any_size(monkeypatch):
     monkeypatch.setattr(select, "SCORING_BLOCKS", 4)
     for limit in ("COMPACT_VALUES", "COMPACT_FEATURES", "PRODUCT_QUERIES", "POINT_QUERIES"):
         monkeypatch.setattr(screens, limit, 1)
+    monkeypatch.setattr(points, "MOST_K", 0)
 
 
 @pytest.fixture(params=["emulated-reversed", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -60,6 +61,9 @@ def same_as_unscreened(one_cuda, monkeypatch):
         # A radius that some row lies at exactly.
         radius = np.nan_to_num(float(nearest.distances[0, -1]), posinf=math.inf)
         matches = run(unscreened, "radius_search", queries, corpus, radius, **metric, **filters)
+        with monkeypatch.context() as patch:
+            patch.setattr(points, "MOST_K", 3)
+            assert_same(run(unscreened, "knn", queries, corpus, 3, **metric, **filters), nearest)
         for screen in [screens.finest, CHEAPEST][: 1 + (metric in PRODUCT_METRICS)]:
             assert_same(run(screen, "knn", queries, corpus, 3, **metric, **filters), nearest)
             found = run(screen, "radius_search", queries, corpus, radius, **metric, **filters)
@@ -170,6 +174,28 @@ def test_blocks_strips_and_rows_on_the_host(one_cuda, rng, monkeypatch, metric, 
     limit = {"sent": None, "for all": 1 << 20, "for the codes": corpus.nbytes - 1, "for nothing": 1}
     for found, whole in zip(answers(limit[room]), expected, strict=True):
         assert_same(found, whole)
+
+
+@pytest.mark.parametrize("features", [1, 4, 5, 8])
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_a_thread_to_each_point_gives_the_same_bits(one_cuda, rng, monkeypatch, features, p):
+    clouds = rng.standard_normal((3, 140, features), np.float32)
+    clouds[:, 40:50], clouds[0, 7], clouds[0, 9, 0] = clouds[:, :10], np.nan, np.inf
+    cloud, queries, groups = clouds[0], clouds[:, 3:11], np.arange(140) % 3
+    filters = {"mask": rng.random(140) < 0.8, "groups": groups, "query_groups": groups[:8]}
+
+    def answers():
+        yield one_cuda.knn(queries, clouds, 5, p=p, lengths=[140, 2, 129])
+        yield one_cuda.knn(None, clouds[:, :4], 16, p=p)
+        yield StoredCorpus(one_cuda.backend, 1).knn(queries[0], cloud, 16, p=p, **filters)
+        yield one_cuda.radius_search(queries[1], cloud, features / 3, p=p, max_neighbors=4)
+
+    expected = list(answers())
+    monkeypatch.setattr(points, "MOST_K", 16)
+    monkeypatch.setattr(select, "SCORE", None)
+    monkeypatch.setattr(plans, "Sizes", lambda: Sizes(part_bytes=100 * (8 * features + 48)))
+    for found, same in zip(answers(), expected, strict=True):
+        assert_same(found, same)
 
 
 def test_codes_follow_the_corpus(cuda_ops, rng):

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-pytest.importorskip("numba")  # The GPU tests are collected without it.
+# The GPU tests are collected without the packages that this needs.
+pytest.importorskip("tensorwire_server.backends.cpu.jit")
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget, Claim

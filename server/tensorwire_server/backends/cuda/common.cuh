@@ -23,7 +23,9 @@ DEVICE float half_bits_to_float(u16 bits) {
 }
 
 // Starts to fetch a line of memory into the L1 cache, and does not wait for it.
-DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+DEVICE void prefetch(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 // A warp adds the exact product of 16 x 32 and 32 x 8 matrices of int8, on the tensor cores. Lane
 // 4g + t brings bytes 4t to 4t + 3 of rows g and g + 8 and of column g, and then those 16 further

@@ -141,7 +141,8 @@ carry_terms(const i64* earlier, i64 size, i64* targets, i64* sources, T* factors
 // Raises `largest` to the largest node. A thread owns every so many steps.
 __global__ void __launch_bounds__(THREADS) largest_node(const i64* nodes, i64 size, i64* largest) {
     i64 most = -1;
-    for (i64 step = grid_thread(); step < size; step += grid_threads()) most = max(most, nodes[step]);
+    for (i64 step = grid_thread(); step < size; step += grid_threads())
+        most = max(most, nodes[step]);
     most = warp_reduce(most, Max{});
     if (lane_index() == 0) atomicMax(largest, most);
 }

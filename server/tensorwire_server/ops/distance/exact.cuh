@@ -26,22 +26,44 @@ struct Row {
     DEVICE Four four_from(i64 feature) const {
         return load_four(data, type, number * features + feature, features - feature);
     }
+
+    // Whether it is made of whole, aligned runs of four floats or doubles, as most rows are.
+    DEVICE bool plain() const {
+        return (type == TYPE_CODE<float> || type == TYPE_CODE<double>) && features % 4 == 0 &&
+               is_aligned<4>(static_cast<const float*>(data));
+    }
+
+    // `four_from` for such a row, with no call between one load and the next.
+    DEVICE Four plain_four(i64 feature) const {
+        const i64 at = number * features + feature;
+        if (type == TYPE_CODE<double>) return load<4>(static_cast<const double*>(data) + at);
+        const Pack<float, 4> four = load<4>(static_cast<const float*>(data) + at);
+        return {{four[0], four[1], four[2], four[3]}};
+    }
 };
 
 // Folds `add(sum, a[i], b[i])` over two rows, and gives the whole team the result.
 template <typename Combine, typename Add>
 DEVICE double fold(Row a, Row b, Combine combine, Add add) {
     double sum = 0;
-#pragma unroll 1
-    for (i64 feature = 4 * team_lane(); feature < a.features; feature += 4 * TEAM) {
-        const Four x = a.four_from(feature), y = b.four_from(feature);
+    const auto take = [&](const Four& x, const Four& y) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) sum = add(sum, x[i], y[i]);
+    };
+    if (a.plain() && b.plain()) {
+#pragma unroll 1
+        for (i64 feature = 4 * team_lane(); feature < a.features; feature += 4 * TEAM)
+            take(a.plain_four(feature), b.plain_four(feature));
+    } else {
+#pragma unroll 1
+        for (i64 feature = 4 * team_lane(); feature < a.features; feature += 4 * TEAM)
+            take(a.four_from(feature), b.four_from(feature));
     }
     return team_reduce(sum, combine);
 }
 
-template <typename Step> DEVICE double fold(Row a, Row b, double p = 0) {
+// `R` is `Row`, or any other form of a row that has the `fold` above.
+template <typename Step, typename R> DEVICE double fold(R a, R b, double p = 0) {
     const auto add = [&](double sum, double x, double y) { return Step::add(sum, x, y, p); };
     return fold(a, b, typename Step::Combine{}, add);
 }
@@ -104,7 +126,7 @@ DEVICE double exact_cosine(Row a, Row b) {
     return cosine_distance(lengths == 0 ? 0 : product / lengths);
 }
 
-DEVICE double exact_norm(Row a, Row b, double p) {
+template <typename R> DEVICE double exact_norm(R a, R b, double p) {
     const auto root = [&](double sum) { return p == 2 ? sqrt(sum) : exact_power(sum, 1 / p); };
     const double sum = p == 2 ? fold<Square>(a, b) : fold<Power>(a, b, p);
     if (in_range(sum)) return root(sum);

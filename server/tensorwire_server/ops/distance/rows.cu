@@ -2,7 +2,7 @@
 
 // The two factors that take each row to length 1. Their product might not be representable.
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     unit_factors(const void* rows, int type, i64 count, i64 features, T* factors) {
     const i64 number = grid_thread() / TEAM;
     if (number >= count) return;
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(THREADS)
 // Writes rows as points for cuBLAS, and their squared lengths. `points` is (blocks, count, depth),
 // so that each block of features is a matrix of its own. `depth` is a multiple of 4.
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     make_points(const void* rows, int type, i64 count, i64 features, bool normalise,
                 const double* centre, int blocks, int depth, T* points, T* squares) {
     const i64 number = grid_thread() / TEAM;

@@ -2,13 +2,6 @@
 // The test follows the sums at once, so no distance is written to memory. In a batch, each matrix
 // has `height` queries and `count` rows of its own.
 
-// No less than any float64 distance that rounds to `limit` or below, in float32 if `single`.
-DEVICE double reach_of(double limit, bool single) {
-    // Whatever lies below the least float32 rounds to minus infinity.
-    limit = Max{}(limit, single ? -0x1.fffffep127 : limit);
-    return limit + fabs(limit) * (single ? 0x1p-23 : 0x1p-52) + (single ? 0x1p-126 : 0x1p-1022);
-}
-
 // A block's TILE_ROWS queries against one tile of a stage.
 struct Block {
     i64 query, tile, row;
@@ -19,7 +12,8 @@ struct Block {
         query = place.matrix * queries + place.row, height = place.height;
         tile = place.column / TILE_COLUMNS;
         const i64 start = stage.start(tile);
-        row = place.matrix * stage.count + start, width = min(stage.count - start, i64(TILE_COLUMNS));
+        row = place.matrix * stage.count + start;
+        width = min(stage.count - start, i64(TILE_COLUMNS));
     }
 
     // Stores what `mark_pairs` gave each thread. Few bits are set, so atomics gather them cheaply.
@@ -40,14 +34,6 @@ struct Block {
 };
 
 // ---- Screens on differences, for p-norms and sqeuclidean ----
-
-// A distance d that is not in doubt has d (1 - error) at or below the exact routine's: see
-// `direct_error`. Underflow only lowers d, and d overflows only if the ceiling does too, or is
-// passed. Euclidean distances are compared as squares, which saves a root for each pair.
-template <typename T> DEVICE T ceiling_of(double limit, bool single, int metric, double error) {
-    const double ceiling = error < 1 ? reach_of(limit, single) / (1 - error) : infinity<double>();
-    return T(metric == EUCLIDEAN ? ceiling * ceiling : ceiling);
-}
 
 template <typename Step, typename T> DEVICE bool may_be_within(T sum, T p, T ceiling) {
     return !(Step::finish(sum, SQEUCLIDEAN, p) > ceiling);
@@ -89,18 +75,10 @@ __global__ void __launch_bounds__(TILE_COLUMNS)
     if (number >= height) return;
     const i64 query = blockIdx.z * height + number;
     const Pack<float, N> x = load_up_to<float, N>(queries + query * features, features);
-    // Squares this small are in doubt, as in `in_range`.
-    float ceiling = ceiling_of<float>(limits[query], single, metric, error);
-    if (is_same<Step, Square>) ceiling = Max{}(ceiling, 0x1p-80f);
-    Pack<u32, TILE_WORDS> words = {};
+    const float ceiling = point_ceiling<Step>(limits[query], single, metric, error);
+    Pack<u32, TILE_WORDS> words;
 #pragma unroll
-    for (int column = 0; column < TILE_COLUMNS; ++column) {
-        const Pack<float, N> y = points[column];
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < N; ++i) sum = Step::add(sum, x[i], y[i], p);
-        if (!(sum > ceiling)) words[column / 32] |= 1u << column % 32;
-    }
+    for (int i = 0; i < TILE_WORDS; ++i) words[i] = mark_points<Step>(x, points + 32 * i, ceiling);
     store(marks + (query * tiles + blockIdx.x) * TILE_WORDS, words);
 }
 
@@ -165,7 +143,7 @@ DEVICE Terms terms_of(const float* terms, i64 row, int region) {
 }
 
 // On float32 stand-ins, `width` to a row.
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS)
     screen_products(const float* queries, const float* rows, i64 width, const float* terms,
                     const double* probes, int region, i64 height, const double* limits,
                     bool single, i64 count, i64 first_tile, i64 tiles, i64 step, u32* marks) {

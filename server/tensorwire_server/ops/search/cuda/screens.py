@@ -51,6 +51,8 @@ PRODUCT_QUERIES, CODING_QUERIES = 4, 128
 BLOCKS_PER_PROCESSOR, MOST_TURNS = 16, 16
 # Up to this many values of wider queries are looked at on the host, to see if float32 holds them.
 CHECKED_VALUES = 1 << 20
+# A score costs about this many tests of the finest screen.
+SCORE_COST = 16
 # The steps of one launch: milliseconds on any card, so that a call can be cancelled.
 STAGE_WORK = 1 << 37
 # The tensor cores do at least this many steps in the time of a plain one.
@@ -68,6 +70,8 @@ class Screen:
     frame: Frame | None = None
     # The bytes that it derives from each row of a strip.
     row_bytes = 0
+    # What a pair costs that it does not test, in tests.
+    cost = SCORE_COST
 
     def __init__(self, ctx: Context, search: Search) -> None:
         self.ctx, self.metric, self.features = ctx, search.metric, search.features
@@ -75,6 +79,12 @@ class Screen:
 
     def over(self, strip: Strip, queries: Queries) -> Marker | None:
         return None
+
+
+class InScorer(Screen):
+    """For a scorer that screens for itself, and so can take large stages without marks."""
+
+    cost = 1
 
 
 def cheapest(ctx: Context, search: Search, loaded: Array | None) -> Screen:
@@ -123,7 +133,7 @@ def direct_error(metric: Metric, features: int, dtype: DType) -> float:
 class Directly(Screen):
     def __init__(self, ctx: Context, search: Search) -> None:
         super().__init__(ctx, search)
-        self.form = FLOAT32 if search.dtype == FLOAT32 and _fit_float32(search) else FLOAT64
+        self.form = FLOAT32 if search.dtype == FLOAT32 and fit_float32(search) else FLOAT64
         self.row_bytes = self.features * self.form.itemsize * (search.corpus.dtype != self.form)
 
     def over(self, strip: Strip, queries: Queries) -> Marker:
@@ -146,7 +156,7 @@ class Directly(Screen):
         return mark
 
 
-def _fit_float32(search: Search) -> bool:
+def fit_float32(search: Search) -> bool:
     """Queries are never rounded. One that float32 would change is not screened in that type."""
     if np.can_cast(search.queries.dtype, FLOAT32):
         return True

@@ -13,9 +13,9 @@ from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.rules import INT64
 from tensorwire_server.ops.search import kernels
-from tensorwire_server.ops.search.cuda import screens, select, strips
+from tensorwire_server.ops.search.cuda import points, screens, select, strips
 from tensorwire_server.ops.search.cuda.queries import CODED_TOGETHER, Queries, query_bytes
-from tensorwire_server.ops.search.cuda.screens import ByCodes, Marker, Screen
+from tensorwire_server.ops.search.cuda.screens import SCORE_COST, ByCodes, Marker, Screen
 from tensorwire_server.ops.search.cuda.source import TILE_ROWS, TILE_WORDS, WASTED
 from tensorwire_server.ops.search.cuda.strips import Stage, Strip
 from tensorwire_server.ops.search.found import Found
@@ -30,9 +30,7 @@ LARGEST_BLOCK = 1 << 15
 FIRST_PAIRS = 1 << 12
 # A stage of g times the rows before it lets about g k through for each query. A small g saves
 # scores and costs launches, so it is larger while the scores would leave the card idle anyway.
-LEAST_GROWTH, MOST_GROWTH = 15, 255
-# A score costs about this many tests of the finest screen.
-SCORE_COST = 16
+LEAST_GROWTH, MOST_GROWTH = 7, 255
 # With this many pairs, it is worth one wait to learn whether the codes are too coarse for the data.
 # That shows once a query has seen this many rows for each that it keeps.
 JUDGED_PAIRS, JUDGED_AFTER = 1 << 28, 4096
@@ -58,7 +56,11 @@ def _block_size(sizes: Sizes, rows: int, features: int, k: int, picks: int) -> i
 
 def _block_size_of(search: Search) -> int:
     shape = (search.rows, search.features, search.k or 0, search.candidate_count)
-    return _block_size(search.sizes, *shape)
+    size = _block_size(search.sizes, *shape)
+    if points.suit(search):  # More queries take the place of the marks.
+        room = _stage_pairs(search.sizes) // 8 // _bytes_each(*shape)
+        return max(size, min(room, LARGEST_BLOCK))
+    return size
 
 
 def _most_row_bytes(features: int) -> int:
@@ -124,8 +126,8 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     corpora = search.corpus.load(ctx)
     given = search.queries.load(ctx)
     table, block = _table(ctx, search, len(lengths), search.count), slice(0, search.count)
-    screen = screens.finest(ctx, search, corpora)
     best = _best(ctx, search, len(lengths) * search.count)
+    screen = _own_screen(best) or screens.finest(ctx, search, corpora)
     for members in ctx.tiles(len(lengths), together):
         lines = table.at(members)
         queries = Queries(ctx, search, block, given[members], lines, screen.form, screen.frame)
@@ -145,10 +147,19 @@ def pad(ctx: Context, table: Found, rows: int) -> Found:
 
 def _best(ctx: Context, search: Search, queries: int) -> select.Scorer:
     k, picks = search.k or 0, search.candidate_count
+    if points.suit(search):
+        return points.NearestPoints(ctx, search)
     if k <= select.BLOCK_K:
         return select.Best(ctx, search)
     block = min(queries, _block_size_of(search))
     return select.SortedBest(ctx, search, block * _listed(k, picks or search.rows))
+
+
+def _own_screen(scorer: select.Scorer) -> Screen | None:
+    """What stands in for a screen where the scorer needs none."""
+    if isinstance(scorer, points.NearestPoints):
+        return screens.InScorer(scorer.ctx, scorer.search)
+    return None if scorer.search.candidates is None else Screen(scorer.ctx, scorer.search)
 
 
 def _marked(
@@ -156,9 +167,8 @@ def _marked(
 ) -> Iterator[tuple[Stage, Array | None]]:
     """Each stage of ``rows`` rows with its marks, which last until the next. None marks all."""
     k, count = queries.k, queries.count
-    most = (
-        min(_stage_pairs(search.sizes), screen.stage_pairs // (1 if mark else SCORE_COST)) // count
-    )
+    pairs = min(_stage_pairs(search.sizes), screen.stage_pairs)
+    most = (pairs if mark else screen.stage_pairs // screen.cost) // count
     # Limits that never tighten gain nothing by small stages, but a trial of the screen does.
     first = min(JUDGED_AFTER * 8, rows // 4) if mark and count * rows >= JUDGED_PAIRS else most
     if k and mark:
@@ -187,9 +197,7 @@ class _Scan:
         # Admission has made room for a corpus that is not stored. A stored one may not fit.
         self.loaded = corpus.load(ctx) if corpus.attachments is None else corpus.resident(ctx)
         self.all_queries = self.loaded if search.queries is corpus else search.queries.resident(ctx)
-        self.screen = Screen(ctx, search)
-        if search.candidates is None:
-            self.screen = screens.cheapest(ctx, search, self.loaded)
+        self.screen = _own_screen(scorer) or screens.cheapest(ctx, search, self.loaded)
         self.on_trial = (
             isinstance(self.screen, ByCodes) and search.count * search.rows >= JUDGED_PAIRS
         )
@@ -232,9 +240,8 @@ class _Scan:
         ctx, search, screen = self.ctx, self.search, self.screen
         if not isinstance(screen, ByCodes) or screen.kept is None:
             size = self._strip_rows() if screen.row_bytes or self.loaded is None else search.rows
-            yield from self._search(
-                strips.consecutive(ctx, search.corpus, self.loaded, size), queries
-            )
+            everything = strips.consecutive(ctx, search.corpus, self.loaded, size)
+            yield from self._search(everything, queries)
             return
         if self.loaded is not None:
             self.scorer.enter(Strip(self.loaded), queries)
@@ -246,11 +253,8 @@ class _Scan:
                 # Only the compact copy is on the device, so the rows that it leaves are fetched.
                 rows = screens.marked_rows(ctx, stage, marks, queries.count)
                 rows = rows[search.filter.admits(rows)]
-                sum(
-                    self._search(
-                        strips.gathered(ctx, search.corpus, rows, self._strip_rows()), queries
-                    )
-                )
+                fetched = strips.gathered(ctx, search.corpus, rows, self._strip_rows())
+                list(self._search(fetched, queries))
             yield stage.tiles * TILE_ROWS
 
     def _search(self, parts: Iterable[Strip], queries: Queries) -> Iterator[int]:

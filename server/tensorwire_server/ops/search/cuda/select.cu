@@ -1,28 +1,5 @@
 // Scores the rows that a screen has marked, and keeps each query's best, or lists all its matches.
 
-struct alignas(16) Entry {
-    // The distance's bits, arranged to order as integers, with NaN last.
-    i64 key;
-    i64 row;
-
-    static DEVICE i64 flipped(i64 bits) { return bits < 0 ? bits ^ 0x7fffffffffffffff : bits; }
-
-    static DEVICE Entry of(double distance, i64 row) {
-        const i64 bits = distance == 0 ? 0 : __double_as_longlong(distance);
-        return {isnan(distance) ? 0x7ff8000000000000 : flipped(bits), row};
-    }
-
-    static DEVICE Entry of(const Table& table, i64 at) {
-        return of(table.distance(at), table.indices[at]);
-    }
-
-    DEVICE double distance() const { return __longlong_as_double(flipped(key)); }
-
-    DEVICE bool operator<(const Entry& other) const {
-        return key < other.key || (key == other.key && row < other.row);
-    }
-};
-
 // A bitonic sort by the whole block. In this form every exchange puts the lesser entry first, so
 // any count works: the missing entries would never move.
 DEVICE void sort(Entry* entries, int count) {
@@ -73,7 +50,7 @@ struct Shortlist {
     }
 };
 
-// Matches in any order, as the keys of a sort: `capacity` rows, as many distances' keys, and as many
+// Matches in any order, as the keys of a sort: `capacity` rows, then their distances' keys, then
 // queries. The count goes on past the capacity, so that the host can tell how much is needed.
 struct List {
     i64 *keys, capacity;
@@ -93,7 +70,7 @@ enum Counter { POOLED, ARRIVED, WASTED };
 // Every distance that a search returns comes from here. The blocks of grid row y share the marks of
 // query y: they queue the eligible rows, and a team scores each.
 //
-// The rows: row i is number `first_row + i`, or `numbers[i]`. In a batch, each `height` queries have
+// The rows: row i is number `first_row + i`, or `numbers[i]`. In a batch, `height` queries have
 // `count` rows of their own, of which `lengths` count. Without `marks` all the stage is scored, and
 // with `picks` the stage goes over each query's `count` picks, which are rows or -1.
 //
@@ -116,17 +93,18 @@ __global__ void __launch_bounds__(THREADS, 3)
     __shared__ Shortlist best;
     __shared__ i64 queue[BATCH];
     __shared__ int queued, wasted;
+    __shared__ i64 limit_key;
     const i64 query = blockIdx.y, matrix = blockIdx.y / u32(height);
     const Table table{distances, indices, k, single};
     const auto number_of = [&](i64 row) { return numbers ? numbers[row] : first_row + row; };
     counters += query * COUNTERS;
     if (threadIdx.x == 0) {
         Entry bar = Entry::of(limits[query], NO_ROW);
-        if (k && Entry::of(table, query * k + k - 1) < bar) bar = Entry::of(table, query * k + k - 1);
-        best.bar = bar, best.size = queued = wasted = 0;
+        const i64 kth = query * k + k - 1;
+        if (k && Entry::of(table, kth) < bar) bar = Entry::of(table, kth);
+        best.bar = bar, limit_key = bar.key, best.size = queued = wasted = 0;
     }
     __syncthreads();
-    const i64 limit_key = best.bar.key;
 
     // A thread goes over every THREADSth word of 64 marks in its block's share.
     const int words = tiles * (TILE_COLUMNS / 64), share = (words + gridDim.x - 1) / gridDim.x;
@@ -168,15 +146,17 @@ __global__ void __launch_bounds__(THREADS, 3)
             const i64 bytes = features * with_type(type, [](auto like) { return sizeof like; });
             for (i64 at = 128 * team_lane(); at < bytes; at += 128 * TEAM)
                 prefetch(static_cast<const u8*>(rows) + row.number * bytes + at);
+            const bool of_bits = metric == BIT_HAMMING;
+            const Row own{queries, type, query, features};
+            const Row wide{queries, TYPE_CODE<double>, query, features};
             const double exact =
-                metric == BIT_HAMMING
-                    ? exact_bits(Row{queries, type, query, features}, row)
-                    : exact_distance(Row{queries, TYPE_CODE<double>, query, features}, row, metric, p);
+                of_bits ? exact_bits(own, row) : exact_distance(wide, row, metric, p);
             if (team_lane() > 0) continue;
             const Entry entry = Entry::of(single ? float(exact) : exact, number_of(queue[slot]));
             if (entry.key > limit_key) atomicAdd(&wasted, 1);
             else if (!LISTING) best.offer(entry);
-            else if (entry < best.bar) List{pool, capacity, listed}.append(entry, first_query + query);
+            else if (entry < best.bar)
+                List{pool, capacity, listed}.append(entry, first_query + query);
         }
         best.trim(k, more || gridDim.x > 1 ? k : BLOCK_K);
     }
@@ -286,7 +266,8 @@ __global__ void __launch_bounds__(THREADS)
     pad_table(i64 size, i64 k, bool single, void* distances, i64* indices, i64 rows, i64* longest) {
     const i64 at = grid_thread();
     const bool filled = at < size && indices[at] != NO_ROW;
-    if (at < size && !filled) Table{distances, indices, k, single}.set(at, infinity<double>(), rows);
+    if (at < size && !filled)
+        Table{distances, indices, k, single}.set(at, infinity<double>(), rows);
     const i64 length = block_reduce(filled ? at % k + 1 : 0, Max{});
     if (threadIdx.x == 0) atomicMax(longest, length);
 }

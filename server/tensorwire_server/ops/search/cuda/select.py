@@ -61,7 +61,7 @@ class Scorer(ABC):
 
     def enter(self, strip: Strip, queries: Queries) -> None:
         """Names the rows and the queries of the stages that follow."""
-        search, rows, to_device = self.search, strip.rows, self.ctx.backend.to_device
+        rows, to_device = strip.rows, self.ctx.backend.to_device
         numbers = keep = None
         if strip.numbers is not None:
             numbers = to_device(strip.numbers)
@@ -69,9 +69,7 @@ class Scorer(ABC):
             bits = np.packbits(self._flags[strip.first :][: strip.length], bitorder="little")
             keep = to_device(np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view(np.uint64))
         self._queries = queries
-        metric = (Kind.of(search.metric), search.metric.p, queries.single)
-        self._pairs: tuple[Any, ...] = (queries.scored, queries.height, search.features, *metric)
-        self._pairs += (rows, type_code(rows), strip.first, numbers, strip.lengths)
+        self._rows, self._numbering = rows, (strip.first, numbers, strip.lengths)
         self._filters = (keep, self._groups, queries.groups, queries.first_own)
 
     @abstractmethod
@@ -83,7 +81,10 @@ class Scorer(ABC):
     def _score(self, listing: bool, work: tuple[Any, ...], share: int, *pool: Any) -> None:
         queries = self._queries
         state = (queries.limits, queries.counters, queries.k, *queries.table)
-        arguments = (*self._pairs, *work, *self._filters, *state, *pool)
+        search, rows = self.search, (self._rows, type_code(self._rows), *self._numbering)
+        metric = (Kind.of(search.metric), search.metric.p, queries.single)
+        pairs = (queries.scored, queries.height, search.features, *metric, *rows)
+        arguments = (*pairs, *work, *self._filters, *state, *pool)
         SCORE[listing](self.ctx, (share, queries.count), THREADS, *arguments)
 
     def _share(self, stage: Stage) -> int:

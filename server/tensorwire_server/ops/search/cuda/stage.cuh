@@ -1,4 +1,4 @@
-// What the screens and the scoring agree on: the order of the rows, and the form of the candidates.
+// What the screens and the scoring agree on: the order of the rows, the marks, and the limits.
 //
 // A screen leaves a bit for each pair of a query and a row, set unless the row is certainly too
 // far. These *marks* lie query by query, in the stage's order. Unlike a list they cannot overflow,
@@ -57,3 +57,71 @@ struct Table {
         indices[at] = row;
     }
 };
+
+struct alignas(16) Entry {
+    // The distance's bits, arranged to order as integers, with NaN last.
+    i64 key;
+    i64 row;
+
+    static DEVICE i64 flipped(i64 bits) { return bits < 0 ? bits ^ 0x7fffffffffffffff : bits; }
+
+    static DEVICE Entry of(double distance, i64 row) {
+        const i64 bits = distance == 0 ? 0 : __double_as_longlong(distance);
+        return {isnan(distance) ? 0x7ff8000000000000 : flipped(bits), row};
+    }
+
+    static DEVICE Entry of(const Table& table, i64 at) {
+        return of(table.distance(at), table.indices[at]);
+    }
+
+    DEVICE double distance() const { return __longlong_as_double(flipped(key)); }
+
+    DEVICE bool operator<(const Entry& other) const {
+        return key < other.key || (key == other.key && row < other.row);
+    }
+};
+
+// No less than any float64 distance that rounds to `limit` or below, in float32 if `single`.
+DEVICE double reach_of(double limit, bool single) {
+    // Whatever lies below the least float32 rounds to minus infinity.
+    limit = Max{}(limit, single ? -0x1.fffffep127 : limit);
+    return limit + fabs(limit) * (single ? 0x1p-23 : 0x1p-52) + (single ? 0x1p-126 : 0x1p-1022);
+}
+
+// A distance d that is not in doubt has d (1 - error) at or below the exact routine's: see
+// `direct_error`. Underflow only lowers d, and d overflows only if the ceiling does too, or is
+// passed. Euclidean distances are compared as squares, which saves a root for each pair.
+template <typename T> DEVICE T ceiling_of(double limit, bool single, int metric, double error) {
+    const double ceiling = error < 1 ? reach_of(limit, single) / (1 - error) : infinity<double>();
+    return T(metric == EUCLIDEAN ? ceiling * ceiling : ceiling);
+}
+
+// A query's value in float32, or NaN where that would change it, so that no screen drops a row.
+DEVICE float narrowed_exactly(double value) {
+    const bool same = float(value) == value && (value == 0 || fabs(value) >= 0x1p-126);
+    return same ? float(value) : not_a_number<float>();
+}
+
+// ---- Points: rows of up to N features, padded with zeros ----
+
+// Their sums are compared as they are. Squares this small are in doubt, as in `in_range`.
+template <typename Step>
+DEVICE float point_ceiling(double limit, bool single, int metric, double error) {
+    const float ceiling = ceiling_of<float>(limit, single, metric, error);
+    return is_same<Step, Square> ? Max{}(ceiling, 0x1p-80f) : ceiling;
+}
+
+// One query's marks for 32 points.
+template <typename Step, int N>
+DEVICE u32 mark_points(const Pack<float, N>& query, const Pack<float, N>* points, float ceiling) {
+    u32 marked = 0;
+#pragma unroll
+    for (int column = 0; column < 32; ++column) {
+        const Pack<float, N> point = points[column];
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i) sum = Step::add(sum, query[i], point[i], 0.0f);
+        if (!(sum > ceiling)) marked |= 1u << column;
+    }
+    return marked;
+}

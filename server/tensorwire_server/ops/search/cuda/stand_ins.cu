@@ -14,7 +14,7 @@ DEVICE double warp_median(double value) {
 
 // One block finds a frame from WARP rows: the centre, which is their median, and after it the unit.
 // Any finite frame is right, and a good one prunes more.
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
     find_frame(const void* rows, int type, i64 count, i64 features, bool normalise, double* frame) {
     static_assert(THREADS / TEAM == WARP, "a team measures each row of the sample");
     __shared__ double scales[WARP], inverses[WARP], spreads[THREADS / WARP][WARP];
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(THREADS)
     if (lane == 0) frame[features] = ldexp(1.0, -min(max(ilogb(scale) + 1, -900), 900));
 }
 
-// What coding a point gives: the step, the stand-in's squared length, and its distance from the point.
+// The step of a point's stand-in, its squared length, and its distance from the point.
 struct Coded {
     float step;
     double squares, miss;
@@ -180,8 +180,7 @@ __global__ void __launch_bounds__(THREADS, 2)
             if (feature + i >= features) break;
             const i64 at = query * features + feature + i;
             const double value = wide[at] = widened(given, feature + i, four[i]);
-            const bool same = float(value) == value && (value == 0 || fabs(value) >= 0x1p-126);
-            if (narrow) narrow[at] = same ? float(value) : not_a_number<float>();
+            if (narrow) narrow[at] = narrowed_exactly(value);
         }
     }
     for (i64 place = team_lane(); place < k; place += TEAM)
