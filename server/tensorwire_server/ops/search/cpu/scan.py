@@ -152,9 +152,10 @@ class BlockScan:
         order = self._scan.order
         total = math.ceil(len(order.numbers) * share)
         overhead = STAGE_SCORES // (1 if self._search.corpus.in_memory else FETCH_COST)
-        # A stage g times the size of all before it has about g k rows within a query's limit, and
-        # a screen lets as many again through.
-        growth = min(max(overhead // (2 * self._count * k), 1), MAX_GROWTH)
+        # A stage g times the size of all before it has about g k rows within a query's limit. The
+        # rough estimates that pick seeds let as many again through.
+        passed = self._count * k * (2 if isinstance(self._screen, Seeding) else 1)
+        growth = min(max(overhead // passed, 1), MAX_GROWTH)
         first = k + max(overhead // (4 * self._count), PANEL)
         start, stop = 0, -(-first * len(order.numbers) // self._search.filter.count)
         seeded = self._seed(selection, k, order.cut(0, min(total, SEED_PANELS)), stop)
