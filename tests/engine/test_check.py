@@ -42,6 +42,10 @@ def test_a_line_for_each_op(monkeypatch):
     ],
 )
 def test_any_difference_fails(monkeypatch, spoil, op, problem):
+    examples = [example for example in registry.examples() if example[0] == op]
+    monkeypatch.setattr(registry, "examples", lambda: examples)
+    planners = {op: registry.planners()[op]}
+    monkeypatch.setattr(registry, "planners", lambda: planners)
     status, lines = checked(monkeypatch, spoil)
     assert status == 1
     assert lines[op].startswith("FAILED")

@@ -3,8 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
+
+# The GPU tests are collected without the packages that this needs.
+pytest.importorskip("tensorwire_server.backends.cpu.jit")
+
+import psutil
 
 from tensorwire import FailedPreconditionError
 from tensorwire_server.ops.search.sizes import compact_bytes
