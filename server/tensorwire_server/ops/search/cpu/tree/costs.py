@@ -9,8 +9,9 @@ MAX_FEATURES = 16
 MAX_K = 1 << 14
 # A radius is taken to hold this many rows. With far more, both ways mostly score and sort.
 MATCHES = 16
-# Python's part in a scan, and in building and in searching a tree.
-SCAN_OVERHEAD, BUILD_OVERHEAD, WALK_OVERHEAD = 1.5e5, 1e5, 1.5e5
+# Python's part in a scan, and in building and in searching a tree. A walk is charged a little more
+# than a scan, so that searches too small to gain never earn a tree, and wait for it to compile.
+SCAN_OVERHEAD, BUILD_OVERHEAD, WALK_OVERHEAD = 1.5e5, 1e5, 1.7e5
 
 
 def suits(search: Search) -> bool:
