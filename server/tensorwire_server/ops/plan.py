@@ -10,6 +10,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 
 Outputs: TypeAlias = Mapping[str, Array]
+Smaller: TypeAlias = Callable[[], "Plan"] | None
 Member = TypeVar("Member")
 
 # On a machine with many cores, an op uses fewer of them rather than more scratch than this.
@@ -53,7 +54,7 @@ class Plan:
     streams: bool = False
     max_threads: int | None = None
     # The same call with smaller tiles, for when memory is short.
-    smaller: "Callable[[], Plan] | None" = None
+    smaller: Smaller = None
     # By back end, the memory to leave for an attachment that is worth more than tiles and threads.
     spare: Mapping[str, int] = field(default_factory=dict)
 

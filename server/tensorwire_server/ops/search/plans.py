@@ -13,7 +13,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location, Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.plan import Outputs, Plan, Sharing
+from tensorwire_server.ops.plan import Outputs, Plan, Sharing, Smaller
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
 from tensorwire_server.ops.search import bounds, kernels
@@ -77,7 +77,7 @@ def knn(
     shape = (*call.axes, k)
     outputs = {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)}
 
-    def planned(sizes: Sizes) -> Plan:
+    def planned(sizes: Sizes, smaller: Smaller) -> Plan:
         scratch = _scratch(call, k, sizes)
         # Cutting off the columns that no query fills takes a copy.
         cut = sum(spec.nbytes for spec in outputs.values()) if call.uneven else 0
@@ -90,11 +90,11 @@ def knn(
             sharing=_sharing(call, k, sizes),
             corpus=None if call.batched else corpus,
             bounded=outputs if call.uneven or not eligible.absent else (),
-            smaller=_smaller(planned, sizes),
+            smaller=smaller,
             spare=_spare(call),
         )
 
-    return planned(BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
+    return _shrinking(planned, BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
 
 
 def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
@@ -195,7 +195,7 @@ def radius_search(
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
         return parts.within(ctx, replace(search, k=k, limits=limits))._asdict()
 
-    def planned(sizes: Sizes) -> Plan:
+    def planned(sizes: Sizes, smaller: Smaller) -> Plan:
         scratch = _scratch(call, k or min(corpus.shape[0], 1), sizes, merges=bool(k))
         return Plan(
             outputs,
@@ -206,11 +206,11 @@ def radius_search(
             gpu_scratch=scratch.gpu,
             corpus=corpus,
             bounded=("distances", "indices"),
-            smaller=_smaller(planned, sizes),
+            smaller=smaller,
             spare=_spare(call),
         )
 
-    return planned(BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
+    return _shrinking(planned, BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
 
 
 def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Part]) -> Plan:
@@ -227,7 +227,7 @@ def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Par
             name: array for each in answers for name, array in each.items() if array is not None
         }
 
-    def planned(sizes: Sizes) -> Plan:
+    def planned(sizes: Sizes, smaller: Smaller) -> Plan:
         count, k, width = largest.count, largest.k or 1, largest.candidate_count
         scratch = _part_scratch(largest.corpus, count, k, width, sizes, merges=False)
         return Plan(
@@ -236,14 +236,15 @@ def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Par
             scratch=scratch.shared + count * k * MERGING_BYTES,
             thread_scratch=scratch.thread,
             gpu_scratch=scratch.gpu,
-            smaller=_smaller(planned, sizes),
+            smaller=smaller,
         )
 
-    return planned(DEFAULT_SIZES)
+    return _shrinking(planned, DEFAULT_SIZES)
 
 
-def _smaller(planned: Callable[[Sizes], Plan], sizes: Sizes) -> Callable[[], Plan] | None:
-    return None if sizes.least else lambda: planned(sizes.halved())
+def _shrinking(planned: Callable[[Sizes, Smaller], Plan], sizes: Sizes) -> Plan:
+    """A ``planned`` that named itself would be in a cycle, and keep its tensors after the call."""
+    return planned(sizes, None if sizes.least else lambda: _shrinking(planned, sizes.halved()))
 
 
 def _spare(call: Arguments) -> dict[str, int]:

@@ -7,7 +7,7 @@ import resource
 import secrets
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -25,6 +25,8 @@ from tensorwire_server.store.disk.system import FormatError, explained, opened, 
 
 # One more system call costs about as much as copying this many bytes that are not wanted.
 GAP_BYTES = 2048
+# If a pipe has taken the file's place, a blocking open would wait for ever.
+_TO_READ = os.O_RDONLY | os.O_NONBLOCK
 
 
 class Role(Enum):
@@ -218,14 +220,12 @@ class TensorFile:
         """Gives a descriptor, and afterwards makes sure that it was still the same file."""
         fd = None if by_path else self.inode.fd
         try:
-            if fd is None:
-                with opened(self.path, os.O_RDONLY | os.O_NONBLOCK) as fd:
-                    yield fd
-                    self._check_stamp(fd)
-            else:
+            with ExitStack() as reading:
+                if fd is None:
+                    fd, check = reading.enter_context(opened(self.path, _TO_READ)), True
+                if check:  # Also after a failed read, which a change would explain best.
+                    reading.callback(self._check_stamp, fd)
                 yield fd
-                if check:
-                    self._check_stamp(fd)
         except (OSError, FormatError) as cause:
             if self.inode.role is not Role.FOLLOWER:
                 raise explained(cause, self.inode.path) from None
