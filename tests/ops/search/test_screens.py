@@ -44,6 +44,7 @@ ALL_SCREENS = scan.screens
 SCREENS = {
     "coarse": (NUMBA, "CoarseScreen", PRODUCT_METRICS),
     "compact": (NUMBA, "CompactScreen", PRODUCT_METRICS),
+    "split": (NUMBA, "CompactScreen", PRODUCT_METRICS),
     "product": (NUMBA, "ProductScreen", PRODUCT_METRICS),
     "difference": (NUMBA, "DifferenceScreen", [m for m in METRICS if m not in (COSINE, NEG_DOT)]),
     "numpy": (NUMPY, "ProductScreen", PRODUCT_METRICS),
@@ -56,6 +57,9 @@ def screen(request, monkeypatch):
     backend, name, metrics = SCREENS[request.param]
     monkeypatch.setattr(screens_on_numpy, "MIN_SCREENED_STEPS", 0)
     monkeypatch.setattr(on_numba, "MAX_COARSE_QUERIES", math.inf if name == "CoarseScreen" else 0)
+    monkeypatch.setattr(
+        compact_on_numba, "SPLIT_FEATURES", 0 if request.param == "split" else 1 << 20
+    )
 
     def unscreened(ctx, search, density):
         return [lambda queries: NoScreen(search, queries)]

@@ -156,7 +156,7 @@ class Absolute(Step):
         return simd.select(abs(difference) > 0, signed, difference), simd.splat(1, weight)
 
 
-class Square(_WideStep):
+class Square(Step):
     """The result is the p-th root of the sum of squares: 1 for sqeuclidean, or 2."""
 
     @staticmethod

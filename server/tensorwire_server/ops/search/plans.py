@@ -1,5 +1,6 @@
 """The plans of `knn` and `radius_search`. Only the kernels read the corpus's values."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location, Part
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing, Smaller
 from tensorwire_server.ops.registry import op
@@ -262,19 +263,25 @@ def _scratch(call: Arguments, k: int, sizes: Sizes, merges: bool = False) -> Scr
     if not call.count * k or (corpus.location is Location.CLUSTER and not call.batched):
         return Scratch(0, 0, 0)
     merges |= corpus.location is Location.FILE and not call.batched
-    return _part_scratch(corpus, call.count, k, call.width, sizes, merges=merges)
+    return _part_scratch(
+        corpus.shape, _file_bytes(corpus), call.count, k, call.width, sizes, merges=merges
+    )
 
 
+def _file_bytes(part: Operand | Part) -> int:
+    return part.nbytes if part.location is Location.FILE else 0
+
+
+@functools.lru_cache(maxsize=256)  # Working it out is a twentieth of a small search.
 def _part_scratch(
-    part: Operand | Part, queries: int, k: int, width: int, sizes: Sizes, *, merges: bool
+    shape: Shape, file_bytes: int, queries: int, k: int, width: int, sizes: Sizes, *, merges: bool
 ) -> Scratch:
-    """For keeping ``k`` rows of ``part`` for each query, perhaps among ``width`` candidates."""
-    (rows, features), outside = part.shape[-2:], 0
+    """For keeping ``k`` rows of a part for each query, perhaps among ``width`` candidates."""
+    (rows, features), outside = shape[-2:], 0
     if merges:
         queries = min(queries, sizes.round_queries(features, k, width))
         outside += queries * (8 * features + MERGING_BYTES * k)
-    if part.location is Location.FILE:
-        outside += min(part.nbytes, max(sizes.part_bytes, part.nbytes // max(rows, 1)))
+    outside += min(file_bytes, max(sizes.part_bytes, file_bytes // max(rows, 1)))
     shared = sizes.shared_scratch(queries, rows, query_bytes(features, k, width))
-    gpu = max(search_scratch(sizes, part.shape, queries, k, width) - shared, 0)
+    gpu = max(search_scratch(sizes, shape, queries, k, width) - shared, 0)
     return Scratch(outside + shared, sizes.thread_scratch(queries, rows, features), gpu)

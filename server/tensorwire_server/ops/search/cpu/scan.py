@@ -47,7 +47,7 @@ MAX_SEEDED_K = 64
 # Past this, a stage saved costs more in scores than in overhead, even for one query.
 MAX_GROWTH = 15
 # Waking a thread pays only for at least this many products.
-MIN_TASK_PRODUCTS = 1 << 22
+MIN_TASK_PRODUCTS = 1 << 25
 # The needless scores for each query that it takes to give a screen up.
 PATIENCE = 256
 

@@ -20,7 +20,7 @@ from tensorwire_server.core.attachments import Source, mapped
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.search.bounds import FLOOR, Frame, QueryPoints
+from tensorwire_server.ops.search.bounds import FLOOR, Frame, QueryPoints, product_error
 from tensorwire_server.ops.search.cpu.rows_on_numba import WIDTH
 from tensorwire_server.ops.search.cpu.screens.product_on_numba import (
     STEP,
@@ -148,27 +148,37 @@ class QueryCodes(NamedTuple):
     steps: Array
 
 
-def encoded(queries: Array, frame: Frame, metric: Metric) -> tuple[QueryCodes, Array]:
-    """Also gives their table for `query_tests`."""
+def encoded(
+    queries: Array, frame: Frame, metric: Metric, pieces: int = 1
+) -> tuple[QueryCodes, Array]:
+    """Also gives their table for `query_tests`.
+
+    With two ``pieces``, a stand-in is the sum of two lines of codes, the second for what the first
+    missed. Their lengths add up to less than 6 times the sum's, and each product is rounded 4 times
+    on its way into the sum, so γ is that of 24 roundings.
+    """
     asking = QueryPoints.of(queries, frame, metric)
-    levels, totals, steps, stand_ins = _encode_queries(asking.points)
-    return QueryCodes(levels.view(np.int32), totals, steps), asking.table(stand_ins, 0.0)
+    levels, totals, steps, stand_ins = _encode_queries(asking.points, pieces)
+    error = 0.0 if pieces == 1 else product_error(24)
+    return QueryCodes(levels.view(np.int32), totals, steps), asking.table(stand_ins, error)
 
 
 @jit
-def _encode_queries(points: Array) -> tuple[Array, Array, Array, Array]:
-    count, features = points.shape
+def _encode_queries(points: Array, pieces: int) -> tuple[Array, Array, Array, Array]:
+    count, features = len(points) * pieces, points.shape[1]
     levels = np.zeros((count + -count % QUARTET, features + -features % 8), np.int8)
     totals, steps = np.zeros(len(levels), np.int32), np.empty(count, np.float32)
-    stand_ins = np.empty((count, features))
+    stand_ins = np.zeros_like(points)
     for i in range(count):
+        point, stand_in = points[i // pieces], stand_ins[i // pieces]
         peak, total = FLOOR * QUERY_LEVELS, 0
         for j in range(features):
-            peak = max(peak, abs(points[i, j]))
+            peak = max(peak, abs(point[j] - stand_in[j]))
         step = steps[i] = np.float32(peak / QUERY_LEVELS)
         for j in range(features):
-            level = np.rint(points[i, j] / step)
-            levels[i, j], stand_ins[i, j] = level, level * step
+            level = np.rint((point[j] - stand_in[j]) / step)
+            levels[i, j] = level
+            stand_in[j] += level * step
             total += int(level)
         totals[i] = total
     return levels, totals, steps, stand_ins

@@ -39,13 +39,19 @@ BAND = 4 if simd.HAS_BYTE_PRODUCTS and simd.REGISTER_BYTES == 64 else 1
 BAND_ROWS = BAND * PANEL
 # The low bits of a seed's estimate give way to its place among the panels.
 _PLACE_BITS = SEED_PANELS * PANEL - 1
+# The more features, the closer distances crowd together. From here on, the scores that a query's
+# second 8 bits save outweigh its second product.
+SPLIT_FEATURES = 2048
 
 
 class CompactScreen(Seeding):
     def __init__(self, search: Search, shape: int, corpus: CompactCorpus, queries: Array) -> None:
         self.search, self.shape = search, shape
         self.rows = corpus.high.words, *corpus.low
-        self.codes, self.table = encoded(queries, corpus.frame, search.metric)
+        pieces = 1 if search.features < SPLIT_FEATURES else 2
+        self.codes, self.table = encoded(queries, corpus.frame, search.metric, pieces)
+        # Seeds need no precision.
+        self.rough = self.codes if pieces == 1 else encoded(queries, corpus.frame, search.metric)[0]
 
     def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
         tests = query_tests(self.shape, reaches(limits, self.search), self.table)
@@ -55,7 +61,7 @@ class CompactScreen(Seeding):
     def seeds(self, sample: Panels, queries: slice, count: int) -> Pairs:
         curved = self.shape != HALF_SPACE
         span = queries.start, queries.stop
-        return Pairs(*_seeds(*self.rows, *sample, *self.codes, curved, *span, count))
+        return Pairs(*_seeds(*self.rows, *sample, *self.rough, curved, *span, count))
 
 
 @inline
@@ -133,20 +139,25 @@ def _scan(
     tests: Array,
 ) -> Array:
     """The hits of a tile."""
-    count, panel_words = steps.size, high.shape[1] * PANEL
+    count, panel_words = len(tests), high.shape[1] * PANEL
+    split = np.int64(steps.size > count)  # 1 if each query has two pieces, side by side.
     hits = np.empty((panels.size, count), np.uint16)
     band, block = _aligned(quads.shape[1] * BAND_ROWS), _aligned(QUARTET * BAND_ROWS)
     for first in range(0, panels.size, BAND):
         _unpack(high, low, terms, panels, first, len(quads) // QUARTET, band)
-        for top in range(0, count, QUARTET):
+        for top in range(0, steps.size, QUARTET):
             # The first quartets fetch the next band between them.
             ahead = _panel(panels, first + BAND + min(top // QUARTET, BAND - 1)) * panel_words
             _multiply(band, quads, totals, top, block, (high, low), ahead)
             for line in range(first, min(first + BAND, panels.size)):
                 panel, wanted = panels[line], eligible[line]
-                for query in range(top, min(top + QUARTET, count)):
-                    sums = simd.load(block, ((query - top) * BAND + line - first) * PANEL, PANEL)
-                    products = scaled(sums, terms, panel, steps, query)
+                for query in range(top >> split, min(top + QUARTET >> split, count)):
+                    piece = query << split
+                    at = ((piece - top) * BAND + line - first) * PANEL
+                    products = scaled(simd.load(block, at, PANEL), terms, panel, steps, piece)
+                    if split:
+                        sums = simd.load(block, at + BAND_ROWS, PANEL)
+                        products += scaled(sums, terms, panel, steps, piece + 1)
                     bits = surviving(products, terms, panel, tests, query)
                     hits[np.uint64(line), np.uint64(query)] = bits & wanted
     return hits
