@@ -140,7 +140,7 @@ def _scan(
 ) -> Array:
     """The hits of a tile."""
     count, panel_words = len(tests), high.shape[1] * PANEL
-    split = np.int64(steps.size > count)  # 1 if each query has two pieces, side by side.
+    split = 1 if steps.size > count else 0  # Whether each query has two pieces, side by side.
     hits = np.empty((panels.size, count), np.uint16)
     band, block = _aligned(quads.shape[1] * BAND_ROWS), _aligned(QUARTET * BAND_ROWS)
     for first in range(0, panels.size, BAND):
