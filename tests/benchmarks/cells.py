@@ -28,7 +28,7 @@ def peer_time(name, figures):
 
 def target(workload, row):
     goals = [
-        workload.target and f"{workload.target:g}×",
+        workload.target and f"{workload.target:.3g}×",
         workload.target_share and f"{workload.target_share:.0%} of floor",
         workload.target_seconds and duration(workload.target_seconds),
         (slowdown := workload.target_slowdown)

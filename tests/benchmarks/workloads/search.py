@@ -161,7 +161,13 @@ def against_hnsw():
 
 OTHER_DATA = {"section": "Search: other data"}
 OTHER_SHAPES = {"section": "Search: other shapes", "target": 1}
-MANY_QUERIES = OTHER_SHAPES | {"rows": 2000, "features": 32, "target": 1.2}
+MANY_QUERIES = OTHER_SHAPES | {
+    "rows": 2000,
+    "features": 32,
+    "target": 1.2,
+    "handicap": "The queries and results cross the wire, and each result is scored in float64. "
+    "A small corpus leaves the screen little to save.",
+}
 TIGHT = "On tight clusters the screens rule out few rows, and the rest are scored in float64."
 
 WORKLOADS = [

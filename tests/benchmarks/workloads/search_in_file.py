@@ -41,6 +41,7 @@ def workload(count, times, note, **details):
         prepare=prepare,
         ours=lambda ops, d: d.client.knn(d.queries, "corpus", K),
         peers={"the same in memory": in_memory},
+        handicap="The rows that no screen rules out are read from the file.",
         **neighbors.check("euclidean", k=K),
         **details,
     )

@@ -216,6 +216,8 @@ WORKLOADS = [
             "PyTorch, sparse products": functools.partial(word2vec_in_torch, form="fused"),
         },
         target=2,
+        handicap="The step crosses the wire, sums its row updates in float64 and commits them as "
+        "one. PyTorch adds float32 in place.",
         reference=word2vec_exactly,
         sample=loss_and_changes,
         error=normwise,
