@@ -230,7 +230,8 @@ def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Par
 
     def planned(sizes: Sizes, smaller: Smaller) -> Plan:
         count, k, width = largest.count, largest.k or 1, largest.candidate_count
-        scratch = _part_scratch(largest.corpus, count, k, width, sizes, merges=False)
+        part = largest.corpus
+        scratch = _part_scratch(part.shape, _file_bytes(part), count, k, width, sizes, merges=False)
         return Plan(
             {},
             lambda ctx: run(ctx, sizes),
