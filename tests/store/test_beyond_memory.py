@@ -57,7 +57,8 @@ def test_put_append_and_get_pass_through_memory(client, folder):
     client.append("copy", "t")
     stored = client.append("copy", LARGE[: 12 * 1024].astype(np.int64))  # Too large an upload.
     assert client.info().memory_used == used
-    assert client.server.peak_resident_bytes() < client.idle + 1.5 * LIMIT
+    # What the allocator may keep, and the chunks in flight. One of these tensors is 60 MiB.
+    assert client.server.peak_resident_bytes() < client.idle + (32 + 8) * MIB
     assert_same(np.load(folder / "copy.npy"), np.vstack([LARGE, LARGE, LARGE[: 12 * 1024]]))
     with serving("--data-dir", folder, "--read-only", FLAG) as replica:
         assert replica.stat("copy") == stored
