@@ -2,6 +2,13 @@
 // The test follows the sums at once, so no distance is written to memory. In a batch, each matrix
 // has `height` queries and `count` rows of its own.
 
+// On sm_120 a screen's sums spill from the 128 registers that two resident blocks leave a thread.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+constexpr bool SCREENS_FIT_TWICE = false;
+#else
+constexpr bool SCREENS_FIT_TWICE = true;
+#endif
+
 // A block's TILE_ROWS queries against one tile of a stage.
 struct Block {
     i64 query, tile, row;
@@ -40,7 +47,7 @@ template <typename Step, typename T> DEVICE bool may_be_within(T sum, T p, T cei
 }
 
 template <typename T, typename Step>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Step>)
+__global__ void __launch_bounds__(THREADS, SCREENS_FIT_TWICE ? RESIDENT_BLOCKS<T, Step> : 1)
     screen_directly(const T* queries, const T* rows, i64 features, int metric, T p, double error,
                     i64 height, const double* limits, bool single, i64 count, i64 first_tile,
                     i64 tiles, i64 step, u32* marks) {
@@ -84,7 +91,7 @@ __global__ void __launch_bounds__(TILE_COLUMNS)
 
 // ---- The screen of bit_hamming, which is exact. Rows have `length` 32-bit words. ----
 
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS, SCREENS_FIT_TWICE ? 2 : 1)
     screen_bits(const u32* queries, const u32* rows, i64 length, i64 height, const double* limits,
                 bool single, i64 count, i64 first_tile, i64 tiles, i64 step, u32* marks) {
     __shared__ float ceilings[TILE_ROWS];
