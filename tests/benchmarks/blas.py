@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-# OpenBLAS's kernels for each instruction set, the widest first, by NumPy's name for the set. The
+# OpenBLAS's kernels for each instruction set, the widest first, by Linux's name for the set. The
 # first kernel is the one to ask for.
 _KERNELS = {
-    "AVX512_SKX": ("SkylakeX", "Cooperlake", "SapphireRapids"),
-    "AVX2": ("Haswell", "Zen"),
+    "avx512bw": ("SkylakeX", "Cooperlake", "SapphireRapids"),
+    "avx2": ("Haswell", "Zen"),
 }
 
 
@@ -17,9 +17,8 @@ class FallbackError(Exception):
 
 def fitting_kernels():
     """The OpenBLAS kernels that use this CPU's widest vectors. None are known beyond x86."""
-    from numpy._core._multiarray_umath import __cpu_features__ as features
-
-    return next((kernels for name, kernels in _KERNELS.items() if features.get(name)), ())
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return next((kernels for name, kernels in _KERNELS.items() if name in flags), ())
 
 
 def loaded():

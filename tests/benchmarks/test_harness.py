@@ -41,6 +41,12 @@ def short_turns(monkeypatch):
     monkeypatch.setattr(runner, "ROUNDS", 1)
 
 
+@pytest.fixture(autouse=True)
+def any_blas_kernel(monkeypatch):
+    """The toys use no BLAS, and the oldest NumPy's may not know this machine's CPU."""
+    monkeypatch.setattr(blas, "fitting_kernels", tuple)
+
+
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     """Runs the command on the given workloads."""
