@@ -2,6 +2,8 @@
 
 import tracemalloc
 
+import numpy as np
+
 from tensorwire_server.core.context import Context
 from tensorwire_server.ops import direct
 from tests.support.in_process import InProcess
@@ -20,6 +22,7 @@ class DeviceTraced(InProcess):
 
     def _run(self, op, plan):
         outputs = super()._run(op, plan)  # Compiling is not scratch.
+        usual = np.setbufsize(256)  # A device has nothing like the buffers in which NumPy converts.
         tracemalloc.start()
         try:
             with direct.running(ctx := Context(self.backend, 1)):
@@ -27,6 +30,7 @@ class DeviceTraced(InProcess):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+            np.setbufsize(usual)
         self.scratch = peak - self._operand_bytes - plan.output_bytes - self.reserved
         allowed = plan.scratch_on(self.backend)
         assert self.scratch <= allowed + self.SLACK, f"{op} took {self.scratch}, not {allowed}"
