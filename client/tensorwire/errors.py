@@ -24,6 +24,7 @@ class Reason(StrEnum):
     DEADLINE_EXCEEDED = "DEADLINE_EXCEEDED"
     STREAM_STALLED = "STREAM_STALLED"
     UNAUTHENTICATED = "UNAUTHENTICATED"
+    PERMISSION_DENIED = "PERMISSION_DENIED"
     INTERNAL = "INTERNAL"
 
 
@@ -88,6 +89,16 @@ class UnauthenticatedError(TensorwireError):
 
     code = "UNAUTHENTICATED"
     default_reason = Reason.UNAUTHENTICATED
+
+
+class PermissionDeniedError(UnauthenticatedError):
+    """The token's role or prefix does not allow the call.
+
+    Release 0.1.0 raised `UnauthenticatedError` for this status, so that still catches it.
+    """
+
+    code = "PERMISSION_DENIED"
+    default_reason = Reason.PERMISSION_DENIED
 
 
 class InternalError(TensorwireError):

@@ -10,12 +10,12 @@ from tensorwire import errors
 from tensorwire.errors import InvalidArgumentError, Reason, TensorwireError, UnavailableError
 from tensorwire.wire.schema import REASON_TRAILER
 
-# Every other status is an `InternalError`. Today's server sends none of the second group.
+# Every other status is an `InternalError`. Today's server sends none from CANCELLED on.
 _BY_CODE: dict[str, type[TensorwireError]] = {
     **{error.code: error for error in TensorwireError.__subclasses__()},
+    "PERMISSION_DENIED": errors.PermissionDeniedError,
     "CANCELLED": UnavailableError,
     "OUT_OF_RANGE": InvalidArgumentError,
-    "PERMISSION_DENIED": errors.UnauthenticatedError,
     **dict.fromkeys(
         ("ABORTED", "ALREADY_EXISTS", "DATA_LOSS", "UNIMPLEMENTED"), errors.FailedPreconditionError
     ),

@@ -85,6 +85,7 @@ _COUNT = click.IntRange(min=1)
 @_option(
     "--token-file", "Holds the token that clients must send. Or set TENSORWIRE_TOKEN.", type=_FILE
 )
+@_option("--tokens", "More tokens, with roles, as TOML. SIGHUP reads it again.", type=_FILE)
 @_option("--tls-cert", "The server's certificate chain, as PEM.", type=_FILE)
 @_option("--tls-key", "Its private key, as PEM.", type=_FILE)
 @_option("--tls-client-ca", "Require client certificates signed by this authority.", type=_FILE)

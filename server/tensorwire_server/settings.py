@@ -30,6 +30,7 @@ class Settings:
     follow: bool
     max_tensors: int
     token: str | None = field(repr=False)
+    tokens: Path | None
     tls_cert: Path | None
     tls_key: Path | None
     tls_client_ca: Path | None

@@ -27,7 +27,7 @@ LARGE = np.arange(400_000, dtype=np.float32)
 
 
 def settings(**given):
-    names = "token", "tls_cert", "tls_key", "tls_client_ca", "allow_anonymous"
+    names = "token", "tokens", "tls_cert", "tls_key", "tls_client_ca", "allow_anonymous"
     return SimpleNamespace(**dict.fromkeys(names) | given)
 
 
@@ -196,8 +196,8 @@ def test_an_address_beyond_loopback_needs_a_guard(text):
     for unguarded in ({}, {"tls_cert": "c", "tls_key": "k"}):
         with pytest.raises(StartupError, match=r"TENSORWIRE_TOKEN.*--allow-anonymous"):
             security.check_exposure(address, settings(**unguarded))
-    for guard in ({"token": "t"}, {"tls_client_ca": "ca"}, {"allow_anonymous": True}):
-        security.check_exposure(address, settings(**guard))
+    for guard in ("token", "tokens", "tls_client_ca", "allow_anonymous"):
+        security.check_exposure(address, settings(**{guard: "given"}))
 
 
 @pytest.mark.parametrize("text", ["127.0.0.1:1", "127.8.9.1:0", "[::1]:1", "localhost:1", "unix:s"])

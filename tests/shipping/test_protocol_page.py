@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tensorwire import Reason, TensorwireError
+from tensorwire import PermissionDeniedError, Reason, TensorwireError
 from tests.shipping.commands import ROOT, run
 from tests.support.servers import Server
 
@@ -13,7 +13,8 @@ PAGE = (ROOT / "docs/protocol.md").read_text("utf-8")
 
 def test_every_reason_is_listed_with_a_status_in_use():
     listed = dict(re.findall(r"^\| `([A-Z_]+)` \| `([A-Z_]+)` \|", PAGE, re.MULTILINE))
-    defaults = {kind.default_reason: kind.code for kind in TensorwireError.__subclasses__()}
+    kinds = *TensorwireError.__subclasses__(), PermissionDeniedError
+    defaults = {kind.default_reason: kind.code for kind in kinds}
     assert listed.keys() == set(Reason)
     assert set(listed.values()) == set(defaults.values())
     assert defaults.items() <= listed.items()

@@ -9,6 +9,7 @@ from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
+from tensorwire_server.engine import permissions
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.engine.exchange import Blocks, Exchange, Output, Result, wire_bytes
 from tensorwire_server.engine.planner import Planner
@@ -42,6 +43,7 @@ class Engine:
 
     async def call(self, exchange: Exchange) -> None:
         link(exchange.steps)
+        permissions.check(exchange)
         exchange.is_contended = lambda: bool(self._admission.queue)
         transaction = Transaction(self.store)
         planner = Planner(exchange, transaction, self._backend, self._admission.budgets)
@@ -83,6 +85,7 @@ class Engine:
             tensors = [each for each in results.values() if not isinstance(each, StoredTensor)]
             if writes:
                 exchange.expect(tensors)  # Before the commit, so that a refused call wrote nothing.
+                permissions.log_deletes(exchange)
                 await transaction.commit()
             if not any(isinstance(tensor, Blocks) for tensor in tensors):
                 return results

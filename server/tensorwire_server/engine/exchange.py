@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorwire.results import StoredTensor
+from tensorwire_server.core.caller import Caller
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine.steps import Step
@@ -38,6 +39,7 @@ Result: TypeAlias = Array | Blocks | StoredTensor
 class Exchange(Protocol):
     # For errors and metrics: the op, or "pipeline".
     name: str
+    caller: Caller
     steps: list[Step]
     # The operands whose values the client sends.
     sent: list[Operand]

@@ -15,6 +15,7 @@ from tensorwire.wire import chunks, tensors
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core import mappings
+from tensorwire_server.core.caller import Caller
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine.exchange import Blocks, Output, Result, Timing
 from tensorwire_server.rpc.decoding import Decoded, parse, refuse_unknown_fields
@@ -30,6 +31,7 @@ _CANCELLATION_LAG_SECONDS = 0.005
 # While others wait for memory, an upload must move this much in each stall timeout. A download
 # always must, as that is one of its chunks.
 _LEAST_PROGRESS_BYTES = chunks.CHUNK_BYTES
+_ANYONE = Caller()
 
 
 def describe(message: Any, stored: StoredTensor) -> None:
@@ -46,6 +48,7 @@ class Call(Decoded, ABC):
         self.method = method
         # For errors and metrics. A Run call takes the name of its op.
         self.name = method.name
+        self.caller = _ANYONE
         self.timing = Timing()
         self.is_contended: Callable[[], bool] = bool
         self.bytes_in = self.bytes_out = 0

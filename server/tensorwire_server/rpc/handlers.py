@@ -11,6 +11,7 @@ import grpc
 
 from tensorwire.errors import (
     InternalError,
+    PermissionDeniedError,
     Reason,
     ResourceExhaustedError,
     TensorwireError,
@@ -19,6 +20,7 @@ from tensorwire.errors import (
 from tensorwire.wire.schema import METHODS, REASON_TRAILER, Method
 from tensorwire_server.core.backend import BackendBrokenError
 from tensorwire_server.rpc.services import Route
+from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -61,10 +63,12 @@ class Handlers(grpc.GenericRpcHandler):
         self,
         routes: Mapping[str, Route],
         settings: Settings,
+        tokens: Tokens | None,
         metrics: "Metrics | None",
         on_broken: Callable[[], None],
     ) -> None:
         self._settings = settings
+        self._tokens = tokens
         self._metrics = metrics
         self._on_broken = on_broken
         # gRPC's own cap would also turn health checks away.
@@ -94,6 +98,8 @@ class Handlers(grpc.GenericRpcHandler):
         status = "CANCELLED"
         self._open.add(task := asyncio.current_task())
         try:
+            if self._tokens:
+                call.caller = self._tokens.caller(context.invocation_metadata())
             if len(self._open) > self._settings.max_calls:
                 raise UnavailableError(
                     f"{self._settings.max_calls} calls are open; try again", Reason.SERVER_BUSY
@@ -113,6 +119,8 @@ class Handlers(grpc.GenericRpcHandler):
                 status = "DEADLINE_EXCEEDED" if _has_expired(context) else status
                 raise asyncio.CancelledError from None
             status = error.code
+            if isinstance(error, PermissionDeniedError):
+                log.warning("token %r is refused: %s", call.caller.label, error)
         finally:
             self._open.remove(task)
             if self._metrics:

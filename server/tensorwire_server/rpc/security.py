@@ -1,7 +1,5 @@
 """Who may call: the bearer token, TLS, and the rule for addresses beyond loopback."""
 
-import hashlib
-import hmac
 import ssl
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +10,7 @@ from tensorwire.errors import UnauthenticatedError
 from tensorwire.wire.schema import METHODS
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import abort
+from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings, StartupError
 
 if TYPE_CHECKING:
@@ -21,13 +20,12 @@ _NAMES = {method.path: method.name for method in METHODS.values()}
 
 
 def check_exposure(address: Address, settings: Settings) -> None:
-    if not (
-        address.is_local or settings.token or settings.tls_client_ca or settings.allow_anonymous
-    ):
+    is_guarded = settings.token or settings.tokens or settings.tls_client_ca
+    if not (address.is_local or is_guarded or settings.allow_anonymous):
         raise StartupError(
-            f"{address} is open to other machines. Require a token (TENSORWIRE_TOKEN or "
-            "--token-file) or client certificates (--tls-client-ca), or serve anyone with "
-            "--allow-anonymous (TENSORWIRE_ALLOW_ANONYMOUS=1)"
+            f"{address} is open to other machines. Require a token (TENSORWIRE_TOKEN, "
+            "--token-file or --tokens) or client certificates (--tls-client-ca), or serve anyone "
+            "with --allow-anonymous (TENSORWIRE_ALLOW_ANONYMOUS=1)"
         )
 
 
@@ -57,18 +55,20 @@ def credentials(settings: Settings) -> grpc.ServerCredentials | None:
 class TokenCheck(grpc.aio.ServerInterceptor):
     """Turns a call away on its headers, before any of its body is read. Only health is exempt."""
 
-    def __init__(self, token: str, metrics: "Metrics | None") -> None:
-        self._digest = _digest(token)
+    def __init__(self, tokens: Tokens, metrics: "Metrics | None") -> None:
+        self._tokens = tokens
         self._metrics = metrics
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         path = handler_call_details.method
-        header = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        scheme, _, token = header.partition(" ")
-        valid = hmac.compare_digest(_digest(token), self._digest) and scheme.lower() == "bearer"
-        if valid or path.startswith(f"/{health.SERVICE_NAME}/"):
-            return await continuation(handler_call_details)
-        problem = "the token is wrong" if header else "this server needs a bearer token"
+        if not path.startswith(f"/{health.SERVICE_NAME}/"):
+            try:
+                self._tokens.caller(handler_call_details.invocation_metadata)
+            except UnauthenticatedError as error:
+                return self._refusal(path, str(error))
+        return await continuation(handler_call_details)
+
+    def _refusal(self, path: str, problem: str) -> Any:
         if self._metrics:
             self._metrics.count(_NAMES.get(path, "other"), UnauthenticatedError.code)
 
@@ -76,8 +76,3 @@ class TokenCheck(grpc.aio.ServerInterceptor):
             await abort(context, UnauthenticatedError(problem))
 
         return grpc.stream_stream_rpc_method_handler(refuse)
-
-
-def _digest(token: str) -> bytes:
-    """Digests have one length, so comparing them does not even reveal the token's."""
-    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -25,6 +25,7 @@ from tensorwire_server.rpc import security
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import Handlers
 from tensorwire_server.rpc.services import routes
+from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ async def serve(settings: Settings) -> int:
     address = Address.parse("--listen", settings.listen)
     security.check_exposure(address, settings)
     credentials = security.credentials(settings)
+    tokens = Tokens(settings.token, settings.tokens) if settings.token or settings.tokens else None
     loop = asyncio.get_running_loop()
     stopped: asyncio.Future[int] = loop.create_future()
 
@@ -70,13 +72,15 @@ async def serve(settings: Settings) -> int:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop, 0)
+    if tokens and settings.tokens:
+        loop.add_signal_handler(signal.SIGHUP, tokens.reload)
     if settings.parent is not None:
         threading.Thread(target=_follow, args=(settings.parent, address), daemon=True).start()
 
     built = assemble(settings)
     metrics = _metrics_port(settings, built.admission, built.backend)
-    handlers = Handlers(routes(built.engine), settings, metrics, lambda: stop(1))
-    checks = [security.TokenCheck(settings.token, metrics)] if settings.token else []
+    handlers = Handlers(routes(built.engine), settings, tokens, metrics, lambda: stop(1))
+    checks = [security.TokenCheck(tokens, metrics)] if tokens else []
     server = grpc.aio.server(handlers=[handlers], interceptors=checks, options=_options(settings))
     reflection.enable_server_reflection(
         (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server

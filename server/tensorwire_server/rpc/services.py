@@ -23,10 +23,10 @@ def routes(engine: Engine) -> dict[str, Route]:
         call.response = compute_pb2.GetServerInfoResponse(**dataclasses.asdict(engine.info()))
 
     async def list_tensors(call: UnaryCall) -> None:
-        everything = engine.store.describe_all()
-        for start in range(0, len(everything), TENSORS_PER_PAGE):
+        visible = [each for each in engine.store.describe_all() if call.caller.may_use(each.name)]
+        for start in range(0, len(visible), TENSORS_PER_PAGE):
             page = store_pb2.ListTensorsResponse()
-            for stored in everything[start : start + TENSORS_PER_PAGE]:
+            for stored in visible[start : start + TENSORS_PER_PAGE]:
                 describe(page.tensors.add(), stored)
             await call.write(page.SerializeToString())
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
+from tensorwire.names import NAME
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.drafts import draft_path
 from tensorwire_server.store.disk.npy import Layout
 from tensorwire_server.store.disk.system import FormatError, opened, sync, sync_path, write
-from tensorwire_server.store.names import NAME
 
 log = logging.getLogger(__name__)
 

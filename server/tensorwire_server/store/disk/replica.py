@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tensorwire.errors import TensorwireError, UnavailableError
+from tensorwire.names import NAME, NAME_RULE
 from tensorwire_server.store.disk.files import Role, TensorFile, lineage
 from tensorwire_server.store.disk.log import SUFFIX, Action, LogReader, Step, fingerprint, unsealed
 from tensorwire_server.store.disk.system import opened, reporting
-from tensorwire_server.store.names import NAME, NAME_RULE
 
 log = logging.getLogger(__name__)
 
