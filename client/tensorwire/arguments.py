@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorwire import list_columns
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array, StoredTensor
 
@@ -134,7 +135,11 @@ def _read(value: Any) -> Array:
         value = value.detach()
         if str(value.dtype) == "torch.bfloat16":
             value = value.float()
+    if (column := list_columns.arrow_lists(value)) is not None:
+        return list_columns.from_arrow(column)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     array = np.asarray(value)
+    if list_columns.holds_lists(array):
+        array = list_columns.from_objects(array)
     return array.astype(np.float32) if array.dtype.type.__name__ == "bfloat16" else array

@@ -1,0 +1,71 @@
+"""A table's column of lists as a matrix. A null row, or one of another length, is refused."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tensorwire.results import Array
+
+
+def is_arrow_list(kind: Any) -> bool:
+    """Whether the Arrow type ``kind`` is one of the kinds of list."""
+    import pyarrow as pa
+
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def arrow_lists(value: Any) -> Any:
+    """The Arrow column of lists that ``value`` is, or that pandas holds in it. Otherwise None."""
+    pa = sys.modules.get("pyarrow")  # Until someone imports it, nothing can be an Arrow column.
+    if pa is None:
+        return None
+    if hasattr(getattr(value, "dtype", None), "pyarrow_dtype"):
+        value = pa.array(value)
+    is_column = isinstance(value, pa.Array | pa.ChunkedArray)
+    return value if is_column and is_arrow_list(value.type) else None
+
+
+def from_arrow(column: Any, first_row: int = 0, width: int | None = None) -> Array:
+    """A view of the column's memory, if that is in one piece.
+
+    For a batch of a longer column, ``first_row`` is its place and ``width`` that of row 0.
+    """
+    import pyarrow.compute as pc
+
+    if column.null_count:
+        raise ValueError(f"row {first_row + pc.index(column.is_null(), True).as_py()} is null")
+    lengths = np.asarray(pc.list_value_length(column))
+    if width is None:
+        width = int(lengths[0]) if len(lengths) else getattr(column.type, "list_size", 0)
+    if (ragged := lengths != width).any():
+        row = int(ragged.argmax())
+        raise ValueError(f"row {first_row + row} has length {lengths[row]}, but row 0 has {width}")
+    values = pc.list_flatten(column)
+    if values.null_count:
+        row = pc.index(values.is_null(), True).as_py() // width
+        raise ValueError(f"row {first_row + row} holds a null")
+    if is_arrow_list(values.type):
+        raise ValueError("its rows are lists of lists, not of numbers")
+    return np.asarray(values).reshape(len(column), width)
+
+
+def holds_lists(array: Array) -> bool:
+    """Whether ``array`` is what NumPy makes of a pandas column of lists or of arrays."""
+    if array.dtype != object or array.ndim != 1:
+        return False
+    return any(isinstance(row, list | tuple | np.ndarray) for row in array)
+
+
+def from_objects(column: Array) -> Array:
+    rows: list[Array] = []
+    for number, given in enumerate(column):
+        row = np.asarray(given)
+        if row.ndim == 0:  # pandas marks a missing row with None, NaN or NA.
+            raise ValueError(f"row {number} is {given!r:.50}, not a list")
+        if rows and row.shape != rows[0].shape:
+            raise ValueError(f"row {number} has shape {row.shape}, but row 0 has {rows[0].shape}")
+        if np.ma.is_masked(given) or (row.dtype == object and any(v is None for v in row.flat)):
+            raise ValueError(f"row {number} holds a null")
+        rows.append(row)
+    return np.stack(rows)
