@@ -45,3 +45,6 @@ class _Attachments:
             attachment.fill(ctx, part, slice(0, part.shape[0]))
             self._made[recipe] = attachment
         return self._made[recipe]
+
+    def get_some(self, ctx, recipe, part, most):
+        return self.get(ctx, recipe, part), part.shape[0]

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tensorwire_server.core.attachments import mapped
+from tensorwire_server.core.attachments import Growing, lengthened, mapped
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import CallCancelledError, Context
@@ -39,6 +39,29 @@ class Doubling:
         return Doubled(capacity)
 
 
+class DoubledInPlace(Doubled, Growing):
+    willing = True
+
+    def grow(self, ctx, part, capacity):
+        self.values = lengthened(ctx, self.values, capacity)
+        return self.willing
+
+
+class DoublingInPlace(Doubling):
+    def allocate(self, ctx, part, capacity):
+        return DoubledInPlace(capacity)
+
+
+def use_some(attachments, tensor, most, cancelled=lambda: False):
+    """Gives the attachment, and how many rows it has ready."""
+    ctx = Context(BACKEND, 1, cancelled)
+    with ctx.cleanup:
+        some = attachments.get_some(ctx, DoublingInPlace(), HostPart(tensor), most)
+    if some is not None:
+        np.testing.assert_array_equal(some[0].values[: some[1]], 2 * tensor[: some[1]])
+    return some
+
+
 def use(attachments, tensor, cancelled=lambda: False):
     ctx = Context(BACKEND, 1, cancelled)
     with ctx.cleanup:
@@ -55,6 +78,60 @@ def test_appends_cost_their_own_rows_amortised(rng):
     assert sum(doubled.derived for doubled in made) <= 4 * 1000
     assert 8000 <= budget.used <= 12_008
     assert use(attachments, tensor[:10]) in made  # A call that began before the appends.
+
+
+def test_one_that_grows_derives_each_row_once(rng):
+    budget, tensor = Budget(1 << 20), rng.random(1000)
+    attachments = Attachments(budget)
+    (made,) = {use_some(attachments, tensor[:rows], 1)[0] for rows in range(1001)}
+    assert made.derived == 1000
+    assert 8000 <= budget.used == made.values.nbytes <= 9000
+
+
+def test_one_that_will_not_grow_or_has_no_room_to_is_dropped(rng):
+    budget, tensor = Budget(1000), rng.random(126)
+    attachments = Attachments(budget)
+    first, _ = use_some(attachments, tensor[:50], 200)
+    first.willing = False
+    second, ready = use_some(attachments, tensor[:51], 200)
+    assert (second is first, ready, budget.used) == (False, 51, second.values.nbytes)
+    assert use_some(attachments, tensor[:125], 200) == (second, 125)
+    assert (use_some(attachments, tensor, 200), budget.used) == (None, 0)
+
+
+def test_a_call_derives_no_more_than_it_offers_to(rng):
+    attachments, tensor = Attachments(Budget(1 << 20)), rng.random(100)
+    assert [use_some(attachments, tensor[:90], 40)[1] for _ in range(4)] == [40, 80, 90, 90]
+    changed = np.array([5, 6, 30, 70, 71, 95])
+    tensor[changed] += 1
+    attachments.mark_stale(changed)
+    assert [use_some(attachments, tensor, 2)[1] for _ in range(4)] == [30, 71, 91, 93]
+    assert use_some(attachments, tensor, 50)[0].derived == 100 + 5
+
+
+def test_a_call_goes_on_with_what_is_ready_while_another_fills(rng):
+    attachments, tensor = Attachments(Budget(1 << 20)), rng.random(100)
+    use_some(attachments, tensor, 30)
+    filling, resume = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        stalls = attachments, tensor, 100, lambda: filling.set() or not resume.wait(30)
+        first = pool.submit(use_some, *stalls)
+        assert filling.wait(30)
+        assert use_some(attachments, tensor, 69)[1] == 30
+        with pytest.raises(CallCancelledError):  # So few rows are worth waiting for.
+            use_some(attachments, tensor, 70, lambda: True)
+        resume.set()
+    assert first.result()[1] == 100
+
+
+def test_a_mapped_array_is_lengthened_where_it_is_until_its_reserve_ends():
+    ctx, array = Context(BACKEND, 1), mapped(Spec((1 << 10, 1 << 10), np.dtype(np.uint8)))
+    array.fill(7)
+    assert np.shares_memory(array, lengthened(ctx, array, 64 << 10))
+    moved = lengthened(ctx, array, 65 << 10)
+    assert (len(moved), np.shares_memory(array, moved)) == (65 << 10, False)
+    np.testing.assert_array_equal(moved[: len(array)], array)
+    assert lengthened(ctx.claiming([Claim(Budget(1000))]), array, 65 << 10) is None
 
 
 def test_an_update_refreshes_only_its_rows(rng):

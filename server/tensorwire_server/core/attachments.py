@@ -1,5 +1,6 @@
 """Attachments: what an op derives from stored rows and keeps between calls, such as an index."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Protocol, TypeVar
 
@@ -35,9 +36,17 @@ class Attachment(Protocol):
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
         """Derives ``rows`` of ``part``, reading few enough at a time to need no memory to speak of.
 
-        A slice is new rows at the end, while other calls may be reading earlier ones. An array is
-        sorted, distinct rows that were changed in place, and then nobody is reading.
+        A slice is new rows at the end. An array is sorted, distinct rows that were changed in
+        place. Other calls may be reading the rows before the first of them.
         """
+
+
+class Growing(ABC):
+    """An attachment that can keep what it has derived when appends outgrow it."""
+
+    @abstractmethod
+    def grow(self, ctx: Context, part: Source, capacity: int) -> bool:
+        """Makes room for ``capacity`` rows while others read it. False asks to be made anew."""
 
 
 A = TypeVar("A", bound=Attachment, covariant=True)
@@ -62,6 +71,14 @@ class Attachments(Protocol):
         It stays valid until the call ends, and may cover rows appended since the call began.
         """
 
+    def get_some(
+        self, ctx: Context, recipe: Recipe[A], part: Source, most: int
+    ) -> tuple[A, int] | None:
+        """`get`, for a call that will derive, or wait for, no more than ``most`` rows.
+
+        Also gives how many of the first rows are up to date. The others must not be read.
+        """
+
     def mark_stale(self, rows: NDArray[np.int64]) -> None:
         """Notes that ``rows`` were changed in place, while nobody reads the tensor."""
 
@@ -75,7 +92,20 @@ def mapped(spec: Spec) -> Array:
     What ``malloc`` gives out may stay with the process, and so beyond the budget.
     """
     if spec.nbytes >= MAPPED_BYTES:
-        return Mapping(spec.nbytes).array(spec)
+        return Mapping.for_growth(spec.nbytes).array(spec)
     raw = np.empty(spec.nbytes + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+
+def lengthened(ctx: Context, array: Array, length: int) -> Array | None:
+    """A `mapped` array with more rows, where it is if it can be. None if a copy would not fit."""
+    spec, mapping = Spec((length, *array.shape[1:]), array.dtype), Mapping.of(array)
+    if mapping is not None and spec.nbytes <= mapping.reserve:
+        return mapping.array(spec)
+    with ctx.borrowed(array.nbytes) as granted:
+        if not granted:
+            return None
+        longer = mapped(spec)
+        longer[: len(array)] = array
+        return longer

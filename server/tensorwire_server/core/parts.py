@@ -75,6 +75,12 @@ class Part(Spec, ABC):
             return None
         return self.attachments.get(ctx, recipe, self)
 
+    def some_attachment(self, ctx: Context, recipe: Recipe[A], most: int) -> tuple[A, int] | None:
+        """`attachment` with a bound on the work: see `Attachments.get_some`."""
+        if self.attachments is None or not ctx.attaches:
+            return None
+        return self.attachments.get_some(ctx, recipe, self, most)
+
     def resident(self, ctx: Context) -> Array | None:
         """All its rows on a GPU, if they are there, or are stored and there is room for them."""
         copy = self.attachment(ctx, KeepRows(on_device=True)) if self.ndim else None

@@ -1,15 +1,14 @@
 """What ops derive from a stored tensor. The store counts it, and does not understand it."""
 
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire_server.core.attachments import A, Recipe, Source
+from tensorwire_server.core.attachments import A, Growing, Recipe, Source
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Spec
@@ -17,6 +16,8 @@ from tensorwire_server.core.spec import Spec
 # An attachment that is outgrown is made anew with this much room, so that appends cost their own
 # rows, amortised, and whatever it sampled keeps up with the data.
 GROWTH = 1.5
+# One that grows where it is takes less. Without spare rows it would get no huge pages.
+GROWTH_IN_PLACE = 1.125
 # New rows are filled this much at a time, so that calls with short deadlines still get it done.
 FILL_STEP_BYTES = 64 << 20
 # How often a call that waits for another's filling looks whether it should stop or give way.
@@ -31,6 +32,13 @@ class _Entry:
     filled: int = 0
     # Which of the filled rows were since changed in place, if any.
     stale: NDArray[np.bool_] | None = None
+    # So many of the first rows are filled, and not stale.
+    ready: int = 0
+
+    def backlog(self, rows: int) -> int:
+        """How many rows must be derived, for a tensor of ``rows``."""
+        stale = self.stale
+        return max(rows - self.filled, 0) + (0 if stale is None else int(np.count_nonzero(stale)))
 
 
 class Attachments:
@@ -47,17 +55,24 @@ class Attachments:
         self._closed = False
 
     def get(self, ctx: Context, recipe: Recipe[A], part: Source) -> A | None:
-        with ctx.unscheduled(), self._turn(ctx, recipe):
-            entry = self._borrow(ctx, recipe, part)
-            if entry is None:
-                return None
-            if entry.attachment is None:
-                entry.attachment = recipe.allocate(ctx, part, entry.capacity)
-                ctx.backend.synchronize()
-            if entry.stale is not None or entry.filled < part.shape[0]:
-                self._update(ctx, entry, part)
-            attachment: A = entry.attachment
-            return attachment
+        some = self.get_some(ctx, recipe, part, sys.maxsize)
+        return None if some is None else some[0]
+
+    def get_some(
+        self, ctx: Context, recipe: Recipe[A], part: Source, most: int
+    ) -> tuple[A, int] | None:
+        with self._budget.lock:
+            turn, patience = self._building.setdefault(recipe, threading.Lock()), 0.0
+        with ctx.unscheduled():
+            while not turn.acquire(timeout=patience):
+                if meanwhile := self._meanwhile(ctx, recipe, part, most):
+                    return meanwhile
+                ctx.check()
+                patience = CHECK_SECONDS
+            try:
+                return self._advance(ctx, recipe, part, most)
+            finally:
+                turn.release()
 
     def mark_stale(self, rows: NDArray[np.int64]) -> None:
         """Notes that ``rows`` were changed in place, while nobody reads the tensor."""
@@ -66,6 +81,7 @@ class Attachments:
                 if entry.stale is None:
                     entry.stale = np.zeros(entry.filled, np.bool_)
                 entry.stale[rows[rows < entry.filled]] = True
+                entry.ready = int(rows.min(initial=entry.ready))
 
     def close(self) -> None:
         """Drops them all. Calls that are using one keep it until they end."""
@@ -74,57 +90,107 @@ class Attachments:
             for recipe in list(self._entries):
                 self._drop(recipe)
 
-    @contextmanager
-    def _turn(self, ctx: Context, recipe: Recipe[Any]) -> Iterator[None]:
+    def _meanwhile(
+        self, ctx: Context, recipe: Recipe[A], part: Source, most: int
+    ) -> tuple[A, int] | None:
+        """What is there while another call fills it, unless that is worth waiting for."""
         with self._budget.lock:
-            lock = self._building.setdefault(recipe, threading.Lock())
-        while not lock.acquire(timeout=CHECK_SECONDS):
-            ctx.check()
-        try:
-            yield
-        finally:
-            lock.release()
+            entry, rows = self._entries.get(recipe), part.shape[0]
+            if entry is None or entry.attachment is None:
+                return None
+            if entry.ready < rows and entry.backlog(rows) <= most:
+                return None
+            self._lend(ctx, recipe, part)
+            return entry.attachment, min(entry.ready, rows)
+
+    def _advance(
+        self, ctx: Context, recipe: Recipe[A], part: Source, most: int
+    ) -> tuple[A, int] | None:
+        self._grow(ctx, recipe, part)
+        entry = self._borrow(ctx, recipe, part)
+        if entry is None:
+            return None
+        if entry.attachment is None:
+            attachment = recipe.allocate(ctx, part, entry.capacity)
+            ctx.backend.synchronize()
+            entry.attachment = attachment
+        if entry.stale is not None or entry.filled < part.shape[0]:
+            self._update(ctx, entry, part, most)
+        return entry.attachment, min(entry.ready, part.shape[0])
+
+    def _grow(self, ctx: Context, recipe: Recipe[Any], part: Source) -> None:
+        """Lengthens one that appends have outgrown, if it can be."""
+        with self._budget.lock:
+            entry, rows = self._entries.get(recipe), part.shape[0]
+            if entry is None or entry.capacity >= rows or not isinstance(entry.attachment, Growing):
+                return
+            capacity = self._claim(entry.claim, recipe, part, int(rows * GROWTH_IN_PLACE))
+            if capacity is None:
+                return
+            entry.claim.retain()
+        with entry.claim:
+            if entry.attachment.grow(ctx, part, capacity):
+                entry.capacity = capacity
 
     def _borrow(self, ctx: Context, recipe: Recipe[Any], part: Source) -> _Entry | None:
-        budget = self._budget
-        with budget.lock:
+        with self._budget.lock:
             entry = self._entries.get(recipe)
-            capacity = rows = part.shape[0]
+            wanted = rows = part.shape[0]
             if entry is not None and entry.capacity < rows:
-                capacity = max(rows, int(entry.capacity * GROWTH) + 1)
+                wanted = max(rows, int(entry.capacity * GROWTH) + 1)
                 self._drop(recipe)
                 entry = None
             if entry is None:
-                # Only from free memory: two that evicted each other would be made for every call.
-                spec, free = Spec(part.shape, part.dtype), budget.limit - budget.used
-                while capacity > rows and recipe.nbytes(spec, capacity) > free:
-                    capacity = rows + (capacity - rows) // 4
-                nbytes = recipe.nbytes(spec, capacity)
-                if self._closed or nbytes > free:
+                claim = Claim(self._budget)
+                if self._closed or (capacity := self._claim(claim, recipe, part, wanted)) is None:
                     return None
-                entry = self._entries[recipe] = _Entry(None, Claim(budget), capacity)
-                entry.claim.resize(nbytes)
-            if not part.in_memory:
-                budget.costly.add(entry.claim)
-            budget.evictable.pop(entry.claim, None)
-            budget.evictable[entry.claim] = lambda: self._drop(recipe)
-            ctx.cleanup.enter_context(entry.claim.retain())
-            # A GPU may still be reading the arrays when the op has let go of them.
-            ctx.cleanup.callback(lambda: entry)
+                entry = self._entries[recipe] = _Entry(None, claim, capacity)
+            self._lend(ctx, recipe, part)
             return entry
 
-    def _update(self, ctx: Context, entry: _Entry, part: Source) -> None:
+    def _claim(self, claim: Claim, recipe: Recipe[Any], part: Source, capacity: int) -> int | None:
+        """Resizes ``claim`` for the rows of ``part``, and up to ``capacity``. Tells for how many.
+
+        Only from free memory: two that evicted each other would be made for every call.
+        """
+        spec, rows = Spec(part.shape, part.dtype), part.shape[0]
+        free = self._budget.limit - self._budget.used + claim.nbytes
+        while capacity > rows and recipe.nbytes(spec, capacity) > free:
+            capacity = rows + (capacity - rows) // 4
+        if (nbytes := recipe.nbytes(spec, capacity)) > free:
+            return None
+        claim.resize(nbytes)
+        return capacity
+
+    def _lend(self, ctx: Context, recipe: Recipe[Any], part: Source) -> None:
+        """Keeps it until the call ends, and marks it as the last used. Hold the budget's lock."""
+        budget, entry = self._budget, self._entries[recipe]
+        if not part.in_memory:
+            budget.costly.add(entry.claim)
+        budget.evictable.pop(entry.claim, None)
+        budget.evictable[entry.claim] = lambda: self._drop(recipe)
+        ctx.cleanup.enter_context(entry.claim.retain())
+        # A GPU may still be reading the arrays when the op has let go of them.
+        ctx.cleanup.callback(lambda: entry)
+
+    def _update(self, ctx: Context, entry: _Entry, part: Source, most: int) -> None:
         """A cancelled update leaves its rows marked as they were, for the next call to redo."""
-        if entry.stale is not None and entry.stale.any():
-            entry.attachment.fill(ctx, part, np.flatnonzero(entry.stale))
-            ctx.backend.synchronize()
-        entry.stale = None
-        rows = part.shape[0]
-        while entry.filled < rows:
-            stop = min(entry.filled + max(FILL_STEP_BYTES * rows // max(part.nbytes, 1), 1), rows)
+        if entry.stale is not None:
+            stale = np.flatnonzero(entry.stale)
+            if len(stale):
+                entry.attachment.fill(ctx, part, stale[:most])
+                ctx.backend.synchronize()
+            if len(stale) > most:
+                entry.stale[stale[:most]], entry.ready = False, int(stale[most])
+                return
+            entry.ready, entry.stale, most = entry.filled, None, most - len(stale)
+        step = max(FILL_STEP_BYTES * part.shape[0] // max(part.nbytes, 1), 1)
+        end = min(entry.filled + most, part.shape[0])
+        while entry.filled < end:
+            stop = min(entry.filled + step, end)
             entry.attachment.fill(ctx, part, slice(entry.filled, stop))
             ctx.backend.synchronize()
-            entry.filled = stop
+            entry.ready = entry.filled = stop
 
     def _drop(self, recipe: Recipe[Any]) -> None:
         claim = self._entries.pop(recipe).claim

@@ -356,3 +356,57 @@ def test_the_compact_copy_follows_appends_and_updates(scored, rng, metric):
         result = ops.knn(queries, rows[:count], 4, **metric)
         assert_nearest(result, queries, rows[:count], 4, metric)
     assert "CompactScreen" in scored
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of rows that each call has added to a compact copy."""
+    counts, fill = [], codes_on_numba.CompactCorpus.fill
+
+    def counted(copy, ctx, part, rows):
+        counts.append(len(part.read(rows)))
+        fill(copy, ctx, part, rows)
+
+    monkeypatch.setattr(codes_on_numba.CompactCorpus, "fill", counted)
+    return counts
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE], ids=metric_id)
+def test_an_append_adds_only_its_own_rows_to_the_copy(encoded, rng, metric):
+    """On the way, the planes move from the heap to mappings, and then grow there."""
+    rows, ops = rng.standard_normal((12_000, 400), np.float32), StoredCorpus(NUMBA)
+    counts = [1000, 1001, 1500, 5000, 7003, 7004, 12_000]
+    for count in counts:
+        arguments = rows[[0, count // 2, count - 1]] + 0.1, rows[:count], 3
+        assert_same(ops.knn(*arguments, **metric), InProcess(NUMBA).knn(*arguments, **metric))
+    assert encoded == np.diff([0, *counts]).tolist()
+
+
+def test_the_copy_is_made_anew_once_most_rows_lie_far_from_its_centre(encoded, scored, rng):
+    rows, ops = rng.standard_normal((9000, 32), np.float32), StoredCorpus(NUMBA)
+    rows[2000:] += 1000
+    for count in (2000, 2500, 9000):
+        scored.clear()
+        ops.knn(rows[count - 8 : count], rows[:count], 3)
+    assert encoded == [2000, 500, 9000]
+    assert scored["CompactScreen"] < 8 * 9000 * 0.04
+
+
+@pytest.mark.parametrize(("count", "searches"), [(1, 8), (9, 4), (57, 1)])
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
+def test_small_searches_make_the_copy_between_them(
+    encoded, monkeypatch, rng, metric, count, searches
+):
+    monkeypatch.setattr(on_numba, "MIN_FILLED_VALUES", 0)
+    corpus, ops = rng.standard_normal((5000, 24), np.float32), StoredCorpus(NUMBA)
+
+    def search(times):
+        for _ in range(times):
+            arguments = rng.standard_normal((count, 24)), corpus, 20
+            assert_same(ops.knn(*arguments, **metric), InProcess(NUMBA).knn(*arguments, **metric))
+
+    search(searches + 1)
+    corpus[:] = rng.permutation(corpus)
+    ops.attachments.mark_stale(np.arange(len(corpus)))
+    search(searches + 1)
+    assert encoded == [len(corpus) // searches] * 2 * searches

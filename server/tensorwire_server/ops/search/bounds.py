@@ -61,6 +61,9 @@ MAX_FEATURES = 1 << 16
 SAMPLE = 63
 # Very wide rows are sampled only up to this many values.
 SAMPLE_VALUES = 1 << 15
+# A frame is outdated once it makes the codes of typical rows this many times coarser than need be,
+# or their points have moved this far toward `FLOOR` or `WILD`.
+MAX_DRIFT, MAX_UNIT_DRIFT = 2.0, 2.0**16
 
 # The shapes of the region: a ball whose radius goes with the limit or with its root, or flat.
 BALL, ROOT_BALL, HALF_SPACE = range(3)
@@ -102,16 +105,12 @@ class Frame(NamedTuple):
 
     @classmethod
     def sampled(cls, corpus: Source, normalise: bool) -> Frame:
-        rows, features = corpus.shape
-        count = max(min(SAMPLE, rows, SAMPLE_VALUES // features), 1)
-        # Golden-ratio steps fall in with no period that the rows may have.
-        picks = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * rows
-        sample = corpus.read(picks.astype(np.int64)).astype(np.float64)
-        sample = sample[np.isfinite(sample).all(axis=1)]
+        return cls._around(_sample(corpus, normalise), normalise)
+
+    @classmethod
+    def _around(cls, sample: Array, normalise: bool) -> Frame:
         if not len(sample):
-            return cls(np.zeros(features), 1.0, normalise)
-        if normalise:
-            sample = normalised(sample)[0]
+            return cls(np.zeros(sample.shape[1]), 1.0, normalise)
         middle = len(sample) // 2
         centre = np.sort(sample, axis=0)[middle].copy()
         spreads = np.sort(np.abs(sample - centre).max(axis=1))
@@ -119,11 +118,33 @@ class Frame(NamedTuple):
         exponent = min(max(math.frexp(spread)[1], -900), 900)
         return cls(centre, math.ldexp(1, -exponent), normalise)
 
+    def suits(self, corpus: Source) -> bool:
+        """Whether it serves the rows that the corpus has now nearly as well as a new one would."""
+        sample = _sample(corpus, self.normalise)
+        if not len(sample):
+            return True
+        new = self._around(sample, self.normalise)
+        # The step of a row's codes goes with its farthest coordinate from the centre.
+        now, best = (np.median(np.abs(sample - f.centre).max(axis=1)) for f in (self, new))
+        in_range = 1 / MAX_UNIT_DRIFT < new.unit / self.unit < MAX_UNIT_DRIFT
+        return bool(now <= MAX_DRIFT * best) and in_range
+
     def points(self, rows: Array) -> Array:
         """The points of float64 rows."""
         points: Array = (normalised(rows)[0] if self.normalise else rows) - self.centre
         points *= self.unit
         return points
+
+
+def _sample(corpus: Source, normalise: bool) -> Array:
+    """A few finite rows, in float64."""
+    rows, features = corpus.shape
+    count = max(min(SAMPLE, rows, SAMPLE_VALUES // features), 1)
+    # Golden-ratio steps fall in with no period that the rows may have.
+    picks = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * rows
+    sample = corpus.read(picks.astype(np.int64)).astype(np.float64)
+    sample = sample[np.isfinite(sample).all(axis=1)]
+    return normalised(sample)[0] if normalise else sample
 
 
 def row_terms(squared_length: Any, residual: Any) -> tuple[Any, Any, Any]:

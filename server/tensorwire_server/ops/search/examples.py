@@ -30,6 +30,9 @@ class Unkept:
         attachment.fill(ctx, part, slice(0, part.shape[0]))
         return attachment
 
+    def get_some(self, ctx: Context, recipe: Recipe[A], part: Source, most: int) -> tuple[A, int]:
+        return self.get(ctx, recipe, part), part.shape[0]
+
     def mark_stale(self, rows: Array) -> None:
         """Nothing is kept."""
 

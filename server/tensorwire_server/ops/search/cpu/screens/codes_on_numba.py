@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import borrowing, jit
-from tensorwire_server.core.attachments import Source, mapped
+from tensorwire_server.core.attachments import Growing, Source, lengthened, mapped
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.distance.metric import Metric
@@ -56,10 +56,20 @@ class Plane(NamedTuple):
 
 
 @dataclass
-class CompactCorpus:
+class CompactCorpus(Growing):
     frame: Frame
     high: Plane
     low: Plane
+
+    def grow(self, ctx: Context, part: Source, capacity: int) -> bool:
+        """A reader may take the old arrays, the new ones or some of each: all have its rows."""
+        if not self.frame.suits(part):
+            return False
+        arrays = [lengthened(ctx, each, -(-capacity // PANEL)) for each in (*self.high, *self.low)]
+        if any(each is None for each in arrays):
+            return False
+        self.high, self.low = Plane._make(arrays[:2]), Plane._make(arrays[2:])
+        return True
 
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
         listed = range(part.shape[0])[rows] if isinstance(rows, slice) else rows
@@ -85,9 +95,10 @@ class Compact:
 
     def allocate(self, ctx: Context, part: Source, capacity: int) -> CompactCorpus:
         panels, octets = -(-capacity // PANEL), -(-part.shape[1] // 8)
-        words = mapped(Spec((2, panels, octets, PANEL), np.dtype(np.int32)))
-        terms = mapped(Spec((2, panels, TERMS, PANEL), np.dtype(np.float32)))
-        return CompactCorpus(Frame.sampled(part, self.normalise), *map(Plane, words, terms))
+        words = Spec((panels, octets, PANEL), np.dtype(np.int32))
+        terms = Spec((panels, TERMS, PANEL), np.dtype(np.float32))
+        high, low = (Plane(mapped(words), mapped(terms)) for _ in range(2))
+        return CompactCorpus(Frame.sampled(part, self.normalise), high, low)
 
 
 @borrowing
@@ -102,6 +113,14 @@ def _measured(levels: Any, step: float, values: Any, sums: Any) -> Any:
 def _record(terms: Array, row: int, square: float, step: float, sums: Any) -> None:
     terms[row // PANEL, STEP, row % PANEL] = step
     set_terms(terms, row, square, simd.sum_lanes(sums[0]), np.sqrt(simd.sum_lanes(sums[1])))
+
+
+@borrowing
+def _scatter(words: Array, at: int, pair: Any, both: bool) -> None:
+    """Writes a row's words for one octet, or for it and the next."""
+    simd.store(words, at, simd.part(pair, 0, 1))
+    if both:
+        simd.store(words, at + PANEL, simd.part(pair, 1, 1))
 
 
 @jit
@@ -122,18 +141,22 @@ def _encode(
             peak = simd.maximum(abs(values), peak)
         step: Any = np.float32(max(simd.max_lanes(peak) / ROW_LEVELS, FLOOR))
         panel, lane = rows[i] // PANEL, rows[i] % PANEL
+        for octet in range(lane, high.shape[1], PANEL):  # A panel's rows fetch the next panel.
+            simd.prefetch(high, ((panel + 1) * high.shape[1] + octet) * PANEL)
+            simd.prefetch(low, ((panel + 1) * high.shape[1] + octet) * PANEL)
         fine = coarse = simd.zeros(squares, WIDTH), simd.zeros(squares, WIDTH)
+        per_step = np.float32(1 / step)
         for j in range(0, features, WIDTH):
             values = simd.load_first(points, i * features + j, features - j, WIDTH)
-            levels = simd.convert(simd.rint(values / step), np.int32)
+            levels = simd.convert(simd.rint(values * per_step), np.int32)
             middles = simd.select(simd.iota(levels) < features - j, (levels & -16) + MIDDLE, 0)
             fine = _measured(levels, step, values, fine)
             coarse = _measured(middles, step, values, coarse)
             quads = simd.bitcast(simd.convert(levels + ZERO, np.uint8), high)
-            for octet in range(min(WIDTH, features - j + 7) // 8):
-                first, second = simd.lane(quads, 2 * octet), simd.lane(quads, 2 * octet + 1)
-                high[panel, j // 8 + octet, lane] = first >> 4 & NIBBLES | second & ~NIBBLES
-                low[panel, j // 8 + octet, lane] = first & NIBBLES | second << 4 & ~NIBBLES
+            first, second = simd.shuffle(quads, quads, (0, 2)), simd.shuffle(quads, quads, (1, 3))
+            at, both = (panel * high.shape[1] + j // 8) * PANEL + lane, j + 8 < features
+            _scatter(high, at, first >> 4 & NIBBLES | second & ~NIBBLES, both)
+            _scatter(low, at, first & NIBBLES | second << 4 & ~NIBBLES, both)
         _record(coarse_terms, rows[i], squares[i], step, coarse)
         _record(fine_terms, rows[i], squares[i], step, fine)
 

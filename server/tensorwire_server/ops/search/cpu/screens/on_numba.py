@@ -1,6 +1,7 @@
 """Which screens a search tries with Numba, and the one that serves every p-norm."""
 
 import functools
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,7 @@ from tensorwire_server.ops.search.cpu.screens.on_numpy import (
 )
 from tensorwire_server.ops.search.cpu.screens.product_on_numba import ProductScreen
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sizes import PANEL
 
 # Converting a row for a float screen costs about as much as scoring it for this many queries.
 MIN_CONVERTING_QUERIES = 3
@@ -31,32 +33,61 @@ MIN_CONVERTING_QUERIES = 3
 MIN_COMPACT_DENSITY = 0.1
 # With more queries, unpacking the planes once for them all saves more than reading less would.
 MAX_COARSE_QUERIES = 2
+# A search adds a share of (its queries + 7) / 64 to an unfinished copy. That takes about half as
+# long as a search without the copy, and from 57 queries on the whole of it pays at once.
+FILLING_QUERIES, READING_QUERIES = 64, 7
+# Any search may add this many values, which takes about two milliseconds.
+MIN_FILLED_VALUES = 1 << 21
 
 
 @overrides(on_numpy.screens)
 def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
     makers: list[ScreenMaker] = []
     metric, shape = search.metric, bounds.region(search.metric)
-    if shape is not None and density >= MIN_COMPACT_DENSITY and (copy := _compact(ctx, search)):
-        screen = CoarseScreen if search.count <= MAX_COARSE_QUERIES else CompactScreen
-        makers.append(functools.partial(screen, search, shape, copy))
     if worth_screening(search) and search.count * metric.cost >= MIN_CONVERTING_QUERIES:
         if shape is not None:
             makers.append(functools.partial(ProductScreen, ctx, search, shape))
         if metric.of_differences:
             makers.append(functools.partial(DifferenceScreen, ctx, search))
-    return makers or [functools.partial(NoScreen, search)]
+    without = makers or [functools.partial(NoScreen, search)]
+    if shape is None or density < MIN_COMPACT_DENSITY or not (some := _compact(ctx, search)):
+        return without
+    copy, ready = some
+    screen = CoarseScreen if search.count <= MAX_COARSE_QUERIES else CompactScreen
+    first: ScreenMaker = functools.partial(screen, search, shape, copy)
+    if ready < search.rows:
+        first = functools.partial(PartlyCopied, ready // PANEL, first, without[0])
+    return [first, *makers]
 
 
 @overrides(on_numpy.compact_copy)
 def compact_copy(ctx: Context, search: Search) -> Attachment | None:
-    return _compact(ctx, search)
+    some = _compact(ctx, search)
+    return None if some is None else some[0]
 
 
-def _compact(ctx: Context, search: Search) -> CompactCorpus | None:
+def _compact(ctx: Context, search: Search) -> tuple[CompactCorpus, int] | None:
+    """The copy, and how many rows it has so far."""
     if bounds.region(search.metric) is None or not worth_screening(search):
         return None
-    return search.corpus.attachment(ctx, Compact(search.metric.name == "cosine"))
+    share = search.filter.count * (search.count + READING_QUERIES) // FILLING_QUERIES
+    most = max(share, MIN_FILLED_VALUES // search.features)
+    if not search.corpus.in_memory:  # Rows that the copy lacks would have to be read anyway.
+        most = sys.maxsize
+    return search.corpus.some_attachment(ctx, Compact(search.metric.name == "cosine"), most)
+
+
+class PartlyCopied:
+    """One screen for the first ``panels``, which an unfinished copy has, and one for the rest."""
+
+    def __init__(self, panels: int, copied: ScreenMaker, rest: ScreenMaker, queries: Array) -> None:
+        self.panels, self.screens = panels, (copied(queries), rest(queries))
+
+    def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
+        copied = tile.numbers < self.panels
+        for screen, own in zip(self.screens, (copied, ~copied), strict=True):
+            if own.any():
+                yield from screen.survivors(Panels(tile.numbers[own], tile.eligible[own]), limits)
 
 
 class DifferenceScreen:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire_server.core.attachments import Source
+from tensorwire_server.core.attachments import Growing, Source
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.search.cpu.tree.layout import Tree, tree_bytes
@@ -38,12 +38,16 @@ class Built(NamedTuple):
         return np.append(self.changed[self.changed < rows], np.arange(self.rows, rows))
 
 
-class KeptTree:
+class KeptTree(Growing):
     def __init__(self) -> None:
         self.built: Built | None = None
         self.debt = 0.0
         # Nobody waits for it: while one call builds, the others go on as before.
         self.building = threading.Lock()
+
+    def grow(self, ctx: Context, part: Source, capacity: int) -> bool:
+        """The new rows are loose, and take no room until the next build."""
+        return True
 
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
         built = self.built
