@@ -26,6 +26,11 @@ def arrow_lists(value: Any) -> Any:
     return value if is_column and is_arrow_list(value.type) else None
 
 
+def refuse_nulls(column: Any, first_row: int) -> None:
+    if column.null_count:
+        raise ValueError(f"row {first_row + np.argmax(np.asarray(column.is_null()))} is null")
+
+
 def from_arrow(column: Any, first_row: int = 0, width: int | None = None) -> Array:
     """A view of the column's memory, if that is in one piece.
 
@@ -33,8 +38,7 @@ def from_arrow(column: Any, first_row: int = 0, width: int | None = None) -> Arr
     """
     import pyarrow.compute as pc
 
-    if column.null_count:
-        raise ValueError(f"row {first_row + pc.index(column.is_null(), True).as_py()} is null")
+    refuse_nulls(column, first_row)
     lengths = np.asarray(pc.list_value_length(column))
     if width is None:
         width = int(lengths[0]) if len(lengths) else getattr(column.type, "list_size", 0)

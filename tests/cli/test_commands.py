@@ -89,7 +89,7 @@ def test_columns_of_a_binary_file_are_not_ignored_silently(cli, line):
     assert cli.call("transpose queries.npy --columns 2") == (
         0,
         "2.5,7.0\n",
-        "tensorwire: note: queries.npy: --columns is for text tables, so all of it is read\n",
+        "tensorwire: note: queries.npy: --columns does not apply to it, so all of it is read\n",
     )
 
 

@@ -69,7 +69,7 @@ def test_a_file_cut_short_anywhere_is_refused_by_name(cli, kind):
         ("transpose two.npz:c", "two.npz:c: it holds no tensor named 'c', only 'a', 'b'"),
         ("transpose gone.npy", "gone.npy: no such file"),
         ("transpose docs", "docs: no such file; a stored tensor is written @docs"),
-        ("transpose .", ".: Is a directory"),
+        ("transpose .", ".: it is a folder with no .parquet file"),
         ("transpose complex.npy", "complex.npy: it must hold booleans, integers or floats"),
         ("transpose @docs", "pass --server ADDRESS or --data-dir FOLDER"),
         ("transpose two.npz:a -o out.xlsx", "out.xlsx: an output's name must end in one of .npy"),

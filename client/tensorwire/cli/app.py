@@ -28,11 +28,12 @@ from tensorwire.interrupts import INTERRUPTED
 def commands() -> None:
     """Exact search, distances and other tensor ops.
 
-    An input is a .npy, .npz or .safetensors file, a text table, - for a table on standard input,
-    or @NAME for a stored tensor. Without --server, a private server runs for the one command.
+    An input is a file of vectors, - for standard input, or @NAME for a stored tensor. A file may be
+    a text table, NumPy, safetensors, Parquet, Arrow, JSON Lines, HDF5, a benchmark set, word
+    vectors or a mesh. Without --server, a private server runs for the one command.
 
     \b
-      tensorwire knn queries.npy corpus.npy -k 10
+      tensorwire knn queries.npy corpus.parquet --id title -k 10
       tensorwire cdist towns.csv --columns east,north -o distances.npy
       tensorwire put docs embeddings.safetensors:text --server host:50051
     """

@@ -1,6 +1,7 @@
 """Turns an argument into a tensor: a file, a member of one, standard input or a stored name."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -10,14 +11,13 @@ from tensorwire.arguments import as_array
 from tensorwire.casting import cast
 from tensorwire.cli import files, progress
 from tensorwire.cli.flags import Flag, flag_set
-from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.formats import labels
+from tensorwire.cli.formats.options import DECIMAL_MARKS, DELIMITERS, ReadOptions
+from tensorwire.cli.formats.source import Contents
+from tensorwire.cli.problem import CommandError, naming, quoted
 from tensorwire.cli.server import Server, Tensor
-from tensorwire.cli.tables.options import DECIMAL_MARKS, DELIMITERS, TableOptions
-from tensorwire.cli.tables.read import read_table
-from tensorwire.paths import user_path
 from tensorwire.results import Array, StoredTensor
 
-_MEMBER = re.compile(r"(.*\.(?:npz|safetensors)):(.+)", re.IGNORECASE)
 _ROW_LIST = re.compile(r"[0-9]{1,18}(-[0-9]{1,18})?(,[0-9]{1,18}(-[0-9]{1,18})?)*")
 
 
@@ -25,7 +25,7 @@ class Inputs:
     """Loads the inputs of one command."""
 
     def __init__(self, **options: Any) -> None:
-        self._options = TableOptions(**options)
+        self._options = ReadOptions(**options)
         self._headers: dict[str, list[str]] = {}
 
     def load(self, server: Server, argument: str) -> Tensor:
@@ -33,28 +33,28 @@ class Inputs:
             return server.stored(argument[1:])
         return self.read(argument)
 
+    def with_ids(self, server: Server, argument: str, column: str | None) -> tuple[Tensor, Any]:
+        """Also the input's ids as an array, or None: its ``column``, or its words."""
+        if argument.startswith("@"):
+            return self.load(server, argument), None
+        contents = self.contents(argument, id=column)
+        if contents.ids is None:
+            return contents.vectors, None
+        with naming(files.label(argument)):
+            return contents.vectors, np.asarray(labels.ids(contents))
+
     def read(self, argument: str) -> Array:
-        """A file, or a table on standard input."""
-        source = "standard input" if argument == "-" else argument
-        named = _MEMBER.fullmatch(argument)
-        path, member = (user_path(named[1]), named[2]) if named else (user_path(argument), None)
-        if argument != "-" and not path.exists():
-            hint = f"; a stored tensor is written @{argument}" if argument.isidentifier() else ""
-            raise CommandError(f"{path}: no such file{hint}")
-        kind = path.suffix.lower()
-        try:
-            with progress.bar("reading"):
-                if kind not in files.READERS:
-                    return self._table("-" if argument == "-" else str(path), source)
-                try:
-                    array = files.READERS[kind](path, member)
-                except files.UNREADABLE as error:
-                    raise CommandError(f"it cannot be read as {kind}: {error}") from None
-        except CommandError as error:
-            raise CommandError(f"{source}: {error}") from None
-        if self._options.columns is not None:
-            progress.say(f"note: {source}: --columns is for text tables, so all of it is read")
-        return as_array(source, "it", array)
+        return self.contents(argument).vectors
+
+    def contents(self, argument: str, **options: Any) -> Contents:
+        """A file, or standard input. ``options`` are those that only this command has."""
+        with progress.bar("reading"):
+            contents = files.read(argument, replace(self._options, **options))
+        source = files.label(argument)
+        if self._options.columns is not None and not (contents.names or contents.cells):
+            progress.say(f"note: {source}: --columns does not apply to it, so all of it is read")
+        self._check_order([name.casefold() for name in contents.names], source)
+        return replace(contents, vectors=as_array(source, "it", contents.vectors))
 
     def vector(self, server: Server, argument: str, dtype: type) -> Tensor:
         """A mask or row numbers, which a table may hold in one row or one column."""
@@ -83,24 +83,14 @@ class Inputs:
             spans.append(np.arange(int(first), int(last or first) + 1))
         return np.concatenate(spans)
 
-    def _table(self, argument: str, source: str) -> Array:
-        encoding = self._options.encoding
-        try:
-            with click.open_file(argument, encoding=encoding) as text:
-                values, names = read_table(text, self._options, source)
-        except UnicodeError:
-            raise CommandError(
-                f"it is not {encoding.removesuffix('-sig').upper()} text; save it as UTF-8 CSV, "
-                "or pass --encoding, such as utf-16 or cp1252"
-            ) from None
-        names = [name.casefold() for name in names]
+    def _check_order(self, names: list[str], source: str) -> None:
         for other, theirs in self._headers.items():
             if names != theirs and sorted(names) == sorted(theirs) and not self._options.columns:
                 raise CommandError(
-                    f"it has the columns of {other} in another order; name them with --columns"
+                    f"{source}: it has the columns of {other} in another order; "
+                    "name them with --columns"
                 )
         self._headers[source] = names
-        return values
 
 
 def _encoding(context: click.Context, parameter: click.Parameter, name: str) -> str:
@@ -108,13 +98,15 @@ def _encoding(context: click.Context, parameter: click.Parameter, name: str) -> 
         "a".encode(name)
     except (LookupError, ValueError):
         raise click.BadParameter(f"{quoted(name)} is no text encoding.") from None
-    return TableOptions.encoding if name.lower() in ("utf8", "utf-8") else name
+    return ReadOptions.encoding if name.lower() in ("utf8", "utf-8") else name
 
 
 input_flags = flag_set(
-    "Text tables",
+    "Input files",
     "inputs",
     Inputs,
+    Flag(["--vector"], metavar="COLUMN", help="The column of lists that holds the vectors."),
+    Flag(["--format"], type=click.Choice(list(files.FORMATS)), help="If no extension tells it."),
     Flag(["--columns"], metavar="LIST", help="Names, or numbers from 1, as in east,north or 2-5."),
     Flag(["--delimiter"], type=click.Choice(list(DELIMITERS)), help="What separates the cells."),
     Flag(["--decimal"], type=click.Choice(list(DECIMAL_MARKS)), help="The decimal mark."),

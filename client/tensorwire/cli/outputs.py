@@ -13,7 +13,7 @@ import click
 import numpy as np
 import safetensors.numpy
 
-from tensorwire.cli import text
+from tensorwire.cli import progress, text
 from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.safetensors_file import Entry, Writer
@@ -22,7 +22,7 @@ from tensorwire.results import Array
 
 ARCHIVES = (".npz", ".safetensors")
 TABLES = {".csv": ",", ".tsv": "\t", ".txt": " "}
-KINDS = (".npy", *ARCHIVES, *TABLES)
+KINDS = (".npy", *ARCHIVES, *TABLES, ".jsonl")
 
 
 class Output:
@@ -69,6 +69,8 @@ class Output:
             self.blocks(name, first.shape, [first])
         elif self.on_screen:
             text.show_columns(columns)
+        elif self._kind == ".jsonl":
+            self._json_lines([columns])
         else:
             self._table(text.column_lines(columns))
 
@@ -84,6 +86,8 @@ class Output:
             self._archive({name: whole.reshape(shape)})
         elif self._kind == ".npy":
             self._npy(shape, first.dtype, blocks)
+        elif self._kind == ".jsonl":
+            self._json_lines({name: text.as_rows(block)} for block in blocks)
         else:
             self._table(itertools.chain.from_iterable(map(text.matrix_lines, blocks)))
 
@@ -116,11 +120,21 @@ class Output:
                 file.write(block.ravel().data)
 
     def _archive(self, arrays: dict[str, Array]) -> None:
+        # NumPy would pickle strings that are objects.
+        arrays = {name: a.astype(str) if a.dtype == object else a for name, a in arrays.items()}
         with self._replacing() as path, path.open("wb") as file:
             if self._kind == ".npz":
                 np.savez(file, **arrays)  # type: ignore[arg-type,unused-ignore]
-            else:
-                file.write(safetensors.numpy.save(arrays))
+                return
+            numeric = {name: array for name, array in arrays.items() if array.dtype.kind != "U"}
+            file.write(safetensors.numpy.save(numeric))
+        if left_out := " and ".join(name for name in arrays if name not in numeric):
+            progress.say(f"note: {self._path}: it cannot hold text, so it has no {left_out}")
+
+    def _json_lines(self, parts: Iterable[text.Columns]) -> None:
+        with self._replacing() as path, path.open("w", encoding="utf-8", newline="") as file:
+            for columns in parts:
+                file.writelines(text.json_lines(columns))
 
     def _table(self, lines: Iterable[Sequence[str]]) -> None:
         if self._kind is None:

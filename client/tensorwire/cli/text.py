@@ -1,11 +1,13 @@
 """Results as text: every digit for programs, and an aligned excerpt for people."""
 
 import csv
+import json
 import math
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 import click
 import numpy as np
@@ -18,7 +20,10 @@ SCREEN_ROWS = 40
 # NumPy holds each number's text in 128 bytes, so this many are converted at a time.
 CELLS_AT_ONCE = 1 << 16
 GAP = "  "
+SCREEN_CELL = 48
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+# Each is a vector, which may be masked or hold text, or a matrix with a row for each cell.
 Columns = Mapping[str, Array]
 
 
@@ -38,9 +43,49 @@ def matrix_lines(tensor: Array) -> Iterator[Sequence[str]]:
 
 
 def column_lines(columns: Columns) -> Iterator[Sequence[str]]:
-    yield list(columns)
-    for cells in zip(*map(matrix_lines, columns.values()), strict=True):
-        yield [cell for (cell,) in cells]
+    yield list(map(inert_cell, columns))
+    for block in _row_blocks(columns):
+        yield from zip(*map(_cells, block), strict=True)
+
+
+def json_lines(columns: Columns) -> Iterator[str]:
+    """An object for each row, with text exactly as it is."""
+    for block in _row_blocks(columns):
+        for values in zip(*map(_values, block), strict=True):
+            yield json.dumps(dict(zip(columns, values, strict=True)), ensure_ascii=False) + "\n"
+
+
+def _row_blocks(columns: Columns) -> Iterator[list[Array]]:
+    width = sum(math.prod(column.shape[1:]) for column in columns.values())
+    step = max(CELLS_AT_ONCE // max(width, 1), 1)
+    for start in range(0, len(next(iter(columns.values()))), step):
+        yield [column[start : start + step] for column in columns.values()]
+
+
+def _values(column: Array) -> list[Any]:
+    """As JSON has them: None where masked, a float in its fewest digits, and a time as text."""
+    data = np.ma.getdata(column)
+    if data.dtype.kind == "f":
+        data = data.astype(str).astype(np.float64)
+    elif data.dtype.kind == "M":
+        data = np.char.replace(np.datetime_as_string(data, timezone="UTC"), ".000000Z", "Z")
+    return list(np.ma.array(data, mask=np.ma.getmask(column)).tolist())
+
+
+def _cells(column: Array) -> list[str]:
+    if _is_numeric(column):
+        return list(column.astype(str).tolist())
+    return list(map(_cell, _values(column)))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str | None):
+        return inert_cell(value or "")
+    return _escaped(json.dumps(value, ensure_ascii=False))
+
+
+def _is_numeric(column: Array) -> bool:
+    return column.ndim == 1 and column.dtype.kind in "iuf" and not np.ma.is_masked(column)
 
 
 def write(file: IO[str], lines: Iterable[Sequence[str]], delimiter: str = ",") -> None:
@@ -49,7 +94,8 @@ def write(file: IO[str], lines: Iterable[Sequence[str]], delimiter: str = ",") -
 
 def show_columns(columns: Columns) -> None:
     count = len(next(iter(columns.values())))
-    show([list(columns), *zip(*(_short(c[:SCREEN_ROWS]) for c in columns.values()), strict=True)])
+    shown = (_excerpts(column[:SCREEN_ROWS]) for column in columns.values())
+    show([list(map(printable, columns)), *zip(*shown, strict=True)])
     if count > SCREEN_ROWS:
         click.echo(f"{SCREEN_ROWS} of {count:,} rows; -o FILE or a pipe gets them all")
 
@@ -100,12 +146,28 @@ def size_text(nbytes: int) -> str:
 
 
 def inert(name: str) -> str:
-    """A name from a file as a cell, which neither a terminal nor a spreadsheet will act on."""
-    return "'" * name.startswith(("=", "+", "-", "@")) + printable(name)
+    """A name from a file as an `inert_cell` of one line."""
+    return inert_cell(printable(name))
+
+
+def inert_cell(text: str) -> str:
+    """Text that neither a terminal nor a spreadsheet will act on. It keeps tabs and line feeds."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + _escaped(text)
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda control: printable(control[0]), text)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def _excerpts(column: Array) -> list[str]:
+    if _is_numeric(column):
+        return _short(column)
+    cells = (printable(v if isinstance(v, str) else _cell(v)) for v in _values(column))
+    return [cell if len(cell) <= SCREEN_CELL else f"{cell[: SCREEN_CELL - 3]}..." for cell in cells]
 
 
 def _short(column: Array) -> list[str]:

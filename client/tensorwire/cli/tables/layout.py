@@ -6,8 +6,8 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
-from tensorwire.cli.problem import CommandError, quoted
-from tensorwire.cli.tables.options import TableOptions
+from tensorwire.cli.formats.options import ReadOptions
+from tensorwire.cli.problem import CommandError, listed, quoted
 from tensorwire.cli.tables.records import Record, is_value
 
 _YEAR = re.compile(r"(19|20)\d\d")
@@ -30,13 +30,15 @@ class Layout:
     # One for each column, or none.
     names: list[str]
     columns: list[int]
+    id: int | None
+    fields: dict[str, int]
 
     def column(self, index: int) -> str:
         name = self.names[index] if self.names else ""
         return f"column {index + 1}" + (f" ({quoted(name)})" if name else "")
 
 
-def find(sample: list[Record], delimiter: str, options: TableOptions, source: str) -> Layout:
+def find(sample: list[Record], delimiter: str, options: ReadOptions, source: str) -> Layout:
     start = _first_row(sample, options.header)
     above, rows = sample[:start], sample[start:]
     if not rows:
@@ -61,16 +63,22 @@ def find(sample: list[Record], delimiter: str, options: TableOptions, source: st
             f"what is above was read as a title{' and a header' * bool(headers)}",
             stacklevel=1,
         )
+    names = _names(headers, options)
+    labels = [name for name in (options.id, *(options.fields or ())) if name and name in names]
     if options.columns is not None:
-        names, columns = _pick(options.columns, headers, width)
-        return Layout(start, model, width, names, columns)
-    names = headers[0] if headers else []
-    if names and not names[0] and rows[0].cells[0] and width > 1:
+        items = options.columns.split(",")
+        columns = [index for item in items for index in _columns(item.strip(), names, width)]
+    elif names and not names[0] and rows[0].cells[0] and width > 1:
         raise CommandError(
             f"line {above[-1].line}, column 1 has no name, like a saved row index; "
             f"pass --columns 2-{width} to leave it out, or --columns 1-{width} to keep it"
         )
-    return Layout(start, model, width, names, list(range(width)))
+    else:
+        columns = [index for index in range(width) if not names or names[index] not in labels]
+    used = [options.id, *(names[index] for index in columns if names)]
+    fields = {name: _only(name, names) for name in options.field_names(names, used)}
+    id_column = _only(options.id, names) if options.id in labels else None
+    return Layout(start, model, width, names, columns, id_column, fields)
 
 
 def _first_row(sample: list[Record], header: bool | None) -> int:
@@ -157,14 +165,19 @@ def _refuse_split_decimals(rows: list[Record]) -> None:
         )
 
 
-def _pick(wanted: str, headers: list[list[str]], width: int) -> tuple[list[str], list[int]]:
-    """The header that names the columns, which may have a row of units below it, and theirs."""
-    items = [item.strip() for item in wanted.split(",")]
-    folded = {item.casefold() for item in items}
-    names = max(
+def _names(headers: list[list[str]], options: ReadOptions) -> list[str]:
+    """The header that names the columns, which may have a row of units below it."""
+    items = [*(options.columns or "").split(","), options.id or ""]
+    folded = {item.strip().casefold() for item in items if item}
+    return max(
         headers, key=lambda header: sum(name.casefold() in folded for name in header), default=[]
     )
-    return names, [index for item in items for index in _columns(item, names, width)]
+
+
+def _only(name: str, names: list[str]) -> int:
+    if names.count(name) > 1:
+        raise CommandError(f"several columns are named {quoted(name)}")
+    return names.index(name)
 
 
 def _columns(item: str, names: list[str], width: int) -> list[int]:
@@ -186,8 +199,6 @@ def _columns(item: str, names: list[str], width: int) -> list[int]:
     if len(named) > 1:
         raise CommandError(f"{len(named)} columns are named {quoted(item)}; pick one by its number")
     if not named:
-        known = (
-            f"its header has {', '.join(map(quoted, names[:12]))}" if names else "it has no header"
-        )
+        known = f"its header has {listed(names)}" if names else "it has no header"
         raise CommandError(f"no column is named {quoted(item)}; {known}")
     return named

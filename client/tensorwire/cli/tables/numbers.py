@@ -3,9 +3,9 @@
 import math
 import re
 
+from tensorwire.cli.formats.options import DECIMAL_MARKS
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.tables.layout import Layout
-from tensorwire.cli.tables.options import DECIMAL_MARKS
 from tensorwire.cli.tables.records import Record, is_value
 
 _MARK_NAMES = {mark: name for name, mark in DECIMAL_MARKS.items()}

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tensorwire.cli.formats.options import DELIMITERS, ReadOptions
 from tensorwire.cli.problem import CommandError
-from tensorwire.cli.tables.options import DELIMITERS, TableOptions
 
 # The start of a file that settles its delimiter and its layout. The rest is only streamed.
 SAMPLE_LINES = 200
@@ -21,6 +21,7 @@ _VALUE = re.compile(
 _QUOTED = re.compile(r'"[^"]*"')
 _TRAILING_COMMENT = re.compile(r'\s#\s[^"]*$')
 _SPACED_DECIMAL_COMMAS = re.compile(r"\s*(-?\d+(,\d+)? +)*-?\d+,\d+ +-?\d+,\d+( +-?\d+(,\d+)?)*\s*")
+_SPECIAL_WORD = re.compile(r'(#\S*|"[^\s"]*)( [-+]?\d[-+.\de]*){2,}\s*', re.IGNORECASE)
 _BARE_NUMBERS = re.compile(r"\s*([-+]?\d+(,\d+)?(e[-+]?\d+)?(\s+|$))+", re.IGNORECASE)
 
 
@@ -41,7 +42,7 @@ def is_value(cell: str) -> bool:
     return _VALUE.fullmatch(cell) is not None
 
 
-def split(text: Iterable[str], options: TableOptions, source: str) -> tuple[str, Iterator[Record]]:
+def split(text: Iterable[str], options: ReadOptions, source: str) -> tuple[str, Iterator[Record]]:
     """The delimiter, and the records."""
     lines = itertools.dropwhile(lambda line: line[0] <= options.skip_lines, enumerate(text, 1))
     sample: list[tuple[int, str]] = []
@@ -54,7 +55,26 @@ def split(text: Iterable[str], options: TableOptions, source: str) -> tuple[str,
             break
     named = DELIMITERS.get(options.delimiter or "")
     delimiter = named or _delimiter(evidence, options.decimal)
-    return delimiter, _records(itertools.chain(sample, lines), delimiter, source)
+    rest: Iterator[tuple[int, str]] = itertools.chain(sample, lines)
+    if delimiter == " " and options.columns is not None:
+        rest = _noting_words(rest, source)
+    # An id or a field may end in what looks like a comment.
+    keep_ends = options.id is not None or options.fields != ()
+    return delimiter, _records(rest, delimiter, source, keep_ends)
+
+
+def _noting_words(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[int, str]]:
+    """With their words left out by ``--columns``, word vectors would pass for a table."""
+    for number, line in lines:
+        yield number, line
+        if line.startswith(("#", '"')) and _SPECIAL_WORD.fullmatch(line):
+            warnings.warn(
+                f"{source}: line {number} starts a {'comment' if line[0] == '#' else 'quotation'}; "
+                "for word vectors, pass --format words",
+                stacklevel=1,
+            )
+            break
+    yield from lines
 
 
 def _delimiter(lines: list[str], decimal: str | None) -> str:
@@ -79,7 +99,9 @@ def _parts(delimiter: str, row: str) -> bool:
     return len(cells) > 1 and any(cell == "q" or is_value(cell) for cell in cells)
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str, source: str) -> Iterator[Record]:
+def _records(
+    lines: Iterator[tuple[int, str]], delimiter: str, source: str, keep_ends: bool
+) -> Iterator[Record]:
     noted = set()
     for number, line in lines:
         if "#" in line:
@@ -93,7 +115,7 @@ def _records(lines: Iterator[tuple[int, str]], delimiter: str, source: str) -> I
                 )
             if comment:
                 continue
-            line = _without_comment(line, delimiter)
+            line = line if keep_ends else _without_comment(line, delimiter)
         if delimiter == " ":
             line = line.replace("\t", " ").strip()
         # The reader takes more lines only to finish a quoted cell.

@@ -1,0 +1,284 @@
+"""Files of vectors as their own libraries write them: the right rows, or a clear refusal."""
+
+import gzip
+import struct
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tensorwire.cli.formats import arrow, spool
+from tensorwire.cli.inputs import Inputs
+
+X = np.float32([[0.5, 1.5], [-2, 2**-20], [3, 4], [0.25, 1.5], [7, 8]])
+IDS = ["a", "b, c", "007", "# d", "é"]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that these few rows take the path of a file that is larger than memory."""
+    monkeypatch.setattr(arrow, "BATCH_ROWS", 2)
+    monkeypatch.setattr(spool, "BLOCK_VALUES", 4)
+
+
+def frame(rows=X):
+    return pd.DataFrame({"id": IDS, "embedding": list(rows), "tags": [["x"]] * len(IDS)})
+
+
+def stream(name):
+    table = pa.table(frame())
+    with pa.ipc.new_stream(name, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+def vecs(rows):
+    return b"".join(struct.pack("<i", len(row)) + row.tobytes() for row in rows)
+
+
+def hdf5(name, **options):
+    with h5py.File(name, "w") as file:
+        file.create_dataset("train", data=X, **options)
+
+
+RECORDS = {
+    "x.parquet": lambda name: frame().to_parquet(name),
+    "indexed.PARQUET": lambda name: frame().set_index("id").to_parquet(name),
+    "x.feather": lambda name: frame().to_feather(name, chunksize=2),
+    "stream.arrow": stream,
+    "x.jsonl": lambda name: frame().to_json(name, orient="records", lines=True),
+}
+WRITERS = RECORDS | {
+    "x.npy": lambda name: np.save(name, X),
+    "x.csv": lambda name: np.savetxt(name, X, delimiter=","),
+    "x.fvecs": lambda name: Path(name).write_bytes(vecs(X)),
+    "x.fbin": lambda name: Path(name).write_bytes(struct.pack("<2I", *X.shape) + X.tobytes()),
+    "x.hdf5": hdf5,
+    "big-endian.h5": lambda name: hdf5(name, dtype=">f4"),
+    "packed.h5": lambda name: hdf5(name, compression="gzip", chunks=(2, 1)),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format_plain_and_compressed(name):
+    WRITERS[name](name)
+    Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
+    for argument in (name, f"{name}.gz"):
+        array = Inputs().read(argument)
+        assert array.dtype.name == ("float64" if name.endswith(("csv", "jsonl")) else "float32")
+        assert isinstance(array.base, np.memmap), "it is mapped, not loaded"
+        np.testing.assert_allclose(array, X, rtol=0, atol=1e-10)  # pandas rounds JSON there.
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "x.csv"])
+def test_a_cut_file_is_refused_by_name(cli, name):
+    WRITERS[name](name)
+    whole = Path(name).read_bytes()
+    for length in (0, 3, 21, len(whole) // 2 + 1, len(whole) - 10):
+        Path(name).write_bytes(whole[:length])
+        assert cli.error(f"transpose {name}").startswith(f"{name}: ")
+
+
+def test_a_cut_or_false_gz_is_refused(cli):
+    for data in (gzip.compress(b"1,2\n" * 999)[:-9], b"1,2\n"):
+        Path("x.csv.gz").write_bytes(data)
+        assert cli.error("transpose x.csv.gz").startswith("x.csv.gz: it cannot be read as .csv.gz")
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_ids_stand_beside_row_numbers(cli, served, name):
+    RECORDS[name](name)
+    np.save("q.npy", X[1:3])
+    found = cli.ok(f"knn q.npy {name} --id id -k 1").splitlines()
+    assert [line.rpartition(",")[0] for line in found] == [
+        "query,rank,index,id",
+        '0,1,1,"b, c"',
+        "1,1,2,007",
+    ]
+
+
+def test_ids_of_queries_in_each_output(cli, served):
+    Path("t.csv").write_text("x,town,y\n0,=Alder,0\n3,Flat # 3,4\n30,Far,40\n")
+    search = "radius-search t.csv --id town -r 5"
+    assert cli.ok(search) == (
+        "query,query_id,rank,index,id,distance\n"
+        "0,'=Alder,1,1,Flat # 3,5.0\n"
+        "1,Flat # 3,1,0,'=Alder,5.0\n"
+    )
+    cli.ok(f"{search} -o found.jsonl")
+    assert pd.read_json("found.jsonl", lines=True)["id"].tolist() == ["Flat # 3", "=Alder"]
+    cli.ok(f"{search} -o found.npz")
+    with np.load("found.npz") as found:
+        assert found["ids"].tolist() == ["Flat # 3", "=Alder"]
+        assert found["query_ids"].tolist() == ["=Alder", "Flat # 3", "Far"]
+    assert "has no query_ids and ids" in cli.call(f"{search} -o found.safetensors")[2]
+
+
+def test_integer_ids_keep_every_digit_and_are_no_coordinate(cli, served):
+    Path("t.csv").write_text(f"id,x\n{2**62 + 1},0.0\n-7,2.0\n")
+    assert cli.ok("knn t.csv --id id -k 1").splitlines()[1] == f"0,{2**62 + 1},1,1,-7,2.0"
+    assert cli.error("knn t.csv --columns x --id key") == "--id: no input has a column named 'key'"
+
+
+def test_a_folder_of_parts_is_read_in_their_order_and_widest_type():
+    Path("parts/_temporary").mkdir(parents=True)
+    for part in range(11):
+        row = pa.array(
+            [[part + 0.1 * (part > 0)]], pa.list_(pa.float64() if part else pa.float32())
+        )
+        pq.write_table(pa.table({"v": row}), f"parts/part-{part}.parquet")
+    for other in ("_SUCCESS", "README.md", "_temporary/part-0.parquet"):
+        Path("parts", other).touch()
+    assert Inputs().read("parts").ravel().tolist() == [0, *(n + 0.1 for n in range(1, 11))]
+
+
+def test_partition_folders_give_a_column():
+    frame().assign(year=[2024, 2025, 2024, 2025, 2025]).to_parquet("parts", partition_cols=["year"])
+    contents = Inputs().contents("parts", id="id", fields=None)
+    assert contents.vectors.tolist() == X[[0, 2, 1, 3, 4]].tolist()
+    assert contents.fields["year"].to_pylist() == [2024, 2024, 2025, 2025, 2025]
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.jsonl"])
+def test_several_list_columns_need_a_choice(cli, name):
+    both = frame().assign(other=list(np.ones((5, 3))))
+    both.to_parquet("x.parquet")
+    both.to_json("x.jsonl", orient="records", lines=True)
+    assert "'embedding', 'other' all hold lists of numbers; pick one with --vector" in cli.error(
+        f"transpose {name}"
+    )
+    assert "no column of lists named 'id'" in cli.error(f"transpose {name} --vector id")
+    assert Inputs(vector="other").read(name).tolist() == [[1, 1, 1]] * 5
+
+
+def test_parquet_with_a_column_for_each_coordinate(cli):
+    pd.DataFrame({"id": IDS, "x": X[:, 0], "y": X[:, 1], "z": [1, 2, 3, None, 5]}).to_parquet(
+        "x.parquet"
+    )
+    assert Inputs(columns="y,x").read("x.parquet").tolist() == X[:, ::-1].tolist()
+    assert "with --columns, name some of 'x', 'y', 'z'" in cli.error("transpose x.parquet")
+    assert "column 'z': row 3 is null" in cli.error("transpose x.parquet --columns x,z")
+
+
+@pytest.mark.parametrize(
+    ("last", "in_parquet", "in_json"),
+    [
+        (None, "row 4 is null", "line 5 has no list under 'embedding'"),
+        ([1.0], "row 4 has length 1, but row 0 has 2", "line 5: the vector has length 1, but"),
+        ([1.0, None], "row 4 holds a null", "line 5: the vector must hold only numbers"),
+    ],
+)
+def test_a_bad_row_is_named(cli, last, in_parquet, in_json):
+    bad = frame([*X[:4].tolist(), last])
+    bad.to_parquet("x.parquet")
+    bad.to_json("x.jsonl", orient="records", lines=True)
+    assert cli.error("transpose x.parquet") == f"x.parquet: column 'embedding': {in_parquet}"
+    assert cli.error("transpose x.jsonl").startswith(f"x.jsonl: {in_json}")
+
+
+WIDE = np.arange(200).reshape(5, 40) / 8 - 3
+
+
+@pytest.mark.parametrize("options", [{}, {"index": False}, {"sep": ";"}, {"sep": "\t"}])
+@pytest.mark.parametrize("cell", [np.ndarray.tolist, np.asarray, list, tuple])
+def test_a_list_column_that_pandas_saved_as_csv(cli, cell, options):
+    frame(map(cell, WIDE)).to_csv("x.csv", **options)
+    contents = Inputs(vector="embedding").contents("x.csv", id="id")
+    assert (contents.vectors.tolist(), contents.ids) == (WIDE.tolist(), IDS)
+    assert cli.error("transpose x.csv").endswith("holds lists; pass --vector embedding")
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        (np.arange(2000.0), "line 3: NumPy left out part of the vector"),
+        ([1.0], "line 3: the vector has length 1, but that of line 2 has 2"),
+        (None, "line 3: '' is not a list of numbers"),
+        ([1.0, None], "line 3: '[1.0, None]' is not a list of numbers"),
+    ],
+)
+def test_a_bad_list_cell_is_named(cli, cell, message):
+    pd.DataFrame({"v": [[1, 2], cell]}).to_csv("x.csv")
+    assert message in cli.error("transpose x.csv --vector v")
+
+
+def test_plain_queries_beside_a_list_column(cli, served):
+    Path("x.csv").write_text(',id,embedding\n0,a,"[0.5, 1.5]"\n')
+    Path("q.csv").write_text("0.5,3.5\n")
+    assert cli.ok("knn q.csv x.csv --vector embedding --id id -k 1").endswith("0,1,0,a,2.0\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("bvecs", "u1"), ("ivecs", "i4"), ("u8bin", "u1"), ("i8bin", "i1")]
+)
+def test_benchmark_sets_of_integers_reach_the_server(cli, served, kind, dtype):
+    rows = np.array([[1, 2, 200], [4, 255, 6]]).astype(dtype)
+    data = vecs(rows) if "vecs" in kind else struct.pack("<2I", 2, 3) + rows.tobytes()
+    Path(f"x.{kind}").write_bytes(data)
+    cli.ok(f"put x x.{kind}")
+    assert (served.get("x").dtype, served.get("x").tolist()) == (rows.dtype, rows.tolist())
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("x.fbin", struct.pack("<2If", 2**32 - 1, 2**32 - 1, 0), "states 4,294,967,295 rows"),
+        ("x.fbin", struct.pack("<2I2f", 1, 1, 0, 0), "take 12 bytes, but it has 16"),
+        ("x.fvecs", struct.pack("<if", -1, 0), "are not whole rows of length 4,294,967,295"),
+        ("x.fvecs", vecs([X[0], X[1, :1], X.ravel()[:3]]), "row 1 has length 1, but row 0 has 2"),
+    ],
+)
+def test_a_header_that_does_not_fit_the_file(cli, name, data, message):
+    Path(name).write_bytes(data)
+    assert message in cli.error(f"transpose {name}")
+
+
+def test_hdf5_data_sets_by_name(cli):
+    X.tofile("raw")
+    with h5py.File("sets.hdf5", "w") as file:
+        file["train"], file["deep/test"], file["words"] = X, -X, ["a", "b"]
+        file.create_dataset("hollow", (10**9, 10**3), "f4")
+        file.create_dataset("partly", (10**9, 10**3), "f4", chunks=(1, 10**3))[0] = 1
+        file.create_dataset("outside", X.shape, "f4", external=[("raw", 0, X.nbytes)])
+        file["link"] = h5py.ExternalLink("other.h5", "train")
+    assert Inputs().read("sets.hdf5:train").tolist() == X.tolist()
+    assert Inputs().read("sets.hdf5:/deep/test").tolist() == (-X).tolist()
+    for member, message in {
+        "": "holds 'deep/test', 'hollow', 'outside', 'partly', 'train', 'words'; pick one",
+        ":hollow": "not all of that was written",
+        ":partly": "not all of that was written",
+        ":outside": "its values are in other files",
+        ":link": "it holds no tensor named 'link'",
+        ":words": "it must hold booleans, integers or floats",
+    }.items():
+        assert message in cli.error(f"transpose sets.hdf5{member}")
+
+
+def test_a_missing_library_gives_the_command_that_installs_it(cli, monkeypatch):
+    hdf5("x.h5")
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    assert cli.error("transpose x.h5").endswith("needs h5py: pip install 'tensorwire[formats]'")
+
+
+def test_a_second_array_in_a_npy_file_is_not_lost_in_silence(cli):
+    with Path("x.npy").open("wb") as file:
+        np.save(file, X)
+        np.save(file, X)
+    assert "x.npy: it holds a second array after one of shape (5, 2)" in cli.error(
+        "transpose x.npy"
+    )
+    np.save("x.npy", X)
+    with Path("x.npy").open("ab") as file:
+        X.tofile(file)
+    with pytest.warns(UserWarning, match="what follows its array"):
+        assert Inputs().read("x.npy").tolist() == X.tolist()
+
+
+def test_a_matrix_as_json_lines_reads_back(cli, served):
+    np.save("x.npy", X)
+    cli.ok("transpose x.npy -o t.jsonl")
+    assert Inputs().read("t.jsonl").astype("f4").tolist() == X.T.tolist()
