@@ -103,7 +103,7 @@ def test_ids_stand_beside_row_numbers(cli, served, name):
 
 def test_ids_of_queries_in_each_output(cli, served):
     Path("t.csv").write_text("x,town,y\n0,=Alder,0\n3,Flat # 3,4\n30,Far,40\n")
-    search = "radius-search t.csv --id town -r 5"
+    search = "radius-search t.csv --id Town -r 5"
     assert cli.ok(search) == (
         "query,query_id,rank,index,id,distance\n"
         "0,'=Alder,1,1,Flat # 3,5.0\n"
@@ -282,3 +282,18 @@ def test_a_matrix_as_json_lines_reads_back(cli, served):
     np.save("x.npy", X)
     cli.ok("transpose x.npy -o t.jsonl")
     assert Inputs().read("t.jsonl").astype("f4").tolist() == X.T.tolist()
+
+
+def test_one_large_row_group_is_read_a_batch_at_a_time(monkeypatch, rng):
+    values = rng.random(1 << 23, np.float32)
+    table = pa.table({"v": pa.FixedSizeListArray.from_arrays(values, 256)})
+    pq.write_table(table, "x.parquet", use_dictionary=False)
+    held, before = [], pa.total_allocated_bytes()
+
+    def watched(blocks):
+        return spool.spool(held.append(pa.total_allocated_bytes()) or block for block in blocks)
+
+    monkeypatch.setattr(arrow, "BATCH_ROWS", 512)
+    monkeypatch.setattr(arrow, "spool", watched)
+    assert np.array_equal(Inputs().read("x.parquet").ravel(), values)
+    assert max(held) - before < values.nbytes / 4

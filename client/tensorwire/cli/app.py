@@ -1,5 +1,6 @@
 """Gathers the commands, and turns every failure into one line and an exit status."""
 
+import io
 import signal
 import sys
 import warnings
@@ -44,6 +45,8 @@ def main() -> int:
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Ids and fields may be in any script.
+        sys.stdout.reconfigure(encoding="utf-8")
     return run(sys.argv[1:])
 
 

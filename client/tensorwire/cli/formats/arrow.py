@@ -22,26 +22,41 @@ def parquet(source: Source) -> Contents:
     import pyarrow as pa
     import pyarrow.dataset as ds
 
-    # Read ahead, the file would come into memory faster than it is used.
-    modest = ds.ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
     with source.plain_file() as path:
-        parts = ds.dataset(
+        whole = ds.dataset(
             list(map(str, _parts(path) if path.is_dir() else [path])),
-            format=ds.ParquetFileFormat(default_fragment_scan_options=modest),
+            format="parquet",
             partitioning="hive" if path.is_dir() else None,
             partition_base_dir=str(path),
         )
-        # Otherwise every part would be cast to the first one's types.
-        schemas = [parts.schema, *(part.physical_schema for part in parts.get_fragments())]
+        # Its own schema has only the first part's columns and types.
+        schemas = [whole.schema, *(part.physical_schema for part in whole.get_fragments())]
         schema = pa.unify_schemas(schemas, promote_options="permissive")
 
         def batches(names: list[str]) -> Iterator[Any]:
-            for part in parts.get_fragments():
-                yield from part.to_batches(
-                    schema, names, batch_size=BATCH_ROWS, batch_readahead=0, use_threads=False
-                )
+            for part in whole.get_fragments():
+                yield from _part_batches(part, pa.schema(map(schema.field, names)))
 
         return _read(schema, batches, source.options)
+
+
+def _part_batches(part: Any, schema: Any) -> Iterator[Any]:
+    """Not by the part's own scanner, which decodes a whole row group, however large."""
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+    import pyarrow.parquet as pq
+
+    keys = ds.get_partition_keys(part.partition_expression)
+    held = [name for name in schema.names if name in part.physical_schema.names]
+    with pq.ParquetFile(part.path, buffer_size=1 << 20, pre_buffer=False) as file:
+        for batch in file.iter_batches(BATCH_ROWS, columns=held, use_threads=False):
+            columns = [
+                batch[name].cast(kind)
+                if name in held
+                else pa.repeat(pa.scalar(keys.get(name), kind), len(batch))
+                for name, kind in zip(schema.names, schema.types, strict=True)
+            ]
+            yield pa.record_batch(columns, names=schema.names)
 
 
 def _parts(folder: Path) -> list[Path]:

@@ -64,7 +64,8 @@ def find(sample: list[Record], delimiter: str, options: ReadOptions, source: str
             stacklevel=1,
         )
     names = _names(headers, options)
-    labels = [name for name in (options.id, *(options.fields or ())) if name and name in names]
+    id_name = next((names[index] for index in _named(options.id, names)), None)
+    labels = [id_name, *(options.fields or ())]
     if options.columns is not None:
         items = options.columns.split(",")
         columns = [index for item in items for index in _columns(item.strip(), names, width)]
@@ -75,9 +76,9 @@ def find(sample: list[Record], delimiter: str, options: ReadOptions, source: str
         )
     else:
         columns = [index for index in range(width) if not names or names[index] not in labels]
-    used = [options.id, *(names[index] for index in columns if names)]
+    used = [id_name, *(names[index] for index in columns if names)]
     fields = {name: _only(name, names) for name in options.field_names(names, used)}
-    id_column = _only(options.id, names) if options.id in labels else None
+    id_column = None if id_name is None else _only(id_name, names)
     return Layout(start, model, width, names, columns, id_column, fields)
 
 
@@ -180,9 +181,15 @@ def _only(name: str, names: list[str]) -> int:
     return names.index(name)
 
 
-def _columns(item: str, names: list[str], width: int) -> list[int]:
+def _named(item: str | None, names: list[str]) -> list[int]:
+    if item is None:
+        return []
     named = [index for index, name in enumerate(names) if name == item]
-    named = named or [i for i, name in enumerate(names) if name.casefold() == item.casefold()]
+    return named or [i for i, name in enumerate(names) if name.casefold() == item.casefold()]
+
+
+def _columns(item: str, names: list[str], width: int) -> list[int]:
+    named = _named(item, names)
     if span := re.fullmatch(r"([0-9]{1,9})(-([0-9]{0,9}))?", item):
         first = int(span[1])
         last = int(span[3] or width) if span[2] else first
