@@ -8,10 +8,13 @@ __version__ = "0.1.0"
 __all__ = [
     "TLS",
     "AsyncClient",
+    "AsyncCollection",
     "AsyncPipeline",
     "ClassCode",
     "Classes",
     "Client",
+    "Collection",
+    "CollectionInfo",
     "CosSim",
     "CustomCode",
     "DeadlineExceededError",
@@ -19,6 +22,7 @@ __all__ = [
     "FailedPreconditionError",
     "Grads",
     "HSigmoidGrads",
+    "Hits",
     "InternalError",
     "InvalidArgumentError",
     "Matches",
@@ -30,6 +34,7 @@ __all__ = [
     "Quantized",
     "Reason",
     "ResourceExhaustedError",
+    "Rows",
     "ServerInfo",
     "SimpleCode",
     "SparseRows",
@@ -64,16 +69,19 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from tensorwire.huffman import huffman_paths
-    from tensorwire.pipeline import AsyncPipeline, Pipeline
+    from tensorwire.handles import AsyncCollection, AsyncPipeline, Collection, Pipeline
     from tensorwire.private_server import local
     from tensorwire.results import (
         Classes,
+        CollectionInfo,
         CosSim,
         Grads,
+        Hits,
         HSigmoidGrads,
         Matches,
         Neighbors,
         Quantized,
+        Rows,
         ServerInfo,
         SparseRows,
         StoredTensor,
@@ -84,7 +92,7 @@ else:
     # Searched in this order, in which those that need gRPC come last.
     _MODULES = (
         *("errors", "results", "codes", "huffman", "values", "private_server"),
-        *("channels", "client", "async_client", "pipeline"),
+        *("channels", "client", "async_client", "handles"),
     )
 
     def __getattr__(name):

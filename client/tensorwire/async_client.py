@@ -8,14 +8,14 @@ from typing import Any, Self
 import grpc
 
 from tensorwire.channels import TLS, credentials
-from tensorwire.methods.async_store import AsyncStore
+from tensorwire.methods.async_collections import AsyncCollections
 from tensorwire.routes import routes
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
 
 
-class AsyncClient(AsyncStore):
+class AsyncClient(AsyncCollections):
     """`Client` for asyncio, with the same arguments and methods.
 
     It belongs to the event loop of its first call. Cancelling a task cancels its call.

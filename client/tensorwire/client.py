@@ -9,14 +9,14 @@ from typing import Any, Self
 import grpc
 
 from tensorwire.channels import TLS, credentials
-from tensorwire.methods.sync_store import SyncStore
+from tensorwire.methods.sync_collections import SyncCollections
 from tensorwire.routes import routes
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import Method
 
 
-class Client(SyncStore):
+class Client(SyncCollections):
     """A connection to a Tensorwire server, which threads may share.
 
     ``address`` is ``host:port`` or ``unix:path``. A ``dns:///host:port`` name or a list spreads

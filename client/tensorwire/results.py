@@ -1,5 +1,6 @@
 """What the client's methods return."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
 
@@ -123,3 +124,47 @@ class ServerInfo:
     memory_used: int
     # Why it runs on the CPU although it has a GPU. Empty if it uses one, or has none.
     gpu_failure: str = ""
+
+
+@dataclass(frozen=True)
+class CollectionInfo:
+    """A collection's settings, its number of rows, and the types of its ids and fields.
+
+    A type is "bool", "int", "float", "string", "timestamp" or "string_list", or "null" for a field
+    that has had no value yet. ``id_type`` is None before the first row.
+    """
+
+    name: str
+    dim: int
+    metric: str
+    p: float | None
+    dtype: DType
+    persistent: bool
+    count: int
+    id_type: str | None
+    fields: dict[str, str]
+
+
+class Rows(NamedTuple):
+    """Rows of a collection. A field is a masked array, or for strings and lists one of objects."""
+
+    ids: Array
+    vectors: Array | None
+    fields: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Hits:
+    """What a collection's search found. ``ids`` and each field are shaped like ``distances``."""
+
+    distances: Floats
+    ids: Array
+    fields: dict[str, Array]
+    # Of a radius search: query ``i`` owns ``offsets[i]:offsets[i + 1]`` of the others.
+    offsets: Indices | None = None
+    # Where the rows searched each other: the id of each query.
+    query_ids: Array | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """It unpacks as ``distances, ids, fields``."""
+        return iter((self.distances, self.ids, self.fields))

@@ -22,12 +22,15 @@ from tensorwire.results import Array, ServerInfo
 from tensorwire.retries import Attempts, check_timeout, typed_error
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Progress, Request, tensor_bytes
-from tensorwire.wire.schema import METHODS, Method
+from tensorwire.wire.schema import CARRIERS, METHODS, Method
 from tensorwire.wire.tensors import INLINE_BYTES
 
 # The size of their results is known only once they have run, and that should not happen twice.
-_ALWAYS_STREAMED = {"radius_search"}
-_WRITES = {"put", "append", "set_rows", "add_to_rows", "delete"}
+_ALWAYS_STREAMED = {"radius_search", "get_rows", "radius_search_rows"}
+_WRITES = {
+    *("put", "append", "set_rows", "add_to_rows", "delete"),
+    *("create_collection", "delete_collection", "upsert_rows", "update_rows", "delete_rows"),
+}
 
 
 class SyncCalls(SyncOps):
@@ -75,18 +78,20 @@ class SyncCalls(SyncOps):
     def _call(
         self, name: str, fields: Fields, timeout: float | None, steps: Sequence[str]
     ) -> Reply:
-        """An op or a pipeline: through its own RPC if it is small, and otherwise through Run."""
+        """Through the call's own RPC if it is small, and otherwise through a stream."""
         attempts = self._attempts(name, timeout)
         send = self._read if _WRITES.isdisjoint(steps) else self._write
+        method = METHODS[name]
+        carrier = METHODS[CARRIERS[method.service]]
         if tensor_bytes(fields) <= INLINE_BYTES and _ALWAYS_STREAMED.isdisjoint(steps):
-            method = METHODS[name]
             try:
                 return send(method, Request(name, method.request, fields), attempts)
             except ResourceExhaustedError as error:
-                if error.reason not in (Reason.RESULT_TOO_LARGE, Reason.REQUEST_TOO_LARGE):
+                too_large = error.reason in (Reason.RESULT_TOO_LARGE, Reason.REQUEST_TOO_LARGE)
+                if not too_large or name not in carrier.request.DESCRIPTOR.fields_by_name:
                     raise
-        request = Request(name, METHODS["run"].request, {name: fields}, stream_large=True)
-        return send(METHODS["run"], request, attempts)
+        request = Request(name, carrier.request, {name: fields}, stream_large=True)
+        return send(carrier, request, attempts)
 
     def _attempts(self, op: str, timeout: float | None) -> Attempts:
         return Attempts(op, self._timeout if timeout is None else timeout, len(self._addresses))

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import Array, StoredTensor
-from tensorwire.v1 import compute_pb2, store_pb2
+from tensorwire.v1 import collection_pb2, compute_pb2, store_pb2
 from tensorwire.v1.tensor_pb2 import Tensor
 from tensorwire.wire import chunks, tensors
 from tensorwire.wire.requests import Progress
@@ -19,6 +19,7 @@ class Reply:
     """Collects the messages of one reply, and the tensors in them by the names of their fields.
 
     In a pipeline's results, the name has the result's place in front, as in ``"0.tensor"``.
+    That of packed rows has their field's, as in ``"rows.packed"``.
     It passes over what a newer server may add: fields, their streams, and kinds of message.
     """
 
@@ -73,6 +74,9 @@ class Reply:
                     self.tensors[prefix + field.name] = tensors.read_inline(
                         field.name, value, *spec
                     )
+            elif isinstance(value, collection_pb2.Rows):
+                if value.HasField("packed"):
+                    streamed |= self._read_tensors(value, f"{field.name}.")
             elif isinstance(value, Message):
                 streamed |= self._read_tensors(value)
             elif field.message_type is _STEP_RESULT:

@@ -25,14 +25,20 @@ _KINDS = {
     FieldDescriptor.TYPE_INT64: "a 64-bit integer",
     FieldDescriptor.TYPE_STRING: "text",
 }
+_LISTS = {
+    FieldDescriptor.TYPE_INT64: "a list of integers",
+    FieldDescriptor.TYPE_STRING: "a list of names",
+}
 
 
 def tensor_bytes(fields: Fields) -> int:
-    """The bytes of all arrays in ``fields``."""
+    """The bytes of all arrays and ready messages in ``fields``."""
     total = 0
     for value in fields.values():
         if isinstance(value, np.ndarray):
             total += value.nbytes
+        elif isinstance(value, Message):
+            total += value.ByteSize()
         elif isinstance(value, dict):
             total += tensor_bytes(value)
         elif isinstance(value, list):
@@ -105,12 +111,16 @@ class Request:
                 self._set_scalar(message, field, value)
             elif isinstance(value, Stored):
                 self._set_scalar(getattr(message, name), _STORED, value.name)
+            elif isinstance(value, Message):
+                getattr(message, name).CopyFrom(value)
             elif isinstance(value, dict):
                 getattr(message, name).SetInParent()
                 self._fill(getattr(message, name), value)
             elif isinstance(value, list):
                 for item in value:
                     self._fill_item(getattr(message, name).add(), item)
+            elif field.message_type is Tensor.DESCRIPTOR:
+                self._set_tensor(getattr(message, name), value)
             else:
                 self._set_tensor(getattr(message, name).tensor, value)
 
@@ -152,7 +162,7 @@ class Request:
                 raise TypeError
             repeated(value) if repeated else setattr(message, name, value)
         except (TypeError, ValueError, OverflowError):
-            kind = "a list of integers" if repeated else _KINDS[field.type]
+            kind = _LISTS[field.type] if repeated else _KINDS[field.type]
             raise self._refusal(name, kind, value) from None
 
     def _refusal(self, name: str, rule: str, value: Any) -> InvalidArgumentError:

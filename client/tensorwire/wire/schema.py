@@ -8,13 +8,16 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from tensorwire.v1 import compute_pb2, store_pb2
+from tensorwire.v1 import collection_pb2, compute_pb2, store_pb2
 
 COMPUTE_SERVICE: str = compute_pb2.DESCRIPTOR.services_by_name["ComputeService"].full_name
 STORE_SERVICE: str = store_pb2.DESCRIPTOR.services_by_name["StoreService"].full_name
+COLLECTION_SERVICE: str = collection_pb2.DESCRIPTOR.services_by_name["CollectionService"].full_name
 REASON_TRAILER = "tensorwire-reason"
 # In the headers of a streamed call, once the server has reserved memory for it.
 ADMITTED_HEADER = "tensorwire-admitted"
+# By service, the RPC for calls that are too large for one message.
+CARRIERS = {COMPUTE_SERVICE: "run", COLLECTION_SERVICE: "stream_rows"}
 # In one pipeline.
 MAX_STEPS = 256
 
@@ -38,6 +41,11 @@ class Method:
     def path(self) -> str:
         return f"/{self.service}/{self.rpc}"
 
+    @property
+    def carries_others(self) -> bool:
+        """Whether its messages hold those of other RPCs, in fields with their names."""
+        return self.name in CARRIERS.values()
+
 
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
@@ -58,7 +66,11 @@ def _methods(module: Any) -> list[Method]:
     ]
 
 
-METHODS = {method.name: method for method in _methods(compute_pb2) + _methods(store_pb2)}
+METHODS = {
+    method.name: method
+    for module in (compute_pb2, store_pb2, collection_pb2)
+    for method in _methods(module)
+}
 OPS = [
     n for n in compute_pb2.RunRequest.DESCRIPTOR.fields_by_name if n not in ("chunk", "pipeline")
 ]

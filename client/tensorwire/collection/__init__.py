@@ -1,0 +1,1 @@
+"""What both ends know of a collection's rows: their limits, their columns and filters on them."""

@@ -1,0 +1,182 @@
+"""Reads a caller's list, array or series as an Arrow array of one of the field types."""
+
+import datetime
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorwire.collection.types import ARROW_TYPES, ID
+from tensorwire.errors import InvalidArgumentError
+
+# Words a row for an error, as in "of id 'a'".
+Place: TypeAlias = Callable[[int], str]
+
+# The first that fits decides, as a bool is also an int.
+_CLASSES: tuple[tuple[str, tuple[type, ...]], ...] = (
+    ("null", (type(None), type(np.ma.masked))),
+    ("bool", (bool, np.bool_)),
+    ("int", (int, np.integer)),
+    ("float", (float, np.floating)),
+    ("string", (str,)),
+    ("timestamp", (datetime.date, np.datetime64)),
+    ("string_list", (list, tuple, np.ndarray)),
+)
+_ANY_TYPE = "a boolean, an integer, a float, a string, a timestamp or a list of strings"
+# What Arrow and NumPy raise for a value that does not convert.
+_MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> pa.Table:
+    """The ids and each field as a column. A data frame or an Arrow table will do for ``fields``."""
+    known = column(f"{op}: ids", ids, lambda row: f"at row {row}")
+    columns = {ID: known}
+    if isinstance(fields, pa.Table | pa.RecordBatch):
+        fields = dict(zip(fields.column_names, fields.columns, strict=True))
+    if fields is not None and not hasattr(fields, "items"):
+        raise InvalidArgumentError(f"{op}: fields must map names to columns, got {fields!r:.100}")
+    for name, values in () if fields is None else fields.items():
+        if not isinstance(name, str) or name.startswith("$"):
+            raise InvalidArgumentError(
+                f"{op}: a field's name must be text that does not start with $, got {name!r:.100}"
+            )
+        label = f"{op}: field {name!r:.150}"
+        if len(_sized(label, values)) != len(known):
+            raise InvalidArgumentError(
+                f"{label} must have a value for each of the {len(known):,} ids, got {len(values):,}"
+            )
+        columns[name] = column(label, values, lambda row: f"for id {known[row].as_py()!r:.100}")
+    return pa.table(columns)
+
+
+def column(label: str, values: Any, place: Place) -> pa.Array:
+    """What pandas counts as missing is null, and so is what a NumPy mask hides."""
+    if isinstance(values, set | frozenset):
+        raise InvalidArgumentError(f"{label} must be a list, since a set has no order")
+    _sized(label, values)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return _cast(label, values, place)
+    if hasattr(values, "isna"):
+        if values.dtype == object:
+            return _of_objects(label, np.where(values.isna(), None, values).tolist(), place)
+        return _cast(label, pa.array(values, from_pandas=True), place)
+    if hasattr(values, "__array__"):
+        values = np.asanyarray(values)
+        if values.ndim == 1 and values.dtype.kind in "biuf":
+            native = values.astype(values.dtype.newbyteorder("="), copy=False)
+            return _cast(label, pa.array(native), place)
+        values = list(values) if values.dtype.kind == "M" else values.tolist()
+    return _of_objects(label, list(values), place)
+
+
+def _sized(label: str, values: Any) -> Any:
+    """A lone string would otherwise be a column of its letters."""
+    is_scalar = getattr(values, "shape", None) == () or not hasattr(values, "__len__")
+    if is_scalar or isinstance(values, str | bytes | Mapping):
+        raise InvalidArgumentError(f"{label} must be a list of values, got {values!r:.100}")
+    return values
+
+
+def _word(kind: type) -> str | None:
+    if (pandas := sys.modules.get("pandas")) and kind in (type(pandas.NA), type(pandas.NaT)):
+        return "null"
+    return next((word for word, classes in _CLASSES if issubclass(kind, classes)), None)
+
+
+def _of_objects(label: str, values: list[Any], place: Place) -> pa.Array:
+    """Arrow's own guess would take True for 1.0, and 5 for a time."""
+    words = {kind: _word(kind) for kind in set(map(type, values))}
+    if any(word == "null" and kind is not type(None) for kind, word in words.items()):
+        values = [None if words[type(value)] == "null" else value for value in values]
+    first = next((words[type(value)] for value in values if value is not None), "null")
+    fitting = {"null", first, *(("int", "float") if first in ("int", "float") else ())} - {None}
+    if not fitting.issuperset(words.values()):
+        row = next(i for i, v in enumerate(values) if v is not None and words[type(v)] not in fitting)
+        rule = f"of one type, {first}" if first and words[type(values[row])] else _ANY_TYPE
+        raise InvalidArgumentError(f"{label} must be {rule}, got {values[row]!r:.100} {place(row)}")
+    word = "float" if "float" in words.values() else str(first)
+
+    def convert(some: Sequence[Any]) -> pa.Array:
+        if word == "timestamp":
+            some = [None if value is None else _microseconds(value) for value in some]
+        return pa.array(some, ARROW_TYPES[word])
+
+    return _converted(label, values, word, convert, place)
+
+
+def _microseconds(value: Any) -> int | None:
+    """Since 1970. A time with no zone is in UTC."""
+    if hasattr(value, "to_datetime64"):  # That of pandas, with its nanoseconds.
+        value = value.to_datetime64()
+    elif getattr(value, "tzinfo", None) is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    exact = np.datetime64(value)
+    if np.isnat(exact):
+        return None
+    rounded = exact.astype("datetime64[us]")
+    if rounded.astype(exact.dtype) != exact:
+        raise ValueError
+    return int(rounded.astype(np.int64))
+
+
+def _cast(label: str, values: Any, place: Place) -> pa.Array:
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    if (word := _arrow_word(values.type)) is None:
+        raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {values.type}")
+
+    def convert(some: Any) -> pa.Array:
+        cast = pc.cast(some, ARROW_TYPES[word])
+        return cast.combine_chunks() if isinstance(cast, pa.ChunkedArray) else cast
+
+    return _converted(label, values, word, convert, place)
+
+
+def _arrow_word(kind: pa.DataType) -> str | None:
+    types = pa.types
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return "string_list" if _arrow_word(kind.value_type) in ("string", "null") else None
+    tests = {
+        "null": (types.is_null,),
+        "bool": (types.is_boolean,),
+        "int": (types.is_integer,),
+        "float": (types.is_floating,),
+        "string": (types.is_string, types.is_large_string, types.is_string_view),
+        "timestamp": (types.is_timestamp, types.is_date),
+    }
+    return next((word for word, some in tests.items() if any(test(kind) for test in some)), None)
+
+
+_RULES = {
+    "int": "a 64-bit signed integer",
+    "float": "a number that a float holds exactly",
+    "string": "valid Unicode",
+    "timestamp": "a time in whole microseconds",
+    "string_list": "a list of strings",
+}
+
+
+def _converted(
+    label: str, values: Any, word: str, convert: Callable[[Any], pa.Array], place: Place
+) -> pa.Array:
+    def attempt(some: Any) -> pa.Array | None:
+        try:
+            array = convert(some)
+        except _MISFIT:
+            return None
+        return None if word == "string_list" and array.flatten().null_count else array
+
+    if (array := attempt(values)) is not None:
+        return array
+    # Arrow does not say which value it was, so halve the rows until one is left.
+    start, stop = 0, len(values)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        start, stop = (start, middle) if attempt(values[start:middle]) is None else (middle, stop)
+    got = values[start]
+    shown = got.cast(pa.string()).as_py() if word == "timestamp" and isinstance(got, pa.Scalar) else got
+    shown = shown.as_py() if isinstance(shown, pa.Scalar) else shown
+    raise InvalidArgumentError(f"{label} must be {_RULES[word]}, got {shown!r:.100} {place(start)}")

@@ -1,0 +1,12 @@
+"""The limits on ids, fields and filters."""
+
+MAX_ID_BYTES = 512
+MAX_FIELDS = 256
+MAX_FIELD_NAME_BYTES = 128
+MAX_VALUE_BYTES = 1 << 20
+# The ids and fields of one request or one reply. Protobuf and Arrow both end at twice this.
+MAX_ROWS_BYTES = 1 << 30
+
+MAX_FILTER_DEPTH = 32
+MAX_FILTERS = 1024
+MAX_FILTER_VALUES = 1 << 16

@@ -1,0 +1,100 @@
+"""Columns of ids and fields, between protobuf and Arrow."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorwire.collection.types import ARROW_TYPES, ID, WORDS
+from tensorwire.v1.collection_pb2 import Column, FieldType, Rows
+from tensorwire.wire.schema import enum_numbers, enum_words
+from tensorwire.wire.tensors import malformed
+
+# Values pass through Python objects this many at a time, which bounds their memory and lets other
+# threads run.
+_STEP = 1 << 14
+# For each type, the list that has an entry for each row, and what a null has there.
+_LISTS = {
+    "null": ("nulls", True),
+    "bool": ("bools", False),
+    "int": ("ints", 0),
+    "float": ("floats", 0.0),
+    "string": ("strings", ""),
+    "timestamp": ("ints", 0),
+    "string_list": ("ints", 0),
+}
+_NUMBERS, _WORDS = enum_numbers(FieldType.DESCRIPTOR), enum_words(FieldType.DESCRIPTOR)
+
+
+def write_rows(message: Rows, table: pa.Table) -> None:
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        target = message.ids if name == ID else message.fields.add(name=name)
+        target.type = _NUMBERS[WORDS[values.type]]  # type: ignore[assignment]
+        for chunk in values.chunks:
+            _extend(target, chunk, has_nulls=values.null_count > 0)
+
+
+def write_column(message: Any, values: pa.Array) -> None:
+    message.type = _NUMBERS[WORDS[values.type]]
+    _extend(message, values, has_nulls=values.null_count > 0)
+
+
+def _extend(message: Column, values: pa.Array, has_nulls: bool) -> None:
+    word = _WORDS[message.type]
+    if has_nulls:
+        _append(message.nulls, values.is_null())
+    if word == "string_list":
+        _append(message.strings, values.flatten())
+        values = pc.list_value_length(values)
+    elif word == "timestamp":
+        values = values.view(pa.int64())
+    if word != "null":
+        name, filler = _LISTS[word]
+        _append(getattr(message, name), values.fill_null(filler) if has_nulls else values)
+
+
+def _append(entries: Any, values: pa.Array) -> None:
+    for start in range(0, len(values), _STEP):
+        # By way of NumPy, which is several times as quick as Arrow's own `to_pylist`.
+        entries.extend(values.slice(start, _STEP).to_numpy(zero_copy_only=False).tolist())
+
+
+def read_column(label: str, message: Column) -> pa.Array:
+    if (word := _WORDS.get(message.type)) is None:
+        raise malformed(f"{label} must have a known FieldType, got {message.type}")
+    name = _LISTS[word][0]
+    used = {"name", "type", "nulls", name, "strings" if word == "string_list" else name}
+    for field, _ in message.ListFields():
+        if field.name not in used:
+            raise malformed(f"{label} is of type {word}, and must have no {field.name}")
+    entries = getattr(message, name)
+    if len(message.nulls) not in (0, len(entries)):
+        raise malformed(
+            f"{label} must have no nulls or one for each of its {len(entries):,} {name}, "
+            f"got {len(message.nulls):,}"
+        )
+    if word == "null":
+        return pa.nulls(len(entries))
+    nulls = _array(message.nulls, pa.bool_()) if message.nulls else None
+    if word == "string_list":
+        return _lists(label, message, nulls)
+    values = _array(entries, ARROW_TYPES[word])
+    return values if nulls is None else pc.if_else(nulls, pa.scalar(None, values.type), values)
+
+
+def _lists(label: str, message: Column, nulls: pa.Array | None) -> pa.Array:
+    lengths, total = _array(message.ints, pa.int64()).to_numpy(), len(message.strings)
+    if ((lengths < 0) | (lengths > total)).any() or lengths.sum() != total:
+        raise malformed(f"{label} must have lengths in ints that add up to its {total:,} strings")
+    offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, _array(message.strings, pa.string()), mask=nulls)
+
+
+def _array(entries: Any, kind: pa.DataType) -> pa.Array:
+    def pieces() -> Iterator[pa.Array]:
+        for start in range(0, max(len(entries), 1), _STEP):
+            yield pa.array(entries[start : start + _STEP], kind)
+
+    return pa.concat_arrays(pieces())
