@@ -1,0 +1,171 @@
+"""A filter on ids and fields: its checks against a collection, and the slots that it matches."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorwire.collection.types import ID, WORDS
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.collection.sent import as_type, shown
+from tensorwire_server.collection.state import State
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array
+from tensorwire_server.store.ledger.entries import SLOT
+from tensorwire_server.store.ledger.ledger import KEPT_MASKS, Ledger, Mask
+
+# Rows are scanned this many at a time, so that a call can stop and its scratch stays small.
+SCANNED_ROWS = 1 << 17
+_COMPARISONS = {
+    "eq": pc.equal,
+    "ne": pc.not_equal,
+    "gt": pc.greater,
+    "gte": pc.greater_equal,
+    "lt": pc.less,
+    "lte": pc.less_equal,
+}
+_STRINGS = (pa.string(), pa.list_(pa.string()), pa.null())
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One node of the protocol's tree."""
+
+    operator: str
+    conditions: tuple["Condition", ...] = ()
+    field: str = ""
+    values: pa.Array | None = None
+
+    def bound(self, state: State) -> "Condition":
+        """With its values in the types of their fields, or refused."""
+        if self.values is None:
+            return replace(self, conditions=tuple(each.bound(state) for each in self.conditions))
+        values, kind = self.values, state.type_of(self.field)
+        label = f"where: ${self.operator} of {self.field!r:.150}"
+        if values.null_count:
+            raise InvalidArgumentError(f"{label} must not be null; test for nulls with $exists")
+        if values.type == pa.float64() and pc.any(pc.is_nan(values)).as_py():
+            raise InvalidArgumentError(f"{label} must be a number, got nan")
+        if self.operator not in ("in", "nin") and len(values) != 1:
+            raise InvalidArgumentError(f"{label} must be one value, got {len(values):,}")
+        if self.operator == "exists":
+            kind = pa.bool_()
+        elif self.operator == "contains":
+            if kind not in _STRINGS:
+                raise InvalidArgumentError(f"{label} needs strings, and its type is {WORDS[kind]}")
+            kind = pa.string()
+        elif pa.types.is_list(kind) or pa.types.is_list(values.type):
+            raise InvalidArgumentError(f"{label} cannot compare lists; use $contains or $in")
+        if isinstance(typed := as_type(values, kind), int):
+            raise InvalidArgumentError(
+                f"{label} must be of type {WORDS[kind]}, got {shown(values, typed)}"
+            )
+        return replace(self, values=typed)
+
+    def test(self, column: Callable[[str], pa.ChunkedArray], rows: int) -> pa.ChunkedArray:
+        """True, false or null for each row."""
+        if self.values is not None:
+            return self._compare(column(self.field), self.values)
+        tests = (each.test(column, rows) for each in self.conditions)
+        if self.operator == "not":
+            return pc.invert(next(tests))
+        if not self.conditions:
+            return _constant(self.operator == "and", rows)
+        return functools.reduce(pc.and_kleene if self.operator == "and" else pc.or_kleene, tests)
+
+    def _compare(self, column: pa.ChunkedArray, values: pa.Array) -> pa.ChunkedArray:
+        if self.operator == "exists":
+            return column.is_valid() if values[0].as_py() else column.is_null()
+        if not len(values):
+            return _constant(self.operator == "nin", len(column))
+        if column.type == pa.null():
+            return _constant(None, len(column))
+        if self.operator in _COMPARISONS:
+            return _COMPARISONS[self.operator](column, values[0])
+        if self.operator == "contains":
+            if column.type == pa.string():
+                return pc.match_substring(column, values[0].as_py())
+            found = np.zeros(len(column), bool)
+            equal = pc.equal(pc.list_flatten(column), values[0])
+            found[pc.list_parent_indices(column).filter(equal).to_numpy()] = True
+        else:
+            if column.type == pa.float64():  # Or -0.0 would not be among [0.0].
+                column, values = pc.add(column, 0.0), pc.add(values, 0.0)
+            found = pc.is_in(column, values)
+            found = pc.invert(found) if self.operator == "nin" else found
+        return pc.if_else(column.is_valid(), found, pa.scalar(None, pa.bool_()))
+
+
+def _constant(value: bool | None, rows: int) -> pa.ChunkedArray:
+    return pa.chunked_array([pa.repeat(pa.scalar(value, pa.bool_()), rows)])
+
+
+@dataclass(frozen=True)
+class Where:
+    # None matches every row.
+    condition: Condition | None = None
+    # Equal only for filters that are the same.
+    key: Hashable = None
+
+    def bound(self, state: State) -> "Where":
+        return replace(self, condition=self.condition.bound(state)) if self.condition else self
+
+    def scratch(self, ledger: Ledger) -> int:
+        return 2 * ledger.slots + 32 * min(ledger.slots, SCANNED_ROWS) * bool(self.condition)
+
+    def flags(self, ctx: Context, ledger: Ledger) -> Array:
+        """For each slot, whether it is live and matches. It is kept, so it must not be changed.
+
+        Only the entries that came since this filter was last used are scanned.
+        """
+        masks = ledger.masks
+        known = masks.get(self.key)
+        if known is not None and known.entries > ledger.entries:
+            return self._extended(ctx, ledger, None)  # A later state has taken its place.
+        if known is None or known.entries < ledger.entries:
+            known = Mask(self._extended(ctx, ledger, known), ledger.entries, len(ledger.updates))
+        masks.pop(self.key, None)
+        masks[self.key] = known
+        for key in list(masks)[:-KEPT_MASKS]:
+            masks.pop(key, None)
+        return known.flags
+
+    def _extended(self, ctx: Context, ledger: Ledger, known: Mask | None) -> Array:
+        if (condition := self.condition) is None:
+            return ledger.live()
+        flags = np.empty(ledger.slots, bool)
+        scanned = 0 if known is None else len(known.flags)
+        if known is not None:
+            flags[:scanned] = known.flags
+
+        def scan(rows: slice, slots: Array | None) -> Array:
+            @functools.cache
+            def column(name: str) -> pa.ChunkedArray:
+                ctx.check()
+                kind = ledger.types.get(name, pa.null())
+                if slots is not None and name == ID:
+                    return pa.chunked_array([ledger.take(ID, slots)])
+                records = ledger.rows if slots is None else ledger.updates
+                return records.column(name, kind, rows.start, rows.stop)
+
+            tested = condition.test(column, rows.stop - rows.start)
+            matches: Array = tested.combine_chunks().fill_null(False).to_numpy(zero_copy_only=False)
+            return matches
+
+        for rows in _tiles(scanned, ledger.slots):
+            flags[rows] = scan(rows, None)
+        for rows in _tiles(known.updates if known else 0, len(ledger.updates)):
+            slots = ledger.updates.column(SLOT, pa.int64(), rows.start, rows.stop).to_numpy()
+            flags[slots] = scan(rows, slots)  # Of a repeated slot, NumPy keeps the last.
+        flags &= ledger.live()
+        return flags
+
+
+def _tiles(start: int, stop: int) -> list[slice]:
+    return [slice(at, min(at + SCANNED_ROWS, stop)) for at in range(start, stop, SCANNED_ROWS)]
+
+
+EVERY_ROW = Where()

@@ -1,0 +1,119 @@
+"""The messages of collections: rows and filters coming in, and answers going out."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorwire.collection import limits
+from tensorwire.collection.types import ID
+from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
+from tensorwire.results import CollectionInfo
+from tensorwire.v1 import collection_pb2, compute_pb2
+from tensorwire.wire import columns, tensors
+from tensorwire.wire.schema import enum_numbers, enum_words
+from tensorwire.wire.tensors import malformed
+from tensorwire_server.collection.answer import Answer
+from tensorwire_server.collection.sent import SentRows
+from tensorwire_server.collection.where import Condition, Where
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.spec import Array
+from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
+
+_OPERATORS = enum_words(collection_pb2.FilterOperator.DESCRIPTOR)
+_TYPES = enum_numbers(collection_pb2.FieldType.DESCRIPTOR)
+_METRICS = enum_numbers(compute_pb2.Metric.DESCRIPTOR)
+
+
+def column(label: str, message: collection_pb2.Column) -> pa.Array:
+    refuse_unknown_fields(message)
+    return columns.read_column(label, message)
+
+
+def rows(name: str, message: collection_pb2.Rows, packed: Operand | None) -> SentRows:
+    refuse_unknown_fields(message)
+    if packed is None:
+        return SentRows(message.ByteSize(), lambda: _read(name, message))
+    if message.HasField("ids") or message.fields or (packed.ndim, packed.dtype) != (1, np.uint8):
+        raise malformed(f"{name} must have columns, or else be packed as a list of uint8")
+    if packed.nbytes > limits.MAX_ROWS_BYTES:
+        raise ResourceExhaustedError(
+            f"{name} may take {limits.MAX_ROWS_BYTES:,} bytes, got {packed.nbytes:,}"
+        )
+    return SentRows(
+        packed.nbytes, lambda: _read(name, parse(collection_pb2.Rows, packed.host.tobytes()))
+    )
+
+
+def _read(name: str, message: collection_pb2.Rows) -> tuple[pa.Array, dict[str, pa.Array]]:
+    if not message.HasField("ids") or message.HasField("packed"):
+        raise malformed(f"{name} must have a column of ids")
+    if len(message.fields) > limits.MAX_FIELDS:
+        raise InvalidArgumentError(
+            f"a collection may have {limits.MAX_FIELDS} fields, got {len(message.fields):,}"
+        )
+    fields = {}
+    for each in message.fields:
+        if each.name in fields:
+            raise InvalidArgumentError(f"field {each.name!r:.150} must come once, got it twice")
+        fields[each.name] = column(f"field {each.name!r:.150}", each)
+    return column("ids", message.ids), fields
+
+
+def where(message: collection_pb2.Filter) -> Where:
+    filters = values = 0
+
+    def condition(node: collection_pb2.Filter, depth: int) -> Condition:
+        nonlocal filters, values
+        refuse_unknown_fields(node)
+        listed = node.values
+        filters += 1
+        values += max(map(len, (listed.nulls, listed.bools, listed.ints, listed.floats, listed.strings)))
+        for count, limit, rule in (
+            (depth, limits.MAX_FILTER_DEPTH, "be at most {:,} levels deep"),
+            (filters, limits.MAX_FILTERS, "have at most {:,} conditions"),
+            (values, limits.MAX_FILTER_VALUES, "have at most {:,} values"),
+        ):
+            if count > limit:
+                raise InvalidArgumentError(f"where may {rule.format(limit)}")
+        if (operator := _OPERATORS.get(node.operator)) is None:
+            raise malformed(f"where must have a known FilterOperator, got {node.operator}")
+        if operator not in ("and", "or", "not"):
+            if node.filters or not node.HasField("values"):
+                raise malformed(f"where: ${operator} must have values, and no filters")
+            label = f"where: ${operator} of {node.field!r:.150}"
+            return Condition(operator, field=node.field, values=column(label, listed))
+        if node.field or node.HasField("values") or (operator == "not" and len(node.filters) != 1):
+            raise malformed(f"where: ${operator} must have filters alone, and $not just one")
+        return Condition(operator, tuple(condition(each, depth + 1) for each in node.filters))
+
+    return Where(condition(message, 1), hashlib.sha256(message.SerializeToString()).hexdigest())
+
+
+def describe(message: Any, info: CollectionInfo) -> None:
+    message.name, message.dim, message.metric = info.name, info.dim, _METRICS[info.metric]
+    message.dtype, message.persistent = tensors.DATA_TYPES[info.dtype], info.persistent
+    message.count, message.id_type = info.count, _TYPES[info.id_type or "null"]
+    if info.p is not None:
+        message.p = info.p
+    for name, word in info.fields.items():
+        message.fields.add(name=name, type=_TYPES[word])
+
+
+def fill(body: Any, answer: Answer, may_pack: bool) -> list[tuple[Any, Array]]:
+    """Writes all but the tensors. Gives each of those with the message that is to hold it."""
+    if answer.count is not None:
+        body.count = answer.count
+    if answer.info is not None:
+        describe(body.info, answer.info)
+    rest = [(getattr(body, name), array) for name, array in answer.tensors.items()]
+    packs = may_pack and answer.row_bytes > tensors.INLINE_BYTES
+    for name, table in answer.rows.items():
+        message = collection_pb2.Rows() if packs else getattr(body, name)
+        for field, values in table.items():
+            columns.write_column(message.ids if field == ID else message.fields.add(name=field), values)
+        if packs:
+            packed = np.frombuffer(message.SerializeToString(), np.uint8)
+            rest.append((getattr(body, name).packed, packed))
+    return rest
