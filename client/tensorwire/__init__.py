@@ -68,8 +68,8 @@ if TYPE_CHECKING:
         UnauthenticatedError,
         UnavailableError,
     )
-    from tensorwire.huffman import huffman_paths
     from tensorwire.handles import AsyncCollection, AsyncPipeline, Collection, Pipeline
+    from tensorwire.huffman import huffman_paths
     from tensorwire.private_server import local
     from tensorwire.results import (
         Classes,

@@ -30,7 +30,7 @@ _ANY_TYPE = "a boolean, an integer, a float, a string, a timestamp or a list of 
 _MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
-def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> pa.Table:
+def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> dict[str, pa.Array]:
     """The ids and each field as a column. A data frame or an Arrow table will do for ``fields``."""
     known = column(f"{op}: ids", ids, lambda row: f"at row {row}")
     columns = {ID: known}
@@ -49,7 +49,7 @@ def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> pa.Tabl
                 f"{label} must have a value for each of the {len(known):,} ids, got {len(values):,}"
             )
         columns[name] = column(label, values, lambda row: f"for id {known[row].as_py()!r:.100}")
-    return pa.table(columns)
+    return columns
 
 
 def column(label: str, values: Any, place: Place) -> pa.Array:
@@ -94,7 +94,9 @@ def _of_objects(label: str, values: list[Any], place: Place) -> pa.Array:
     first = next((words[type(value)] for value in values if value is not None), "null")
     fitting = {"null", first, *(("int", "float") if first in ("int", "float") else ())} - {None}
     if not fitting.issuperset(words.values()):
-        row = next(i for i, v in enumerate(values) if v is not None and words[type(v)] not in fitting)
+        row = next(
+            i for i, v in enumerate(values) if v is not None and words[type(v)] not in fitting
+        )
         rule = f"of one type, {first}" if first and words[type(values[row])] else _ANY_TYPE
         raise InvalidArgumentError(f"{label} must be {rule}, got {values[row]!r:.100} {place(row)}")
     word = "float" if "float" in words.values() else str(first)
@@ -177,6 +179,8 @@ def _converted(
         middle = (start + stop) // 2
         start, stop = (start, middle) if attempt(values[start:middle]) is None else (middle, stop)
     got = values[start]
-    shown = got.cast(pa.string()).as_py() if word == "timestamp" and isinstance(got, pa.Scalar) else got
+    shown = (
+        got.cast(pa.string()).as_py() if word == "timestamp" and isinstance(got, pa.Scalar) else got
+    )
     shown = shown.as_py() if isinstance(shown, pa.Scalar) else shown
     raise InvalidArgumentError(f"{label} must be {_RULES[word]}, got {shown!r:.100} {place(start)}")

@@ -1,5 +1,6 @@
-"""The limits on ids, fields and filters."""
+"""The limits on vectors, ids, fields and filters."""
 
+MAX_DIM = 1 << 20
 MAX_ID_BYTES = 512
 MAX_FIELDS = 256
 MAX_FIELD_NAME_BYTES = 128

@@ -30,7 +30,9 @@ class Where:
         if len(where) != 1:
             self._begin(message, "$and", depth)
         for key, value in where.items():
-            child, level = (message, depth) if len(where) == 1 else (message.filters.add(), depth + 1)
+            child, level = (
+                (message, depth) if len(where) == 1 else (message.filters.add(), depth + 1)
+            )
             if field is None:
                 self._entry(child, key, value, level)
             elif key == "$not":

@@ -1,6 +1,6 @@
 """Columns of ids and fields, between protobuf and Arrow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,21 +28,14 @@ _LISTS = {
 _NUMBERS, _WORDS = enum_numbers(FieldType.DESCRIPTOR), enum_words(FieldType.DESCRIPTOR)
 
 
-def write_rows(message: Rows, table: pa.Table) -> None:
-    for name, values in zip(table.column_names, table.columns, strict=True):
-        target = message.ids if name == ID else message.fields.add(name=name)
-        target.type = _NUMBERS[WORDS[values.type]]  # type: ignore[assignment]
-        for chunk in values.chunks:
-            _extend(target, chunk, has_nulls=values.null_count > 0)
+def write_rows(message: Rows, table: Mapping[str, pa.Array]) -> None:
+    for name, values in table.items():
+        write_column(message.ids if name == ID else message.fields.add(name=name), values)
 
 
 def write_column(message: Any, values: pa.Array) -> None:
-    message.type = _NUMBERS[WORDS[values.type]]
-    _extend(message, values, has_nulls=values.null_count > 0)
-
-
-def _extend(message: Column, values: pa.Array, has_nulls: bool) -> None:
-    word = _WORDS[message.type]
+    word, has_nulls = WORDS[values.type], values.null_count > 0
+    message.type = _NUMBERS[word]
     if has_nulls:
         _append(message.nulls, values.is_null())
     if word == "string_list":

@@ -18,10 +18,10 @@ def rows(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> Any:
     from tensorwire.wire.columns import write_rows
 
     columns, message = table(op, ids, fields), collection_pb2.Rows()
-    if columns.nbytes > MAX_ROWS_BYTES:
+    if (nbytes := sum(each.nbytes for each in columns.values())) > MAX_ROWS_BYTES:
         raise ResourceExhaustedError(
             f"{op}: ids and fields may take {MAX_ROWS_BYTES:,} bytes in one call, "
-            f"got {columns.nbytes:,}; send them in batches"
+            f"got {nbytes:,}; send them in batches"
         )
     write_rows(message, columns)
     if message.ByteSize() <= INLINE_BYTES:

@@ -43,7 +43,11 @@ def read_rows(
     rows = getattr(body, name)
     if rows.HasField("packed"):
         rows = collection_pb2.Rows.FromString(reply.tensors.pop(f"{name}.packed").tobytes())
-    ids = np.array(rows.ids.ints[:], np.int64) if _TYPES.get(rows.ids.type) == "int" else _column(rows.ids)
+    ids = (
+        np.array(rows.ids.ints[:], np.int64)
+        if _TYPES.get(rows.ids.type) == "int"
+        else _column(rows.ids)
+    )
     shape = ids.shape if shape is None else shape
     return ids.reshape(shape), {each.name: _column(each).reshape(shape) for each in rows.fields}
 

@@ -28,7 +28,9 @@ def search_rows(
     all_fields: bool = False,
 ) -> Plan:
     op = functools.partial(knn, k=k, queries=queries)
-    return _Search(state, corpus, op, where.bound(state), state.wanted(fields, all_fields)).plan(queries)
+    return _Search(state, corpus, op, where.bound(state), state.wanted(fields, all_fields)).plan(
+        queries
+    )
 
 
 def radius_search_rows(
@@ -41,8 +43,12 @@ def radius_search_rows(
     all_fields: bool = False,
     max_neighbors: int | None = None,
 ) -> Plan:
-    op = functools.partial(radius_search, radius=radius, queries=queries, max_neighbors=max_neighbors)
-    return _Search(state, corpus, op, where.bound(state), state.wanted(fields, all_fields)).plan(queries)
+    op = functools.partial(
+        radius_search, radius=radius, queries=queries, max_neighbors=max_neighbors
+    )
+    return _Search(state, corpus, op, where.bound(state), state.wanted(fields, all_fields)).plan(
+        queries
+    )
 
 
 @dataclass
@@ -112,7 +118,9 @@ class _Search:
         found |= {name: found[name][kept] for name in ("distances", "indices")}
         return self._answer(ctx, found, slots)
 
-    def _answer(self, ctx: Context, found: dict[str, Array], searchers: Array | None) -> dict[str, Any]:
+    def _answer(
+        self, ctx: Context, found: dict[str, Array], searchers: Array | None
+    ) -> dict[str, Any]:
         rows = {"rows": self.state.rows(ctx, found.pop("indices").reshape(-1), self.fields)}
         if searchers is not None:
             rows["query_ids"] = self.state.rows(ctx, searchers, ())

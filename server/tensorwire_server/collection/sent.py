@@ -86,7 +86,9 @@ def shown(values: pa.Array, row: int) -> str:
     return f"the {WORDS[value.type]} {value[0].as_py()!r:.100}"
 
 
-def _field(name: str, values: pa.Array, ids: pa.Array, types: Mapping[str, pa.DataType]) -> pa.Array:
+def _field(
+    name: str, values: pa.Array, ids: pa.Array, types: Mapping[str, pa.DataType]
+) -> pa.Array:
     label = f"field {name!r:.150}"
     if not 0 < len(name.encode()) <= limits.MAX_FIELD_NAME_BYTES or name.startswith("$"):
         raise InvalidArgumentError(

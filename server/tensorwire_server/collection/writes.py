@@ -30,7 +30,7 @@ _ENTRY_BYTES = 2048
 
 
 def create_collection(
-    existing: State | None,
+    state: State | None,
     dim: int,
     metric: str = "minkowski",
     p: float | None = None,
@@ -43,10 +43,10 @@ def create_collection(
     vectors = np.empty((0, dim), dtype)
     knn(Operand.of(vectors), 1, metric=metric, p=p)  # It refuses what could not be searched.
     log = [entries.header(entries.Distance(metric, p), {ID: pa.null()})]
-    if existing is not None:
+    if state is not None:
         if not exist_ok:
-            raise FailedPreconditionError(f"the collection {existing.name!r} exists already")
-        has, log = existing.describe(), []
+            raise FailedPreconditionError(f"the collection {state.name!r} exists already")
+        has, log = state.describe(), []
         for name, own, asked in (
             ("dim", has.dim, dim),
             ("metric", has.metric, metric),
@@ -115,7 +115,9 @@ def delete_rows(
     ledger, where = state.ledger, where.bound(state)
     condition = where.condition
     # An empty filter is more likely a program's mistake than a wish to lose every row.
-    if ids is None and (condition is None or (condition.operator, condition.conditions) == ("and", ())):
+    if ids is None and (
+        condition is None or (condition.operator, condition.conditions) == ("and", ())
+    ):
         raise InvalidArgumentError("ids or a where with a condition is required")
 
     def run(ctx: Context) -> dict[str, Any]:

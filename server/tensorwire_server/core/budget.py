@@ -76,6 +76,13 @@ class Claim:
             self.budget.check_possible(nbytes)
             raise UnavailableError("other calls hold the memory; try again", Reason.SERVER_BUSY)
 
+    def insist(self, nbytes: int) -> None:
+        """For memory that is taken already, or that a call has claimed and will give back."""
+        with self.budget.lock:
+            if not self.try_resize(nbytes):
+                self.budget.used += nbytes - self.nbytes
+                self.nbytes = nbytes
+
     def grow(self, nbytes: int) -> None:
         with self.budget.lock:
             self.resize(self.nbytes + nbytes)

@@ -1,5 +1,6 @@
 """What a running op is given: its back end, its threads, and the word to pause or stop."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self, TypeVar
@@ -60,6 +61,11 @@ class Context:
         self.reserve, self.reserve_scratch = grow, lambda nbytes: grow(nbytes, claims[-1:])
         self._budget = claims[-1].budget if claims else None
         return self
+
+    @property
+    def free_bytes(self) -> int:
+        """What `reserve_scratch` could have now, with nothing evicted."""
+        return self._budget.limit - self._budget.used if self._budget else sys.maxsize
 
     @contextmanager
     def borrowed(self, nbytes: int) -> Iterator[bool]:

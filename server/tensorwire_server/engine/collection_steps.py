@@ -3,14 +3,16 @@
 Arrow is slow to import, so what needs it is imported when a collection is first used.
 """
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from tensorwire.errors import InvalidArgumentError
+from tensorwire.errors import InvalidArgumentError, TensorwireError
+from tensorwire.results import CollectionInfo
 from tensorwire_server.collection.answer import ANSWER
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.engine.steps import Step
 from tensorwire_server.ops.plan import Plan
-from tensorwire_server.store.names import LOG, VECTORS, check_name
+from tensorwire_server.store.names import LOG, VECTORS, check_name, public
 from tensorwire_server.store.store import Store
 from tensorwire_server.store.transaction import Transaction
 from tensorwire_server.store.writes import Append, Delete, Keep, Put, Write
@@ -68,6 +70,15 @@ def plan(step: Step, transaction: Transaction) -> Plan:
     if step.op == "create_collection" and is_free:
         return plans.plan(step.op, None, step.fields)
     return plans.plan(step.op, state(name, store, transaction), step.fields)
+
+
+def describe_all(store: Store) -> list[CollectionInfo]:
+    """Like a tensor, a collection that is damaged is left out, and tells its users why."""
+    found = []
+    for name in sorted(public(each) for each in store.versions if each.endswith(LOG)):
+        with suppress(TensorwireError):
+            found.append(state(name, store).describe())
+    return found
 
 
 def state(name: str, store: Store, transaction: Transaction | None = None) -> "State":

@@ -1,4 +1,4 @@
-"""Reclaims the space of a collection's dead rows in the background, by calls of the server's own."""
+"""Reclaims the space of a collection's dead rows, by calls that the server makes itself."""
 
 import asyncio
 import logging

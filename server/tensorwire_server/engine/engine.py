@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from tensorwire import __version__
 from tensorwire.results import ServerInfo, StoredTensor
+from tensorwire_server.collection.answer import Answer
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
-from tensorwire_server.engine import permissions
+from tensorwire_server.engine import collection_steps, permissions
 from tensorwire_server.engine.admission import Admission
+from tensorwire_server.engine.compactor import Compactor
 from tensorwire_server.engine.exchange import Blocks, Exchange, Output, Result, wire_bytes
 from tensorwire_server.engine.planner import Planner
 from tensorwire_server.engine.runner import Runner
@@ -34,6 +36,7 @@ class Engine:
         self.store = store
         self._workers = Workers(backend)
         self._passes = SharedPasses(self._workers)
+        self._compactor = Compactor(store, self.call)
 
     def info(self) -> ServerInfo:
         budgets = self._admission.budgets
@@ -42,6 +45,7 @@ class Engine:
         return ServerInfo(__version__, on.name, on.device, limit, used, on.gpu_failure)
 
     async def call(self, exchange: Exchange) -> None:
+        collection_steps.unfold(exchange.steps, self.store)
         link(exchange.steps)
         permissions.check(exchange)
         exchange.is_contended = lambda: bool(self._admission.queue)
@@ -84,9 +88,12 @@ class Engine:
             results = await self._run(exchange, planner, transaction, claims)
             tensors = [each for each in results.values() if not isinstance(each, StoredTensor)]
             if writes:
-                exchange.expect(tensors)  # Before the commit, so that a refused call wrote nothing.
+                # Before the commit, so that a refused call wrote nothing.
+                exchange.expect([each for each in tensors if not isinstance(each, Answer)])
                 permissions.log_deletes(exchange)
                 await transaction.commit()
+                if steps[0].collection is not None:
+                    self._compactor.consider(steps[0].collection)
             if not any(isinstance(tensor, Blocks) for tensor in tensors):
                 return results
             await exchange.send(results)
@@ -100,7 +107,7 @@ class Engine:
         if not any(step.is_op for step in steps):  # Copies and the disk, which need no worker.
             return await self.store.in_thread(lambda: run(Context(self._backend, 1)))
         job = Job(exchange.name, run, claims, exchange.timing)
-        lone = planned[steps[0]] if steps[0].number is None else None
+        lone = planned[steps[0]] if len(steps) == 1 and steps[0].number is None else None
         if lone is None or lone.to_read:
             return await self._workers.run(job)
         job.small = _is_small(steps[0], lone.plan)

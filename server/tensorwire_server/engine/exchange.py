@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorwire.results import StoredTensor
+from tensorwire_server.collection.answer import Answer
+from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.caller import Caller
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
@@ -33,7 +35,11 @@ class Blocks(Spec):
     blocks: AsyncIterator[Array]
 
 
-Result: TypeAlias = Array | Blocks | StoredTensor
+Result: TypeAlias = Array | Blocks | StoredTensor | Answer
+
+
+def on_host(backend: Backend, output: Array | Answer) -> Array | Answer:
+    return output if isinstance(output, Answer) else backend.to_host(output)
 
 
 class Exchange(Protocol):

@@ -3,6 +3,7 @@
 import logging
 
 from tensorwire_server.engine.exchange import Exchange
+from tensorwire_server.store.names import public
 
 log = logging.getLogger(__name__)
 
@@ -16,10 +17,10 @@ def check(exchange: Exchange) -> None:
         with step:
             if step.write:
                 caller.check_may_write()
-                caller.check_name(_public(step.write.name))
+                caller.check_name(public(step.write.name))
             for operand in step.operands:
                 if operand.stored is not None:
-                    caller.check_name(_public(operand.stored))
+                    caller.check_name(public(operand.stored))
 
 
 def log_deletes(exchange: Exchange) -> None:
@@ -27,14 +28,9 @@ def log_deletes(exchange: Exchange) -> None:
     if exchange.caller.label is None:
         return
     deleted = {
-        _public(step.write.name)
+        public(step.write.name)
         for step in exchange.steps
         if step.write and (step.op == "delete" or exchange.name.startswith("delete"))
     }
     for name in sorted(deleted):
         log.info("token %r deletes: %s: %r", exchange.caller.label, exchange.name, name)
-
-
-def _public(name: str) -> str:
-    """The tensors of a collection are stored as NAME@part."""
-    return name.partition("@")[0]

@@ -10,7 +10,7 @@ from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.engine import store_steps
+from tensorwire_server.engine import collection_steps, store_steps
 from tensorwire_server.engine.exchange import Exchange, wire_bytes
 from tensorwire_server.engine.steps import ALL, Step
 from tensorwire_server.ops import registry
@@ -29,6 +29,7 @@ class Planned:
     to_read: list[Operand]
     # Its own bytes, beyond the values that it finds in memory.
     needs: list[int]
+    on_gpu: bool
 
 
 class Planner:
@@ -42,6 +43,8 @@ class Planner:
         self._exchange, self._transaction = exchange, transaction
         self._backend, self._budgets = backend, budgets
         self.planned: dict[Step, Planned] = {}
+        # A collection's plan is for one state, however alike the shapes of the next are.
+        self._ledgers: dict[str, object] = {}
 
     def describe_stored(self) -> bool:
         """Gives stored operands their tensors' current shapes, and tells whether any changed."""
@@ -50,7 +53,11 @@ class Planner:
             for operand in step.operands:
                 if operand.stored is not None:
                     with step:
-                        part = self._transaction.store.current(operand.stored).part
+                        version = self._transaction.store.current(operand.stored)
+                    if version.ledger is not None:
+                        changed |= self._ledgers.get(version.name) is not version.ledger
+                        self._ledgers[version.name] = version.ledger
+                    part = version.part
                     now = part.shape, part.dtype, part.location
                     changed |= now != (operand.shape, operand.dtype, operand.location)
                     operand.shape, operand.dtype, operand.location = now
@@ -116,7 +123,8 @@ class Planner:
         A write moves its name on in ``states``. ``memory`` has had the steps before this one.
         """
         backend, plan = self._backend, self._plan(step, states, memory)
-        on_gpu = step.is_op and backend.device_memory is not None
+        computes = step.is_op and not plan.on_host
+        on_gpu = computes and backend.device_memory is not None
         if step.number is not None:
             _check_outputs(step, plan)
         for name, operand in step.passed_on.items():
@@ -131,15 +139,17 @@ class Planner:
             sent = {o for o in step.operands if o.stored is None and o.location is Location.HOST}
             plan = plan.fitted(backend, room - own - _bytes(sent))
             needs = [own, own + _bytes(sent) + plan.scratch_on(backend)]
-        elif step.is_op:
+        elif computes:
             plan = plan.fitted(backend, room - own - wire_bytes(memory.traffic + made))
             needs = [own + plan.scratch_on(backend)]
         else:
             downloaded = [o for o in step.operands if o.location is Location.DEVICE]
             needs = [own + _bytes(downloaded) + plan.scratch, 0][: len(self._budgets)]
-        return Planned(plan, to_read, needs)
+        return Planned(plan, to_read, needs, on_gpu)
 
     def _plan(self, step: Step, states: dict[str, State], memory: "Timeline") -> Plan:
+        if step.collection is not None:
+            return collection_steps.plan(step, self._transaction)
         if step.is_op:
             return registry.plan(step.op, step.fields)
         if step.write:

@@ -10,7 +10,7 @@ from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import DevicePart, Location
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.engine.exchange import Output, Result
+from tensorwire_server.engine.exchange import Output, Result, on_host
 from tensorwire_server.engine.planner import BACK_END, HOST, Planned, Planner
 from tensorwire_server.engine.steps import Step
 from tensorwire_server.ops.plan import Plan
@@ -109,7 +109,7 @@ class Runner:
 
     def _hand_on(self, ctx: Context, step: Step, outputs: dict[str, Any]) -> dict[str, Result]:
         """Gives later steps their operands, and the caller what it wants."""
-        on_device = step.is_op and ctx.backend.device_memory is not None
+        on_device = self._planner.planned[step].on_gpu
         for name, operand in step.passed_on.items():
             operand.shape = outputs[name].shape
             if on_device:
@@ -117,7 +117,7 @@ class Runner:
             else:
                 operand.hold(outputs[name])
         return {
-            name: ctx.backend.to_host(value) if on_device else value
+            name: on_host(ctx.backend, value) if on_device else value
             for name, value in outputs.items()
             if step.is_wanted(name)
         }

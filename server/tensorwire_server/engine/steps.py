@@ -28,6 +28,8 @@ class Step:
     # By name: the outputs that the caller wants, and those that later steps take.
     wanted: set[str] = field(default_factory=set)
     passed_on: dict[str, Operand] = field(default_factory=dict)
+    # For a call on a collection, its name.
+    collection: str | None = None
     # `link` sets the rest.
     write: Write | None = None
     # The operands that no later step takes.
@@ -53,7 +55,7 @@ def link(steps: Sequence[Step]) -> None:
     for step in steps:
         if step.op in WRITES:
             with step:
-                step.write = _write(step)
+                step.write = step.write or _write(step)
         elif step.op in READS:
             step.fields["tensor"] = Operand.named(step.fields.pop("name", ""))
             step.operands.append(step.fields["tensor"])

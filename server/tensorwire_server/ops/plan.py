@@ -28,7 +28,7 @@ class Sharing(Generic[Member]):
     # What this call brings to the pass.
     member: Member
     # Gives each member's outputs, within the sum of their plans' scratch.
-    run: Callable[[Context, Sequence[Member]], Sequence[Outputs]]
+    run: Callable[[Context, Sequence[Member]], Sequence[Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
     # By the name of the response's field. Where values decide a length, its largest.
     outputs: Mapping[str, Spec]
     # Checks the operands' values, then computes.
-    run: Callable[[Context], Outputs]
+    run: Callable[[Context], Mapping[str, Any]]
     # Memory beyond the operands and outputs on any back end, such as converted operands.
     scratch: int = 0
     # More of it, for each thread on the CPU, or once on a GPU.
@@ -52,6 +52,8 @@ class Plan:
     bounded: Collection[str] = ()
     # Whether the outputs are made a block at a time as they are sent, and so are never whole.
     streams: bool = False
+    # Whether it works on the host, on one thread, whatever the back end is.
+    on_host: bool = False
     max_threads: int | None = None
     # The same call with smaller tiles, for when memory is short.
     smaller: Smaller = None

@@ -47,14 +47,18 @@ def examples() -> Iterator[tuple[str, Fields]]:
 
 
 @functools.cache
-def _required(name: str) -> list[str]:
-    parameters = inspect.signature(planners()[name]).parameters.values()
+def _required(planner: Callable[..., Plan]) -> list[str]:
+    parameters = inspect.signature(planner).parameters.values()
     return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
 
 def plan(name: str, fields: Mapping[str, Any]) -> Plan:
     """Plans one call, or refuses it."""
-    for parameter in _required(name):
+    return call(planners()[name], fields)
+
+
+def call(planner: Callable[..., Plan], fields: Mapping[str, Any]) -> Plan:
+    for parameter in _required(planner):
         if parameter not in fields:
             raise InvalidArgumentError(f"{parameter} is required")
-    return planners()[name](**fields)
+    return planner(**fields)

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection import limits
-from tensorwire.collection.types import ID
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.results import CollectionInfo
 from tensorwire.v1 import collection_pb2, compute_pb2
@@ -69,7 +68,9 @@ def where(message: collection_pb2.Filter) -> Where:
         refuse_unknown_fields(node)
         listed = node.values
         filters += 1
-        values += max(map(len, (listed.nulls, listed.bools, listed.ints, listed.floats, listed.strings)))
+        values += max(
+            map(len, (listed.nulls, listed.bools, listed.ints, listed.floats, listed.strings))
+        )
         for count, limit, rule in (
             (depth, limits.MAX_FILTER_DEPTH, "be at most {:,} levels deep"),
             (filters, limits.MAX_FILTERS, "have at most {:,} conditions"),
@@ -111,8 +112,7 @@ def fill(body: Any, answer: Answer, may_pack: bool) -> list[tuple[Any, Array]]:
     packs = may_pack and answer.row_bytes > tensors.INLINE_BYTES
     for name, table in answer.rows.items():
         message = collection_pb2.Rows() if packs else getattr(body, name)
-        for field, values in table.items():
-            columns.write_column(message.ids if field == ID else message.fields.add(name=field), values)
+        columns.write_rows(message, table)
         if packs:
             packed = np.frombuffer(message.SerializeToString(), np.uint8)
             rest.append((getattr(body, name).packed, packed))

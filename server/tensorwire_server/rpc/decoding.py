@@ -3,38 +3,21 @@
 import functools
 from typing import Any
 
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import Message
 
-from tensorwire.errors import InvalidArgumentError, Reason
-from tensorwire.v1 import compute_pb2, tensor_pb2
+from tensorwire.errors import InvalidArgumentError
+from tensorwire.v1 import collection_pb2, compute_pb2, tensor_pb2
 from tensorwire.wire import tensors
 from tensorwire.wire.schema import MAX_STEPS, enum_words
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.engine.steps import ALL, Step
+from tensorwire_server.rpc.parsing import refuse_unknown_fields
+from tensorwire_server.store.names import check_name
 
 # The most inputs that a pipeline may have, and the most outputs that it may want.
 _MAX_LISTED = 4096
-
-
-def parse(kind: type[Message], data: bytes) -> Any:
-    try:
-        message = kind.FromString(data)
-    except DecodeError:
-        raise malformed(f"the message must be a valid {kind.DESCRIPTOR.name}") from None
-    refuse_unknown_fields(message)
-    return message
-
-
-def refuse_unknown_fields(message: Message) -> None:
-    """An old server must never ignore a new option."""
-    if unknown := UnknownFieldSet(message):
-        raise InvalidArgumentError(
-            f"this server knows no field {unknown[0].field_number} of {message.DESCRIPTOR.name}; "
-            "it may be older than the client",
-            Reason.UNKNOWN_FIELD,
-        )
+_OF_COLLECTIONS = (collection_pb2.Rows, collection_pb2.Filter, collection_pb2.Column)
 
 
 @functools.cache
@@ -91,6 +74,12 @@ class Decoded:
         self.steps.append(step)
         step.fields = self._message(request)
         step.fields.pop("reply_as_values", None)
+        # Here, since the store itself also takes the names of a collection's tensors.
+        for name in [each.stored for each in step.operands] + [getattr(request, "name", None)]:
+            if name is not None:
+                check_name(name)
+        if hasattr(request, "collection"):
+            step.collection = step.fields.pop("collection", "")
 
     def _message(self, message: Message) -> dict[str, Any]:
         refuse_unknown_fields(message)
@@ -103,6 +92,8 @@ class Decoded:
         if isinstance(value, tensor_pb2.Operand):
             self.steps[-1].operands.append(operand := self._operand(field.name, value))
             return operand
+        if isinstance(value, _OF_COLLECTIONS):
+            return self._of_collection(field.name, value)
         if isinstance(value, Message):
             return self._message(value)
         if field.enum_type is not None:
@@ -110,6 +101,18 @@ class Decoded:
                 raise malformed(f"{field.name} must be a known {field.enum_type.name}, got {value}")
             return enum_words(field.enum_type)[value]
         return value if isinstance(value, str | int | float) else tuple(value)
+
+    def _of_collection(self, name: str, message: Any) -> Any:
+        from tensorwire_server.rpc import collections  # With it comes Arrow, which takes a while.
+
+        if isinstance(message, collection_pb2.Filter):
+            return collections.where(message)
+        if isinstance(message, collection_pb2.Column):
+            return collections.column(name, message)
+        packed = self._sent(name, message.packed) if message.HasField("packed") else None
+        if packed is not None:
+            self.steps[-1].operands.append(packed)
+        return collections.rows(name, message, packed)
 
     def _operand(self, name: str, message: tensor_pb2.Operand) -> Operand:
         refuse_unknown_fields(message)

@@ -1,6 +1,7 @@
 """One call's messages, in the two forms that the engine's `Exchange` takes: unary and streamed."""
 
 import asyncio
+import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
@@ -12,13 +13,16 @@ import numpy as np
 from tensorwire.errors import DeadlineExceededError, Reason, ResourceExhaustedError
 from tensorwire.results import StoredTensor
 from tensorwire.wire import chunks, tensors
-from tensorwire.wire.schema import ADMITTED_HEADER, Method
+from tensorwire.wire.schema import ADMITTED_HEADER, COLLECTION_SERVICE, Method
 from tensorwire.wire.tensors import malformed
+from tensorwire_server.collection.answer import Answer
 from tensorwire_server.core import mappings
 from tensorwire_server.core.caller import Caller
 from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.waiting import outlast
 from tensorwire_server.engine.exchange import Blocks, Output, Result, Timing
-from tensorwire_server.rpc.decoding import Decoded, parse, refuse_unknown_fields
+from tensorwire_server.rpc.decoding import Decoded
+from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
 from tensorwire_server.settings import Settings
 
 # A bound on what a tensor takes in a message beyond its elements: tags, lengths and 32 extents.
@@ -78,29 +82,29 @@ class Call(Decoded, ABC):
 
     async def send(self, results: Mapping[Output, Result]) -> None:
         """Fills the response. If that is a stream, sends it and then the chunks of its tensors."""
-        body = getattr(self.response, self.name) if self.method.name == "run" else self.response
+        body = getattr(self.response, self.name) if self.method.carries_others else self.response
         body.SetInParent()
-        found = [each for each in results.values() if not isinstance(each, StoredTensor)]
-        self.expect(found)
-        size = sum([tensor.nbytes for tensor in found])
-        inline = (
-            not self.method.streams_reply or self.reply_as_values or size <= tensors.INLINE_BYTES
-        )
-        following: list[Array | Blocks] = []
+        found: list[tuple[Any, Array | Blocks]] = []
+        rows: list[Spec] = []
         for output, result in results.items():
-            if self.name == "pipeline":
-                kind = "stored" if isinstance(result, StoredTensor) else "tensor"
-                message = getattr(body.results.add(output=output._asdict()), kind)
+            if isinstance(result, Answer):
+                found += await self._fill(body, result)
+                rows.append(Spec((body.ByteSize() // 8,), np.dtype(np.float64)))
+            elif isinstance(result, StoredTensor):
+                describe(self._place(body, output, "stored"), result)
             else:
-                message = getattr(body, output.name)
-            if isinstance(result, StoredTensor):
-                describe(message, result)
-            elif inline:
+                found.append((self._place(body, output, "tensor"), result))
+        self.expect([*rows, *(tensor for _, tensor in found)])
+        size = sum([tensor.nbytes for _, tensor in found])
+        inline = not self._streams_tensors or size <= tensors.INLINE_BYTES
+        following: list[Array | Blocks] = []
+        for message, tensor in found:
+            if inline:
                 write = tensors.write_values if self.reply_as_values else tensors.write_data
-                write(message, await _whole(result))
+                write(message, await _whole(tensor))
             else:
-                following.append(result)
-                tensors.describe(message, result)
+                following.append(tensor)
+                tensors.describe(message, tensor)
                 message.stream_id = len(following)
         if self.method.streams_reply:
             await self.write(self.response.SerializeToString())
@@ -108,6 +112,23 @@ class Call(Decoded, ABC):
             async for block in _blocks(tensor):
                 for data, _ in chunks.encode(stream_id, block):
                     await self.write(data)
+
+    @property
+    def _streams_tensors(self) -> bool:
+        return self.method.streams_reply and not self.reply_as_values
+
+    def _place(self, body: Any, output: Output, kind: str) -> Any:
+        if self.name == "pipeline":
+            return getattr(body.results.add(output=output._asdict()), kind)
+        return getattr(body, output.name)
+
+    async def _fill(self, body: Any, answer: Answer) -> list[tuple[Any, Array]]:
+        from tensorwire_server.rpc.collections import fill
+
+        work = functools.partial(fill, body, answer, self._streams_tensors)
+        if answer.row_bytes <= tensors.INLINE_BYTES:
+            return work()
+        return await outlast(asyncio.get_running_loop().run_in_executor(None, work))
 
     async def _first_message(self) -> Any:
         data = await self.read()
@@ -146,17 +167,21 @@ class UnaryCall(Call):
         if self.bytes_in > self._settings.max_message_size:
             raise ResourceExhaustedError(
                 f"the request takes {self.bytes_in:,} bytes, and a message may have "
-                f"{self._settings.max_message_size:,}; call Run",
+                f"{self._settings.max_message_size:,}; {self._remedy}",
                 Reason.REQUEST_TOO_LARGE,
             )
         if self.streamed:
             raise malformed("a stream_id belongs in a streamed call, such as Run")
 
     def expect(self, outputs: Collection[Spec | Array]) -> None:
-        self._check_fits(outputs, self._settings.max_message_size, "call Run")
+        self._check_fits(outputs, self._settings.max_message_size, self._remedy)
 
     async def receive(self) -> None:
         """The operands came with the request."""
+
+    @property
+    def _remedy(self) -> str:
+        return "call StreamRows" if self.method.service == COLLECTION_SERVICE else "call Run"
 
 
 class StreamedCall(Call):
@@ -167,7 +192,7 @@ class StreamedCall(Call):
         part = message.WhichOneof("part")
         if part in (None, "chunk"):
             raise malformed(f"a stream must start with a request, got {part or 'an empty message'}")
-        if self.method.name == "run":
+        if self.method.carries_others:
             self.name = part
         self.decode(self.name, getattr(message, part))
 

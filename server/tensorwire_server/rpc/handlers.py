@@ -53,7 +53,7 @@ def _has_expired(context: Any) -> bool:
 
 
 class Handlers(grpc.GenericRpcHandler):
-    """Serves both services.
+    """Serves all services.
 
     Every RPC is registered as taking a stream of raw bytes. Clients see no difference, but no
     body is read before its call is let in, and one that does not parse gets a proper status.

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tensorwire.private_server import READY
 from tensorwire.wire.chunks import MAX_CHUNK_BYTES
-from tensorwire.wire.schema import COMPUTE_SERVICE, STORE_SERVICE
+from tensorwire.wire.schema import COLLECTION_SERVICE, COMPUTE_SERVICE, STORE_SERVICE
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SERVICES = (COMPUTE_SERVICE, STORE_SERVICE)
+_SERVICES = (COMPUTE_SERVICE, STORE_SERVICE, COLLECTION_SERVICE)
 _PARENT_POLL_SECONDS = 0.25
 # For the last replies to leave, once their handlers have returned.
 _FLUSH_SECONDS = 1.0

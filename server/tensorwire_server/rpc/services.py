@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from tensorwire.v1 import compute_pb2, store_pb2
+from tensorwire.v1 import collection_pb2, compute_pb2, store_pb2
 from tensorwire.wire.schema import METHODS
+from tensorwire_server.engine import collection_steps
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.rpc.exchanges import StreamedCall, UnaryCall, describe
 
@@ -30,7 +31,20 @@ def routes(engine: Engine) -> dict[str, Route]:
                 describe(page.tensors.add(), stored)
             await call.write(page.SerializeToString())
 
-    special = {"get_server_info": info, "list_tensors": list_tensors}
+    async def list_collections(call: UnaryCall) -> None:
+        from tensorwire_server.rpc import collections
+
+        for each in collection_steps.describe_all(engine.store):
+            if call.caller.may_use(each.name):
+                page = collection_pb2.ListCollectionsResponse()
+                collections.describe(page.info, each)
+                await call.write(page.SerializeToString())
+
+    special = {
+        "get_server_info": info,
+        "list_tensors": list_tensors,
+        "list_collections": list_collections,
+    }
     return {
         name: (StreamedCall if method.takes_stream else UnaryCall, special.get(name, engine.call))
         for name, method in METHODS.items()

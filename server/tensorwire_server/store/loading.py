@@ -156,7 +156,9 @@ class Loader:
         need = spec.nbytes
         if isinstance(old, Resident) and need <= reserve_bytes(old):
             need = max(need - old.buffer.nbytes, 0)
-        if (old and not isinstance(old, Resident)) or self._store.stays_in_file(spec, need, free):
+        if (old and not isinstance(old, Resident)) or self._store.stays_in_file(
+            name, spec, need, free
+        ):
             return _Load(file, earlier, None), 0
         claim.resize(need)
         if isinstance(old, Resident):

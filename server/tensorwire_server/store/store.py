@@ -17,7 +17,7 @@ from tensorwire.errors import (
 )
 from tensorwire.results import StoredTensor
 from tensorwire_server.core import mappings
-from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.parts import Part
 from tensorwire_server.core.spec import BLOCK_BYTES, Spec
 from tensorwire_server.core.waiting import outlast
@@ -25,7 +25,7 @@ from tensorwire_server.store.access import Access
 from tensorwire_server.store.attachments import Attachments
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.disk.folder import Folder
-from tensorwire_server.store.names import check_name
+from tensorwire_server.store.names import LOG, VECTORS, is_of_collection, public
 from tensorwire_server.store.parts import FilePart, Resident
 from tensorwire_server.store.version import Version
 from tensorwire_server.store.writes import Staged, State, Write
@@ -79,6 +79,12 @@ class Store:
         self._readers, self._writers = Access(), Access()
         self._threads = ThreadPoolExecutor(THREADS, "tensorwire-store")
         self._turnover = 0
+        # What all ledgers take beside their logs.
+        self._ledgers = Claim(self._budget)
+
+    @property
+    def has_folder(self) -> bool:
+        return self._folder is not None
 
     @property
     def folder(self) -> Folder:
@@ -91,14 +97,17 @@ class Store:
             raise FailedPreconditionError("persistent=True needs a server with --data-dir")
 
     def describe_all(self) -> list[StoredTensor]:
-        return [self.versions[name].describe() for name in sorted(self.versions)]
+        return [
+            self.versions[name].describe()
+            for name in sorted(self.versions)
+            if not is_of_collection(name)
+        ]
 
     def current(self, name: str) -> Version:
         """The version to plan with. Its values may be used only through `reading`."""
         if name not in self.versions:
-            check_name(name)
             self._check_usable(name)
-            raise NotFoundError(f"no tensor is stored as {name!r}")
+            raise self._missing(name)
         return self.versions[name]
 
     @asynccontextmanager
@@ -115,7 +124,6 @@ class Store:
 
     def check(self, write: Write) -> None:
         """Refuses a write that cannot succeed as things stand, whatever its tensors are."""
-        check_name(write.name)
         if self._read_only:
             raise FailedPreconditionError("the server is read-only", Reason.READ_ONLY)
         if not write.replaces or write.if_version is not None:
@@ -162,17 +170,18 @@ class Store:
         """What a call could have of the host's memory, if it waited for all others."""
         return self._budget.limit - self._budget.stored
 
-    def stays_in_file(self, spec: Spec, need: int, free: int) -> bool:
+    def stays_in_file(self, name: str, spec: Spec, need: int, free: int) -> bool:
         """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
         if spec.ndim != 2:
             return False
         # What memory the matrices leave must be enough to download one from its file.
         headroom = min(STREAM_BYTES + 2 * BLOCK_BYTES, self._budget.limit // 2)
-        return self._cluster is not None or not fits(need, free) or need > max(free - headroom, 0)
+        is_sharded = self._cluster is not None and not is_of_collection(name)
+        return is_sharded or not fits(need, free) or need > max(free - headroom, 0)
 
     def file_part(self, name: str, file: TensorFile) -> Part:
         """For the next version of ``name``. The attachments go on through appends."""
-        if self._cluster:
+        if self._cluster and not is_of_collection(name):
             return self._cluster.part(file, file.spec)
         old = self.versions.get(name)
         grew = old is not None and _same_file(old.file, file)
@@ -191,6 +200,11 @@ class Store:
         return await outlast(asyncio.get_running_loop().run_in_executor(self._threads, work))
 
     def publish(self, name: str, new: Version | None) -> None:
+        if new is not None and name.endswith(LOG):
+            try:
+                new = new.with_ledger(self.versions.get(name))
+            except FailedPreconditionError as error:
+                return self.set_aside(name, error)
         self.unusable.pop(name, None)
         self._arriving.discard(name)
         old = self.versions.pop(name, None)
@@ -199,7 +213,9 @@ class Store:
             self.versions[name] = new
             if isinstance(new.part, Resident):
                 new.part.claim.retain()
-        self._budget.stored = stored + _bytes_of(new) - _bytes_of(old)
+        indexes = _ledger_bytes(new) - _ledger_bytes(old)
+        self._ledgers.insist(self._ledgers.nbytes + indexes)
+        self._budget.stored = stored + _bytes_of(new) - _bytes_of(old) + indexes
         if old is not None:
             attachments = old.part.attachments
             if attachments and not (new and new.part.attachments is attachments):
@@ -210,6 +226,7 @@ class Store:
                 self._cluster.forget(old.file)
         self._count_turnover(abs(self._budget.stored - stored))
         self._budget.on_release()  # A waiting call may now never fit, and should be told.
+        return None
 
     def set_aside(self, name: str, error: TensorwireError) -> None:
         """Leaves the name's file as it is, until a put or a delete says otherwise."""
@@ -217,6 +234,18 @@ class Store:
             log.warning("%s", error)
         self.publish(name, None)
         self.unusable[name] = error
+
+    def _missing(self, name: str) -> TensorwireError:
+        if not is_of_collection(name):
+            return NotFoundError(f"no tensor is stored as {name!r}")
+        collection = public(name)
+        if not any(collection + end in self.versions for end in (LOG, VECTORS)):
+            return NotFoundError(f"no collection is named {collection!r}")
+        return FailedPreconditionError(
+            f"the collection {collection!r} has lost its file {name}.npy; restore it from a "
+            "backup, or delete the collection",
+            Reason.DAMAGED_FILE,
+        )
 
     def _check_usable(self, name: str) -> None:
         if name in self.unusable:
@@ -247,6 +276,10 @@ def fits(need: int, free: int) -> bool:
 
 def _bytes_of(version: Version | None) -> int:
     return version.part.buffer.nbytes if version and isinstance(version.part, Resident) else 0
+
+
+def _ledger_bytes(version: Version | None) -> int:
+    return version.ledger.nbytes if version and version.ledger else 0
 
 
 def _same_file(one: TensorFile | None, other: TensorFile) -> bool:

@@ -9,7 +9,6 @@ from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import StoredTensor
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.core.waiting import outlast
 from tensorwire_server.store.buffers import Buffers
@@ -20,7 +19,7 @@ from tensorwire_server.store.disk.folder import InDoubtError
 from tensorwire_server.store.parts import FilePart
 from tensorwire_server.store.store import Store, fits
 from tensorwire_server.store.version import Version
-from tensorwire_server.store.writes import Cast, Staged, State, Write
+from tensorwire_server.store.writes import Staged, State, Unsaved, Write
 
 
 class Transaction:
@@ -40,9 +39,9 @@ class Transaction:
         self._written = 0
         self._has_drafts = False
 
-    def stays_in_file(self, spec: Spec, need: int) -> bool:
+    def stays_in_file(self, name: str, spec: Spec, need: int) -> bool:
         self.store.check_has_folder()
-        return self.store.stays_in_file(spec, need, self._free - self._written)
+        return self.store.stays_in_file(name, spec, need, self._free - self._written)
 
     def fits(self, need: int) -> bool:
         return fits(need, self._free - self._written)
@@ -177,5 +176,5 @@ def _next_version(new: Staged) -> str:
     return new_version(saved.lineage if can_grow(saved, spec) else None)
 
 
-def _blocks(parts: Sequence[Part | Cast]) -> Iterator[Array]:
+def _blocks(parts: Sequence[Unsaved]) -> Iterator[Array]:
     return (block for part in parts for block in part.blocks())

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, TypeAlias
 
 from tensorwire.casting import cast, check_addressable
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
@@ -60,6 +61,20 @@ class Cast:
             pass
 
 
+@dataclass(frozen=True)
+class Picked:
+    """Some rows of a tensor."""
+
+    part: Part
+    numbers: Array
+
+    def blocks(self) -> Iterator[Array]:
+        return Part.blocks(self.part, self.numbers)  # One in memory would give them all at once.
+
+
+Unsaved: TypeAlias = Part | Cast | Picked
+
+
 @dataclass
 class Staged:
     """A name as the writes of one transaction have left it so far."""
@@ -68,7 +83,7 @@ class Staged:
     resident: Resident | None = None
     # A persistent tensor's rows are those that are already on disk, and then the unsaved ones.
     saved: TensorFile | Draft | None = None
-    unsaved: list[Part | Cast] = field(default_factory=list)
+    unsaved: list[Unsaved] = field(default_factory=list)
     # Rows of `resident` that the commit overwrites in place.
     patch: rows.Patch | None = None
     token: str = ""
@@ -79,7 +94,7 @@ class Space(Protocol):
 
     buffers: Buffers
 
-    def stays_in_file(self, spec: Spec, need: int) -> bool:
+    def stays_in_file(self, name: str, spec: Spec, need: int) -> bool:
         """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
 
     def fits(self, need: int) -> bool:
@@ -135,7 +150,7 @@ class Put(Write):
         persistent = state.persistent if self.persistent is None else self.persistent
         # One that was spooled stays in its file, whatever has changed during its upload.
         is_spooled = tensor.location is Location.FILE and tensor.stored is None
-        if is_spooled or (persistent and space.stays_in_file(spec, spec.nbytes)):
+        if is_spooled or (persistent and space.stays_in_file(self.name, spec, spec.nbytes)):
             return State(spec, persistent=True, in_file=True), tensor.block_bytes
         return State(spec, persistent, False, spec.nbytes, spec.nbytes), tensor.copy_bytes
 
@@ -147,6 +162,36 @@ class Put(Write):
             on_device = part.location is Location.DEVICE
             return Staged(state, unsaved=[HostPart(part.read()) if on_device else part])
         resident = space.buffers.adopt(self.tensor.private_array(), claim)
+        return Staged(state.held_by(resident), resident, unsaved=[resident])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keep(Write):
+    """Drops all but some rows of ``tensor``, which is the name's own. Only the server asks this."""
+
+    tensor: Operand
+    rows: Operand
+
+    @property
+    def source(self) -> Operand:
+        return self.tensor
+
+    def plan(self, state: State, space: Space) -> tuple[State, int]:
+        spec = Spec(self.tensor.shape, self.tensor.dtype).with_rows(self.rows.size)
+        scratch = 2 * spec.block_bytes
+        if state.persistent and space.stays_in_file(self.name, spec, spec.nbytes + scratch):
+            return State(spec, persistent=True, in_file=True), scratch
+        return State(spec, state.persistent, False, spec.nbytes, spec.nbytes), spec.nbytes + scratch
+
+    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
+        picked = Picked(self.tensor.part, self.rows.host)
+        if state.in_file or state.spec is None:
+            return Staged(state, unsaved=[picked])
+        unfilled = array = mappings.empty(state.spec)
+        for block in picked.blocks():
+            ctx.check()
+            unfilled[: len(block)], unfilled = block, unfilled[len(block) :]
+        resident = space.buffers.adopt(array, claim)
         return Staged(state.held_by(resident), resident, unsaved=[resident])
 
 
@@ -197,7 +242,7 @@ class Append(Write):
         growth = max(spec.nbytes - state.capacity, 0) if stays else spec.nbytes
         sent = values.nbytes if values.stored is None and not self._is_on_disk else 0
         if state.in_file or (
-            state.persistent and space.stays_in_file(spec, growth + scratch + sent)
+            state.persistent and space.stays_in_file(self.name, spec, growth + scratch + sent)
         ):
             # The new rows wait for the commit, and the old ones may be copied to a new file.
             waiting = 0 if self._is_on_disk else values.copy_bytes

@@ -15,11 +15,11 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorwire.names import NAME
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.drafts import draft_path
 from tensorwire_server.store.disk.npy import Layout
 from tensorwire_server.store.disk.system import FormatError, opened, sync, sync_path, write
+from tensorwire_server.store.names import STORED_NAME
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Step:
     @classmethod
     def from_json(cls, folder: Path, fields: Any) -> "Step":
         action, name, before, header = fields
-        if not NAME.fullmatch(name) or (header is None) != (action == Action.REMOVE):
+        if not STORED_NAME.fullmatch(name) or (header is None) != (action == Action.REMOVE):
             raise ValueError(name)
         after = header and npy.parse_sealed(header.encode("latin-1"))
         return cls(Action(action), folder / (name + SUFFIX), before, after)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire.names import NAME, NAME_RULE
+from tensorwire.names import NAME_RULE
 from tensorwire_server.store.disk.files import Role, TensorFile, lineage
 from tensorwire_server.store.disk.log import SUFFIX, Action, LogReader, Step, fingerprint, unsealed
 from tensorwire_server.store.disk.system import opened, reporting
+from tensorwire_server.store.names import STORED_NAME
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ MAX_ROUNDS = 1000
 
 def names_in(folder: Path, warn: bool = False) -> Iterator[str]:
     for path in sorted(folder.iterdir()):
-        if path.suffix == SUFFIX and NAME.fullmatch(path.stem):
+        if path.suffix == SUFFIX and STORED_NAME.fullmatch(path.stem):
             yield path.stem
         elif warn and not path.name.startswith(".") and not path.is_dir():
             log.warning("ignoring %r: expected NAME.npy, where NAME %s", path.name, NAME_RULE)

@@ -85,6 +85,12 @@ def joined(entries: Sequence[pa.Buffer]) -> Array:
     return log
 
 
+def first(log: Array) -> Entry:
+    for entry in read(log):
+        return entry
+    raise ValueError("it is empty")
+
+
 def read(log: Array) -> Iterator[Entry]:
     """The batches lie in the log's own memory."""
     source = pa.BufferReader(pa.py_buffer(log))

@@ -1,4 +1,4 @@
-"""Finds slots by id, and lists them in order of id. Each index is made by the first that needs it."""
+"""Finds slots by id, and lists them in order of id. Each index is made when first needed."""
 
 import bisect
 
@@ -55,7 +55,7 @@ def page(
     count, kind = np.count_nonzero(flags), ledger.types[ID]
     limit = count if limit is None else limit
     if count <= _UNSORTED_SHARE * ledger.slots:
-        return _sorted(ctx, ledger, np.flatnonzero(flags), after)[:limit]
+        return in_order(ctx, ledger, np.flatnonzero(flags), after)[:limit]
     order = ledger.by_id
     if ledger.slots - len(order) > _UNSORTED_SHARE * ledger.slots:
         ids = ledger.rows.column(ID, kind, 0, ledger.slots)
@@ -77,10 +77,11 @@ def page(
             break
     candidates.append(len(order) + np.flatnonzero(flags[len(order) :]))
     slots = np.concatenate(candidates)
-    return _sorted(ctx, ledger, slots, after)[:limit] if len(candidates[-1]) else slots
+    return in_order(ctx, ledger, slots, after)[:limit] if len(candidates[-1]) else slots
 
 
-def _sorted(ctx: Context, ledger: Ledger, slots: Array, after: pa.Scalar | None) -> Array:
+def in_order(ctx: Context, ledger: Ledger, slots: Array, after: pa.Scalar | None) -> Array:
+    """Those of ``slots`` whose ids come ``after`` one, in order of id."""
     if not len(slots):
         return slots
     ctx.reserve(32 * len(slots))

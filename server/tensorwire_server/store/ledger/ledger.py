@@ -64,7 +64,7 @@ class Ledger:
     def of(log: Array, earlier: "Ledger | None") -> "Ledger":
         """``earlier`` may be any state of the same name. It helps if ``log`` grew where it lay."""
         if earlier is None or earlier.log.ctypes.data != log.ctypes.data:
-            earlier = Ledger(log, next(entries.read(log)))
+            earlier = Ledger(log, entries.first(log))
         ledger = copy.copy(earlier)
         ledger._apply(list(entries.read(log[len(earlier.log) :])))
         ledger.log = log
@@ -82,7 +82,9 @@ class Ledger:
     def nbytes(self) -> int:
         """The memory that it may take beside the log."""
         return (
-            SLOT_BYTES * self.slots + UPDATE_BYTES * len(self.updates) + COLUMN_BYTES * self._columns
+            SLOT_BYTES * self.slots
+            + UPDATE_BYTES * len(self.updates)
+            + COLUMN_BYTES * self._columns
         )
 
     def live(self, slots: Array | None = None) -> Array:
@@ -101,11 +103,12 @@ class Ledger:
         both.append(self.updates.take(name, kind, latest[updated]))
         return pa.concat_arrays(both).take(np.argsort(np.argsort(updated, kind="stable")))
 
-    def bytes_of(self, slots: Array) -> int:
-        """Roughly what the ids and fields of these slots take."""
-        latest = self._latest_updates(slots)
-        updated = 0 if latest is None else self.updates.nbytes(latest[latest >= 0])
-        return self.rows.nbytes(slots) + updated
+    def sizes(self, slots: Array) -> Array:
+        """Roughly the bytes of the id and the fields of each of these slots."""
+        sizes = self.rows.sizes(slots)
+        if (latest := self._latest_updates(slots)) is not None:
+            sizes[latest >= 0] += self.updates.sizes(latest[latest >= 0])
+        return sizes
 
     def _latest_updates(self, slots: Array) -> Array | None:
         """For each slot a row of `updates`, or -1. None if none has one."""
@@ -135,7 +138,7 @@ class Ledger:
             slots = _slots(dead)
             self._died[slots] = self.entries
             self.count -= len(slots)
-            self.stale_bytes += self.rows.nbytes(slots)
+            self.stale_bytes += int(self.rows.sizes(slots).sum())
 
     def _add_rows(self, new: list[Entry]) -> None:
         before, self.rows = self.slots, self.rows.extended(new)

@@ -66,10 +66,10 @@ class Records:
         taken = pa.concat_arrays(pieces)
         return taken if np.array_equal(ordered, rows) else taken.take(np.argsort(order))
 
-    def nbytes(self, rows: Array) -> int:
-        """Roughly what these rows take."""
-        batches = np.searchsorted(self.starts, rows, "right") - 1
-        return int(np.take(self.row_bytes, batches).sum()) if len(rows) else 0
+    def sizes(self, rows: Array) -> Array:
+        """Roughly the bytes of each of these rows."""
+        sizes: Array = np.take(self.row_bytes, np.searchsorted(self.starts, rows, "right") - 1)
+        return sizes
 
     def _one(self, name: str, kind: pa.DataType, row: int) -> pa.Array:
         number = self._batch_of(row)
