@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from tensorwire.arguments import Input, TensorLike, resolve
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.methods.sync_store import SyncStore
+from tensorwire.options import metric_fields
 from tensorwire.results import CollectionInfo, Hits, Rows
 from tensorwire.wire import row_requests, tensors
 from tensorwire.wire.replies import Reply
@@ -43,7 +44,8 @@ class SyncCollections(SyncStore):
             raise InvalidArgumentError(
                 f"{op}: dtype must be a type of real numbers, got {dtype!r:.100}"
             ) from None
-        fields = {"collection": name, "dim": dim, "metric": metric, "p": p, "exist_ok": exist_ok}
+        fields = {"collection": name, "dim": dim, "exist_ok": exist_ok}
+        fields |= metric_fields(op, metric, p)
         fields |= {"dtype": row_requests.dtype_word(data_type), "persistent": persistent}
         self._call(op, resolve(op, fields), timeout, [op])
         return SyncCollection(self, name)
