@@ -10,7 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor
 import tensorwire.v1
 
 # A string is taken for a name unless it is listed here, so a new one is tested by default.
-NO_NAMES = ("if_version", "StepOutput.name")
+NO_NAMES = ("if_version", "StepOutput.name", "fields", "Filter.field", "Column.name", "strings")
 
 
 def rpcs():
@@ -31,9 +31,10 @@ class Slot:
         return ".".join([self.rpc.name, *(field.name for field in self.fields)])
 
     @property
-    def holder(self):
-        """The message type that has the string."""
-        return self.fields[-1].containing_type.name
+    def holders(self):
+        """The types of the messages on the way that have a name of their own."""
+        kinds = [field.containing_type for field in self.fields]
+        return {kind.name for kind in kinds if any(map(_is_name, kind.fields))}
 
     def request(self, name, others):
         """Has ``name`` in this slot, and the name ``others`` in the slots beside it."""

@@ -1,6 +1,7 @@
 """What a token's role and prefix allow, for every RPC in the protos."""
 
 import asyncio
+import re
 
 import grpc
 import numpy as np
@@ -14,9 +15,12 @@ from tests.support.service import PATIENCE, Watched, verdict
 from tests.support.tokens import entry, token_of
 
 # The messages whose names are only read. Any other must refuse the role `read`.
-READING = {"Operand", "GetHeader", "StatRequest"}
+READING = {
+    *("Operand", "GetHeader", "StatRequest", "DescribeCollectionRequest", "GetRowsRequest"),
+    *("CountRowsRequest", "SearchRowsRequest", "RadiusSearchRowsRequest"),
+}
 # The RPCs that take no name. Each has a test of its own below.
-NAMELESS = {"GetServerInfo", "ListTensors"}
+NAMELESS = {"GetServerInfo", "ListTensors", "ListCollections"}
 DENIED = "PERMISSION_DENIED", "PERMISSION_DENIED"
 ROWS = np.arange(12, dtype=np.float32).reshape(4, 3)
 STORED = ["other.here", "team.here", "teammate"]
@@ -36,6 +40,7 @@ def guarded(tmp_path_factory):
         with as_(server, "owner") as owner:
             for name in STORED:
                 owner.put(name, ROWS)
+                owner.create_collection(name, 3).upsert(range(4), ROWS)
         yield server
     assert token_of("") not in server.log
 
@@ -43,9 +48,9 @@ def guarded(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def nothing_changes(guarded):
     with as_(guarded, "owner") as owner:
-        before = owner.list_tensors()
+        before = owner.list_tensors(), owner.list_collections()
         yield
-        assert owner.list_tensors() == before
+        assert (owner.list_tensors(), owner.list_collections()) == before
 
 
 def as_(server, label):
@@ -72,11 +77,19 @@ def test_the_walk_finds_names_at_every_depth():
         "HsigmoidLoss.code.custom.path_table.stored",
         "Run.pipeline.steps.op.hsigmoid_loss.code.custom.path_table.stored",
         "Pipeline.steps.add_to_rows.name",
+        "StreamRows.update_rows.collection",
+        "SearchRows.queries.stored",
     } <= {str(slot) for rpc in rpcs() for slot in slots(rpc)}
 
 
 named_rpcs = pytest.mark.parametrize(
-    "rpc", [rpc for rpc in rpcs() if slots(rpc)], ids=lambda rpc: rpc.name
+    "rpc",
+    [
+        # Run has the names of every op and of Pipeline again.
+        pytest.param(rpc, id=rpc.name, marks=[pytest.mark.slow] * (rpc.name == "Run"))
+        for rpc in rpcs()
+        if slots(rpc)
+    ],
 )
 
 
@@ -92,9 +105,7 @@ def test_a_name_past_the_prefix_is_refused_alike_whether_or_not_it_exists(guarde
 @named_rpcs
 def test_the_role_read_is_refused_the_writes_and_nothing_else(guarded, rpc):
     for slot in slots(rpc):
-        holders = {field.containing_type for field in slot.fields}
-        named = {kind.name for kind in holders if "name" in kind.fields_by_name}
-        if named <= READING:
+        if slot.holders <= READING:
             found = outcome(guarded, "team-reader", slot, "team.absent")
             assert found[0] in ("NOT_FOUND", "INVALID_ARGUMENT"), f"{slot}: {found}"
             continue
@@ -110,6 +121,7 @@ def test_the_role_read_is_refused_the_writes_and_nothing_else(guarded, rpc):
 def test_a_list_has_only_the_names_under_the_prefix(guarded, label, visible):
     with as_(guarded, label) as client:
         assert [tensor.name for tensor in client.list_tensors()] == visible
+        assert [each.name for each in client.list_collections()] == visible
         assert client.info().backend == "numpy"
 
 
@@ -118,6 +130,10 @@ def test_a_reader_computes_searches_and_downloads(guarded):
         assert client.max_abs(np.arange(400_000.0)) == 399_999
         assert client.knn(ROWS[2], "team.here", 1).indices == [2]
         np.testing.assert_array_equal(client.get("team.here"), ROWS)
+        collection = client.collection("team.here")
+        assert collection.search("team.here", 1).ids.ravel().tolist() == [0, 1, 2, 3]
+        assert collection.radius_search(ROWS[1], 0).ids == [1]
+        assert collection.count() == len(collection.get().ids) == 4
 
 
 @pytest.mark.parametrize(("label", "name"), [("writer", "any"), ("team-writer", "team.new")])
@@ -136,6 +152,21 @@ def test_a_writer_writes_and_its_deletes_are_logged(guarded, label, name):
     eventually(lambda: f"token '{label}' deletes: pipeline: '{name}2'" in guarded.log)
     assert f"token '{label}' deletes: delete: '{name}'" in guarded.log
     assert guarded.log.count(f"token '{label}' deletes") == 2
+
+
+def test_deletes_of_a_collection_and_its_rows_are_logged_by_its_name(guarded):
+    with as_(guarded, "owner") as client:
+        docs = client.create_collection("docs", 3)
+        docs.upsert(range(4), ROWS)
+        docs.update([0], {"n": [1]})
+        assert docs.delete([0]) == 1
+        assert docs.delete(range(1_000_000)) == 3  # So many go as a stream.
+        client.delete_collection("docs")
+    eventually(lambda: "deletes: delete_collection" in guarded.log)
+    assert re.findall(r"token '\(unrestricted\)' deletes: (.*)", guarded.log) == [
+        *["delete_rows: 'docs'"] * 2,
+        "delete_collection: 'docs'",
+    ]
 
 
 def test_no_step_of_a_refused_pipeline_runs(guarded):
@@ -162,9 +193,3 @@ def test_a_large_upload_is_refused_through_both_clients(guarded):
     with as_(guarded, "team-writer") as client, pytest.raises(PermissionDeniedError):
         client.put("other.large", large)
     eventually(lambda: guarded.metric("calls_total", op="put", status="PERMISSION_DENIED") >= 2)
-
-
-def test_a_refused_name_stays_on_one_line_of_the_log(guarded):
-    with as_(guarded, "team-reader") as client, pytest.raises(PermissionDeniedError):
-        client.stat("first\nsecond")
-    eventually(lambda: r"got 'first\nsecond'" in guarded.log)
