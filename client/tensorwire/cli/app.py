@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 import tensorwire
-from tensorwire.cli import distances, health, search, store, tensors, tokens
+from tensorwire.cli import collection, distances, health, search, store, tensors, tokens
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.progress import say
 from tensorwire.errors import TensorwireError
@@ -21,6 +21,7 @@ from tensorwire.interrupts import INTERRUPTED
         *(search.knn, search.radius_search, distances.cdist, distances.cos_sim),
         *(tensors.cross, tensors.quantize, tensors.dequantize, tensors.transpose, tensors.matmul),
         *(store.put, store.append, store.get, store.list_tensors, store.delete, store.info),
+        collection.collection,
         *(health.health, tokens.token),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

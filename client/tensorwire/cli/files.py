@@ -33,7 +33,7 @@ from tensorwire.paths import user_path
 # What the libraries raise for a file that is damaged, cut short, or of another format.
 UNREADABLE = (
     *(ValueError, TypeError, AttributeError, OverflowError, EOFError, TokenError, RuntimeError),
-    *(LookupError, OSError, csv.Error, zipfile.BadZipFile, zlib.error),
+    *(LookupError, NameError, OSError, csv.Error, zipfile.BadZipFile, zlib.error),
     safetensors.SafetensorError,
 )
 _MEMBER = re.compile(r"(.*\.(?:npz|safetensors|hdf5|h5)(?:\.gz)?):/?(.+)", re.IGNORECASE)

@@ -82,13 +82,7 @@ def ipc(source: Source) -> Contents:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(file)
-
-        def checked(names: list[str]) -> Iterator[Any]:
-            for batch in batches:
-                batch.select(names).validate(full=True)  # Arrow trusts a file's offsets.
-                yield batch
-
-        return _read(reader.schema, checked, source.options)
+        return _read(reader.schema, lambda _: batches, source.options)
 
 
 def vector_column(names: list[str], lists: list[str], wanted: str | None) -> str:
@@ -118,6 +112,7 @@ def _read(
     def blocks() -> Iterator[Array]:
         count, width = 0, None
         for batch in filter(len, batches(names)):
+            batch.select(names).validate(full=True)  # Arrow trusts a file's offsets and text.
             for name, chunks in kept.items():
                 chunks.append(batch[name])
             block = _matrix(batch, vectors, count, width)

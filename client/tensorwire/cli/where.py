@@ -1,0 +1,66 @@
+"""``--where``: a collection's filter, written as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from tensorwire.cli.formats import labels
+from tensorwire.cli.problem import CommandError, quoted
+
+_EXAMPLE = """'{"year": {"$gte": 2020}}'"""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep only the last of a repeated key, and so drop a condition."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise click.BadParameter(f"it has {quoted(key)} twice; join the two with $and.")
+        found[key] = value
+    return found
+
+
+def _parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        where = json.loads(text, object_pairs_hook=_object)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it must be JSON, as in {_EXAMPLE} ({error}).") from None
+    if not isinstance(where, dict):
+        raise click.BadParameter(f"it must be a JSON object, as in {_EXAMPLE}.")
+    return where
+
+
+where_option = click.option(
+    "--where", callback=_parse, metavar="JSON", help=f"Only the rows that match, as in {_EXAMPLE}."
+)
+
+
+def with_times(where: Any, types: Mapping[str, str]) -> Any:
+    """JSON has no times, so text that is compared with a timestamp field becomes one."""
+
+    def convert(node: Any, field: str) -> Any:
+        if isinstance(node, dict):
+            return {
+                key: convert(value, field if key.startswith("$") and key != "$id" else key)
+                for key, value in node.items()
+            }
+        if isinstance(node, list):
+            return [convert(value, field) for value in node]
+        if not (isinstance(node, str) and types.get(field) == "timestamp"):
+            return node
+        try:
+            return labels.timestamp(node)
+        except (ValueError, OverflowError):
+            raise CommandError(
+                f"--where: {quoted(field)} takes a time like 2026-03-01 or 2026-03-01T09:30+01:00, "
+                f"got {quoted(node)}"
+            ) from None
+
+    try:
+        return convert(where, "")
+    except RecursionError:
+        raise CommandError("--where is nested too deeply") from None
