@@ -125,6 +125,7 @@ def test_health_follows_the_servers_variables_and_passes_only_when_serving(cli, 
             server.stop(None).wait()
 
 
+@pytest.mark.slow
 def test_the_manual_runs_and_shows_true_output(served):
     """A ``text`` block is what the ``sh`` block above it prints into a pipe."""
     blocks = re.findall(
