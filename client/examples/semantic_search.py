@@ -16,18 +16,19 @@ MODEL = "Xenova/all-MiniLM-L6-v2"  # The ONNX form of sentence-transformers/all-
 # Texts within this cosine distance say the same thing.
 SAME = 0.15
 
-FIRST = [
-    ("food", "Knead the dough and let it rise overnight before baking."),
-    ("food", "Simmer the tomatoes with garlic for a quick pasta sauce."),
-    ("pets", "Puppies need short walks several times a day."),
-    ("pets", "Cats should never be fed chocolate or onions."),
-    ("tech", "Restart the router if the wireless connection keeps dropping."),
-]
-LATER = [
-    ("tech", "If the wireless connection keeps dropping, reboot your router."),
-    ("tech", "An old network cable can make your internet slow."),
-    ("food", "A sourdough loaf needs a very hot oven."),
-]
+# By id, the topic and the text.
+FIRST = {
+    "dough": ("food", "Knead the dough and let it rise overnight before baking."),
+    "sauce": ("food", "Simmer the tomatoes with garlic for a quick pasta sauce."),
+    "puppies": ("pets", "Puppies need short walks several times a day."),
+    "cats": ("pets", "Cats should never be fed chocolate or onions."),
+    "router": ("tech", "Restart the router if the wireless connection keeps dropping."),
+}
+LATER = {
+    "reboot": ("tech", "If the wireless connection keeps dropping, reboot your router."),
+    "cable": ("tech", "An old network cable can make your internet slow."),
+    "oven": ("food", "A sourdough loaf needs a very hot oven."),
+}
 
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
@@ -39,41 +40,36 @@ def embed(text: str) -> np.ndarray:
     return model.run(None, feed)[0][0].mean(axis=0)
 
 
-# Row i of the stored tensor is documents[i], for good: row numbers never shift.
-documents: list[tuple[str, str]] = []
-
-
-def add(client: tensorwire.Client, batch: list[tuple[str, str]]) -> None:
-    """Appends each text that says something new."""
-    for topic, text in batch:
+def add(texts: tensorwire.Collection, batch: dict[str, tuple[str, str]]) -> None:
+    """Stores each text that says something new."""
+    for key, (topic, text) in batch.items():
         vector = embed(text)
-        twins = client.radius_search(vector, "texts", SAME, metric="cosine", exclude="deleted")
-        if len(twins.indices):
-            print(f"duplicate: {text}\n       of: {documents[twins.indices[0]][1]}")
+        twins = texts.radius_search(vector, SAME, fields=["text"])
+        if len(twins.ids):
+            print(f"duplicate: {text}\n       of: {twins.fields['text'][0]}")
         else:
-            client.append("texts", vector[None])
-            documents.append((topic, text))
+            texts.upsert([key], [vector], fields={"topic": [topic], "text": [text]})
 
 
-def search(client: tensorwire.Client, question: str, topic: str | None = None) -> int:
-    mask = None if topic is None else [own == topic for own, _ in documents]
-    found = client.knn(embed(question), "texts", 1, metric="cosine", mask=mask, exclude="deleted")
-    row = int(found.indices[0])
-    print(f"{question} [{topic or 'any topic'}]\n  {found.distances[0]:.2f}  {documents[row][1]}")
-    return row
+def search(texts: tensorwire.Collection, question: str, topic: str | None = None) -> str:
+    """Prints the best answer, and gives its id."""
+    where = None if topic is None else {"topic": topic}
+    hits = texts.search(embed(question), k=1, where=where, fields=["text"])
+    print(f"{question} [{topic or 'any topic'}]")
+    print(f"  {hits.distances[0]:.2f}  {hits.fields['text'][0]}")
+    return str(hits.ids[0])
 
 
 with tempfile.TemporaryDirectory() as folder:
     with tensorwire.local(data_dir=folder) as client:
-        client.put("texts", np.empty((0, 384), np.float32), persistent=True)
-        client.put("deleted", np.empty(0, np.int64), persistent=True)
-        add(client, FIRST)
-        add(client, LATER)
-        search(client, "How do I make bread?")
-        search(client, "Which foods are dangerous?", topic="pets")
-        best = search(client, "My wifi disconnects all the time.")
-        client.append("deleted", [best])
+        texts = client.create_collection("texts", dim=384, metric="cosine")
+        add(texts, FIRST)
+        add(texts, LATER)
+        search(texts, "How do I make bread?")
+        search(texts, "Which foods are dangerous?", topic="pets")
+        best = search(texts, "My wifi disconnects all the time.")
+        texts.delete([best])
         print("Deleted that answer. Restarting the server.")
 
     with tensorwire.local(data_dir=folder) as client:
-        search(client, "My wifi disconnects all the time.")
+        search(client.collection("texts"), "My wifi disconnects all the time.")
