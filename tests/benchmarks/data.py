@@ -11,6 +11,8 @@ from tests.benchmarks import embeddings
 
 # Far enough from the origin that |x|² + |y|² - 2<x, y> loses most of its digits in float32.
 SHIFT = 100.0
+# By their share of the rows.
+TENANTS = {0.5: "large", 0.01: "small"}
 # Neighbouring workloads share their data, so the last few arrays up to this size are kept.
 _KEPT_VALUES = 100_000_000
 
@@ -42,6 +44,14 @@ def clustered(rows, features, *, seed=0, clusters=10, spread=0.01):
     for cluster, centre in enumerate(centres.astype(np.float32)):
         data[members == cluster] += centre
     return data
+
+
+def tenants(rows):
+    """A string for each row. Each of `TENANTS` has its share of them, at random places."""
+    shares = {name: share for share, name in TENANTS.items()}
+    others = 49
+    shares |= {f"other{n}": (1 - sum(TENANTS)) / others for n in range(others)}
+    return np.random.default_rng(2).choice(list(shares), rows, p=list(shares.values()))
 
 
 def sentence_embeddings():

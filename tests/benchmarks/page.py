@@ -10,10 +10,19 @@ from tests.benchmarks.floors import Rates
 
 PACKAGES = (
     *("numpy", "numba", "grpcio", "torch", "faiss-cpu", "scipy", "pykdtree", "simsimd"),
-    *("paddlepaddle", "pyarrow"),
+    *("paddlepaddle", "pyarrow", "lancedb", "qdrant-edge-py"),
 )
 # Sections whose headings start with these come first, and the rest as they are declared.
-FIRST = ("Search", "Pipelines", "Distances", "Memory", "Hierarchical", "Matrix", "The wire")
+FIRST = (
+    "Search",
+    "Collections",
+    "Pipelines",
+    "Distances",
+    "Memory",
+    "Hierarchical",
+    "Matrix",
+    "The wire",
+)
 # A call with stored inputs and a stored result should keep this share of the bare kernel's speed.
 STORED_TARGET = 0.7
 
