@@ -10,27 +10,29 @@ import tensorwire
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# What `make test` does not install.
+EXTRAS = re.compile(r"import torch|from langchain")
 
 
-def blocks(page, with_torch):
+def blocks(page, with_extras):
     found = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [block for block in found if ("import torch" in block) == with_torch]
+    return [block for block in found if bool(EXTRAS.search(block)) == with_extras]
 
 
 @pytest.mark.parametrize(
-    ("page", "with_torch"),
+    ("page", "with_extras"),
     [
-        pytest.param(page, torch, id=f"{page.relative_to(ROOT)}", marks=[pytest.mark.slow] * torch)
+        pytest.param(page, slow, id=f"{page.relative_to(ROOT)}", marks=[pytest.mark.slow] * slow)
         for page in PAGES
-        for torch in (False, True)
-        if blocks(page, torch)
+        for slow in (False, True)
+        if blocks(page, slow)
     ],
 )
-def test_python_blocks_run(page, with_torch, tmp_path, monkeypatch):
+def test_python_blocks_run(page, with_extras, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"np": np, "tensorwire": tensorwire}
     with tensorwire.local(data_dir=tmp_path / "data") as client:
-        for block in blocks(page, with_torch):
+        for block in blocks(page, with_extras):
             names["client"] = client
             exec(compile(block, str(page), "exec"), names)
 
