@@ -61,7 +61,7 @@ def column(label: str, values: Any, place: Place) -> pa.Array:
         return _cast(label, values, place)
     if hasattr(values, "isna"):
         if values.dtype == object:
-            return _of_objects(label, np.where(values.isna(), None, values).tolist(), place)
+            return _of_objects(label, values.to_numpy(na_value=None).tolist(), place)
         return _cast(label, pa.array(values, from_pandas=True), place)
     if hasattr(values, "__array__"):
         values = np.asanyarray(values)

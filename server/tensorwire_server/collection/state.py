@@ -107,11 +107,11 @@ class State:
 def value_bytes(values: pa.Array) -> Array:
     """The bytes of each string or list, with 4 for each item of a list. Other values count 0."""
     if values.type == pa.string():
-        return pc.binary_length(values).fill_null(0).to_numpy().astype(np.int64)  # type: ignore[no-any-return]
+        return np.asarray(pc.binary_length(values).fill_null(0), np.int64)
     if not pa.types.is_list(values.type):
         return np.zeros(len(values), np.int64)
     before = np.concatenate([[0], (value_bytes(values.values) + 4).cumsum()])
-    return np.diff(before[values.offsets.to_numpy()])
+    return np.diff(before[np.asarray(values.offsets)])
 
 
 def _reserve(ctx: Context, nbytes: int, earlier: int = 0) -> None:

@@ -46,10 +46,10 @@ def unfold(steps: list[Step], store: Store) -> None:
     if first.op in ("upsert_rows", "update_rows", "delete_rows"):
         steps.append(_step("append", Append(name=log, values=output("log"))))
     if first.op == "upsert_rows":
-        if (values := first.fields.get("vectors")) is None:
+        if (sent := first.fields.get("vectors")) is None:
             raise InvalidArgumentError("vectors is required")
-        first.operands.remove(values)
-        steps.append(_step("append", Append(name=vectors, values=values)))
+        first.operands.remove(sent)
+        steps.append(_step("append", Append(name=vectors, values=sent)))
     if first.op == "compact":
         steps.append(_step("put", Put(name=log, tensor=output("log"))))
         if first.fields["drops_dead"]:

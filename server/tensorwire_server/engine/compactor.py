@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field
 
 from tensorwire.errors import NotFoundError, TensorwireError
 from tensorwire_server.core.caller import Caller
@@ -21,16 +20,13 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 300.0
 
 
-@dataclass
 class _Errand:
     """An `Exchange` with nobody at the other end."""
 
-    steps: list[Step]
-    name: str = "compact"
-    sent: list[Operand] = field(default_factory=list)
-    timing: Timing = field(default_factory=Timing)
-    caller: Caller = field(default_factory=Caller)
-    is_contended: Callable[[], bool] = bool
+    def __init__(self, step: Step) -> None:
+        self.name, self.steps, self.timing, self.caller = step.op, [step], Timing(), Caller()
+        self.sent: list[Operand] = []
+        self.is_contended: Callable[[], bool] = bool
 
     def expect(self, outputs: Collection[Spec | Array]) -> None:
         """There is no reply to fit."""
@@ -76,7 +72,7 @@ class Compactor:
             while step is not None:
                 start = time.perf_counter()
                 try:
-                    await self._call(_Errand([step]))
+                    await self._call(_Errand(step))
                 except NotFoundError:
                     pass
                 except Exception as error:

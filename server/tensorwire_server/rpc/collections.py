@@ -21,6 +21,7 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
 
 _OPERATORS = enum_words(collection_pb2.FilterOperator.DESCRIPTOR)
+_LISTS = ("nulls", "bools", "ints", "floats", "strings")
 _TYPES = enum_numbers(collection_pb2.FieldType.DESCRIPTOR)
 _METRICS = enum_numbers(compute_pb2.Metric.DESCRIPTOR)
 
@@ -34,7 +35,7 @@ def rows(name: str, message: collection_pb2.Rows, packed: Operand | None) -> Sen
     refuse_unknown_fields(message)
     if packed is None:
         return SentRows(message.ByteSize(), lambda: _read(name, message))
-    if message.HasField("ids") or message.fields or (packed.ndim, packed.dtype) != (1, np.uint8):
+    if message.HasField("ids") or message.fields or packed.ndim != 1 or packed.dtype != np.uint8:
         raise malformed(f"{name} must have columns, or else be packed as a list of uint8")
     if packed.nbytes > limits.MAX_ROWS_BYTES:
         raise ResourceExhaustedError(
@@ -68,9 +69,7 @@ def where(message: collection_pb2.Filter) -> Where:
         refuse_unknown_fields(node)
         listed = node.values
         filters += 1
-        values += max(
-            map(len, (listed.nulls, listed.bools, listed.ints, listed.floats, listed.strings))
-        )
+        values += max(len(getattr(listed, name)) for name in _LISTS)
         for count, limit, rule in (
             (depth, limits.MAX_FILTER_DEPTH, "be at most {:,} levels deep"),
             (filters, limits.MAX_FILTERS, "have at most {:,} conditions"),

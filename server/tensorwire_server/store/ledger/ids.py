@@ -52,7 +52,7 @@ def page(
     ctx: Context, ledger: Ledger, flags: Array, after: pa.Scalar | None, limit: int | None
 ) -> Array:
     """The first ``limit`` flagged slots whose ids come ``after`` one, in order of id."""
-    count, kind = np.count_nonzero(flags), ledger.types[ID]
+    count, kind = int(np.count_nonzero(flags)), ledger.types[ID]
     limit = count if limit is None else limit
     if count <= _UNSORTED_SHARE * ledger.slots:
         return in_order(ctx, ledger, np.flatnonzero(flags), after)[:limit]

@@ -1,0 +1,225 @@
+"""What is refused is named, and nothing of it is stored."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tensorwire import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
+from tests.collection.model import contents
+
+TWO = np.ones((2, 2))
+NANOSECONDS = np.array([1000, 1001], "datetime64[ns]")
+
+
+def upsert(ids=("a", "z"), vectors=TWO, **fields):
+    return lambda docs: docs.upsert(ids, vectors, fields={"new": [1] * len(ids)} | fields)
+
+
+def nested(depth):
+    return {"n": 1} if depth == 1 else {"$not": nested(depth - 1)}
+
+
+WRITES = {
+    r"vectors must have shape \(N, 2\), the dim of 'docs', got \(2, 3\)": upsert(
+        vectors=np.ones((2, 3))
+    ),
+    r"vectors must have shape \(N, 2\).*got \(2,\)": upsert(vectors=[1, 2]),
+    "vectors must have a row for each of the 3 ids, got 2": upsert("a b c".split()),
+    "vectors is required": upsert(vectors=None),
+    "ids must be a list of values, got 'ab'": upsert("ab"),
+    "ids must be a list, since a set has no order": upsert({"a", "b"}),
+    "ids must be of type string, got the int 1": upsert([1, 2]),
+    "ids must be of one type, string, got 2 at row 1": upsert(["a", 2]),
+    "ids must not be null, got a null at row 1": upsert(["a", None]),
+    "an id may take 512 bytes, got 'éé.* at row 1": upsert(["a", "é" * 257]),
+    "ids must be valid Unicode, got .* at row 1": upsert(["a", "\ud800"]),
+    "field 'n' must have a value for each of the 2 ids, got 3": upsert(n=[1, 2, 3]),
+    "field 's' must be a list of values, got 'xy'": upsert(s="xy"),
+    "field 'n' is of type int, which cannot hold the string '2' for id 'z'": upsert(n=[None, "2"]),
+    "field 'n' is of type int, which cannot hold the float 1.0 for id 'a'": upsert(n=[1.0, 2.5]),
+    "field 'n' is of type int, which cannot hold the bool True": upsert(n=[True, False]),
+    "field 'tags' is of type string_list, which cannot hold the string": upsert(tags=["t", "u"]),
+    "field 'x' is of type float, which cannot hold the int 9007199254740993 for id 'z'": upsert(
+        x=[1, 2**53 + 1]
+    ),
+    "field 'y' must be a number that a float holds exactly.* for id 'z'": upsert(
+        y=[0.5, 2**53 + 1]
+    ),
+    "field 'y' must be of one type, float, got True for id 'z'": upsert(y=[0.5, True]),
+    "field 'y' must be of one type, timestamp, got 5 for id 'z'": upsert(y=[datetime.date.min, 5]),
+    "field 'y' must be of one type, string_list, got 'ab'": upsert(y=[["a"], "ab"]),
+    "field 'y' must be a 64-bit signed integer, got 9223372036854775808 for id 'z'": upsert(
+        y=[1, 2**63]
+    ),
+    "field 'y' must be a 64-bit signed integer.* for id 'a'": upsert(y=np.uint64([2**63, 1])),
+    "field 'y' must be a time in whole microseconds.*1001.* for id 'z'": upsert(y=NANOSECONDS),
+    "field 'y' must be a time in whole microseconds.* for id 'z'": upsert(y=pd.Series(NANOSECONDS)),
+    r"field 'y' must be a list of strings, got \[1\] for id 'z'": upsert(y=[["a"], [1]]),
+    r"field 'y' must be a list of strings, got \[None\] for id 'a'": upsert(y=[[None], []]),
+    "field 'y' must be a boolean, .* or a list of strings, got {} for id 'z'": upsert(y=[1, {}]),
+    "field 'y' must be a boolean, .*got b'x' for id 'a'": upsert(y=[b"x", b"y"]),
+    "field 'y' must be a boolean, .*got list<item: int64>": upsert(y=pa.array([[1], [2]])),
+    "a value of field 's' may take 1,048,576 bytes, got 1,048,577 for id 'z'": upsert(
+        s=["", "x" * (2**20 + 1)]
+    ),
+    "a value of field 'tags' may take 1,048,576 bytes.* for id 'a'": upsert(
+        tags=[["x"] * 2**18, []]
+    ),
+    "a field's name must be 1 to 128 bytes": upsert(**{"n" * 129: [1, 2]}),
+    "a field's name must be 1 to 128 bytes .*got ''": upsert(**{"": [1, 2]}),
+    r"a field's name must be text that does not start with \$": upsert(**{"$id": [1, 2]}),
+    "a collection may have 256 fields, and would have 257": upsert(
+        **{f"f{n}": [1, 2] for n in range(252)}
+    ),
+    "field 'n' is of type int.* for id 'b'": lambda docs: docs.update(
+        ["a", "b"], {"n": [None, "x"]}
+    ),
+    "ids or a where with a condition is required": lambda docs: docs.delete(),
+    "or a where with a condition": lambda docs: docs.delete(where={}),
+    "has no field 'm'": lambda docs: docs.delete(where={"$not": {"m": 1}}),
+}
+
+
+@pytest.mark.parametrize("message", WRITES, ids=lambda message: message[:60])
+def test_a_bad_write_is_refused_by_name_and_stores_nothing(docs, message):
+    before = docs.info(), contents(docs)
+    with pytest.raises(InvalidArgumentError, match=message):
+        WRITES[message](docs)
+    assert (docs.info(), contents(docs)) == before
+
+
+def test_what_is_at_a_limit_is_kept(docs):
+    fields = {f"f{n}": [n] for n in range(251)} | {"n" * 128: ["x" * 2**20]}
+    docs.upsert(["é" * 256], [[1, 1]], fields=fields)
+    assert contents(docs, ["é" * 256])[2].items() >= fields.items()
+    assert docs.count(where=nested(32)) == 1
+    assert docs.count(where={"n": {"$in": np.arange(2**16)}}) == 2
+
+
+def test_an_update_of_a_missing_row_changes_none(docs):
+    with pytest.raises(NotFoundError, match="'docs' has no row with the id 'z'"):
+        docs.update(["a", "z"], {"n": [7, 8]})
+    assert docs.count(where={"n": 7}) == 0
+
+
+def test_a_lossy_cast_of_vectors_leaves_no_id_behind(client):
+    codes = client.create_collection("codes", 1, dtype="uint8", metric="bit_hamming")
+    with pytest.raises(InvalidArgumentError, match="uint8"):
+        codes.upsert([1, 2], [[1], [256]], fields={"a": [1, 2]})
+    codes.upsert(["x", "y"], [[1], [255]])
+    assert codes.info().fields == {}
+    assert codes.search(np.uint8([3]), 2).distances.tolist() == [1, 6]
+    client.delete_collection("codes")
+
+
+FILTERS = {
+    "'docs' has no field 'm'; its fields are: 'n', 'x', 's', 'tags'": {"m": 1},
+    r"must test 'n' with one of \$eq .*got '\$like'": {"n": {"$like": 1}},
+    r"must name a field, \$id, \$and, \$or or \$not, got '\$nor'": {"$nor": []},
+    r"must have a list after \$or": {"$or": {"n": 1}},
+    "must be made of dictionaries, got 'n = 1'": "n = 1",
+    "must have an operator for 'n'": {"n": {}},
+    r"\$gt of 'n' must be of type int, got the string '1'": {"n": {"$gt": "1"}},
+    r"\$eq of 'n' must be of type int, got the bool True": {"n": True},
+    r"\$eq of '\$id' must be of type string, got the int 1": {"$id": 1},
+    r"\$in of 's' must be a list of values, got 'pq'": {"s": {"$in": "pq"}},
+    r"\$eq of 's' cannot compare lists": {"s": ["p", "q"]},
+    r"\$in of 'tags' cannot compare lists; use \$contains": {"tags": {"$in": ["t"]}},
+    r"\$contains of 'n' needs strings": {"n": {"$contains": "1"}},
+    r"\$exists of 'n' must be of type bool": {"n": {"$exists": 1}},
+    r"must not be null; test for nulls with \$exists": {"n": None},
+    "must be a number, got nan": {"x": {"$in": [1.0, np.nan]}},
+    "at most 32 levels deep": nested(33),
+    "at most 1,024 conditions": {"$or": [{"n": n} for n in range(1024)]},
+    "at most 65,536 values": {"n": {"$in": np.arange(2**16 + 1)}},
+}
+
+
+@pytest.mark.parametrize("message", FILTERS, ids=lambda message: message[:60])
+def test_a_bad_filter_is_never_ignored(docs, message):
+    where = FILTERS[message]
+    for call in (
+        docs.count,
+        docs.get,
+        docs.delete,
+        lambda where: docs.search([0, 0], 1, where=where),
+    ):
+        with pytest.raises(InvalidArgumentError, match=message):
+            call(where=where)
+    assert docs.count() == 3
+
+
+READS = {
+    r"queries must have shape \(Q, 2\) or \(2,\), got \(3,\)": lambda docs: docs.search(
+        [1, 2, 3], 1
+    ),
+    "k must be at least 1, got 0": lambda docs: docs.search([1, 2], 0),
+    "has no field 'm'": lambda docs: docs.search([1, 2], 1, fields=["m"]),
+    "fields must be a list of names, got 'n'": lambda docs: docs.get(fields="n"),
+    "limit must be at least 0": lambda docs: docs.get(limit=-1),
+    "after must be of type string": lambda docs: docs.get(after=3),
+    "radius must be a number": lambda docs: docs.radius_search([1, 2], np.nan),
+}
+
+
+@pytest.mark.parametrize("message", READS, ids=lambda message: message[:60])
+def test_a_bad_read_is_refused(docs, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        READS[message](docs)
+
+
+def test_a_reply_past_the_limit_is_refused_before_it_is_made(docs):
+    docs.update(["a"], {"s": ["x" * 2**20]})
+    with pytest.raises(ResourceExhaustedError, match="one reply may take 1,073,741,824 bytes"):
+        docs.search(np.zeros((100_000, 2)), 1, fields=["s"])
+
+
+@pytest.mark.parametrize(
+    ("message", "name", "options"),
+    [
+        ("a collection's name must be", "a@log", {}),
+        ("a collection's name must be", "../a", {}),
+        ("dim must be from 1 to 1,048,576, got 0", "a", {"dim": 0}),
+        ("metric must be one of", "a", {"metric": "l2"}),
+        ("p ", "a", {"metric": "cosine", "p": 1}),
+        ("uint64 for metric 'bit_hamming'", "a", {"metric": "bit_hamming"}),
+        ("dtype must be a type of real numbers", "a", {"dtype": "complex64"}),
+    ],
+)
+def test_bad_settings_make_no_collection(client, message, name, options):
+    with pytest.raises(InvalidArgumentError, match=message):
+        client.create_collection(name, **{"dim": 2} | options)
+    assert client.list_collections() == []
+
+
+def test_a_name_that_is_taken_needs_exist_ok_and_the_same_settings(client, docs):
+    with pytest.raises(FailedPreconditionError, match="'docs' exists already"):
+        client.create_collection("docs", 2)
+    for other in ({"dim": 3}, {"metric": "cosine"}, {"p": 1}, {"dtype": "float64"}):
+        with pytest.raises(FailedPreconditionError, match=f"exists with {next(iter(other))}"):
+            client.create_collection("docs", **{"dim": 2} | other, exist_ok=True)
+    with pytest.raises(FailedPreconditionError, match="needs a server with --data-dir"):
+        client.create_collection("other", 2, persistent=True)
+    assert client.create_collection("docs", 2, p=2, exist_ok=True).count() == 3
+
+
+@pytest.mark.parametrize("name", ["docs@log", "docs@vectors"])
+def test_no_call_on_tensors_reaches_those_of_a_collection(client, docs, name):
+    pipeline = client.pipeline()
+    pipeline.delete(name)
+    for call in (
+        *(lambda: client.get(name), lambda: client.delete(name), lambda: client.put("t", name)),
+        *(lambda: client.append(name, [1]), lambda: client.knn([0, 0], name, 1), pipeline.run),
+        lambda: docs.search(name, 1),
+    ):
+        with pytest.raises(InvalidArgumentError, match="a tensor's name must be"):
+            call()
+    assert docs.count() == 3
