@@ -29,7 +29,7 @@ def negated(where, times):
 def upsert(stub, *fields, **rows):
     rows = rows or {"ids": IDS, "fields": fields}
     stub.UpsertRows(
-        pb.UpsertRowsRequest(collection="c", rows=rows, vectors=operand([[1.0], [2.0]]))
+        pb.UpsertRowsRequest(collection="c", rows=rows, vectors=operand(np.array([[1.0], [2.0]])))
     )
 
 
@@ -47,7 +47,7 @@ def test_typed_columns_go_both_ways(stub):
     tags = {"name": "tags", "type": "FIELD_TYPE_STRING_LIST", "nulls": [True, False]}
     upsert(stub, tags | {"ints": [1, 2], "strings": ["ignored", "a", "b"]})
     request = pb.SearchRowsRequest(
-        collection="c", queries=operand([5.0]), k=2, fields=["tags"], reply_as_values=True
+        collection="c", queries=operand(np.array([5.0])), k=2, fields=["tags"], reply_as_values=True
     )
     assert stub.SearchRows(request) == pb.SearchRowsResponse(
         distances={"dtype": "DATA_TYPE_FLOAT32", "shape": [2], "values": [3, 4]},
@@ -115,7 +115,7 @@ def test_searches_with_the_same_filter_share_a_pass(server, stub):  # noqa: F811
         for value in (1, 1, 1, 1, 2):
             used = server.metric("memory_used_bytes")
             request = pb.SearchRowsRequest(
-                collection="c", queries=operand([0.0]), k=2, where=equal(value)
+                collection="c", queries=operand(np.array([0.0])), k=2, where=equal(value)
             )
             calls.append(stub.SearchRows.future(request))
             eventually(lambda used=used: server.metric("memory_used_bytes") > used)

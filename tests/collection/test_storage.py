@@ -126,7 +126,7 @@ def test_a_full_disk_at_any_step_of_an_upsert_stores_none_of_it(tmp_path):
         before = contents(collection)
         for step in [n for n, what in enumerate(server.steps) if what == "write rows"]:
             server.cue("ENOSPC", step)
-            with refused(ResourceExhaustedError, "", "DISK_FULL"):
+            with refused(ResourceExhaustedError, "No space|disk", "DISK_FULL"):
                 collection.upsert([1, 2], [[5], [6]], fields={"other": ["a", "b"]})
             assert contents(collection) == before
         server.cue()
