@@ -81,8 +81,12 @@ def _lists(label: str, message: Column, nulls: pa.Array | None) -> pa.Array:
     lengths, total = _array(message.ints, pa.int64()).to_numpy(), len(message.strings)
     if ((lengths < 0) | (lengths > total)).any() or lengths.sum() != total:
         raise malformed(f"{label} must have lengths in ints that add up to its {total:,} strings")
+    items = _array(message.strings, pa.string())
+    if nulls is not None:  # Arrow's kernels disagree on whether a null list has items.
+        valid = ~np.asarray(nulls)
+        items, lengths = items.filter(np.repeat(valid, lengths)), lengths * valid
     offsets = pa.array(np.concatenate([[0], lengths.cumsum()]), pa.int32())
-    return pa.ListArray.from_arrays(offsets, _array(message.strings, pa.string()), mask=nulls)
+    return pa.ListArray.from_arrays(offsets, items, mask=nulls)
 
 
 def _array(entries: Any, kind: pa.DataType) -> pa.Array:
