@@ -256,6 +256,23 @@ def test_a_narrow_filter_needs_no_screen_and_no_copy(scored, rng, backend):
     assert_same(result, (distances, np.flatnonzero(mask)[places]))
 
 
+@pytest.mark.parametrize("kind", HARD_DATA)
+def test_rows_that_are_scored_together_have_the_bits_of_single_pairs(monkeypatch, rng, kind):
+    for metric in PRODUCT_METRICS:
+        for dtype, scale in (("f4", 1), ("f8", 1), ("f8", 1e-170), ("f8", 1e160)):
+            shape = 30 * rng.integers(5, 9), rng.choice([1, 15, 16, 17, 40])
+            with np.errstate(all="ignore"):
+                corpus = (HARD_DATA[kind](rng, shape) * scale).astype(dtype)
+            options = {"include": np.arange(0, len(corpus), 30), **metric}
+            if rng.random() < 0.5:
+                options["groups"] = rng.integers(3, size=len(corpus))
+            together = InProcess(NUMBA).knn(None, corpus, 4, **options)
+            with monkeypatch.context() as patch:
+                patch.setattr(scan, "few_eligible", lambda ctx, search: False)
+                assert_same(together, InProcess(NUMBA).knn(None, corpus, 4, **options))
+    assert len(exact_on_numba._score_rows.signatures) == 1
+
+
 def test_one_compiled_kernel_serves_every_type_and_metric(rng):
     for dtype in ("f2", "f4", "f8", "i1", "u8"):
         corpus = rng.integers(0, 9, (900, 20)).astype(dtype)

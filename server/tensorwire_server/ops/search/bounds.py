@@ -54,6 +54,8 @@ FLOOR = 2.0**-40
 WILD = 2.0**40
 # The share of a point's length that rounding it to float32 can move it by, doubled.
 FLOAT32_RESIDUAL = 2.0**-23
+# From this length to its inverse, a sum of squares loses nothing that matters to its range.
+SAFE_LENGTH = 1e-100
 # The most features for which the bounds above hold, and integer products fit in 32 bits.
 MAX_FEATURES = 1 << 16
 # The centre is the median of this many rows. It is a tenth or two of a standard deviation off,
@@ -83,6 +85,9 @@ def product_error(features: int) -> float:
 
 def normalised(rows: Array) -> tuple[Array, Array]:
     """float64 rows at length 1, or 0 if they were, and their lengths."""
+    lengths = np.sqrt(squares(rows))
+    if ((lengths > SAFE_LENGTH) & (lengths < 1 / SAFE_LENGTH)).all():
+        return rows / lengths[:, None], lengths
     peaks = np.abs(rows).max(axis=1, initial=0.0)
     rows = rows / np.where(peaks == 0, 1, peaks)[:, None]
     lengths = np.sqrt(np.square(rows).sum(axis=1))

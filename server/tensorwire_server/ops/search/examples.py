@@ -52,6 +52,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
         yield "knn", {"queries": queries, "corpus": stored, "k": 3}
         yield "knn", {"queries": queries[:1], "corpus": long, "k": 3}
         yield "knn", {"queries": queries, "corpus": long, "k": 3}
+        yield "knn", {"queries": queries, "corpus": corpus, "k": 3, "include": np.arange(5)}
         yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
         yield "knn", {"corpus": corpus.reshape(3, -1, 24)[:, :9].copy(), "k": 2}
     bits = rng.integers(256, size=(600, 3), dtype=np.uint8)

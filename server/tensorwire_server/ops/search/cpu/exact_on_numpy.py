@@ -25,6 +25,8 @@ LEAST_SAFE_SQUARE = 1e-140
 # Takes a matrix, where in it each pair's row is, the pairs and the limits. Gives the pairs that are
 # not past their query's limit, with distances rounded to the result type. It may overwrite them.
 Scorer: TypeAlias = Callable[[Array, Array, Pairs, Array], Scored]
+# The same for every query with each of some rows, which it takes in place of the pairs.
+RowScorer: TypeAlias = Callable[[Array, Array, Array, Array], Scored]
 
 
 @kernel(numba=".exact_on_numba")
@@ -41,6 +43,20 @@ def scorer(ctx: Context, search: Search, queries: Array) -> Scorer:
         return Scored(*pairs, distances).at(~(distances > limits[pairs.queries]))
 
     return score
+
+
+@kernel(numba=".exact_on_numba")
+def row_scorer(ctx: Context, search: Search, queries: Array, score: Scorer) -> RowScorer:
+    """Gives the bits that ``score`` does."""
+    return by_pairs(score, len(queries))
+
+
+def by_pairs(score: Scorer, count: int) -> RowScorer:
+    def score_rows(matrix: Array, places: Array, rows: Array, limits: Array) -> Scored:
+        pairs = Pairs(np.tile(np.arange(count), len(rows)), rows.repeat(count))
+        return score(matrix, places.repeat(count), pairs, limits)
+
+    return score_rows
 
 
 def _distances(x: Array, y: Array, metric: Metric) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.bits_on_numpy import bit_scorer, bit_screen
-from tensorwire_server.ops.search.cpu.exact_on_numpy import scorer
+from tensorwire_server.ops.search.cpu.exact_on_numpy import row_scorer, scorer
 from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
 from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, visiting_order
 from tensorwire_server.ops.search.cpu.screens.on_numpy import (
@@ -29,9 +29,10 @@ from tensorwire_server.ops.search.cpu.screens.on_numpy import (
 from tensorwire_server.ops.search.cpu.select_on_numpy import Selection, shortlist
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MIN_OWN_BLOCK, PANEL, query_bytes
-from tensorwire_server.ops.search.sorting import SORT_STEP
+from tensorwire_server.ops.search.sorting import SORT_STEP, Scored
 
 T = TypeVar("T")
+P = TypeVar("P", Pairs, Scored)
 
 # What a screen reads and multiplies, and the exact routine adds up, in a few milliseconds. That is
 # how soon a call can stop, or give way to another.
@@ -58,7 +59,7 @@ class Scan:
     def __init__(self, ctx: Context, search: Search) -> None:
         self.search = search
         # Candidates, and the rows of a narrow filter, are all scored, in no order of panels.
-        self.listed = search.candidates is not None or few_eligible(search)
+        self.listed = search.candidates is not None or few_eligible(ctx, search)
         if not self.listed:
             self.order = visiting_order(search.filter, search.metric.of_bits)
             density = search.filter.count / (PANEL * len(self.order.numbers))
@@ -124,11 +125,14 @@ class BlockScan:
             self._offer_candidates(selection)
 
     def _offer_rows(self, rows: Array, selection: Selection) -> None:
-        def offer(places: slice) -> None:
-            lines, queries = np.divmod(np.arange(places.start, places.stop), self._count)
-            self._offer(Pairs(queries, rows[lines]), selection)
+        ctx, search = self._ctx, self._search
+        score = row_scorer(ctx, search, self._queries, self._score)
 
-        self._ctx.parallel(len(rows) * self._count, self._scoring_pairs, offer)
+        def offer(some: slice) -> None:
+            scored = score(*fetched(ctx, search.corpus, rows[some]), rows[some], selection.limits)
+            selection.offer(self._eligible(scored))
+
+        ctx.parallel(len(rows), max(self._scoring_pairs // self._count, 1), offer)
 
     def _offer_candidates(self, selection: Selection) -> None:
         candidates = self._search.candidates_of(self._block)
@@ -217,18 +221,22 @@ class BlockScan:
 
     def _offer(self, pairs: Pairs, selection: Selection) -> tuple[int, int]:
         """Gives how many of the pairs were eligible and scored, and how many within their limit."""
-        search = self._search
-        if self._groups is not None and search.groups is not None:
-            pairs = pairs.at(search.groups[pairs.rows] != self._groups[pairs.queries])
-        elif self._own_rows is not None:
-            pairs = pairs.at(pairs.rows != self._own_rows[pairs.queries])
+        pairs = self._eligible(pairs)
         if not len(pairs.rows):
             return 0, 0
-        scored = self._score(
-            *fetched(self._ctx, search.corpus, pairs.rows), pairs, selection.limits
-        )
+        matrix, places = fetched(self._ctx, self._search.corpus, pairs.rows)
+        scored = self._score(matrix, places, pairs, selection.limits)
         selection.offer(scored)
         return len(pairs.rows), len(scored.rows)
+
+    def _eligible(self, pairs: P) -> P:
+        """Without a query's own row, or the rows of its group."""
+        groups = self._search.groups
+        if self._groups is not None and groups is not None:
+            return pairs.at(groups[pairs.rows] != self._groups[pairs.queries])
+        if self._own_rows is not None:
+            return pairs.at(pairs.rows != self._own_rows[pairs.queries])
+        return pairs
 
     def _judge(self, rows: int, scored: int, offered: int) -> None:
         """Takes the next screen once this one has cost clearly more than that would have.

@@ -216,5 +216,5 @@ def joined(high: Any, low: Any) -> tuple[Any, Any]:
 @borrowing
 def scaled(sums: Any, terms: Array, panel: int, steps: Array, query: int) -> Any:
     """The products of stand-ins, from those of their levels."""
-    products = simd.convert(sums, steps) * term(terms, panel, STEP)
-    return products * simd.broadcast(steps, query, PANEL)
+    products = simd.convert(sums, steps) * term(terms, panel, STEP, sums)
+    return products * simd.broadcast(steps, query, simd.lanes(sums))

@@ -78,14 +78,19 @@ def _panel(panels: Array, line: int) -> Any:
 
 @borrowing
 def _unpack(
-    high: Array, low: Array, terms: Array, panels: Array, first: int, quartets: int, band: Array
+    high: Array, low: Array, terms: Array, panels: Array, first: int, quartets: int, out: Any
 ) -> None:
-    """Joins the planes into ``band[quad, member, lane]``, which has four codes to a word."""
-    octets = high.shape[1]
+    """Joins the planes into ``band[quad, member, lane]``, which has four codes to a word.
+
+    ``out`` is that, and the terms of the band as those of one wide panel.
+    """
+    octets, (band, band_terms) = high.shape[1], out
     for member in range(BAND):
         panel, ahead = _panel(panels, first + member), _panel(panels, first + BAND + member)
         for which in range(TERMS):
             simd.prefetch(terms, (ahead * TERMS + which) * PANEL)
+            values = simd.load(terms, (panel * TERMS + which) * PANEL, PANEL)
+            simd.store(band_terms, which * BAND_ROWS + member * PANEL, values)
         for octet in range(octets):
             at, to = (panel * octets + octet) * PANEL, 2 * octet * BAND_ROWS + member * PANEL
             if member >= quartets:  # No quartet will fetch this one.
@@ -94,6 +99,15 @@ def _unpack(
             codes = joined(simd.load(high, at, PANEL), simd.load(low, at, PANEL))
             simd.store(band, to, codes[0])
             simd.store(band, to + BAND_ROWS, codes[1])
+
+
+@borrowing
+def _wanted(eligible: Array, first: int) -> Any:
+    """A bit for each eligible row of a band."""
+    bits = np.uint64(0)
+    for member in range(min(BAND, eligible.size - first)):
+        bits |= np.uint64(eligible[first + member]) << np.uint64(member * PANEL)
+    return bits
 
 
 @borrowing
@@ -141,26 +155,28 @@ def _scan(
     """The hits of a tile."""
     count, panel_words = len(tests), high.shape[1] * PANEL
     split = 1 if steps.size > count else 0  # Whether each query has two pieces, side by side.
-    hits = np.empty((panels.size, count), np.uint16)
+    hits = np.empty((panels.size + BAND - 1, count), np.uint16)
     band, block = _aligned(quads.shape[1] * BAND_ROWS), _aligned(QUARTET * BAND_ROWS)
+    wide = _aligned(TERMS * BAND_ROWS).view(np.float32)
     for first in range(0, panels.size, BAND):
-        _unpack(high, low, terms, panels, first, len(quads) // QUARTET, band)
+        _unpack(high, low, terms, panels, first, len(quads) // QUARTET, (band, wide))
+        wanted = _wanted(eligible, first)
         for top in range(0, steps.size, QUARTET):
             # The first quartets fetch the next band between them.
             ahead = _panel(panels, first + BAND + min(top // QUARTET, BAND - 1)) * panel_words
             _multiply(band, quads, totals, top, block, (high, low), ahead)
-            for line in range(first, min(first + BAND, panels.size)):
-                panel, wanted = panels[line], eligible[line]
-                for query in range(top >> split, min(top + QUARTET >> split, count)):
-                    piece = query << split
-                    at = ((piece - top) * BAND + line - first) * PANEL
-                    products = scaled(simd.load(block, at, PANEL), terms, panel, steps, piece)
-                    if split:
-                        sums = simd.load(block, at + BAND_ROWS, PANEL)
-                        products += scaled(sums, terms, panel, steps, piece + 1)
-                    bits = surviving(products, terms, panel, tests, query)
-                    hits[np.uint64(line), np.uint64(query)] = bits & wanted
-    return hits
+            for query in range(top >> split, min(top + QUARTET >> split, count)):
+                piece = query << split
+                at = (piece - top) * BAND_ROWS
+                products = scaled(simd.load(block, at, BAND_ROWS), wide, 0, steps, piece)
+                if split:
+                    sums = simd.load(block, at + BAND_ROWS, BAND_ROWS)
+                    products += scaled(sums, wide, 0, steps, piece + 1)
+                bits = surviving(products, wide, 0, tests, query) & wanted
+                for member in range(BAND):
+                    line = np.uint64(first + member)
+                    hits[line, np.uint64(query)] = bits >> np.uint64(member * PANEL)
+    return hits[: panels.size]
 
 
 @jit
@@ -189,24 +205,25 @@ def _seeds(
         vectors *= 2
     best = np.full((stop - start) * vectors * PANEL, np.inf, np.float32)
     band, block = _aligned(quads.shape[1] * BAND_ROWS), _aligned(QUARTET * BAND_ROWS)
-    lanes = simd.iota(quads, PANEL)
+    wide, lanes = _aligned(TERMS * BAND_ROWS).view(np.float32), simd.iota(quads, BAND_ROWS)
+    bases = np.empty(BAND_ROWS, np.float32)
     for first in range(0, panels.size, BAND):
-        _unpack(high, low, terms, panels, first, 0, band)
+        _unpack(high, low, terms, panels, first, 0, (band, wide))
+        # Wild rows have an infinite residual. Their estimates end as NaN, and are ignored.
+        base = term(wide, 0, BIAS, lanes) * curved + abs(term(wide, 0, RESIDUAL, lanes)) * 2**-9
+        simd.store(bases, 0, base)
+        wanted = _wanted(eligible, first)
+        for row in range(BAND_ROWS):
+            bases[row] = bases[row] if wanted >> np.uint64(row) & np.uint64(1) else np.nan
         for top in range(start - start % QUARTET, stop, QUARTET):
             _multiply(band, quads, totals, top, block, (high, low), 0)
-            for line in range(first, min(first + BAND, panels.size)):
-                panel, places = panels[line], lanes + line * PANEL
-                # Wild rows have an infinite residual. Their estimates end as NaN, and are ignored.
-                base = term(terms, panel, BIAS) * curved + abs(term(terms, panel, RESIDUAL)) * 2**-9
-                base = simd.select(simd.splat(eligible[line], lanes) >> lanes & 1 > 0, base, np.nan)
-                for query in range(max(top, start), min(top + QUARTET, stop)):
-                    sums = simd.load(block, ((query - top) * BAND + line - first) * PANEL, PANEL)
-                    estimates = base - scaled(sums, terms, panel, steps, query)
-                    keys = simd.bitcast(
-                        simd.bitcast(estimates, lanes) & ~_PLACE_BITS | places, best
-                    )
-                    at = ((query - start) * vectors + (line & vectors - 1)) * PANEL
-                    simd.store(best, at, simd.minimum(keys, simd.load(best, at, PANEL)))
+            for query in range(max(top, start), min(top + QUARTET, stop)):
+                sums = simd.load(block, (query - top) * BAND_ROWS, BAND_ROWS)
+                estimates = simd.load(bases, 0, BAND_ROWS) - scaled(sums, wide, 0, steps, query)
+                places = lanes + first * PANEL
+                keys = simd.bitcast(simd.bitcast(estimates, lanes) & ~_PLACE_BITS | places, best)
+                at = ((query - start) * vectors + (first & vectors - 1)) * PANEL
+                simd.store(best, at, simd.minimum(keys, simd.load(best, at, BAND_ROWS)))
     queries = np.empty((stop - start) * count, np.int64)
     rows, taken = np.empty_like(queries), 0
     for query in range(start, stop):

@@ -18,9 +18,11 @@ from tensorwire_server.ops.search.cpu.screens.coarse_on_numba import CoarseScree
 from tensorwire_server.ops.search.cpu.screens.codes_on_numba import Compact, CompactCorpus
 from tensorwire_server.ops.search.cpu.screens.compact_on_numba import CompactScreen
 from tensorwire_server.ops.search.cpu.screens.on_numpy import (
+    SCORE_OVERHEAD,
     NoScreen,
     ScreenMaker,
     reaches,
+    very_few_eligible,
     worth_screening,
 )
 from tensorwire_server.ops.search.cpu.screens.product_on_numba import ProductScreen
@@ -31,6 +33,10 @@ from tensorwire_server.ops.search.sizes import PANEL
 MIN_CONVERTING_QUERIES = 3
 # The compact screen reads whole panels. With fewer of their rows eligible, gathering those wins.
 MIN_COMPACT_DENSITY = 0.1
+# With one eligible row in this many, reading them in place costs what their panels of codes would.
+SPARSE_ONE_IN = 14
+# The steps that setting up the float screen for scattered rows is worth.
+SPARSE_SETUP_STEPS = 16_000_000
 # With more queries, unpacking the planes once for them all saves more than reading less would.
 MAX_COARSE_QUERIES = 2
 # A search adds a share of (its queries + 7) / 64 to an unfinished copy. That takes about half as
@@ -58,6 +64,17 @@ def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
     if ready < search.rows:
         first = functools.partial(PartlyCopied, ready // PANEL, first, without[0])
     return [first, *makers]
+
+
+@overrides(on_numpy.few_eligible)
+def few_eligible(ctx: Context, search: Search) -> bool:
+    """Scored several at a time, a feature takes only a quarter more than in the float screen."""
+    eligible = search.filter.count
+    if bounds.region(search.metric) is not None and search.corpus.in_memory:
+        steps = eligible * search.count * (search.features // 4 + SCORE_OVERHEAD)
+        if steps < SPARSE_SETUP_STEPS and SPARSE_ONE_IN * eligible < search.rows:
+            return True
+    return very_few_eligible(search)
 
 
 @overrides(on_numpy.compact_copy)

@@ -65,11 +65,16 @@ def worth_screening(search: Search) -> bool:
     return enough and 0 < search.features <= bounds.MAX_FEATURES
 
 
-def few_eligible(search: Search) -> bool:
+@kernel(numba=".on_numba")
+def few_eligible(ctx: Context, search: Search) -> bool:
     """Whether a filter leaves so few rows that scoring them all is the quickest way.
 
     A screen would first have to put every panel in order, which is twice its set-up again.
     """
+    return very_few_eligible(search)
+
+
+def very_few_eligible(search: Search) -> bool:
     steps = search.filter.count * _steps_per_row(search)
     return steps < 3 * MIN_SCREENED_STEPS and 4 * search.filter.count < search.rows
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
@@ -34,6 +35,8 @@ from tensorwire_server.ops.search.sizes import PANEL
 BIAS, RESIDUAL, LENGTH, STEP = range(4)
 TERMS = 4
 _ALL_ROWS = (1 << PANEL) - 1
+# Hits are looked through this many at a time.
+_HITS = 64
 
 _coefficients, _row_terms = inline(bounds.coefficients), inline(bounds.row_terms)
 
@@ -121,8 +124,9 @@ def query_tests(shape: int, reach: Array, table: Array) -> Array:
 
 
 @borrowing
-def term(terms: Array, panel: int, which: int) -> Any:
-    return simd.load(terms, (panel * TERMS + which) * PANEL, PANEL)
+def term(terms: Array, panel: int, which: int, like: Any) -> Any:
+    """In panels that are as wide as the vector ``like``."""
+    return simd.load(terms, (panel * TERMS + which) * simd.lanes(like), simd.lanes(like))
 
 
 @borrowing
@@ -130,9 +134,9 @@ def surviving(products: Any, terms: Array, panel: int, tests: Array, query: int)
     """The test itself, for a panel and a query, as a bit for each row."""
     floors = -products
     for which in (BIAS, RESIDUAL, LENGTH):
-        factor = simd.broadcast(tests, 4 * query + which, PANEL)
-        floors = simd.fma(term(terms, panel, which), factor, floors)
-    return simd.mask_bits(~(floors > simd.broadcast(tests, 4 * query + 3, PANEL)))
+        factor = simd.broadcast(tests, 4 * query + which, simd.lanes(floors))
+        floors = simd.fma(term(terms, panel, which, floors), factor, floors)
+    return simd.mask_bits(~(floors > simd.broadcast(tests, 4 * query + 3, simd.lanes(floors))))
 
 
 @jit
@@ -166,22 +170,22 @@ def hit_pairs(hits: Array, panels: Array, most: int) -> Iterator[Pairs]:
 @jit
 def _list(hits: Array, panels: Array, first: int, queries: Array, rows: Array) -> tuple[int, int]:
     """Goes on from line ``first`` while any panel's pairs would fit. Gives where, and how many."""
-    width = hits.shape[1]
-    asking = np.empty(width, np.int64)
-    count = 0
+    width, count = hits.shape[1], 0
     for line in range(first, panels.size):
         if count + PANEL * width > rows.size:
             return line, count
-        wanted = askers = 0
+        wanted = np.uint64(0)
         for query in range(width):
-            if hits[line, query]:
-                wanted |= hits[line, query]
-                asking[askers] = query
-                askers += 1
-        row, bit = panels[line] * PANEL, 1
-        while bit <= wanted:
-            for i in range(askers if wanted & bit else 0):
-                queries[count], rows[count] = asking[i], row
-                count += hits[line, asking[i]] & bit != 0
-            row, bit = row + 1, bit << 1
+            wanted |= hits[np.uint64(line), np.uint64(query)]
+        while wanted:
+            lane = trailing_zeros(wanted)
+            wanted &= wanted - np.uint64(1)
+            row, bit = panels[line] * PANEL + np.int64(lane), np.uint16(np.uint64(1) << lane)
+            for start in range(0, width, _HITS):
+                at, left = line * width + start, width - start
+                asking = simd.mask_bits(simd.load_first(hits, at, left, _HITS) & bit != 0)
+                while asking:
+                    queries[count], rows[count] = start + np.int64(trailing_zeros(asking)), row
+                    asking &= asking - np.uint64(1)
+                    count += 1
     return panels.size, count
