@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.benchmarks import blas, cells, floors, runner
 from tests.benchmarks.checkout import Checkout
+from tests.benchmarks.published import Published
 from tests.benchmarks.rows import Results
 from tests.benchmarks.workload import discover
 
@@ -24,7 +25,7 @@ def parse(arguments):
         metavar="PATTERN",
         type=lambda pattern: re.compile(pattern, re.IGNORECASE),
         help="run only the rows whose name, section or module matches this regular expression, "
-        "and keep the saved results of the last run for the rest",
+        "and keep the saved results of the last run for the rest, or else what the page has",
     )
     parser.add_argument(
         "--resume", action="store_true", help="run only the rows that failed or have no result yet"
@@ -66,6 +67,8 @@ def main(arguments=None):
     if not (chosen or options.write_docs or options.resume):
         sys.exit("no workload matches; --list names them")
 
+    partial = options.write_docs and (options.k or options.resume)
+    published = Published.load(ROOT / "docs" / "performance.md") if partial else Published()
     rows = _run(chosen, results, options) if chosen else {}
     if options.against:
         print(_comparison(results.rows | rows, options.against))
@@ -74,7 +77,10 @@ def main(arguments=None):
     if options.write_docs:
         from tests.benchmarks import page
 
-        page.write([workload for _, workload in declared.values()], results, ROOT / "docs")
+        if published.rates and published.rates.device != results.rates["device"]:
+            published = Published()  # Another machine's rows do not belong beside these.
+        workloads = [workload for _, workload in declared.values()]
+        page.write(workloads, results, ROOT / "docs", published)
     return 1 if failed else 0
 
 

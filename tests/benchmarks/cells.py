@@ -8,6 +8,12 @@ def duration(seconds):
     return f"{value:.3g} {unit}"
 
 
+def seconds(text):
+    """The reverse of `duration`."""
+    value, unit = text.split()
+    return float(value) / (1 if unit == "s" else 1000)
+
+
 def times(ratio):
     if ratio is None:
         return NONE

@@ -6,27 +6,27 @@ AHEAD, BEHIND, INK = "#1f6fb2", "#c8553d", "#333333"
 TICKS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
-def draw(rows, device, path):
+def draw(entries, device, path):
     """Shows the rows that ask for it, or else all that have a target."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    raced = [(workload, row) for workload, row in rows if row.peers]
-    shown = [pair for pair in raced if pair[0].chart] or [pair for pair in raced if pair[0].target]
-    ratios = [row.lead() for _, row in shown]
+    raced = [entry for entry in entries if entry.lead is not None]
+    shown = [e for e in raced if e.workload.chart] or [e for e in raced if e.workload.target]
+    ratios = [entry.lead for entry in shown]
 
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(shown)), layout="constrained")
     axes = figure.subplots()
     # On a log scale from 1, twice as fast and twice as slow are bars of the same length.
     axes.barh(
-        [workload.name for workload, _ in shown],
+        [entry.workload.name for entry in shown],
         [ratio - 1 for ratio in ratios],
         left=1,
         height=0.65,
         color=[AHEAD if ratio >= 1 else BEHIND for ratio in ratios],
     )
-    for position, ((_, row), ratio) in enumerate(zip(shown, ratios, strict=True)):
-        label = f"{cells.times(ratio)} {row.fastest()}"
+    for position, (entry, ratio) in enumerate(zip(shown, ratios, strict=True)):
+        label = f"{cells.times(ratio)} {entry.fastest}"
         axes.text(max(ratio, 1) * 1.05, position, label, va="center", fontsize=9, color=INK)
     axes.axvline(1, color=INK, linewidth=1)
     axes.set_xscale("log")

@@ -69,6 +69,9 @@ def ours(workload, d, on, cleanup):
         ops, mine, meter = Kernels(Backend("numba", THREADS), arrays), Data(**vars(d)), HostMeter()
     _entered(workload.prepare(ops, mine), cleanup)
     timed = Timed(lambda: workload.ours(ops, mine))
+    for _ in range(workload.warm_ups - 1):
+        workload.before(ops, mine)
+        timed.call()
     return Contender(workload, d, meter, timed, lambda: workload.before(ops, mine))
 
 

@@ -54,14 +54,14 @@ def tenants(rows):
     return np.random.default_rng(2).choice(list(shares), rows, p=list(shares.values()))
 
 
-def sentence_embeddings():
-    """Unit vectors of 100,000 distinct lines of real text, ``(100000, 384)``, in random order.
+def sentence_embeddings(name="minilm"):
+    """Unit vectors of 384 features for distinct lines of real text, in random order.
 
     Hold some rows out as queries. The first use downloads the model and takes a few minutes.
     """
-    path = embeddings.cache_file()
+    path = embeddings.cache_file(name)
     if not path.exists():
         embeddings.require_packages()
         # Apart, so that the runtime's threads are not in the process that contenders fork from.
-        subprocess.run([sys.executable, "-m", embeddings.__name__], check=True)
+        subprocess.run([sys.executable, "-m", embeddings.__name__, name], check=True)
     return np.load(path)

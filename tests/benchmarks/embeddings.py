@@ -1,15 +1,21 @@
-"""Embeds lines of prose from the source of the installed Python with all-MiniLM-L6-v2."""
+"""Embeds lines from the source of the installed Python. Run it with the name of one of `SETS`."""
 
 import importlib.util
 import random
 import re
+import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from tests.benchmarks import bert
+
 MODEL = "Xenova/all-MiniLM-L6-v2"  # The ONNX form of sentence-transformers/all-MiniLM-L6-v2.
-COUNT = 100_000
+SECOND_MODEL = "intfloat/e5-small-v2"
+# The rows of each set.
+SETS = {"minilm": 100_000, "e5": 50_000, "static": 1_000_000}
 # The first rows are queries, and the rest the corpus.
 HELD_OUT = 256
 BATCH = 64
@@ -18,16 +24,18 @@ PACKAGES = ("numpy", "scipy", "sklearn", "matplotlib", "torch")
 
 # 4 to 16 plain words, as in a docstring or a comment.
 _PROSE = re.compile(r"(?m)^[ \t#]*([A-Za-z][a-z']*,?(?: [A-Za-z][A-Za-z'-]*[,.]?){3,15})$")
+# Code too, since there is not enough prose for a million.
+_ANY_LINE = re.compile(r"(?m)^[ \t]*([A-Za-z#][ -~]{19,99})$")
 
 
-def cache_file():
+def cache_file(name):
     import platformdirs
 
-    return platformdirs.user_cache_path("tensorwire") / "benchmarks" / f"minilm-{COUNT}.npy"
+    return platformdirs.user_cache_path("tensorwire") / "benchmarks" / f"{name}-{SETS[name]}.npy"
 
 
 def require_packages():
-    for name in ("huggingface_hub", "onnxruntime", "tokenizers"):
+    for name in ("huggingface_hub", "onnxruntime", "safetensors", "tokenizers", "torch"):
         if importlib.util.find_spec(name) is None:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
@@ -39,42 +47,62 @@ def _source_files():
         yield from sorted(Path(spec.origin).parent.rglob("*.py"))
 
 
-def prose():
+def lines(pattern, count):
     found = {}
     for path in _source_files():
-        for line in _PROSE.findall(path.read_text("utf-8", errors="replace")):
-            found.setdefault(line.lower(), line)  # The model ignores case.
-        if len(found) >= COUNT:
-            return random.Random(0).sample(list(found.values()), COUNT)
-    raise RuntimeError(f"found only {len(found)} of {COUNT} lines; install the bench extra")
+        for line in pattern.findall(path.read_text("utf-8", errors="replace")):
+            found.setdefault(line.lower(), line)  # The models ignore case.
+        if len(found) >= count:
+            return random.Random(0).sample(list(found.values()), count)
+    raise RuntimeError(f"found only {len(found)} of {count} lines; install the bench extra")
 
 
-def embed(texts):
-    import onnxruntime
+def embed(model, texts, token_vectors):
+    """The mean of each text's ``token_vectors(ids)``, at length 1."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
     tokens = [tokenizer.encode(text, padding=None).ids for text in texts]
     lengths = np.array([len(ids) for ids in tokens])
     vectors = np.empty((len(texts), 384), np.float32)
     for length in np.unique(lengths):  # Batches of one length need no padding.
         rows = np.flatnonzero(lengths == length)
-        for batch in np.split(rows, range(BATCH, len(rows), BATCH)):
-            ids = np.array([tokens[row] for row in batch], np.int64)
-            inputs = {
-                "input_ids": ids,
-                "attention_mask": np.ones_like(ids),
-                "token_type_ids": np.zeros_like(ids),
-            }
-            vectors[batch] = model.run(None, inputs)[0].mean(axis=1)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        for some in np.split(rows, range(BATCH, len(rows), BATCH)):
+            means = token_vectors(np.array([tokens[row] for row in some], np.int64)).mean(axis=1)
+            vectors[some] = means / np.linalg.norm(means, axis=1, keepdims=True)
+    return vectors
+
+
+def minilm(count):
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
+
+    def run(ids):
+        masks = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return model.run(None, {"input_ids": ids, **masks})[0]
+
+    return embed(MODEL, lines(_PROSE, count), run)
+
+
+def e5(count):
+    """Its vectors all lie in a narrow cone, so their distances are far closer together."""
+    texts = [f"query: {line}" for line in lines(_PROSE, count)]
+    return embed(SECOND_MODEL, texts, partial(bert.token_vectors, bert.load(SECOND_MODEL)))
+
+
+def static(count):
+    """The mean of a model's input vectors for the tokens, which is quick enough for a million."""
+    table = bert.load(SECOND_MODEL)["embeddings.word_embeddings.weight"].numpy()
+    return embed(SECOND_MODEL, lines(_ANY_LINE, count), lambda ids: table[ids[:, 1:-1]])
 
 
 if __name__ == "__main__":
-    target = cache_file()
+    (name,) = sys.argv[1:]
+    target = cache_file(name)
     target.parent.mkdir(parents=True, exist_ok=True)
     unfinished = target.with_suffix(".partial.npy")
-    np.save(unfinished, embed(prose()))
+    np.save(unfinished, {"minilm": minilm, "e5": e5, "static": static}[name](SETS[name]))
     unfinished.replace(target)

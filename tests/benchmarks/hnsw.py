@@ -17,8 +17,9 @@ RECALL = 0.99
 
 
 def _files():
-    name = f"hnsw-{embeddings.COUNT}-faiss-{metadata.version('faiss-cpu')}"
-    return [embeddings.cache_file().with_name(f"{name}.{suffix}") for suffix in ("index", "json")]
+    name = f"hnsw-{embeddings.SETS['minilm']}-faiss-{metadata.version('faiss-cpu')}"
+    folder = embeddings.cache_file("minilm").parent
+    return [folder / f"{name}.{suffix}" for suffix in ("index", "json")]
 
 
 def ensure_built():

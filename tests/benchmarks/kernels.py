@@ -14,7 +14,12 @@ class Kernels(SyncOps):
         self.backend = backend
         self._stored = {}
         for array in stored:
-            operand = self._stored[_identity(array)] = Operand.of(array)
+            self._stored[_identity(array)] = Operand.of(array)
+        self.forget()
+
+    def forget(self):
+        """Drops all that was derived. The next call makes the whole of what it needs."""
+        for operand in self._stored.values():
             operand.part.attachments = _Attachments()
 
     def _compute(self, op, timeout, /, **fields):

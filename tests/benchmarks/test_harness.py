@@ -227,6 +227,40 @@ def test_a_pattern_replaces_only_its_rows(bench, tmp_path):
     assert "| first | 123 s |" in text
 
 
+def test_without_saved_results_a_pattern_keeps_the_other_rows_of_the_page(bench, tmp_path):
+    peers = {"Slow, a | b": Figures(1.5, 0.0), "Fast": Figures(0.01, 2e-3, note="one thread")}
+    extras = {"remote": Figures(0.05, 0), "stored": Figures(0.04, 0), "grown": Figures(0.2, 0)}
+    rows = {
+        "won": Row(Figures(0.002, 1e-7), peers),
+        "lost": Row(Figures(0.02, 1e-7), peers, **extras),
+        "named": Row(Figures(0.005, 1e-7), peers),
+        "again": Row(Figures(123.0, 0.0, peak=1)),
+    }
+    workloads = [
+        doubling(name="won", target=2, reads=10**6),
+        doubling(name="lost", target=2, handicap="Why."),
+        doubling(name="named", target=2, peers=dict.fromkeys(peers), against="Slow, a | b"),
+        doubling(name="again"),
+    ]
+    page.write(workloads, Results(dataclasses.asdict(RATES), rows), tmp_path / "docs")
+    path = tmp_path / "docs" / "performance.md"
+    before = path.read_text(encoding="utf-8").splitlines()
+    assert bench(workloads, "-k", "again", "--write-docs") == 0
+    after = path.read_text(encoding="utf-8").splitlines()
+    changed = [new for old, new in zip(before, after, strict=True) if old != new]
+    assert [line for line in changed if not line.startswith("| again |")] == []
+    assert len(changed) == 1
+
+
+def test_warm_ups_are_not_timed():
+    def ours(ops, d):
+        d.calls = getattr(d, "calls", 0) + 1
+        return d.x * min(d.calls, 5) * 0.4
+
+    assert runner.run(doubling(ours=ours, warm_ups=5)).failure is None
+    assert "wrong result" in runner.run(doubling(ours=ours, warm_ups=4)).failure
+
+
 def test_the_page_keeps_lost_rows_and_judges_remote_calls(monkeypatch, tmp_path):
     monkeypatch.setattr(chart, "draw", lambda *arguments: None)
     peers = {"Slow": Figures(0.5, 0.0), "Fast": Figures(0.01, 2e-3)}

@@ -97,6 +97,8 @@ class Workload:
     prepare: Callable[[Any, Data], Any] = lambda ops, d: None
     # Runs untimed before each of our calls.
     before: Callable[[Any, Data], Any] = lambda ops, d: None
+    # How many of our calls it takes to reach a steady state. They are not timed.
+    warm_ups: int = 1
 
     # By library name. ``peer(d)`` imports, sets up, and returns a `Timed`. A peer that has to
     # clean up yields it instead.

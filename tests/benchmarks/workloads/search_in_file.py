@@ -9,12 +9,15 @@ import tensorwire
 from tests.benchmarks import neighbors
 from tests.benchmarks.data import gaussian
 from tests.benchmarks.workload import THREADS, Workload
-from tests.benchmarks.workloads.search import FEATURES, ROWS, K, made, queries
+from tests.benchmarks.workloads.search import FEATURES, ROWS, K, made, queries, searches_to_copy
 
 
 def in_memory(d):
     with tensorwire.local(backend="numba", threads=THREADS) as client:
-        yield functools.partial(client.knn, d.queries, client.put("corpus", d.corpus), K)
+        search = functools.partial(client.knn, d.queries, client.put("corpus", d.corpus), K)
+        for _ in range(searches_to_copy(len(d.queries))):
+            search()
+        yield search
 
 
 def evict_from_page_cache(ops, d):
