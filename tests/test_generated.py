@@ -8,7 +8,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from grpc_tools import protoc
 
 from scripts import derive_sync
-from tensorwire.v1 import compute_pb2, store_pb2, tensor_pb2
+from tensorwire.v1 import collection_pb2, compute_pb2, store_pb2, tensor_pb2
 from tensorwire.wire.schema import METHODS, OPS
 from tensorwire_server.ops import registry
 
@@ -27,7 +27,9 @@ def test_messages_are_those_of_the_protos(tmp_path):
     protos = map(str, (ROOT / "protos").rglob("*.proto"))
     assert not protoc.main(["protoc", f"-I{ROOT / 'protos'}", f"-o{tmp_path / 'set'}", *protos])
     compiled = FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
-    checked_in = [module.DESCRIPTOR for module in (compute_pb2, store_pb2, tensor_pb2)]
+    checked_in = [
+        module.DESCRIPTOR for module in (collection_pb2, compute_pb2, store_pb2, tensor_pb2)
+    ]
     assert {file.name: without_json_names(file) for file in compiled} == {
         file.name: FileDescriptorProto.FromString(file.serialized_pb) for file in checked_in
     }

@@ -8,6 +8,7 @@ import pytest
 
 from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tests.cluster.harness import ROOT, ClusterServer
+from tests.collection.model import Model, created
 from tests.conftest import in_process
 from tests.ops.search import test_bits
 from tests.ops.search.test_chosen_rows import check_random_searches, grid
@@ -24,6 +25,17 @@ def assert_same_bits(sharded, op, queries, corpus, *arguments, one=ONE, **option
     expected = getattr(one, op)(queries, corpus, *arguments, **options)
     for mine, theirs in zip(got, expected, strict=True):
         np.testing.assert_array_equal(mine, theirs, strict=True)
+
+
+def test_a_collection_stays_on_the_server(sharded, rng):
+    model = Model(rng, 4)
+    collection = created(sharded, model)
+    for _ in range(5):
+        model.some_write()(collection)
+    model.check(collection)
+    assert collection.info().persistent
+    assert sharded.info().memory_used >= 16 * len(model.rows)
+    sharded.delete_collection("c")
 
 
 def test_two_workers_answer_as_one_server(shared_cluster, sharded, rng):

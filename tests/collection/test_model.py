@@ -133,11 +133,13 @@ def test_many_small_writes_are_merged_and_no_answer_changes(tmp_path, rng):
 @slow
 def test_on_the_emulated_gpu(tmp_path, rng):
     model = Model(rng, 8, ids=30)
-    with Rigged(tmp_path, backend="cuda", env={"RIG_CUDA": "emulated"}) as server:
-        with server.client() as client:
-            collection = created(client, model)
-            for _ in range(12):
-                model.some_write(most=20)(collection)
-                model.check(collection)
-            model.check_searches(collection, None, self_search=True)
-            assert client.info().backend == "cuda"
+    with (
+        Rigged(tmp_path, backend="cuda", env={"RIG_CUDA": "emulated"}) as server,
+        server.client() as client,
+    ):
+        collection = created(client, model)
+        for _ in range(12):
+            model.some_write(most=20)(collection)
+            model.check(collection)
+        model.check_searches(collection, None, self_search=True)
+        assert client.info().backend == "cuda"

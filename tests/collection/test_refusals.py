@@ -32,7 +32,7 @@ WRITES = {
         vectors=np.ones((2, 3))
     ),
     r"vectors must have shape \(N, 2\).*got \(2,\)": upsert(vectors=[1, 2]),
-    "vectors must have a row for each of the 3 ids, got 2": upsert("a b c".split()),
+    "vectors must have a row for each of the 3 ids, got 2": upsert(["a", "b", "c"]),
     "vectors is required": upsert(vectors=None),
     "ids must be a list of values, got 'ab'": upsert("ab"),
     "ids must be a list, since a set has no order": upsert({"a", "b"}),

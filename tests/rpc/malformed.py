@@ -9,13 +9,21 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from tensorwire.steps import Steps
 from tensorwire.v1 import tensor_pb2
-from tensorwire.wire import tensors
+from tensorwire.wire import row_requests, tensors
 from tensorwire.wire.requests import Request
-from tensorwire.wire.schema import METHODS, OPS
+from tensorwire.wire.schema import CARRIERS, METHODS
 from tensorwire_server.ops import registry
 
 STORED = {"table": np.arange(12, dtype=np.float32).reshape(4, 3), "rows": np.array([1, 0])}
-THROUGH_RUN = [*OPS, "pipeline"]
+# The fields of a collection "table". One has a name that bent requests come upon.
+FIELDS = {"rows": [1, None], "x": [0.5, 1], "tags": [["a"], None], "text": [None, "a"]}
+# For each RPC that also goes through a stream, that stream's RPC.
+CARRIED = {
+    name: carrier
+    for carrier in CARRIERS.values()
+    for name in METHODS[carrier].request.DESCRIPTOR.fields_by_name
+    if name != "chunk"
+}
 # Field 1000, which no message has.
 UNKNOWN_FIELD = b"\xc0\x3e\x01"
 
@@ -24,6 +32,7 @@ _SCALARS = {
     Field.TYPE_BOOL: (True, False),
     Field.TYPE_ENUM: (*range(14), 99, -1),
     Field.TYPE_INT64: (*range(-3, 6), 33, -(2**63), *_HUGE),
+    Field.TYPE_SFIXED64: (*range(-1, 4), -(2**63), *_HUGE),
     Field.TYPE_UINT32: (0, 1, 2, 2**32 - 1),
     Field.TYPE_DOUBLE: (0, 0.5, 1, 3, -1, 5e-324, 1e-30, 1e308, math.inf, -math.inf, math.nan),
     Field.TYPE_STRING: (*STORED, "", "absent", "../table", "a\nb\0", "é" * 9000),
@@ -38,7 +47,7 @@ def pick(rng, choices):
 
 @functools.cache
 def valid_requests():
-    """For each RPC but Run, requests or headers that succeed beside `STORED`."""
+    """For each RPC but the carriers, requests or headers that succeed beside `STORED`."""
     rows = {"name": "table", "indices": np.array([3, 0]), "values": np.ones((2, 3), np.float32)}
     calls = [
         *((op, fields) for op, fields in registry.examples() if _is_small(fields)),
@@ -53,6 +62,8 @@ def valid_requests():
         ("stat", {"name": "table"}),
         ("list_tensors", {}),
         ("get_server_info", {}),
+        ("list_collections", {}),
+        *((op, {"collection": "table", **fields}) for op, fields in _on_collections()),
     ]
     requests = {}
     for name, fields in calls:
@@ -60,6 +71,38 @@ def valid_requests():
         kind = type(kind().header) if is_streamed(name) else kind
         requests.setdefault(name, []).append(kind.FromString(Request(name, kind, fields).header))
     return requests
+
+
+def _on_collections():
+    rows = row_requests.rows("", [1, 2], FIELDS)
+    where = {"$or": [{"tags": {"$contains": "a"}}, {"$not": {"x": {"$in": [0.5]}}}], "rows": 1}
+    which = row_requests.choice("", where)
+    search = {**which, "queries": STORED["table"], "fields": ("rows", "tags")}
+    by_id = row_requests.choice("", where, [2, 1, 7])
+    return [
+        ("create_collection", {"dim": 3, "exist_ok": True}),
+        ("create_collection", {"collection": "rows", "dim": 1, "exist_ok": True}),
+        ("describe_collection", {}),
+        ("delete_collection", {"collection": "absent"}),
+        *(
+            ("upsert_rows", {"rows": r, "vectors": STORED["table"][:2]})
+            for r in (rows, _packed(rows))
+        ),
+        *(("update_rows", {"rows": r}) for r in (rows, _packed(rows))),
+        *((op, {"ids": _packed(by_id["ids"])}) for op in ("get_rows", "delete_rows")),
+        ("delete_rows", by_id),
+        ("get_rows", {**by_id, "vectors": True, "after": row_requests.after("", 0), "limit": 2}),
+        ("get_rows", {"all_fields": True, "vectors": True}),
+        ("count_rows", which),
+        ("search_rows", {**search, "k": 2}),
+        ("search_rows", {**which, "k": 2}),
+        ("radius_search_rows", {**search, "radius": 9.0}),
+        ("radius_search_rows", {**which, "radius": 9.0}),
+    ]
+
+
+def _packed(rows):
+    return {"packed": np.frombuffer(rows.SerializeToString(), np.uint8)}
 
 
 def _pipeline():
@@ -169,8 +212,8 @@ def _reshape(rng, found):
 
 def as_stream(rng, name, request):
     """The RPC that streams ``request``, and its messages, with chunks cut and mixed at random."""
-    method = METHODS["run" if name in THROUGH_RUN else name]
-    first = method.request(**{name if name in THROUGH_RUN else "header": request})
+    method = METHODS[CARRIED.get(name, name)]
+    first = method.request(**{name if name in CARRIED else "header": request})
     queues = []
     for stream_id, tensor in enumerate(tensors_in(first), 7):
         if data := tensor.data:

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from tensorwire.wire.replies import Reply
-from tensorwire.wire.schema import METHODS
+from tensorwire.wire.schema import COLLECTION_SERVICE, METHODS
 from tests.rpc import malformed
-from tests.rpc.malformed import STORED, THROUGH_RUN, as_stream, is_streamed, pick, valid_requests
-from tests.support.service import PATIENCE, Watched, verdict
+from tests.rpc.malformed import CARRIED, STORED, as_stream, is_streamed, pick, valid_requests
+from tests.support.service import PATIENCE, Watched, empty, verdict
 
-NAMES = [name for name in METHODS if name != "run"]
+NAMES = [name for name in METHODS if not METHODS[name].carries_others]
 REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
 
 
@@ -33,6 +33,10 @@ def send(server, method, messages):
 def prepare(name, client, seed=0):
     for stored, array in STORED.items():
         client.put(stored, array)
+    if METHODS[name].service == COLLECTION_SERVICE:
+        client.delete_collection("table")
+        table = client.create_collection("table", 3)
+        table.upsert([1, 2], STORED["table"][:2], fields=malformed.FIELDS)
     return np.random.default_rng([zlib.crc32(name.encode()), seed])
 
 
@@ -43,7 +47,7 @@ def send_bent(server, client, name, rounds, seed=0):
         for _ in range(pick(rng, (0, 1, 1, 1, 1, 2, 2, 3))):
             malformed.bend(rng, request)
         method, messages = METHODS[name], [request.SerializeToString()]
-        if is_streamed(name) or (name in THROUGH_RUN and rng.random() < 0.1):
+        if is_streamed(name) or (name in CARRIED and rng.random() < 0.1):
             method, messages = as_stream(rng, name, request)
         if rng.random() < 0.05:
             at = rng.integers(min(len(messages[0]), 40) + 1)
@@ -62,8 +66,7 @@ def test_many_more_bent_requests():
     with Watched("--memory-limit=256MiB") as server, server.client() as client:
         for name in NAMES:
             send_bent(server, client, name, rounds=300, seed=1)
-        for tensor in client.list_tensors():
-            client.delete(tensor.name)
+        empty(client)
         server.settle()
 
 
@@ -75,11 +78,12 @@ def tensors_of(method, messages):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in NAMES if name in THROUGH_RUN or is_streamed(name)]
+    "name", [name for name in NAMES if name in CARRIED.keys() - {"count_rows"} or is_streamed(name)]
 )
 def test_broken_streams_are_refused_and_change_nothing(server, client, name):
     rng = prepare(name, client)
-    request, before = pick(rng, valid_requests()[name]), client.list_tensors()
+    with_chunks = [each for each in valid_requests()[name] if malformed.tensors_in(each)]
+    request, before = pick(rng, with_chunks), client.list_tensors()
     method, messages = as_stream(rng, name, request)
     for fault, sequence in malformed.broken_sequences(rng, method, messages).items():
         assert send(server, method, sequence) == "INVALID_ARGUMENT", fault
@@ -87,7 +91,7 @@ def test_broken_streams_are_refused_and_change_nothing(server, client, name):
 
     streamed = send(server, method, messages)
     assert isinstance(streamed, list)
-    if name in THROUGH_RUN:
+    if name in CARRIED:
         unary = send(server, METHODS[name], [request.SerializeToString()])
         assert tensors_of(method, streamed) == tensors_of(METHODS[name], unary)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.service import Rigged
+from tests.support.service import Rigged, empty
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +20,7 @@ def server(shared_server):
     shared_server.connect()
     shared_server.until("open_calls", 0)
     with shared_server.client() as client:
-        for tensor in client.list_tensors():
-            client.delete(tensor.name)
+        empty(client)
     shared_server.settle()
 
 

@@ -178,3 +178,10 @@ class Upload:
         self._resume.set()
         (reply,) = self.call
         assert array_of(reply.max_abs.result) == 1
+
+
+def empty(client):
+    for tensor in client.list_tensors():
+        client.delete(tensor.name)
+    for collection in client.list_collections():
+        client.delete_collection(collection.name)
