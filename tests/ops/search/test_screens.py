@@ -74,7 +74,7 @@ def screen(request, monkeypatch):
         assert_same(getattr(StoredCorpus(backend), op)(*arguments, **options), expected)
         return expected
 
-    check.metrics = metrics
+    check.backend, check.metrics = backend, metrics
     return check
 
 
@@ -204,6 +204,23 @@ def test_the_bounds_of_the_codes_hold_and_have_little_to_spare(
     for fault in faults:
         with monkeypatch.context() as patch:
             patch.setattr(*fault)
+            with pytest.raises(AssertionError):
+                screen("radius_search", queries, corpus, radii, **metric)
+
+
+def test_every_screen_keeps_rows_at_the_limit_and_has_no_ten_thousandth_to_spare(
+    screen, rng, monkeypatch
+):
+    """Each radius is one row's very distance. In a plane, many residuals point at their query."""
+    right, modules = screens_on_numpy.reaches, (coarse_on_numba, compact_on_numba, on_numba)
+    for metric in screen.metrics:
+        queries, corpus = rng.standard_normal((2, 200, 2)).astype(rng.choice(["f4", "f8"]))
+        own = np.arange(len(corpus))[:, None]
+        radii = InProcess(screen.backend).knn(queries, corpus, 1, candidates=own, **metric)[0][:, 0]
+        screen("radius_search", queries, corpus, radii, **metric)
+        with monkeypatch.context() as patch:
+            for module in (*modules, product_on_numba, screens_on_numpy):
+                patch.setattr(module, "reaches", lambda *a: right(*a) - 1e-4 * abs(right(*a)))
             with pytest.raises(AssertionError):
                 screen("radius_search", queries, corpus, radii, **metric)
 

@@ -219,7 +219,6 @@ def test_batches(check, rng, clouds):
 def test_a_kept_tree_follows_appends_and_updates(trees, rng, monkeypatch):
     rows, ops = rng.standard_normal((30_000, 2), np.float32).round(2), StoredCorpus(NUMBA)
     ops.knn(None, rows[:20_000], 1)
-    ops.knn(None, rows[:20_001], 1)  # The store makes room to grow.
     trees.clear()
     of_build = costs.of_build
     monkeypatch.setattr(costs, "of_build", lambda *size: 1e30)
