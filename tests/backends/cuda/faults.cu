@@ -73,6 +73,19 @@ __global__ void collectives(const int* x, int* out, u32* total) {
     atomicAdd(total, value);
 }
 
+// One warp's product of 16 x 32 bytes by 8 x 32, transposed, added to `out`.
+template <bool BY_SHUFFLES> __global__ void byte_product(const int* x, const int* y, int* out) {
+    const int word = threadIdx.x / 4 * 8 + threadIdx.x % 4;
+    const int a[] = {x[word], x[word + 64], x[word + 4], x[word + 68]}, b[] = {y[word], y[word + 4]};
+    out += 2 * threadIdx.x;
+    int sums[] = {out[0], out[1], out[64], out[65]};
+    if (BY_SHUFFLES)
+        multiply_bytes_by_shuffles(sums, a, b);
+    else
+        multiply_bytes(sums, a, b);
+    for (int i = 0; i < 4; ++i) out[i / 2 * 64 + i % 2] = sums[i];
+}
+
 template <typename T> __global__ void widen(const T* x, double* out, i64 size) {
     const i64 at = 4 * grid_thread();
     if (at < size) store_up_to(out + at, size - at, load_up_to<double, 4>(x + at, size - at));

@@ -17,6 +17,7 @@ PASS_ON = Kernel(SOURCE, "pass_on")
 READ_SHARED = Kernel(SOURCE, "read_shared")
 LOAD_WIDE = Kernel(SOURCE, "load_wide")
 COLLECTIVES = Kernel(SOURCE, "collectives")
+BYTE_PRODUCT = Kernel(SOURCE, "byte_product", (False, True))
 WIDEN = Kernel(SOURCE, "widen", [np.float16, np.int8, np.float32])
 
 
@@ -53,6 +54,15 @@ def test_collectives(any_ctx, rng):
     ]
     np.testing.assert_array_equal(any_ctx.backend.to_host(out), expected)
     assert any_ctx.backend.to_host(total) == x.sum()
+
+
+@pytest.mark.parametrize("by_shuffles", [False, True])
+def test_a_product_of_bytes_with_and_without_tensor_cores(any_ctx, rng, by_shuffles):
+    x, y = (rng.integers(-128, 128, (rows, 32), np.int8) for rows in (16, 8))
+    sums = rng.integers(-(10**6), 10**6, (16, 8), np.int32)
+    a, b, out = (any_ctx.backend.to_device(each.view(np.int32)) for each in (x, y, sums))
+    BYTE_PRODUCT[by_shuffles](any_ctx, 1, 32, a, b, out)
+    np.testing.assert_array_equal(any_ctx.backend.to_host(out), sums + x.astype(int) @ y.T)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])

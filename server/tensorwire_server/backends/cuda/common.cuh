@@ -15,6 +15,32 @@ using u64 = unsigned long long;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
+// Adds the products of two words' four signed bytes.
+DEVICE int dot_bytes(int a, int b, int sum) {
+#if __CUDA_ARCH__ >= 610
+    return __dp4a(a, b, sum);
+#else
+    for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
+    return sum;
+#endif
+}
+
+// `multiply_bytes` for cards before Turing, which have no tensor cores for int8.
+DEVICE void multiply_bytes_by_shuffles(int (&sums)[4], const int (&a)[4], const int (&b)[2]) {
+    const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+#pragma unroll
+    for (int word = 0; word < 8; ++word) {
+        int rows[2], columns[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            rows[i] = __shfl_sync(ALL_LANES, a[word / 4 * 2 + i], 4 * g + word % 4);
+            columns[i] = __shfl_sync(ALL_LANES, b[word / 4], 4 * (2 * t + i) + word % 4);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] = dot_bytes(rows[i / 2], columns[i % 2], sums[i]);
+    }
+}
+
 #ifdef __CUDACC_RTC__
 DEVICE float half_bits_to_float(u16 bits) {
     float value;
@@ -36,12 +62,14 @@ DEVICE void multiply_bytes(int (&sums)[4], const int (&a)[4], const int (&b)[2])
         "{%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
+#elif __CUDA_ARCH__ >= 750
 #pragma unroll
     for (int i = 0; i < 4; ++i)
         asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
             : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
             : "r"(a[i]), "r"(b[i / 2]));
+#else
+    multiply_bytes_by_shuffles(sums, a, b);
 #endif
 }
 #endif

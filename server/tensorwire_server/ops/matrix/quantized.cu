@@ -16,7 +16,7 @@ template <typename Code> DEVICE i64 dot_of_packs(const Code* a, const Code* b, i
             const Pack<int> right = load<4>(reinterpret_cast<const int*>(b));
             int sum = 0;
 #pragma unroll
-            for (int i = 0; i < 4; ++i) sum = __dp4a(left[i], right[i], sum);
+            for (int i = 0; i < 4; ++i) sum = dot_bytes(left[i], right[i], sum);
             return sum;
         }
     }
