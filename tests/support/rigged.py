@@ -2,7 +2,8 @@
 
 ``RIG_CUDA`` picks the cuda back end. Files in the folder ``RIG_FOLDER`` steer the numpy one:
 ``hold`` pauses every pass, ``hold-N`` the Nth, and ``broken`` and ``faulty`` make them fail. It
-adds a byte to ``passes`` for each. The emulated GPU lists its downloads' bytes in ``downloads``.
+adds a byte to ``passes`` for each. The emulated GPU lists its downloads' bytes in ``downloads``,
+a line for each wait.
 """
 
 import os
@@ -48,12 +49,12 @@ def cuda(threads):
     backend = cuda_backend("emulated")
     to_host = backend.to_host
 
-    def counted(array):
+    def counted(arrays):
         with (Path(os.environ["RIG_FOLDER"]) / "downloads").open("a") as downloads:
-            print(array.nbytes, file=downloads)
-        return to_host(array)
+            downloads.write("".join(f"{array.nbytes} " for array in arrays) + "\n" * bool(arrays))
+        return [to_host(array) for array in arrays]
 
-    backend.to_host = counted
+    backend.all_to_host, backend.to_host = counted, lambda array: counted([array])[0]
     return backend
 
 

@@ -14,6 +14,7 @@ from tensorwire_server.collection.where import EVERY_ROW, Where
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.direct import to_host
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing
 from tensorwire_server.ops.search.plans import knn, radius_search
 
@@ -84,7 +85,7 @@ class _Search:
         def run(ctx: Context) -> dict[str, Any]:
             self._filter(ctx)
             searchers = np.arange(self.state.ledger.slots) if self_search else None
-            return self._answer(ctx, _on_host(ctx, plan.run(ctx)), searchers)
+            return self._answer(ctx, to_host(ctx.backend, plan.run(ctx)), searchers)
 
         sharing, smaller = plan.sharing, plan.smaller
         return replace(
@@ -132,7 +133,7 @@ def _shared(ctx: Context, members: Sequence[tuple[_Search, Sharing[Any]]]) -> li
         search._filter(ctx)
     answers = members[0][1].run(ctx, [sharing.member for _, sharing in members])
     return [
-        search._answer(ctx, _on_host(ctx, found), None)
+        search._answer(ctx, dict(found), None)
         for (search, _), found in zip(members, answers, strict=True)
     ]
 
@@ -143,8 +144,4 @@ def _run_now(ctx: Context, plan: Plan) -> dict[str, Array]:
     ctx.reserve(2 * plan.output_bytes)
     ctx.reserve_scratch(plan.scratch_on(ctx.backend))
     ctx.threads = plan.threads_on(ctx.backend)
-    return _on_host(ctx, plan.run(ctx))
-
-
-def _on_host(ctx: Context, found: Outputs) -> dict[str, Array]:
-    return {name: ctx.backend.to_host(array) for name, array in found.items()}
+    return to_host(ctx.backend, plan.run(ctx))

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorwire.results import StoredTensor
 from tensorwire_server.collection.answer import Answer
-from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.caller import Caller
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
@@ -36,10 +35,6 @@ class Blocks(Spec):
 
 
 Result: TypeAlias = Array | Blocks | StoredTensor | Answer
-
-
-def on_host(backend: Backend, output: Array | Answer) -> Array | Answer:
-    return output if isinstance(output, Answer) else backend.to_host(output)
 
 
 class Exchange(Protocol):

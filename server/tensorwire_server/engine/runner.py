@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from tensorwire.errors import Reason, TensorwireError
+from tensorwire_server.collection.answer import ANSWER
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import DevicePart, Location
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.engine.exchange import Output, Result, on_host
+from tensorwire_server.engine.exchange import Output, Result
 from tensorwire_server.engine.planner import BACK_END, HOST, Planned, Planner
 from tensorwire_server.engine.steps import Step
+from tensorwire_server.ops import direct
 from tensorwire_server.ops.plan import Plan
 from tensorwire_server.store.transaction import Transaction
 
@@ -116,11 +118,10 @@ class Runner:
                 operand.parts = [DevicePart(outputs[name], ctx.backend)]
             else:
                 operand.hold(outputs[name])
-        return {
-            name: on_host(ctx.backend, value) if on_device else value
-            for name, value in outputs.items()
-            if step.is_wanted(name)
-        }
+        wanted = {name: value for name, value in outputs.items() if step.is_wanted(name)}
+        if on_device and ANSWER not in wanted:
+            wanted |= direct.to_host(ctx.backend, wanted)
+        return wanted
 
 
 def _let_go_of_attachments(ctx: Context) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from tensorwire.errors import TensorwireError
 from tensorwire_server.core.context import CallCancelledError, Context
 from tensorwire_server.core.waiting import outlast
-from tensorwire_server.engine.exchange import Output, on_host
+from tensorwire_server.engine.exchange import Output
 from tensorwire_server.engine.workers import Job, Results, Workers
 from tensorwire_server.ops.plan import Plan, Sharing
 
@@ -66,10 +66,7 @@ class SharedPasses:
                 return [jobs[0].run(ctx)]
             ctx.threads = min(rider.plan.threads_on(ctx.backend) for rider in riders)
             answers = riders[0].sharing.run(ctx, [rider.sharing.member for rider in riders])
-            return [
-                {Output(0, name): on_host(ctx.backend, array) for name, array in answer.items()}
-                for answer in answers
-            ]
+            return [{Output(0, name): array for name, array in each.items()} for each in answers]
 
         def arrive(done: "asyncio.Future[list[Results]]") -> None:
             self._depart(key)

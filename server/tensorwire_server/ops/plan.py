@@ -27,7 +27,7 @@ class Sharing(Generic[Member]):
     key: Hashable
     # What this call brings to the pass.
     member: Member
-    # Gives each member's outputs, within the sum of their plans' scratch.
+    # Gives each member's outputs on the host, within the sum of their plans' scratch.
     run: Callable[[Context, Sequence[Member]], Sequence[Mapping[str, Any]]]
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.ops import direct
+from tensorwire_server.ops import direct, registry
 from tensorwire_server.store.attachments import Attachments
 from tests.backends.cuda.emulator.arrays import DeviceArray
 from tests.backends.cuda.emulator.backend import EmulatedBackend
@@ -88,6 +89,18 @@ def test_a_search_of_a_stored_corpus(card, count, shape, launches, waits):
     counts = card.of("knn", **search)
     assert 0 < counts["launches"] <= launches
     assert (counts["waits"], counts["uploaded"]) == (waits, search["queries"].nbytes)
+
+
+def test_a_shared_pass_takes_the_launches_and_the_wait_of_one_search(card):
+    search = {"corpus": stored((10**6, 128)), "k": 10}
+    card.of("knn", queries=untouched((16, 128)), **search)
+    alone = card.of("knn", queries=untouched((16, 128)), **search)
+    sharing = registry.plan("knn", {"queries": Operand.of(untouched(128)), **search}).sharing
+    card.counts = collections.Counter()
+    with direct.running(ctx := Context(card, 1)):
+        answers = sharing.run(ctx, [sharing.member] * 16)
+    assert (card.counts["launches"], card.counts["waits"]) == (alone["launches"], 1)
+    assert {type(array) for answer in answers for array in answer.values()} == {np.ndarray}
 
 
 def test_the_first_search_uploads_the_corpus_once(card):

@@ -52,7 +52,7 @@ class Found(NamedTuple):
         return Found(self.distances[lines], self.indices[lines])
 
     def to_host(self, ctx: Context) -> "Found":
-        return Found._make(a if a is None else ctx.backend.to_host(a) for a in self)
+        return Found(*ctx.backend.all_to_host([a for a in self if a is not None]))
 
     def to_device(self, ctx: Context) -> "Found":
         return Found._make(a if a is None else ctx.backend.to_device(a) for a in self)

@@ -13,6 +13,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location, Part
 from tensorwire_server.core.spec import Array, Shape, Spec
+from tensorwire_server.ops.direct import to_host
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing, Smaller
 from tensorwire_server.ops.registry import op
@@ -140,7 +141,7 @@ def _shared_neighbors(
     first = members[0][0]
     dtype = first.corpus.dtype if first.metric.of_bits else FLOAT64
     together = replace(first, queries=Operand.of(np.concatenate(rows, dtype=dtype)))
-    found = _neighbors(ctx, together, max(k for _, k in members), sizes)
+    found = to_host(ctx.backend, _neighbors(ctx, together, max(k for _, k in members), sizes))
     answers: list[Outputs] = []
     start = 0
     for call, k in members:
