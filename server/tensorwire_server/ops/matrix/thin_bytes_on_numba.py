@@ -17,12 +17,22 @@ BYTES = 4 * LANES
 # The stored rows that are read side by side. Each stream goes through its own part of a tile from
 # end to end, since the CPU fetches ahead well only for streams that are long and far apart.
 STREAMS = 4
+Streams = tuple[int, int, int, int]
 
 
 @inline
-def later_streams(first: int, gap: int, count: int) -> tuple[int, int, int]:
+def streams(row: int, gap: int, count: int) -> Streams:
+    """The row that each stream is at, of a tile's ``count``, when the first is at ``row``."""
     last = count - 1
-    return min(first + gap, last), min(first + 2 * gap, last), min(first + 3 * gap, last)
+    return row, min(row + gap, last), min(row + 2 * gap, last), min(row + 3 * gap, last)
+
+
+@inline
+def offsets(y: Array, top: int, left: int, rows: Streams) -> Streams:
+    """Where those rows start in ``y``, for a tile whose corner is ``y[top, left]``."""
+    (a, b, c, d), width = rows, y.shape[1]
+    corner = top * width + left
+    return corner + a * width, corner + b * width, corner + c * width, corner + d * width
 
 
 @inline
@@ -44,9 +54,7 @@ def dots(x: Array, y: Array, start: int, first: int, out: Array) -> None:
     gap = -(-columns // STREAMS)
     for j0 in range(gap):
         # Past the last column, that column is done again, and not added.
-        j1, j2, j3 = later_streams(j0, gap, columns)
-        y0, y1 = (first + j0) * y.shape[1] + start, (first + j1) * y.shape[1] + start
-        y2, y3 = (first + j2) * y.shape[1] + start, (first + j3) * y.shape[1] + start
+        y0, y1, y2, y3 = offsets(y, first, start, streams(j0, gap, columns))
         for i in range(rows):
             s0 = s1 = s2 = s3 = simd.zeros(np.int32)
             for k in range(0, depth, BYTES):
@@ -79,9 +87,7 @@ def weighted_rows(x: Array, y: Array, start: int, first: int, out: Array) -> Non
     gap = -(-depth // STREAMS)
     for k in range(gap):
         # Past the last row, that row is read again, with a factor of 0.
-        k1, k2, k3 = later_streams(k, gap, depth)
-        y0, y1 = (start + k) * y.shape[1] + first, (start + k1) * y.shape[1] + first
-        y2, y3 = (start + k2) * y.shape[1] + first, (start + k3) * y.shape[1] + first
+        y0, y1, y2, y3 = offsets(y, start, first, streams(k, gap, depth))
         for i in range(rows):
             four = 0
             for stream in range(-(-(depth - k) // gap)):

@@ -14,7 +14,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.matrix import thin_bytes_on_numba as thin_bytes
 from tensorwire_server.ops.matrix.quantized import Coded, exact_floats, scale
-from tensorwire_server.ops.matrix.thin_bytes_on_numba import STREAMS, later_streams
+from tensorwire_server.ops.matrix.thin_bytes_on_numba import STREAMS, offsets, streams
 from tensorwire_server.ops.streaming import cut
 
 # The codes of the matrix in one tile: under a millisecond of reading.
@@ -79,9 +79,7 @@ def _dots(x: Array, y: Array, start: int, first: int, exact_depth: int, out: Arr
     gap = -(-columns // STREAMS)
     for j0 in range(gap):
         # Past the last column, that column is done again, and not added.
-        j1, j2, j3 = later_streams(j0, gap, columns)
-        y0, y1 = (first + j0) * y.shape[1] + start, (first + j1) * y.shape[1] + start
-        y2, y3 = (first + j2) * y.shape[1] + start, (first + j3) * y.shape[1] + start
+        y0, y1, y2, y3 = offsets(y, first, start, streams(j0, gap, columns))
         for top in range(0, depth, exact_depth):
             end = min(top + exact_depth, depth)
             for i in range(rows):
@@ -106,9 +104,8 @@ def _weighted_rows(x: Array, y: Array, start: int, first: int, out: Array) -> No
     gap = -(-depth // STREAMS)
     for k in range(gap):
         # Past the last row, that row is read again, with a factor of 0.
-        k1, k2, k3 = later_streams(k, gap, depth)
-        y0, y1 = (start + k) * y.shape[1] + first, (start + k1) * y.shape[1] + first
-        y2, y3 = (start + k2) * y.shape[1] + first, (start + k3) * y.shape[1] + first
+        _, k1, k2, k3 = at = streams(k, gap, depth)
+        y0, y1, y2, y3 = offsets(y, start, first, at)
         for i in range(rows):
             f0, f1 = x[i, k], x[i, k1] * (k + gap < depth)
             f2, f3 = x[i, k2] * (k + 2 * gap < depth), x[i, k3] * (k + 3 * gap < depth)
