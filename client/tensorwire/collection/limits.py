@@ -11,3 +11,5 @@ MAX_ROWS_BYTES = 1 << 30
 MAX_FILTER_DEPTH = 32
 MAX_FILTERS = 1024
 MAX_FILTER_VALUES = 1 << 16
+# A filter shares a message of 4 MiB with up to 1 MiB of ids, and with the names of fields.
+MAX_FILTER_BYTES = 3_000_000

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorwire.collection.columns import column
-from tensorwire.collection.limits import MAX_FILTER_DEPTH, MAX_FILTERS
+from tensorwire.collection.limits import MAX_FILTER_BYTES, MAX_FILTER_DEPTH, MAX_FILTERS
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.v1.collection_pb2 import Filter, FilterOperator
 from tensorwire.wire.columns import write_column
@@ -23,6 +23,11 @@ class Where:
         self._count = 0
         self.message = Filter()
         self._all(self.message, where, 1)
+        if (size := self.message.ByteSize()) > MAX_FILTER_BYTES:
+            raise self._refusal(
+                f"may take at most {MAX_FILTER_BYTES:,} bytes, got {size:,}; "
+                "to get or delete many rows by id, pass ids="
+            )
 
     def _all(self, message: Any, where: Any, depth: int, field: str | None = None) -> None:
         if not isinstance(where, Mapping):
