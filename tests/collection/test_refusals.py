@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 
 from tensorwire import (
     FailedPreconditionError,
@@ -67,6 +68,16 @@ WRITES = {
     "field 'y' must be a boolean, .* or a list of strings, got {} for id 'z'": upsert(y=[1, {}]),
     "field 'y' must be a boolean, .*got b'x' for id 'a'": upsert(y=[b"x", b"y"]),
     "field 'y' must be a boolean, .*got list<item: int64>": upsert(y=pa.array([[1], [2]])),
+    "ids must be one column, got a DataFrame": upsert(pd.DataFrame({"id": ["a", "z"]})),
+    "ids must be a boolean, .*got MultiIndex": upsert(pd.MultiIndex.from_tuples(["ab", "cd"])),
+    "ids must be a boolean, .*timedelta64": upsert(np.array([1, 2], "m8[ns]")),
+    r"a field's name must be valid Unicode, got '\\ud800'": upsert(**{"\ud800": [1, 2]}),
+    "upsert_rows: field 'y' must be one column, but several": lambda docs: docs.upsert(
+        ["a", "z"], TWO, fields=pd.DataFrame(TWO, columns=["y", "y"])
+    ),
+    "update_rows: field 'y' must be one column, but several": lambda docs: docs.update(
+        ["a"], pa.table([[1], [2]], names=["y", "y"])
+    ),
     "a value of field 's' may take 1,048,576 bytes, got 1,048,577 for id 'z'": upsert(
         s=["", "x" * (2**20 + 1)]
     ),
@@ -94,6 +105,45 @@ def test_a_bad_write_is_refused_by_name_and_stores_nothing(docs, message):
     with pytest.raises(InvalidArgumentError, match=message):
         WRITES[message](docs)
     assert (docs.info(), contents(docs)) == before
+
+
+NO_FIELD = {
+    "frame": pd.DataFrame({"a": [1, 2]}),
+    "table": pa.table({"a": ["p", "q"]}),
+    "intervals": pd.cut(pd.Series([1, 2]), 2),
+    "mixed categories": pd.Series(["a", 1], dtype="category"),
+    "sparse series": pd.Series([1, 0], dtype="Sparse[int]"),
+    "sparse matrix": scipy.sparse.eye(2),
+    "complex series": pd.Series([1j, 2]),
+    "complex array": np.array([1j, 2]),
+    "levels": pd.MultiIndex.from_tuples([(1, 2), (3, 4)]),
+    "nanoseconds": np.array([1, 2], "m8[ns]"),
+    "months": np.array([1, 2], "m8[M]"),
+    "list of durations": [1, np.timedelta64(1, "ns")],
+    "series of durations": pd.Series(np.array([1, 2], "m8[ns]")),
+}
+if np.dtype(np.longdouble).itemsize > 8:
+    NO_FIELD["float128"] = np.ones(2, np.longdouble)
+
+
+@pytest.mark.parametrize("kind", NO_FIELD)
+def test_a_column_that_no_field_can_hold_is_named(docs, kind):
+    with pytest.raises(InvalidArgumentError, match="field 'y' must be"):
+        docs.update(["a", "b"], {"y": NO_FIELD[kind]})
+    with pytest.raises(InvalidArgumentError, match="ids must be"):
+        docs.get(NO_FIELD[kind])
+    with pytest.raises(InvalidArgumentError, match=r"\$in of 'n' must be"):
+        docs.count(where={"n": {"$in": NO_FIELD[kind]}})
+
+
+def test_the_largest_filter_leaves_room_for_the_rest_of_the_request(docs):
+    names = [f"{n:0128}" for n in range(252)]
+    docs.update(["a"], {name: [1] for name in names})
+    ids = ["a", *(f"{n:0500}" for n in range(2084))]  # Just few enough to share its message.
+    where = {"s": {"$nin": ["x" * 999_985] * 3}}
+    assert docs.get(ids, where=where, fields=names).ids.tolist() == ["a"]
+    assert docs.search([0, 0], 9, where=where).ids.tolist() == ["a", "c"]
+    assert docs.count(where=where) == 2
 
 
 def test_what_is_at_a_limit_is_kept(docs):
@@ -140,6 +190,7 @@ FILTERS = {
     "at most 32 levels deep": nested(33),
     "at most 1,024 conditions": {"$or": [{"n": n} for n in range(1024)]},
     "at most 65,536 values": {"n": {"$in": np.arange(2**16 + 1)}},
+    "at most 3,000,000 bytes, got 4,3.* pass ids=": {"$id": {"$in": ["x" * 64] * 2**16}},
 }
 
 
@@ -164,6 +215,10 @@ READS = {
     "k must be at least 1, got 0": lambda docs: docs.search([1, 2], 0),
     "has no field 'm'": lambda docs: docs.search([1, 2], 1, fields=["m"]),
     "fields must be a list of names, got 'n'": lambda docs: docs.get(fields="n"),
+    "get_rows: fields must be valid Unicode": lambda docs: docs.get(fields=["\ud800"]),
+    "search_rows: fields must be valid Unicode": lambda docs: docs.search(
+        [1, 2], 1, fields=["n", "\ud800"]
+    ),
     "limit must be at least 0": lambda docs: docs.get(limit=-1),
     "after must be of type string": lambda docs: docs.get(after=3),
     "radius must be a number": lambda docs: docs.radius_search([1, 2], np.nan),

@@ -2,7 +2,8 @@
 
 import datetime
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,12 +12,14 @@ import pyarrow.compute as pc
 
 from tensorwire.collection.types import ARROW_TYPES, ID
 from tensorwire.errors import InvalidArgumentError
+from tensorwire.names import is_unicode
 
 # Words a row for an error, as in "of id 'a'".
 Place: TypeAlias = Callable[[int], str]
 
-# The first that fits decides, as a bool is also an int.
-_CLASSES: tuple[tuple[str, tuple[type, ...]], ...] = (
+# The first that fits decides, as a bool is also an int, and so is NumPy's duration.
+_CLASSES: tuple[tuple[str | None, tuple[type, ...]], ...] = (
+    (None, (np.timedelta64,)),
     ("null", (type(None), type(np.ma.masked))),
     ("bool", (bool, np.bool_)),
     ("int", (int, np.integer)),
@@ -26,25 +29,20 @@ _CLASSES: tuple[tuple[str, tuple[type, ...]], ...] = (
     ("string_list", (list, tuple, np.ndarray)),
 )
 _ANY_TYPE = "a boolean, an integer, a float, a string, a timestamp or a list of strings"
-# What Arrow and NumPy raise for a value that does not convert.
-_MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
+# What Arrow, NumPy and pandas raise for a value that does not convert.
+_MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, NotImplementedError)
 
 
 def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> dict[str, pa.Array]:
     """The ids and each field as a column. A data frame or an Arrow table will do for ``fields``."""
     known = column(f"{op}: ids", ids, lambda row: f"at row {row}")
     columns = {ID: known}
-    if isinstance(fields, pa.Table | pa.RecordBatch):
-        fields = dict(zip(fields.column_names, fields.columns, strict=True))
-    if fields is not None and not hasattr(fields, "items"):
-        raise InvalidArgumentError(f"{op}: fields must map names to columns, got {fields!r:.100}")
-    for name, values in () if fields is None else fields.items():
-        if not isinstance(name, str) or name.startswith("$"):
-            raise InvalidArgumentError(
-                f"{op}: a field's name must be text that does not start with $, got {name!r:.100}"
-            )
+    for name, values in _named(op, fields):
+        check_name(f"{op}: a field's name", name)
         label = f"{op}: field {name!r:.150}"
-        if len(_sized(label, values)) != len(known):
+        if name in columns:
+            raise InvalidArgumentError(f"{label} must be one column, but several have that name")
+        if _length(label, values) != len(known):
             raise InvalidArgumentError(
                 f"{label} must have a value for each of the {len(known):,} ids, got {len(values):,}"
             )
@@ -52,32 +50,62 @@ def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> dict[st
     return columns
 
 
+def _named(op: str, fields: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(fields, pa.Table | pa.RecordBatch):
+        return zip(fields.column_names, fields.columns, strict=True)
+    if fields is not None and not hasattr(fields, "items"):
+        raise InvalidArgumentError(f"{op}: fields must map names to columns, got {fields!r:.100}")
+    return () if fields is None else fields.items()
+
+
+def check_name(label: str, name: Any) -> None:
+    if not isinstance(name, str) or name.startswith("$"):
+        raise InvalidArgumentError(
+            f"{label} must be text that does not start with $, got {name!r:.100}"
+        )
+    if not is_unicode(name):
+        raise InvalidArgumentError(f"{label} must be valid Unicode, got {name!r:.100}")
+
+
 def column(label: str, values: Any, place: Place) -> pa.Array:
     """What pandas counts as missing is null, and so is what a NumPy mask hides."""
     if isinstance(values, set | frozenset):
         raise InvalidArgumentError(f"{label} must be a list, since a set has no order")
-    _sized(label, values)
+    _length(label, values)
+    try:
+        plain = _plain(values)
+    except _MISFIT as error:
+        kind = f"{type(values).__name__} of {getattr(values, 'dtype', 'another type')}"
+        raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {kind}") from error
+    return (_of_objects if isinstance(plain, list) else _cast)(label, plain, place)
+
+
+def _plain(values: Any) -> Any:
+    """A list, or an Arrow column that is not dictionary-encoded."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _cast(label, values, place)
+        is_encoded = pa.types.is_dictionary(values.type)
+        return values.cast(values.type.value_type) if is_encoded else values
     if hasattr(values, "isna"):
         if values.dtype == object:
-            return _of_objects(label, values.to_numpy(na_value=None).tolist(), place)
-        return _cast(label, pa.array(values, from_pandas=True), place)
+            return values.to_numpy(na_value=None).tolist()
+        return _plain(pa.array(values, from_pandas=True))
     if hasattr(values, "__array__"):
         values = np.asanyarray(values)
         if values.ndim == 1 and values.dtype.kind in "biuf":
-            native = values.astype(values.dtype.newbyteorder("="), copy=False)
-            return _cast(label, pa.array(native), place)
-        values = list(values) if values.dtype.kind == "M" else values.tolist()
-    return _of_objects(label, list(values), place)
+            return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
+        if values.dtype.kind not in "mM":  # `tolist` makes integers of nanoseconds.
+            return values.tolist()
+    return list(values)
 
 
-def _sized(label: str, values: Any) -> Any:
+def _length(label: str, values: Any) -> int:
     """A lone string would otherwise be a column of its letters."""
-    is_scalar = getattr(values, "shape", None) == () or not hasattr(values, "__len__")
-    if is_scalar or isinstance(values, str | bytes | Mapping):
-        raise InvalidArgumentError(f"{label} must be a list of values, got {values!r:.100}")
-    return values
+    if hasattr(type(values), "columns"):
+        raise InvalidArgumentError(f"{label} must be one column, got a {type(values).__name__}")
+    if not isinstance(values, str | bytes | Mapping):
+        with suppress(TypeError):  # Of a scalar, an iterator or a sparse matrix.
+            return len(values)
+    raise InvalidArgumentError(f"{label} must be a list of values, got {values!r:.100}")
 
 
 def _word(kind: type) -> str | None:
@@ -125,8 +153,6 @@ def _microseconds(value: Any) -> int | None:
 
 
 def _cast(label: str, values: Any, place: Place) -> pa.Array:
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
     if (word := _arrow_word(values.type)) is None:
         raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {values.type}")
 
@@ -169,7 +195,7 @@ def _converted(
             array = convert(some)
         except _MISFIT:
             return None
-        return None if word == "string_list" and array.flatten().null_count else array
+        return None if word == "string_list" and pc.list_flatten(array).null_count else array
 
     if (array := attempt(values)) is not None:
         return array

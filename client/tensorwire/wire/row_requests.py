@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorwire.collection.limits import MAX_ROWS_BYTES
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
+from tensorwire.names import is_unicode
 from tensorwire.v1 import collection_pb2, tensor_pb2
 from tensorwire.wire.schema import enum_words
 from tensorwire.wire.tensors import INLINE_BYTES
@@ -47,6 +48,9 @@ def wanted(op: str, fields: Sequence[str] | None) -> dict[str, Any]:
     names = tuple(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise InvalidArgumentError(f"{op}: fields must be a list of names, got {fields!r:.100}")
+    for name in names:
+        if not is_unicode(name):
+            raise InvalidArgumentError(f"{op}: fields must be valid Unicode, got {name!r:.100}")
     return {"fields": names} if names else {}
 
 
