@@ -5,6 +5,7 @@ import io
 import json
 import shlex
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ ROWS = [
     ]
 ]
 TYPES = "count:int price:float new:bool day:timestamp zip:string text:string"
+LEAVE_OUT = "; to leave it out, name the fields to store with --fields"
 
 
 @pytest.fixture
@@ -67,6 +69,17 @@ def cells(text):
 
 def json_lines(name):
     return list(map(json.loads, Path(name).read_text("utf-8").splitlines()))
+
+
+def saved(extension, values, name="y"):
+    """Writes a row for each of ``values`` as pandas does, and gives the arguments that read it."""
+    rows = len(values)
+    frame = pd.DataFrame({"id": range(rows), "v": [[0, 0]] * rows, "keep": 1, name: values})
+    if extension == "jsonl":
+        frame.to_json("x.jsonl", orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{extension}")(f"x.{extension}")
+    return f"x.{extension} --vector v"
 
 
 def test_create_list_and_drop(run, refusal):
@@ -107,8 +120,82 @@ def test_text_takes_the_types_that_the_collection_has(run, refusal, filled, docs
     Path("t.csv").write_text("id,x,y,count\n8,1,1,5\n9,1,1,many\n")
     assert refusal("upsert docs t.csv --fields count") == (
         "t.csv: field 'count' must be of the collection's type, int, got 'many' in row 1"
+        + LEAVE_OUT
     )
     assert docs.count() == 4
+
+
+@pytest.mark.parametrize("extension", ["csv", "jsonl"])
+def test_only_a_date_and_a_clock_time_make_a_time(run, docs, extension):
+    codes = ["2024-03-01-0001", "2024-03-01_01", "2024-03-01 12", "2024-03-01T10:30:15:123"]
+    codes += ["2024-03-01T10:30:15.123456789", "1e999", "['a', 'b']"]
+    times = ["2024-03-01", "2024-03-01 01:00+01:00", "2024-03-01T00:00:00.000000000Z"]
+    for n, text in enumerate(codes + times):
+        run(f"upsert docs {saved(extension, [text], f'y{n}')}")
+        expected = text if text in codes else datetime(2024, 3, 1)
+        assert docs.get().fields[f"y{n}"].tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("extension", "values"),
+    [
+        ("jsonl", [1.5, True]),
+        ("jsonl", [["a"], "bcd"]),
+        ("jsonl", [None, {"a": 1}]),
+        ("parquet", [None, {"a": 1}]),
+        ("parquet", [None, Decimal("1.5")]),
+        ("parquet", np.array([1000, 1001], "datetime64[ns]")),
+    ],
+)
+def test_a_column_that_no_field_can_hold_can_be_left_out(run, refusal, docs, extension, values):
+    source = saved(extension, values, "odd")
+    message = refusal(f"upsert docs {source}")
+    assert message.startswith(f"x.{extension}: field 'odd' must be")
+    assert (message.endswith(LEAVE_OUT), docs.count()) == (True, 0)
+    run(f"upsert docs {source} --fields keep")
+    assert (docs.count(), docs.info().fields) == (2, {"keep": "int"})
+
+
+@pytest.mark.parametrize("name", ["\ud83d", "$oid"], ids=ascii)
+def test_a_key_that_no_field_can_have_can_be_left_out(run, refusal, name):
+    Path("x.jsonl").write_text(json.dumps({"id": 1, "v": [1, 2], name: 1}))
+    assert refusal("upsert docs x.jsonl").endswith(f"got {name!r}{LEAVE_OUT}")
+    run("upsert docs x.jsonl --fields ''")
+
+
+@pytest.mark.parametrize(
+    ("first", "extension", "values", "expected"),
+    [
+        *((1, each, [-2020, None], [-2020, None]) for each in ("csv", "jsonl", "parquet")),
+        (1, "parquet", np.float32([2**24 - 1]), [2**24 - 1]),
+        (1.5, "csv", [".5", "5.", "+2.", "-.5e1"], [0.5, 5, 2, -5]),
+        (["x"], "csv", [["a", "it's", '"\\\n'], [], None], [["a", "it's", '"\\\n'], [], None]),
+        (["x"], "csv", [json.dumps(["😀"])], [["😀"]]),
+    ],
+)
+def test_a_field_takes_other_spellings_of_its_type(run, docs, first, extension, values, expected):
+    docs.upsert([0], [[0, 0]], fields={"y": [first]})
+    run(f"upsert docs {saved(extension, values)}")
+    assert docs.get().fields["y"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "extension", "values"),
+    [
+        *((1, each, [1, 2.5]) for each in ("csv", "jsonl", "parquet")),
+        *((1, each, [None, 2**53 + 1]) for each in ("csv", "jsonl", "parquet")),
+        (1, "parquet", np.float32([1, 2**24 + 1])),
+        (1, "jsonl", [1, True]),
+        (1, "csv", ["1", "007"]),
+        (1.5, "csv", ["1", f"{2**53 + 1}."]),
+        (["x"], "csv", [["a"], np.array(["a", "b"])]),
+        (["x"], "csv", [["a"], r"['\x']"]),
+    ],
+)
+def test_a_field_takes_nothing_that_would_change(refusal, docs, first, extension, values):
+    docs.upsert([9], [[0, 0]], fields={"y": [first]})
+    assert f"in row 1{LEAVE_OUT}" in refusal(f"upsert docs {saved(extension, values)}")
+    assert docs.count() == 1
 
 
 def test_a_search_under_a_filter_of_times(run, filled):

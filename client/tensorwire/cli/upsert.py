@@ -8,7 +8,7 @@ from tensorwire.cli import progress
 from tensorwire.cli.formats import labels
 from tensorwire.cli.formats.source import Contents
 from tensorwire.cli.problem import CommandError, quoted
-from tensorwire.errors import TensorwireError
+from tensorwire.errors import InvalidArgumentError, TensorwireError
 from tensorwire.results import Array, CollectionInfo
 
 # Of vectors, ids and fields together. Each batch is one write, with one flush of the disk.
@@ -27,6 +27,8 @@ def prepare(contents: Contents, info: CollectionInfo, first_id: int | None) -> U
     """The file's columns in the collection's types."""
     import pyarrow as pa
 
+    from tensorwire.collection.columns import check_name
+
     vectors = np.atleast_2d(contents.vectors)
     if vectors.shape[1:] != (info.dim,):
         raise CommandError(
@@ -38,7 +40,15 @@ def prepare(contents: Contents, info: CollectionInfo, first_id: int | None) -> U
         ids = pa.array(first_id + np.arange(len(vectors), dtype=np.int64))
     else:
         raise CommandError(f"from --first-id {first_id}, its ids do not fit 64 bits")
-    fields = {name: labels.field(contents, name, info.fields.get(name)) for name in contents.fields}
+    fields = {}
+    for name in contents.fields:
+        try:
+            check_name("a field's name", name)
+            fields[name] = labels.field(contents, name, info.fields.get(name))
+        except (CommandError, InvalidArgumentError) as error:
+            raise CommandError(
+                f"{error}; to leave it out, name the fields to store with --fields"
+            ) from None
     return Upload(ids, vectors, fields)
 
 
