@@ -27,16 +27,21 @@ def either(request, server):
         yield client
 
 
-def test_both_clients_have_the_same_methods():
+@pytest.mark.parametrize(
+    ("blocking", "awaited"),
+    [(Client, AsyncClient), (tensorwire.Collection, tensorwire.AsyncCollection)],
+)
+def test_both_clients_have_the_same_methods(blocking, awaited):
     def methods(kind):
         public = (name for name in dir(kind) if not name.startswith("_") and name != "pipeline")
-        return {name: inspect.signature(getattr(kind, name)) for name in public}
+        signatures = {name: str(inspect.signature(getattr(kind, name))) for name in public}
+        return {name: text.replace("Async", "Sync") for name, text in signatures.items()}
 
-    assert methods(Client) == methods(AsyncClient)
-    assert all(inspect.iscoroutinefunction(getattr(AsyncClient, name)) for name in methods(Client))
+    assert methods(blocking) == methods(awaited)
+    assert all(inspect.iscoroutinefunction(getattr(awaited, name)) for name in methods(blocking))
 
 
-def test_a_pipeline_has_the_client_s_methods_less_those_of_the_transport():
+def test_a_pipeline_has_the_client_s_methods_less_those_of_the_transport_and_collections():
     def arguments(kind):
         public = (name for name in dir(kind) if name[0] != "_" and name != "pipeline")
         signatures = {name: inspect.signature(getattr(kind, name)).parameters for name in public}
@@ -44,6 +49,7 @@ def test_a_pipeline_has_the_client_s_methods_less_those_of_the_transport():
             name: [p for p in parameters.values() if p.name not in ("timeout", "progress")]
             for name, parameters in signatures.items()
             if name not in ("run", "pipeline", "info", "list_tensors", "close")
+            and "collection" not in name
         }
 
     assert (

@@ -95,6 +95,9 @@ WRITES = {
     ),
     "ids or a where with a condition is required": lambda docs: docs.delete(),
     "or a where with a condition": lambda docs: docs.delete(where={}),
+    "a where with a condition": lambda docs: docs.delete(where={"$and": [{}]}),
+    "where with a condition": lambda docs: docs.delete(where={"$or": [{"n": 1}, {}]}),
+    "with a condition": lambda docs: docs.delete(where={"$not": {"$or": []}}),
     "has no field 'm'": lambda docs: docs.delete(where={"$not": {"m": 1}}),
 }
 

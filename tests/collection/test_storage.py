@@ -18,10 +18,6 @@ from tests.support.servers import eventually
 FORMAT_2 = Path(__file__).with_name("format-2")
 
 
-def disk_bytes(folder):
-    return sum(path.stat().st_size for path in folder.iterdir())
-
-
 def test_a_collection_of_format_2_opens_whole(tmp_path):
     with serving("--data-dir", shutil.copytree(FORMAT_2, tmp_path / "data")) as client:
         docs = client.collection("docs")
@@ -169,17 +165,3 @@ def test_damage_is_named_and_left_as_it_is_until_the_collection_is_deleted(tmp_p
         assert (client.list_collections(), harness.contents(folder)) == ([], before)
         client.delete_collection("docs")
         assert client.create_collection("docs", 3).count() == 0
-
-
-@pytest.mark.parametrize("rows", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_after_ten_replacements_disk_and_memory_are_within_twice_the_live_size(tmp_path, rng, rows):
-    ids = np.array([f"document {n}" for n in range(rows)])
-    with serving("--data-dir", tmp_path) as client:
-        collection = client.create_collection("c", 64)
-        for turn in range(11):
-            texts = [f"{turn} {'word ' * 20}"] * (rows // 10)
-            for some in np.split(rng.permutation(ids), 10):
-                collection.upsert(some, rng.random((len(some), 64)), fields={"text": texts})
-        live = rows * (4 * 64 + len(ids[0]) + len(texts[0]))
-        eventually(lambda: max(disk_bytes(tmp_path), client.info().memory_used) < 2 * live)
-        assert collection.count(where={"text": texts[0]}) == collection.count() == rows

@@ -87,6 +87,15 @@ def test_a_tensor_grows_to_nine_tenths_of_the_budget_and_deleting_returns_it(fir
         eventually(lambda: client.server.resident_bytes() < idle + 0.15 * limit, 5)
 
 
+@pytest.mark.parametrize("step", [250_000, 400_000, 512_000, 700_000])
+def test_spare_rows_do_not_cost_a_tensor_its_last_move(step):
+    limit, values = 64 * MIB, np.zeros(step, np.uint8)
+    with serving(f"--memory-limit={limit}") as client:
+        for _ in range(int(0.75 * limit) // step):
+            stored = client.append("t", values)
+        assert stored.shape[0] > 0.7 * limit
+
+
 def test_a_refused_append_gives_back_what_it_grew_by(client):
     before, used = client.put("t", np.zeros(10 * MIB, np.uint8)), client.info().memory_used
     values = np.full(3 * MIB, 7, np.int16)

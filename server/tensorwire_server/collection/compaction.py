@@ -1,35 +1,50 @@
 """When a collection is worth writing anew, and the plan that makes its new log."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.writes import BYTES
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import Spec
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.plan import Plan
 from tensorwire_server.ops.rules import INT64
 from tensorwire_server.store.ledger import entries
+from tensorwire_server.store.ledger.ledger import Ledger
 
 # So a collection at rest takes at most a third more than its live rows, and each byte that is
 # written is copied three times, amortised. Less than the least is not worth a write.
 STALE_SHARE = 1 / 4
 LEAST_STALE_BYTES = 64 << 10
+# With little memory to spare, it is worth this much copying to compact while a copy still fits.
+URGENT_STALE_SHARE = 1 / 32
 # Each entry costs a filter some microseconds. A log may have the least number of them, and one more
 # for each so many bytes, which is then what merging them costs for each write.
 LEAST_ENTRIES = 64
 BYTES_PER_ENTRY = 64 << 10
-# The size of a merged entry.
-ENTRY_BYTES = 16 << 20
+# The size of a merged entry. It is there four times while it is gathered, ordered and encoded.
+ENTRY_BYTES, ENTRY_COPIES = 4 << 20, 4
+# Beyond its rows, each column of an entry takes less than this: its name, its type and padding.
+COLUMN_BYTES = 1024
+# Lists of the slots and their sizes.
+SLOT_SCRATCH = 40
 
 
-def is_stale(state: State) -> bool:
-    """Whether dead and outdated rows take too much."""
+def is_stale(state: State, free: int) -> bool:
+    """Whether dead and outdated rows take too much, with ``free`` bytes of memory left."""
     ledger = state.ledger
-    stale = ledger.stale_bytes + state.vectors.with_rows(ledger.slots - ledger.count).nbytes
-    return stale > max(STALE_SHARE * (len(ledger.log) + state.vectors.nbytes), LEAST_STALE_BYTES)
+    dead = state.vectors.with_rows(ledger.slots - ledger.count).nbytes
+    stale, total = ledger.stale_bytes + dead, len(ledger.log) + state.vectors.nbytes
+    if stale <= max(URGENT_STALE_SHARE * total, LEAST_STALE_BYTES):
+        return False
+    # Persistent vectors need no room, as they can go to their file.
+    held, wasted = (len(ledger.log), ledger.stale_bytes) if state.persistent else (total, stale)
+    copying = held - wasted + _scratch(state, min(held, ENTRY_BYTES))
+    return stale > STALE_SHARE * total or 0 < free - copying < wasted
 
 
 def is_fragmented(state: State) -> bool:
@@ -39,22 +54,34 @@ def is_fragmented(state: State) -> bool:
 def compact(state: State, corpus: Operand, drops_dead: bool) -> Plan:
     """A log of few entries, and the slots that it keeps. Their order stays, and so do all ties."""
     ledger = state.ledger
-    count = ledger.count if drops_dead else ledger.slots
+
+    def kept() -> Array:
+        return np.flatnonzero(ledger.live()) if drops_dead else np.arange(ledger.slots)
+
+    sizes = ledger.sizes(kept())
+    count, total, largest = len(sizes), int(sizes.sum()), int(sizes.max(initial=0))
+    # There is also the header, and an entry of the dead slots that stay.
+    columns = (total // ENTRY_BYTES + 3) * len(ledger.types)
+    nbytes = total + COLUMN_BYTES * columns + INT64.itemsize * (count - ledger.count)
 
     def run(ctx: Context) -> dict[str, Any]:
-        live = ledger.live()
-        slots = np.flatnonzero(live) if drops_dead else np.arange(count)
-        log = [entries.header(ledger.distance, ledger.types)]
-        sizes = ledger.sizes(slots).cumsum()
-        for some in np.split(slots, np.flatnonzero(np.diff(sizes // ENTRY_BYTES)) + 1):
-            ctx.check()
-            if len(some):
-                log.append(entries.rows({name: ledger.take(name, some) for name in ledger.types}))
-        if count > ledger.count:
-            log.append(entries.dead(np.flatnonzero(~live)))
-        return {"log": entries.joined(log), "slots": slots}
+        slots = kept()
+        return {"log": entries.joined_within(nbytes, _entries(ctx, ledger, slots)), "slots": slots}
 
-    nbytes = len(ledger.log) - (min(ledger.stale_bytes, len(ledger.log)) if drops_dead else 0)
     outputs = {"log": Spec((nbytes,), BYTES), "slots": Spec((count,), INT64)}
-    scratch = nbytes + 2 * min(nbytes, ENTRY_BYTES) + 32 * ledger.slots
+    scratch = _scratch(state, min(total, ENTRY_BYTES + largest))
     return Plan(outputs, run, scratch, corpus=corpus, bounded=("log",), on_host=True)
+
+
+def _entries(ctx: Context, ledger: Ledger, slots: Array) -> Iterator[pa.Buffer]:
+    yield entries.header(ledger.distance, ledger.types)
+    ends = np.flatnonzero(np.diff(ledger.sizes(slots).cumsum() // ENTRY_BYTES)) + 1
+    for some in np.split(slots, ends) if len(slots) else ():
+        ctx.check()
+        yield entries.rows({name: ledger.take(name, some) for name in ledger.types})
+    if len(dead := np.flatnonzero(~ledger.live(slots))):
+        yield entries.dead(dead)
+
+
+def _scratch(state: State, entry_bytes: int) -> int:
+    return ENTRY_COPIES * entry_bytes + SLOT_SCRATCH * state.ledger.slots

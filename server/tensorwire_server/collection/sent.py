@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tensorwire.collection import limits
 from tensorwire.collection.types import ID, WORDS
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.collection.state import value_bytes
+from tensorwire_server.store.ledger.sizes import value_bytes
 
 # Parsed, as Python's objects, as Arrow's arrays and as an entry of the log.
 _COPIES = 8

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tensorwire.collection.limits import MAX_ROWS_BYTES
 from tensorwire.collection.types import ID, WORDS
@@ -20,6 +19,7 @@ from tensorwire_server.collection.answer import ROW_COPIES
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.ledger.ledger import Ledger
+from tensorwire_server.store.ledger.sizes import value_bytes
 from tensorwire_server.store.names import public
 from tensorwire_server.store.version import Version
 
@@ -102,16 +102,6 @@ class State:
             _reserve(ctx, nbytes, total)
             columns[name], total = values.take(places), total + nbytes
         return columns
-
-
-def value_bytes(values: pa.Array) -> Array:
-    """The bytes of each string or list, with 4 for each item of a list. Other values count 0."""
-    if values.type == pa.string():
-        return np.asarray(pc.binary_length(values).fill_null(0), np.int64)
-    if not pa.types.is_list(values.type):
-        return np.zeros(len(values), np.int64)
-    before = np.concatenate([[0], (value_bytes(values.values) + 4).cumsum()])
-    return np.diff(before[np.asarray(values.offsets)])
 
 
 def _reserve(ctx: Context, nbytes: int, earlier: int = 0) -> None:

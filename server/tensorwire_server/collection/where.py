@@ -65,6 +65,16 @@ class Condition:
             )
         return replace(self, values=typed)
 
+    def settled(self) -> bool | None:
+        """What it gives for every row, if an empty `and` or `or` decides that."""
+        parts = [each.settled() for each in self.conditions]
+        if self.operator == "not":
+            return None if parts[0] is None else not parts[0]
+        if self.operator not in ("and", "or"):
+            return None
+        decisive = self.operator == "or"
+        return decisive if decisive in parts else None if None in parts else not decisive
+
     def test(self, column: Callable[[str], pa.ChunkedArray], rows: int) -> pa.ChunkedArray:
         """True, false or null for each row."""
         if self.values is not None:

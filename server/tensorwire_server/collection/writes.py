@@ -113,11 +113,8 @@ def delete_rows(
     state: State, corpus: Operand, ids: SentRows | None = None, where: Where = EVERY_ROW
 ) -> Plan:
     ledger, where = state.ledger, where.bound(state)
-    condition = where.condition
     # An empty filter is more likely a program's mistake than a wish to lose every row.
-    if ids is None and (
-        condition is None or (condition.operator, condition.conditions) == ("and", ())
-    ):
+    if ids is None and (where.condition is None or where.condition.settled()):
         raise InvalidArgumentError("ids or a where with a condition is required")
 
     def run(ctx: Context) -> dict[str, Any]:

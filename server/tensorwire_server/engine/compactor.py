@@ -61,7 +61,7 @@ class Compactor:
             state = collection_steps.state(name, self._store)
         except TensorwireError:  # It is gone, or damaged.
             return None
-        if not ((stale := is_stale(state)) or is_fragmented(state)):
+        if not ((stale := is_stale(state, self._store.free_bytes)) or is_fragmented(state)):
             return None
         drops_dead = stale and state.ledger.count < state.ledger.slots
         return Step("compact", collection=name, fields={"drops_dead": drops_dead})

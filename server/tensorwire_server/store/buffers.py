@@ -1,5 +1,6 @@
 """The memory of tensors that are staged: new buffers, and more rows for those that exist."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -32,7 +33,7 @@ def reserve_bytes(resident: Resident) -> int:
         return buffer.nbytes
     if mapping.reserve >= limit or buffer.nbytes >= LAST_MOVE_SHARE * limit:
         return mapping.reserve
-    return min(mapping.reserve, int(LAST_MOVE_SHARE * limit))
+    return min(mapping.reserve, math.ceil(LAST_MOVE_SHARE * limit) - 1)
 
 
 class Buffers:
@@ -57,9 +58,9 @@ class Buffers:
         if rows <= len(old.buffer):
             return old.with_length(rows)
         nbytes, mapping = old.with_rows(rows).nbytes, Mapping.of(old.buffer)
-        if mapping is not None and nbytes <= reserve_bytes(old):
+        if mapping is not None and nbytes <= (reserve := reserve_bytes(old)):
             # Up to the end of a huge page, since the system gives one only if it is all usable.
-            spare = min(-nbytes % HUGE_PAGE_BYTES, mapping.reserve - nbytes, nbytes // 4)
+            spare = min(-nbytes % HUGE_PAGE_BYTES, reserve - nbytes, nbytes // 4)
             buffer = mapping.array(old.with_rows(rows + _afford(old, spare, claim)))
             growth = self._claims.enter_context(claim.split(buffer.nbytes - old.buffer.nbytes))
             self._grown.append((old, growth))

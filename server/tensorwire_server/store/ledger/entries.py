@@ -1,7 +1,7 @@
 """The format of the log: Arrow IPC streams of one batch each, one after another."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 
@@ -40,7 +40,6 @@ class Distance:
 class Entry:
     kind: Kind
     batch: pa.RecordBatch
-    nbytes: int
 
     @property
     def distance(self) -> Distance:
@@ -79,10 +78,17 @@ def _encode(kind: Kind, columns: Mapping[str, pa.Array], **metadata: str) -> pa.
 
 def joined(entries: Sequence[pa.Buffer]) -> Array:
     """As the values of an append."""
-    log = mappings.empty(Spec((sum(each.size for each in entries),), np.dtype(np.uint8)))
-    if entries:
-        np.concatenate([np.frombuffer(each, np.uint8) for each in entries], out=log)
-    return log
+    return joined_within(sum(each.size for each in entries), entries)
+
+
+def joined_within(nbytes: int, entries: Iterable[pa.Buffer]) -> Array:
+    """`joined`, for entries that come one by one, and take at most ``nbytes``."""
+    log, end = mappings.empty(Spec((nbytes,), np.dtype(np.uint8))), 0
+    for entry in entries:
+        log[end : end + entry.size] = np.frombuffer(entry, np.uint8)
+        end += entry.size
+    # The rest of a mapping was never touched, and takes no memory. That of the heap does.
+    return log[:end] if end == nbytes or mappings.Mapping.of(log) else log[:end].copy()
 
 
 def first(log: Array) -> Entry:
@@ -94,7 +100,7 @@ def first(log: Array) -> Entry:
 def read(log: Array) -> Iterator[Entry]:
     """The batches lie in the log's own memory."""
     source = pa.BufferReader(pa.py_buffer(log))
-    while (start := source.tell()) < len(log):
+    while source.tell() < len(log):
         (batch,) = pa.ipc.open_stream(source)
         batch.validate()
-        yield Entry(Kind(batch.schema.metadata[b"kind"].decode()), batch, source.tell() - start)
+        yield Entry(Kind(batch.schema.metadata[b"kind"].decode()), batch)

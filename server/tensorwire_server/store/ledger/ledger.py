@@ -13,12 +13,13 @@ from tensorwire_server.store.ledger import entries
 from tensorwire_server.store.ledger.entries import SLOT, Entry, Kind
 from tensorwire_server.store.ledger.records import Records
 from tensorwire_server.store.ledger.runs import Runs
+from tensorwire_server.store.ledger.sizes import value_bytes, width
 
 # The masks of so many filters are kept, at a byte for each slot.
 KEPT_MASKS = 8
-# Beside the log, whether or not it is made yet: when a slot died, with room to grow, its id's hash
-# and its place in order of id, and the masks.
-SLOT_BYTES = 6 + 16 + 8 + KEPT_MASKS
+# Beside the log, whether or not it is made yet: when a slot died and its sizes, with room to grow,
+# its id's hash and its place in order of id, and the masks.
+SLOT_BYTES = 15 + 16 + 8 + KEPT_MASKS
 UPDATE_BYTES = 16
 # The objects that stand for one column of one entry.
 COLUMN_BYTES = 512
@@ -59,6 +60,9 @@ class Ledger:
         self._updates_of = Runs()
         # For each slot, the entry that ended it. Later states write there, but only later entries.
         self._died: Array = np.empty(0, np.int32)
+        # For each slot, the `value_bytes` of its id and its fields. Later states overwrite them.
+        self._id_bytes: Array = np.empty(0, np.uint16)
+        self._field_bytes: Array = np.empty(0, np.uint32)
 
     @staticmethod
     def of(log: Array, earlier: "Ledger | None") -> "Ledger":
@@ -104,11 +108,9 @@ class Ledger:
         return pa.concat_arrays(both).take(np.argsort(np.argsort(updated, kind="stable")))
 
     def sizes(self, slots: Array) -> Array:
-        """Roughly the bytes of the id and the fields of each of these slots."""
-        sizes = self.rows.sizes(slots)
-        if (latest := self._latest_updates(slots)) is not None:
-            sizes[latest >= 0] += self.updates.sizes(latest[latest >= 0])
-        return sizes
+        """The most that each slot takes in a new entry. Only the latest state knows."""
+        sizes: Array = self._field_bytes[slots].astype(np.int64) + self._id_bytes[slots]
+        return sizes + width(self.types.values())
 
     def _latest_updates(self, slots: Array) -> Array | None:
         """For each slot a row of `updates`, or -1. None if none has one."""
@@ -130,22 +132,43 @@ class Ledger:
         of_kind = {kind: [entry for entry in new if entry.kind is kind] for kind in Kind}
         self._add_rows(of_kind[Kind.ROWS])
         if updates := of_kind[Kind.UPDATES]:
-            first, self.updates = len(self.updates), self.updates.extended(updates)
-            rows = np.arange(first, len(self.updates))
-            self._updates_of = self._updates_of.with_pairs(_slots(updates), rows)
-            self.stale_bytes += sum(entry.nbytes for entry in updates)
+            self._add_updates(updates)
         if dead := of_kind[Kind.DEAD]:
             slots = _slots(dead)
             self._died[slots] = self.entries
             self.count -= len(slots)
-            self.stale_bytes += int(self.rows.sizes(slots).sum())
+            self.stale_bytes += int(self.sizes(slots).sum())
 
     def _add_rows(self, new: list[Entry]) -> None:
         before, self.rows = self.slots, self.rows.extended(new)
         self.count += self.slots - before
         if self.slots > len(self._died):
-            died, self._died = self._died, np.full(self.slots * 3 // 2, _NEVER, np.int32)
-            self._died[:before] = died[:before]
+            spare = 0, self.slots * 3 // 2 - before
+            self._died = np.pad(self._died[:before], spare, constant_values=_NEVER)
+            self._id_bytes = np.pad(self._id_bytes[:before], spare)
+            self._field_bytes = np.pad(self._field_bytes[:before], spare)
+        for entry in new:
+            slots = slice(before, before := before + len(entry.batch))
+            self._id_bytes[slots] = value_bytes(entry.batch[ID])
+            self._field_bytes[slots] = _field_bytes(entry)
+
+    def _add_updates(self, new: list[Entry]) -> None:
+        first, self.updates = len(self.updates), self.updates.extended(new)
+        slots, written = _slots(new), np.concatenate([_field_bytes(entry) for entry in new])
+        self._updates_of = self._updates_of.with_pairs(slots, first + np.arange(len(slots)))
+        distinct = np.unique(slots)
+        earlier = int(self._field_bytes[distinct].sum())
+        self._field_bytes[slots] = written  # Of a repeated slot, NumPy keeps the last.
+        outdated = earlier + int(written.sum()) - int(self._field_bytes[distinct].sum())
+        self.stale_bytes += outdated + len(slots) * width([pa.int64(), *self.types.values()])
+
+
+def _field_bytes(entry: Entry) -> Array:
+    total = np.zeros(len(entry.batch), np.int64)
+    for name, values in zip(entry.batch.schema.names, entry.batch.columns, strict=True):
+        if name != ID:
+            total += value_bytes(values)
+    return total
 
 
 def _slots(some: list[Entry]) -> Array:

@@ -20,22 +20,17 @@ class Records:
     batches: tuple[dict[str, pa.Array], ...] = ()
     # The first row of each batch, and then the number of rows.
     starts: tuple[int, ...] = (0,)
-    # The mean size of a row of each batch.
-    row_bytes: tuple[float, ...] = ()
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def extended(self, entries: Sequence[Entry]) -> "Records":
-        batches, starts, row_bytes = [], [len(self)], []
+        batches, starts = [], [len(self)]
         for entry in entries:
             named = zip(entry.batch.schema.names, entry.batch.columns, strict=True)
             batches.append({name: each for name, each in named if each.type != pa.null()})
             starts.append(starts[-1] + len(entry.batch))
-            row_bytes.append(entry.nbytes / len(entry.batch))
-        return Records(
-            (*self.batches, *batches), (*self.starts, *starts[1:]), (*self.row_bytes, *row_bytes)
-        )
+        return Records((*self.batches, *batches), (*self.starts, *starts[1:]))
 
     def column(self, name: str, kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
         """A range of rows, with no copy."""
@@ -65,11 +60,6 @@ class Records:
             pieces.append(pa.nulls(len(some), kind) if values is None else values.take(some))
         taken = pa.concat_arrays(pieces)
         return taken if np.array_equal(ordered, rows) else taken.take(np.argsort(order))
-
-    def sizes(self, rows: Array) -> Array:
-        """Roughly the bytes of each of these rows."""
-        sizes: Array = np.take(self.row_bytes, np.searchsorted(self.starts, rows, "right") - 1)
-        return sizes
 
     def _one(self, name: str, kind: pa.DataType, row: int) -> pa.Array:
         number = self._batch_of(row)
