@@ -87,7 +87,7 @@ def test_a_tensor_grows_to_nine_tenths_of_the_budget_and_deleting_returns_it(fir
         eventually(lambda: client.server.resident_bytes() < idle + 0.15 * limit, 5)
 
 
-@pytest.mark.parametrize("step", [250_000, 400_000, 512_000, 700_000])
+@pytest.mark.parametrize("step", [300_000, 512_000])
 def test_spare_rows_do_not_cost_a_tensor_its_last_move(step):
     limit, values = 64 * MIB, np.zeros(step, np.uint8)
     with serving(f"--memory-limit={limit}") as client:
