@@ -12,6 +12,7 @@ from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dtypes import TYPES
+from tensorwire_server.core.indices import check_range
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops import cuda_kernels, direct, registry, sized_calls
 from tensorwire_server.settings import StartupError
@@ -114,6 +115,7 @@ def _warm_conversions(backend: CudaBackend) -> None:
     """CuPy compiles a copy for each pair of types, and an update of chosen rows for each type."""
     with backend.running():
         chosen = backend.to_device(np.arange(2))
+        check_range("indices", chosen, 2)  # As for those that an earlier step leaves on the device.
         for dtype in TYPES:
             array = backend.to_device(np.ones((2, 2), dtype))
             array[chosen] = array.copy()

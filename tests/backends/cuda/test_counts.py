@@ -4,16 +4,18 @@ No kernel is run and no page is touched, so the sizes can be those of real use.
 """
 
 import collections
+import contextlib
 import mmap
 
 import numpy as np
 import pytest
 
+from tensorwire import InvalidArgumentError
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.ops import cuda_kernels, direct, registry, sized_calls
 from tensorwire_server.store.attachments import Attachments
 from tests.backends.cuda.emulator.arrays import DeviceArray
 from tests.backends.cuda.emulator.backend import EmulatedBackend
@@ -36,11 +38,12 @@ class Uploaded(DeviceArray):
 class Counting(EmulatedBackend):
     def __init__(self):
         super().__init__(reverse=False)
-        self.counts, self.products = collections.Counter(), []
+        self.counts, self.products, self.launched = collections.Counter(), [], set()
         self.xp.empty = lambda shape, dtype: DeviceArray(untouched(shape, dtype))
 
     def launch(self, variant, grid, block, arguments):
         self.counts["launches"] += 1
+        self.launched.add(variant)
 
     def multiply(self, x, y, out, add=False):
         self.products.append((x, y))
@@ -143,3 +146,19 @@ def test_matmul_copies_no_transposed_operand(card, batch):
     card.of("matmul", x=x, y=y, transpose_x=True, transpose_y=True)
     ((left, right),) = card.products
     assert (left.data.ptr, right.data.ptr) == (x.ctypes.data, y.ctypes.data)
+
+
+@pytest.mark.slow
+def test_the_calls_of_check_reach_every_variant_of_every_kernel(card):
+    class Running(EmulatedBackend):
+        def launch(self, variant, *arguments):
+            card.launched.add(variant)
+            super().launch(variant, *arguments)
+
+    for op, fields in (*registry.examples(), *sized_calls.calls()):
+        if op == "hsigmoid_topk" or "groups" in fields:  # What a kernel finds decides the next.
+            direct.call(Running(reverse=False), op, fields)
+        else:
+            with contextlib.suppress(InvalidArgumentError):  # For values that no kernel wrote.
+                card.of(op, **fields)
+    assert [each.expression for each in cuda_kernels.variants() if each not in card.launched] == []

@@ -1,15 +1,21 @@
-"""After ``--warm``, these calls on float32 and float64 compile nothing, whatever their size."""
+"""After ``--warm``, the calls that docs/cuda.md names compile nothing."""
 
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tensorwire
+from tensorwire_server.core.dtypes import TYPES
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import DevicePart, Location
+from tensorwire_server.ops import direct
 from tests.backends.cuda.backends import cuda_backend
 from tests.support.in_process import InProcess
+from tests.support.stored import StoredCorpus
 
 SIZES = (1, 2, 3, 127, 128, 129, 1025, 20_000)
 
@@ -41,6 +47,28 @@ def calls(ops, count, dtype):
     yield "combine by column", lambda: ops.combine(x, x[:, :1], "divide")
     yield "combine with a number", lambda: ops.combine(x, 2, "maximum")
     yield "combine", lambda: ops.combine(x, y[0], "add")
+    yield "combine a number", lambda: ops.combine(2, x, "subtract")
+    yield "combine a column and a row", lambda: ops.combine(x[:, :1], y[0], "multiply")
+    yield "topk of the largest", lambda: ops.topk(x, 200, axis=0, largest=True)
+    yield "cast", lambda: ops.cast(x.round(), np.int64)
+    yield "take in a pipeline", lambda: take_nearest(ops.backend, x, y)
+
+
+def take_nearest(backend, x, y):
+    indices = backend.to_device(InProcess(backend).knn(x, y, 1).indices)
+    parts = [DevicePart(indices, backend)]
+    on_device = Operand(indices.shape, indices.dtype, location=Location.DEVICE, parts=parts)
+    direct.call(backend, "take", {"x": y, "indices": on_device})
+
+
+def calls_of_any_type(backend, dtype):
+    rows = np.random.default_rng(0).integers(0, 2, (300, 32)).astype(dtype)
+    ops = StoredCorpus(backend)
+    for metric in ("minkowski", "cosine", *["bit_hamming"] * (dtype.kind == "u")):
+        yield "knn", partial(ops.knn, rows[:5], rows, 3, metric=metric)
+        ops.attachments.mark_stale(np.array([1, 7]))
+        yield "radius_search", partial(ops.radius_search, rows[:5], rows, 0.4, metric=metric)
+        yield "cdist", partial(InProcess(backend).cdist, rows[:5], rows, metric=metric)
 
 
 def compiled_after_warming():
@@ -54,7 +82,7 @@ def compiled_after_warming():
     compile_module = compiler._compile_module_with_cache
 
     def watched(source, *arguments, **options):
-        late.append(f"{name}, {count} of {dtype.__name__}: {source.split('__global__')[-1][:60]}")
+        late.append(f"{name}, {count} of {np.dtype(dtype)}: {source.split('__global__')[-1][:60]}")
         return compile_module(source, *arguments, **options)
 
     compiler._compile_module_with_cache = watched
@@ -62,6 +90,9 @@ def compiled_after_warming():
         for count in SIZES:
             for name, call in calls(InProcess(backend), count, dtype):  # noqa: B007
                 call()
+    for dtype in TYPES:
+        for name, call in calls_of_any_type(backend, dtype):  # noqa: B007
+            call()
     name = "the watch itself"
     backend.xp.arcsinh(backend.xp.empty(1))
     return late

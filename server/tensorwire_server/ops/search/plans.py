@@ -21,6 +21,7 @@ from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
 from tensorwire_server.ops.search import bounds, kernels
 from tensorwire_server.ops.search.arguments import Arguments
 from tensorwire_server.ops.search.corpus import in_turn
+from tensorwire_server.ops.search.cuda import screens
 from tensorwire_server.ops.search.cuda.searches import search_scratch
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import Found
@@ -251,10 +252,14 @@ def _shrinking(planned: Callable[[Sizes, Smaller], Plan], sizes: Sizes) -> Plan:
 
 
 def _spare(call: Arguments) -> dict[str, int]:
-    """Without its compact copy, a corpus in a file has to be read whole for each search."""
-    in_file = call.corpus.location is Location.FILE and not call.batched
-    if in_file and bounds.region(call.metric) is not None:
-        return {"numba": compact_bytes(*call.corpus.shape)}
+    """Without its compact copy, each search reads a whole file, or uploads a whole corpus."""
+    corpus = call.corpus
+    if call.batched or bounds.region(call.metric) is None:
+        return {}
+    if corpus.location is Location.FILE:
+        return {"numba": compact_bytes(*corpus.shape)}
+    if corpus.stored and corpus.location is Location.HOST:
+        return {"cuda": screens.compact_bytes(corpus)}
     return {}
 
 
