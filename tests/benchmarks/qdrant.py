@@ -19,8 +19,9 @@ _BATCH = 4096
 
 
 def _files():
-    name = f"qdrant-{embeddings.COUNT}-{metadata.version('qdrant-edge-py').replace('.', '-')}"
-    return [embeddings.cache_file().with_name(each) for each in (name, f"{name}.json")]
+    rows = embeddings.cache_file("minilm")
+    name = f"qdrant-{metadata.version('qdrant-edge-py').replace('.', '-')}-{rows.stem}"
+    return [rows.with_name(each) for each in (name, f"{name}.json")]
 
 
 def ensure_built():

@@ -116,7 +116,7 @@ def after_an_upsert(share):
         peers={ALONE: alone},
         target=None,
         target_slowdown=(1.25, 0.002),
-        handicap="After a write, the filter is worked out again.",
+        handicap="After a write, a search must leave out the replaced rows, and test the new ones.",
     )
 
 
