@@ -1,8 +1,14 @@
 """The space of replaced and deleted rows comes back, and reclaiming it stays inside the budget."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import pyarrow as pa
 import pytest
 
+from tensorwire_server.collection import compaction
+from tensorwire_server.store.ledger import entries
+from tensorwire_server.store.ledger.ledger import Ledger
 from tests.store.harness import MIB, serving
 from tests.support.servers import eventually
 
@@ -59,6 +65,17 @@ def test_merging_fields_that_few_rows_have_keeps_them_all():
         eventually(lambda: "compacted 'c'" in client.server.log)
         assert "cannot compact" not in client.server.log
         assert collection.get(where={f"{4:0128}": 4}).ids.tolist() == list(range(400, 500))
+
+
+def test_a_compacted_log_of_many_null_fields_is_not_compacted_again():
+    types = {"$id": pa.int64()} | {f"{n}": pa.int64() for n in range(256)}
+    log = [entries.header(entries.Distance("cosine", None), types)]
+    log.append(entries.rows({"$id": pa.array(np.arange(300_000))}))
+    state = SimpleNamespace(ledger=Ledger.of(entries.joined(log), None))
+    made = compaction.compact(state, None, True).run(SimpleNamespace(check=bool))
+    state.ledger = Ledger.of(made["log"], None)
+    assert state.ledger.count == 300_000
+    assert not compaction.is_fragmented(state)
 
 
 @pytest.mark.slow

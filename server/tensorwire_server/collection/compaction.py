@@ -15,6 +15,7 @@ from tensorwire_server.ops.plan import Plan
 from tensorwire_server.ops.rules import INT64
 from tensorwire_server.store.ledger import entries
 from tensorwire_server.store.ledger.ledger import Ledger
+from tensorwire_server.store.ledger.sizes import width
 
 # So a collection at rest takes at most a third more than its live rows, and each byte that is
 # written is copied three times, amortised. Less than the least is not worth a write.
@@ -48,7 +49,10 @@ def is_stale(state: State, free: int) -> bool:
 
 
 def is_fragmented(state: State) -> bool:
-    return state.ledger.entries > LEAST_ENTRIES + len(state.ledger.log) // BYTES_PER_ENTRY
+    ledger = state.ledger
+    # Entries are cut as if no field were null, so even a small log may come out with this many.
+    merged = ledger.slots * width(ledger.types.values()) // ENTRY_BYTES
+    return ledger.entries > LEAST_ENTRIES + merged + len(ledger.log) // BYTES_PER_ENTRY
 
 
 def compact(state: State, corpus: Operand, drops_dead: bool) -> Plan:
