@@ -218,6 +218,32 @@ def durable_upsert(count, features, **more):
     )
 
 
+def start_up(features):
+    """The first call by id also hashes every id."""
+
+    def prepare(ops, d):
+        with tempfile.TemporaryDirectory() as d.folder:
+            with serving(data_dir=d.folder) as client:
+                filled(client, d)
+            yield
+
+    def ours(ops, d):
+        with serving(data_dir=d.folder) as client:
+            return client.collection("docs").get(["7"], vectors=True).vectors
+
+    return Workload(
+        name=f"a server that starts on 200k × {features}, gets a row by id, and stops",
+        section=SECTION,
+        data=lambda scale: with_tenants(None, gaussian(ROWS * scale, features)),
+        prepare=prepare,
+        ours=ours,
+        reference=lambda d: d.corpus[7:8],
+        error=absolute,
+        tolerance=0,
+        grows=True,
+    )
+
+
 WORKLOADS = [
     *(search(count, share) for count in (1, 16) for share in (None, *TENANTS)),
     *map(new_filter, TENANTS),
@@ -229,4 +255,5 @@ WORKLOADS = [
     ),
     durable_upsert(1000, FEATURES, target=1),
     durable_upsert(10, 32, grows=True),
+    start_up(32),
 ]
