@@ -131,6 +131,14 @@ def test_distances_are_those_of_knn_on_the_matching_rows(client, rng, metric):
     client.delete_collection("c")
 
 
+def test_a_collection_of_packed_bits_counts_those_that_differ(client):
+    codes = client.create_collection("codes", 2, dtype="uint8", metric="bit_hamming")
+    codes.upsert(["a", "b", "c"], [[15, 1], [255, 0], [254, 0]], fields={"n": [1, 2, 1]})
+    hits = codes.search(np.uint8([255, 0]), 3, where={"n": 1})
+    assert (hits.ids.tolist(), hits.distances.tolist()) == (["c", "a"], [1, 5])
+    client.delete_collection("codes")
+
+
 def test_calls_too_large_for_a_message_are_streamed(rng):
     count = 150_000  # More than a filter scans at once.
     ids, vectors = [f"row {n:06}" for n in range(count)], whole_numbers(rng, count, 4)
