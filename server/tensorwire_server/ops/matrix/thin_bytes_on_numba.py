@@ -18,6 +18,8 @@ BYTES = 4 * LANES
 # end to end, since the CPU fetches ahead well only for streams that are long and far apart.
 STREAMS = 4
 Streams = tuple[int, int, int, int]
+# The CPU stops fetching ahead at the end of each page, so the kernels ask for this far ahead too.
+AHEAD_BYTES = 1024
 
 
 @inline
@@ -44,6 +46,7 @@ def _words(codes: Array, at: int, count: int) -> Any:
 
 @inline
 def _unsigned(y: Array, at: int, count: int) -> Any:
+    simd.prefetch(y, at + AHEAD_BYTES)
     return _words(y, at, count) ^ SIGN_BITS
 
 
