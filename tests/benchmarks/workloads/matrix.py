@@ -160,6 +160,7 @@ def layer(side, transposed, rows=1):
         ours=lambda ops, d: ops.matmul(d.x, Quantized(d.codes, d.max_abs), transpose_y=transposed),
         peers={"PyTorch": pytorch},
         target=2,
+        handicap="We read a quarter of PyTorch's bytes, but pay for a call to the server.",
         reference=reference,
         sample=lambda result, d: result[0, SAMPLE],
         error=normwise,
