@@ -30,7 +30,7 @@ BYTES_PER_ENTRY = 64 << 10
 # The size of a merged entry. It is there four times while it is gathered, ordered and encoded.
 ENTRY_BYTES, ENTRY_COPIES = 4 << 20, 4
 # Beyond its rows, each column of an entry takes less than this: its name, its type and padding.
-COLUMN_BYTES = 1024
+COLUMN_HEADER_BYTES = 1024
 # Lists of the slots and their sizes.
 SLOT_SCRATCH = 40
 
@@ -45,7 +45,9 @@ def is_stale(state: State, free: int) -> bool:
     # Persistent vectors need no room, as they can go to their file.
     held, wasted = (len(ledger.log), ledger.stale_bytes) if state.persistent else (total, stale)
     copying = held - wasted + _scratch(state, min(held, ENTRY_BYTES))
-    return stale > STALE_SHARE * total or 0 < free - copying < wasted
+    # A copy fits now, and would not once as much again has gone stale.
+    urgent = 0 < free - copying < wasted
+    return urgent or stale > STALE_SHARE * total
 
 
 def is_fragmented(state: State) -> bool:
@@ -66,7 +68,7 @@ def compact(state: State, corpus: Operand, drops_dead: bool) -> Plan:
     count, total, largest = len(sizes), int(sizes.sum()), int(sizes.max(initial=0))
     # There is also the header, and an entry of the dead slots that stay.
     columns = (total // ENTRY_BYTES + 3) * len(ledger.types)
-    nbytes = total + COLUMN_BYTES * columns + INT64.itemsize * (count - ledger.count)
+    nbytes = total + COLUMN_HEADER_BYTES * columns + INT64.itemsize * (count - ledger.count)
 
     def run(ctx: Context) -> dict[str, Any]:
         slots = kept()

@@ -73,7 +73,9 @@ class Condition:
         if self.operator not in ("and", "or"):
             return None
         decisive = self.operator == "or"
-        return decisive if decisive in parts else None if None in parts else not decisive
+        if decisive in parts:
+            return decisive
+        return None if None in parts else not decisive
 
     def test(self, column: Callable[[str], pa.ChunkedArray], rows: int) -> pa.ChunkedArray:
         """True, false or null for each row."""

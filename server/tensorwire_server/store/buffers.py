@@ -33,6 +33,7 @@ def reserve_bytes(resident: Resident) -> int:
         return buffer.nbytes
     if mapping.reserve >= limit or buffer.nbytes >= LAST_MOVE_SHARE * limit:
         return mapping.reserve
+    # Just short of the share, since a buffer of that size counts as having made its last move.
     return min(mapping.reserve, math.ceil(LAST_MOVE_SHARE * limit) - 1)
 
 

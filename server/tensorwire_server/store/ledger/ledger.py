@@ -148,9 +148,10 @@ class Ledger:
             self._id_bytes = np.pad(self._id_bytes[:before], spare)
             self._field_bytes = np.pad(self._field_bytes[:before], spare)
         for entry in new:
-            slots = slice(before, before := before + len(entry.batch))
+            slots = slice(before, before + len(entry.batch))
             self._id_bytes[slots] = value_bytes(entry.batch[ID])
             self._field_bytes[slots] = _field_bytes(entry)
+            before = slots.stop
 
     def _add_updates(self, new: list[Entry]) -> None:
         first, self.updates = len(self.updates), self.updates.extended(new)
