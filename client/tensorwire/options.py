@@ -2,14 +2,13 @@
 
 import math
 import numbers
-import warnings
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from tensorwire.arguments import Fields, Input, TensorLike
 from tensorwire.errors import InvalidArgumentError
-from tensorwire.results import Quantized, StoredTensor
+from tensorwire.results import Quantized
 
 Metric: TypeAlias = Literal[
     "minkowski",
@@ -95,29 +94,6 @@ def vector_axes(*shapes: tuple[int, ...]) -> list[int]:
     rank = max(map(len, shapes), default=0)
     ranked = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     return [axis for axis in range(rank) if all(shape[axis] == 3 for shape in ranked)]
-
-
-def warn_if_axis_is_ambiguous(op: str, axis: int | None, *tensors: TensorLike) -> None:
-    """The default axis is the first of length 3 in both, where NumPy users expect the last.
-
-    A tensor given by name has no shape here, so the others decide.
-    """
-    if axis is not None:
-        return
-    try:
-        shapes = [
-            tuple(tensor.shape if isinstance(tensor, StoredTensor) else np.shape(tensor))  # type: ignore[arg-type]
-            for tensor in tensors
-            if not isinstance(tensor, str)
-        ]
-    except ValueError:  # Ragged input, which the call goes on to refuse by name.
-        return
-    if len(axes := vector_axes(*shapes)) > 1:
-        warnings.warn(
-            f"{op}: several axes of shape {max(shapes, key=len)} have length 3; using the first, "
-            f"axis {axes[0]}, where NumPy uses the last. Pass axis= to choose.",
-            stacklevel=3,
-        )
 
 
 def radius_fields(radius: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _Backward: TypeAlias = Callable[[Sequence[Any], torch.Tensor, Sequence[bool]], S
 
 
 def cos_sim(
-    client: Client, x: Argument, y: Argument, *, min_squared_norm: float = 1e-8
+    client: Client, x: Argument, y: Argument, *, min_squared_norm: float = 0.0
 ) -> torch.Tensor:
     """The ``similarity`` of `Client.cos_sim`."""
     _check_client("cos_sim", client)

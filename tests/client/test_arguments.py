@@ -2,7 +2,6 @@
 
 import inspect
 import typing
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -194,16 +193,6 @@ def test_numpy_scalars_and_any_k_will_do(client):
     assert client.knn([0.0], corpus, np.int32(2), p=np.float32(1)).indices.tolist() == [0, 1]
     assert client.knn([0.0], corpus, 10**30).indices.tolist() == [0, 1, 2]
     assert client.quantize([1.0], dtype=np.int8).codes.dtype == np.int8
-
-
-def test_cross_warns_only_when_its_default_axis_differs_from_numpys(client):
-    square, tall = np.eye(3), np.ones((4, 3))
-    with pytest.warns(UserWarning, match=r"several axes of shape \(3, 3\)") as caught:
-        client.cross(square, square)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        client.cross(square, square, axis=0)
-        client.cross(tall, tall)
 
 
 def test_missing_name(client):

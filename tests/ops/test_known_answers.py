@@ -10,6 +10,12 @@ from tensorwire import CustomCode, SimpleCode
 
 FILES = sorted((Path(__file__).parents[1] / "known_answers").glob("*.jsonl"))
 CASES = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
+# What Paddle does unasked. Its cross product takes the first axis of length 3.
+PADDLE_DEFAULTS = {
+    "quantize": {"strict": False},
+    **{op: {"min_squared_norm": 1e-8} for op in ("cos_sim", "cos_sim_grad")},
+    **{op: {"axis": 0} for op in ("cross", "cross_grad")},
+}
 
 
 def argument(name, value):
@@ -23,10 +29,11 @@ def argument(name, value):
     return float(value) if name == "p" else value
 
 
-@pytest.mark.filterwarnings("ignore:.*several axes")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['op']}: {case['name']}")
 def test_known_answer(ops, case):
-    result = getattr(ops, case["op"])(**{k: argument(k, v) for k, v in case["args"].items()})
+    given = {name: argument(name, value) for name, value in case["args"].items()}
+    stated = {name: value for name, value in given.items() if value is not None}
+    result = getattr(ops, case["op"])(**given | PADDLE_DEFAULTS.get(case["op"], {}) | stated)
     for field, recorded in case["expect"].items():
         actual = result if field == "result" else getattr(result, field)
         expected = argument(field, recorded)

@@ -106,9 +106,8 @@ def _computed(
 @click.option(
     "--min-squared-norm",
     type=float,
-    default=1e-8,
-    show_default=True,
-    help="Squared norms are raised to this. 0 gives the true cosine at any scale.",
+    default=0.0,
+    help="Raise squared norms to this, which pulls the cosines of short vectors toward 0.",
 )
 def cos_sim(job: Job, x: str, y: str, min_squared_norm: float) -> None:
     """Compute the cosine of each row of X with the same row of Y.

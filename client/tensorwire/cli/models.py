@@ -152,7 +152,7 @@ def _quantize_matrix(
     """Gives the errors of what `dequantize` will restore, as `Outcome` has them."""
     matrix, own_type = model.values(name), model.entries[name].dtype
     with _naming(model, name):
-        parts = job.server.call("quantize", matrix, dtype=dtype, channel_axis=axis, strict=True)
+        parts = job.server.call("quantize", matrix, dtype=dtype, channel_axis=axis)
     if archive:
         for part, array in zip(_parts(name), parts, strict=True):
             archive.write(part, array)

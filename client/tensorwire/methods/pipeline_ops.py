@@ -43,11 +43,12 @@ class PipelineOps(ABC):
         x: TensorLike,
         y: TensorLike,
         *,
-        min_squared_norm: float = 1e-8,
+        min_squared_norm: float = 0.0,
     ) -> CosSim[Value]:
         """The cosine of each row of ``x`` with the same row of ``y``. The two broadcast.
 
-        Squared norms are raised to ``min_squared_norm``; 0 gives the true cosine at any scale.
+        It is the true cosine at any scale, and 0 against a zero vector, unless ``min_squared_norm``
+        sets a floor for the squared norms.
         """
         reply = self._compute("cos_sim", x=Input(x), y=Input(y), min_squared_norm=min_squared_norm)
         return CosSim(**reply)
@@ -58,7 +59,7 @@ class PipelineOps(ABC):
         y: TensorLike,
         grad: TensorLike,
         *,
-        min_squared_norm: float = 1e-8,
+        min_squared_norm: float = 0.0,
         wrt: Wrt | None = None,
     ) -> Grads[Value]:
         """The gradients of `cos_sim`. Each is summed over the axes that were broadcast."""
@@ -188,11 +189,10 @@ class PipelineOps(ABC):
         *,
         axis: int | None = None,
     ) -> Value:
-        """The cross product along ``axis``: by default the first of length 3 in both.
+        """The cross product along ``axis``, which may be left out if only one has length 3.
 
         ``x`` and ``y`` broadcast on the other axes.
         """
-        options.warn_if_axis_is_ambiguous("cross", axis, x, y)
         return self._result("cross", x=Input(x), y=Input(y), axis=axis)
 
     def cross_grad(
@@ -208,7 +208,6 @@ class PipelineOps(ABC):
 
         Each is summed over the axes that were broadcast.
         """
-        options.warn_if_axis_is_ambiguous("cross_grad", axis, x, y, grad)
         reply = self._compute(
             "cross_grad", x=Input(x), y=Input(y), grad=Input(grad), axis=axis, wrt=wrt
         )
@@ -230,11 +229,12 @@ class PipelineOps(ABC):
         dtype: CodeType = "int16",
         max_abs: TensorLike | None = None,
         channel_axis: int | None = None,
-        strict: bool = False,
+        strict: bool = True,
     ) -> Quantized[Value, Value]:
         """Symmetric integer codes, in which ``max_abs`` becomes 32767 or 127.
 
-        ``strict`` refuses NaN and infinity, and gives codes of 0 where ``max_abs`` is 0.
+        NaN and infinity are refused, and a ``max_abs`` of 0 gives codes of 0. ``strict=False``
+        gives all of those the largest code, as Paddle-Lite does.
         """
         reply = self._compute(
             "quantize",
@@ -243,6 +243,7 @@ class PipelineOps(ABC):
             max_abs=Input(max_abs),
             channel_axis=channel_axis,
             strict=strict,
+            paddle_compat=not strict,
         )
         return Quantized(**reply)
 

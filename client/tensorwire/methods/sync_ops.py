@@ -48,12 +48,13 @@ class SyncOps(ABC):
         x: TensorLike,
         y: TensorLike,
         *,
-        min_squared_norm: float = 1e-8,
+        min_squared_norm: float = 0.0,
         timeout: float | None = None,
     ) -> CosSim:
         """The cosine of each row of ``x`` with the same row of ``y``. The two broadcast.
 
-        Squared norms are raised to ``min_squared_norm``; 0 gives the true cosine at any scale.
+        It is the true cosine at any scale, and 0 against a zero vector, unless ``min_squared_norm``
+        sets a floor for the squared norms.
         """
         reply = self._compute(
             "cos_sim", timeout, x=Input(x), y=Input(y), min_squared_norm=min_squared_norm
@@ -66,7 +67,7 @@ class SyncOps(ABC):
         y: TensorLike,
         grad: TensorLike,
         *,
-        min_squared_norm: float = 1e-8,
+        min_squared_norm: float = 0.0,
         wrt: Wrt | None = None,
         timeout: float | None = None,
     ) -> Grads:
@@ -200,11 +201,10 @@ class SyncOps(ABC):
     def cross(
         self, x: TensorLike, y: TensorLike, *, axis: int | None = None, timeout: float | None = None
     ) -> Array:
-        """The cross product along ``axis``: by default the first of length 3 in both.
+        """The cross product along ``axis``, which may be left out if only one has length 3.
 
         ``x`` and ``y`` broadcast on the other axes.
         """
-        options.warn_if_axis_is_ambiguous("cross", axis, x, y)
         return self._result("cross", timeout, x=Input(x), y=Input(y), axis=axis)
 
     def cross_grad(
@@ -221,7 +221,6 @@ class SyncOps(ABC):
 
         Each is summed over the axes that were broadcast.
         """
-        options.warn_if_axis_is_ambiguous("cross_grad", axis, x, y, grad)
         reply = self._compute(
             "cross_grad", timeout, x=Input(x), y=Input(y), grad=Input(grad), axis=axis, wrt=wrt
         )
@@ -240,12 +239,13 @@ class SyncOps(ABC):
         dtype: CodeType = "int16",
         max_abs: TensorLike | None = None,
         channel_axis: int | None = None,
-        strict: bool = False,
+        strict: bool = True,
         timeout: float | None = None,
     ) -> Quantized:
         """Symmetric integer codes, in which ``max_abs`` becomes 32767 or 127.
 
-        ``strict`` refuses NaN and infinity, and gives codes of 0 where ``max_abs`` is 0.
+        NaN and infinity are refused, and a ``max_abs`` of 0 gives codes of 0. ``strict=False``
+        gives all of those the largest code, as Paddle-Lite does.
         """
         reply = self._compute(
             "quantize",
@@ -255,6 +255,7 @@ class SyncOps(ABC):
             max_abs=Input(max_abs),
             channel_axis=channel_axis,
             strict=strict,
+            paddle_compat=not strict,
         )
         return Quantized(**reply)
 

@@ -921,7 +921,7 @@ class CosSimRequest(google.protobuf.message.Message):
     MIN_SQUARED_NORM_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     min_squared_norm: builtins.float
-    """The floor of a squared norm, 1e-8 if unset. With 0 the result is the true cosine at any scale,
+    """The floor of a squared norm. If it is unset or 0, the result is the true cosine at any scale,
     and 0 against a zero vector.
     """
     reply_as_values: builtins.bool
@@ -994,7 +994,7 @@ class CosSimGradRequest(google.protobuf.message.Message):
     WRT_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     min_squared_norm: builtins.float
-    """The floor of a squared norm, 1e-8 if unset. With 0 the result is the true cosine at any scale,
+    """The floor of a squared norm. If it is unset or 0, the result is the true cosine at any scale,
     and 0 against a zero vector.
     """
     wrt: global___Wrt.ValueType
@@ -1452,7 +1452,7 @@ class CrossRequest(google.protobuf.message.Message):
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     axis: builtins.int
     """An axis of the broadcast shape that has length 3 in both `x` and `y`; a negative one counts
-    from the end. If unset, the first such axis.
+    from the end. It may be unset only if there is just one such axis.
     """
     reply_as_values: builtins.bool
     """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
@@ -1513,7 +1513,7 @@ class CrossGradRequest(google.protobuf.message.Message):
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     axis: builtins.int
     """An axis of the broadcast shape that has length 3 in both `x` and `y`; a negative one counts
-    from the end. If unset, the first such axis.
+    from the end. It may be unset only if there is just one such axis.
     """
     wrt: global___Wrt.ValueType
     """Which gradient to compute. Both if unset."""
@@ -1636,13 +1636,18 @@ class QuantizeRequest(google.protobuf.message.Message):
     MAX_ABS_FIELD_NUMBER: builtins.int
     CHANNEL_AXIS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
+    PADDLE_COMPAT_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     dtype: tensorwire.v1.tensor_pb2.DataType.ValueType
     """The type of the codes: int16 (the default) or int8. The largest code R is 32767 or 127."""
     channel_axis: builtins.int
     """The axis whose indices each have a scale of their own. If unset, the tensor has one scale."""
     strict: builtins.bool
-    """Refuses NaN and infinity, and gives codes of 0 where `max_abs` is 0."""
+    """Asks for what is also the default: NaN and infinity are refused, and a `max_abs` of 0 gives
+    codes of 0. It may not be set beside `paddle_compat`.
+    """
+    paddle_compat: builtins.bool
+    """Gives Paddle-Lite's codes, in which NaN, infinity and a `max_abs` of 0 get the largest code."""
     reply_as_values: builtins.bool
     """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
     @property
@@ -1663,10 +1668,11 @@ class QuantizeRequest(google.protobuf.message.Message):
         max_abs: tensorwire.v1.tensor_pb2.Operand | None = ...,
         channel_axis: builtins.int | None = ...,
         strict: builtins.bool = ...,
+        paddle_compat: builtins.bool = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_channel_axis", b"_channel_axis", "channel_axis", b"channel_axis", "max_abs", b"max_abs", "x", b"x"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_channel_axis", b"_channel_axis", "channel_axis", b"channel_axis", "dtype", b"dtype", "max_abs", b"max_abs", "reply_as_values", b"reply_as_values", "strict", b"strict", "x", b"x"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_channel_axis", b"_channel_axis", "channel_axis", b"channel_axis", "dtype", b"dtype", "max_abs", b"max_abs", "paddle_compat", b"paddle_compat", "reply_as_values", b"reply_as_values", "strict", b"strict", "x", b"x"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_channel_axis", b"_channel_axis"]) -> typing.Literal["channel_axis"] | None: ...
 
 global___QuantizeRequest = QuantizeRequest

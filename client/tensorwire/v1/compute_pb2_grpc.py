@@ -299,7 +299,8 @@ class ComputeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Cross(self, request, context):
-        """The cross product along one axis. Two int32 or int64 operands keep an integer type, and wrap.
+        """The cross product along one axis. Two int32 or int64 operands keep an integer type, and a
+        result that overflows it is refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -99,7 +99,9 @@ class ComputeServiceStub:
         tensorwire.v1.compute_pb2.CrossRequest,
         tensorwire.v1.compute_pb2.CrossResponse,
     ]
-    """The cross product along one axis. Two int32 or int64 operands keep an integer type, and wrap."""
+    """The cross product along one axis. Two int32 or int64 operands keep an integer type, and a
+    result that overflows it is refused.
+    """
 
     CrossGrad: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.CrossGradRequest,
@@ -330,7 +332,9 @@ class ComputeServiceAsyncStub:
         tensorwire.v1.compute_pb2.CrossRequest,
         tensorwire.v1.compute_pb2.CrossResponse,
     ]
-    """The cross product along one axis. Two int32 or int64 operands keep an integer type, and wrap."""
+    """The cross product along one axis. Two int32 or int64 operands keep an integer type, and a
+    result that overflows it is refused.
+    """
 
     CrossGrad: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.CrossGradRequest,
@@ -581,7 +585,9 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorwire.v1.compute_pb2.CrossRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.compute_pb2.CrossResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.CrossResponse]]:
-        """The cross product along one axis. Two int32 or int64 operands keep an integer type, and wrap."""
+        """The cross product along one axis. Two int32 or int64 operands keep an integer type, and a
+        result that overflows it is refused.
+        """
 
     @abc.abstractmethod
     def CrossGrad(

@@ -89,7 +89,7 @@ def check_broadcast(ops, rng, x_shape, y_shape):
     y = y.astype(np.float32)
     cosine, _, _, dx, dy = plain(*np.broadcast_arrays(x, y), grad)
     rows = (np.broadcast_to(a, a.shape[:-1] + shape[-1:]).astype(float) for a in (x, y))
-    norms = [np.maximum(np.linalg.norm(a, axis=-1), 1e-4) for a in rows]
+    norms = [np.linalg.norm(a, axis=-1) for a in rows]
     got = (
         *ops.cos_sim(x, y),
         *ops.cos_sim_grad(x, y, grad),
@@ -192,6 +192,15 @@ def test_the_ends_of_the_range(ops, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("length", [1e-30, 1e-6, 1e30])
+def test_length_plays_no_part_by_default(ops, dtype, length):
+    x = np.array([[length, 0], [0, length], [0, 0]], dtype)
+    assert_allclose(ops.cos_sim(x, x[0]).similarity, [1, 0, 0], rtol=TOLERANCE[dtype])
+    dx, _ = ops.cos_sim_grad(x, x[0], np.full(3, length))
+    assert_allclose(dx, [[0, 0], [1, 0], [0, 0]], atol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_subnormal_rows(cpu_ops, dtype):
     least = np.finfo(dtype).smallest_subnormal
     x, y = np.array([[3, 4], [5, 0]], dtype) * least
@@ -250,7 +259,7 @@ def test_empty(ops):
     assert (dx.shape, dy.tolist()) == ((0, 2), [0, 0])
     assert [a.shape for a in ops.cos_sim(np.empty((0, 2)), np.empty((0, 2)))] == [(0,)] * 3
     no_features = np.empty((2, 0))
-    assert_allclose(ops.cos_sim(no_features, no_features), [[0, 0], [1e-4, 1e-4], [1e-4, 1e-4]])
+    assert_allclose(ops.cos_sim(no_features, no_features), np.zeros((3, 2)))
     assert ops.cos_sim_grad(no_features, no_features[0], [1, 1]).dx.shape == (2, 0)
 
 

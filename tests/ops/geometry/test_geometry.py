@@ -10,13 +10,12 @@ from tests.support.in_process import Traced
 
 
 def reference(x, y, axis, dtype):
-    """By rolling the components. Products are exact, then rounded or wrapped to ``dtype``."""
+    """By rolling the components. Products are exact, then rounded to ``dtype``."""
     integers = np.dtype(dtype).kind == "i"
     x, y = (a.astype(dtype).astype(object if integers else float) for a in (x, y))
     left, right = (np.roll(x, -s, axis) * np.roll(y, s, axis) for s in (1, -1))
     if integers:
-        half = -int(np.iinfo(dtype).min)
-        return ((left - right + half) % (2 * half) - half).astype(dtype)
+        return (left - right).astype(dtype)
     return left.astype(dtype) - right.astype(dtype)
 
 
@@ -53,11 +52,13 @@ def test_any_axis(ops, rng, axis):
     check(ops, *rng.standard_normal((3, 3, 3, 2, 3)), axis, np.float64)
 
 
-def test_the_default_axis_is_the_first_of_length_3(ops, rng):
-    x, y = rng.standard_normal((2, 2, 3, 3))
-    with pytest.warns(UserWarning, match="several axes"):
-        assert_array_equal(ops.cross(x, y), reference(x, y, 1, np.float64))
-    assert ops.cross([1.0, 0, 0], [0, 1.0, 0]).tolist() == [0, 0, 1]
+@pytest.mark.parametrize(("x_shape", "y_shape"), [((3, 3), (3, 3)), ((3, 3, 3), (3, 3))])
+def test_the_axis_is_required_where_several_have_length_3(ops, x_shape, y_shape):
+    x, y = np.ones(x_shape), np.ones(y_shape)
+    with pytest.raises(InvalidArgumentError, match=r"cross: axis is required .* pass axis=-1"):
+        ops.cross(x, y)
+    with pytest.raises(InvalidArgumentError, match="cross_grad: axis is required"):
+        ops.cross_grad(x, y, x)
 
 
 def summed_to(shape, array):
@@ -80,7 +81,6 @@ def check_broadcast(ops, rng, x_shape, y_shape, axis, /, **options):
     assert_array_equal(ops.cross_grad(x, y, grad, wrt="y", **options).dy, dy)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("x_shape", "y_shape", "axis"),
     [
@@ -89,14 +89,13 @@ def check_broadcast(ops, rng, x_shape, y_shape, axis, /, **options):
     ],
 )
 def test_shapes_broadcast(ops, rng, x_shape, y_shape, axis):
-    """The default axis is the first of length 3 in both, and here the only one."""
+    """The default axis is the only one of length 3 in both."""
     check_broadcast(ops, rng, x_shape, y_shape, axis)
 
 
 def test_the_axis_counts_in_the_broadcast_shape(ops, rng):
     check_broadcast(ops, rng, (2, 3, 3), (3, 3), 2, axis=2)
-    with pytest.warns(UserWarning, match="several axes .* using the first, axis 1"):
-        check_broadcast(ops, rng, (3, 3, 3), (3, 3), 1)
+    check_broadcast(ops, rng, (3, 3, 3), (3, 3), 1, axis=1)
 
 
 @pytest.mark.parametrize(("x_shape", "y_shape"), [((40, 1, 3), (5000, 3)), ((3, 30_000), (3, 1))])
@@ -120,11 +119,32 @@ def test_products_may_overflow_where_their_difference_does_not(ops, dtype, axis)
 @pytest.mark.parametrize(
     ("x_type", "y_type"), [(np.int32, np.int32), (np.int64, np.int64), (np.int32, np.int64)]
 )
-def test_integers_wrap(ops, rng, shape, x_type, y_type):
-    x, y = (rng.integers(np.iinfo(t).min, np.iinfo(t).max, shape, t) for t in (x_type, y_type))
+def test_integers_stay_integers(ops, rng, shape, x_type, y_type):
+    x, y = (rng.integers(-(2**15), 2**15, shape, t) for t in (x_type, y_type))
     assert_array_equal(ops.cross(x, y), reference(x, y, shape.index(3), y_type), strict=True)
     dx, _ = ops.cross_grad(x, y, x)
     assert_array_equal(dx, reference(y, x, shape.index(3), np.float64), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("y_rows", [1, 2])
+def test_integers_are_exact_or_refused(ops, rng, dtype, y_rows):
+    """At the ends of the range, and for nearly parallel vectors, whose products alone overflow."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    cases = [(low, 1, 0, 0), (low, -1, 0, 0), (high, 1, -1, 1), (high, 1, 0, 0), (low, low, 0, 0)]
+    cases += [(low, low, low, low), (high, high, high - 1, high), (low, high, high, high)]
+    for a, d in rng.integers(high // 4, high - 9, (20, 2)).tolist():
+        cases.append((a, d, a + int(rng.integers(-4, 5)), d))
+    refused = 0
+    for a, b, c, d in cases:
+        x, y = np.array([[0, 0, 0], [a, c, 0]], dtype), np.array([[d, b, 0]] * y_rows, dtype)
+        if low <= (exact := a * b - c * d) <= high:
+            assert ops.cross(x, y).tolist() == [[0, 0, 0], [0, 0, exact]]
+        else:
+            refused += 1
+            with pytest.raises(InvalidArgumentError, match=f"must fit {x.dtype}, got {exact};"):
+                ops.cross(x, y)
+    assert 5 < refused < len(cases) - 5
 
 
 @pytest.mark.parametrize(

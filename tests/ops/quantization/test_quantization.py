@@ -26,7 +26,7 @@ def assert_same_bits(actual, expected):
 def check(ops, x, dtype, axis=None):
     limits = reference.max_abs(x, axis)
     assert_same_bits(ops.max_abs(x, channel_axis=axis), limits)
-    codes, found = ops.quantize(x, dtype=dtype, channel_axis=axis)
+    codes, found = ops.quantize(x, dtype=dtype, channel_axis=axis, strict=False)
     assert_same_bits(found, limits)
     assert_same_bits(codes, reference.quantize(x, dtype, limits, axis))
     values = ops.dequantize(codes, limits, channel_axis=axis)
@@ -70,7 +70,7 @@ def test_a_gpu_converts_by_tile(cuda_ops, rng, monkeypatch):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_every_special_value_with_every_special_limit(ops, dtype, axis):
     x = np.stack([SPECIAL] * len(SPECIAL), axis)
-    codes, limits = ops.quantize(x, dtype=dtype, max_abs=SPECIAL, channel_axis=axis)
+    codes, limits = ops.quantize(x, dtype=dtype, max_abs=SPECIAL, channel_axis=axis, strict=False)
     assert_same_bits(codes, reference.quantize(x, dtype, SPECIAL, axis))
     assert_same_bits(limits, SPECIAL)
 
@@ -101,7 +101,7 @@ def test_halves_round_to_even(ops, dtype):
 @pytest.mark.parametrize("stored_as", [np.float16, np.float64])
 def test_a_converted_nan_keeps_its_sign(ops, stored_as):
     x = np.copysign([np.nan, np.nan, 2.0**-24, 0, 1], [1, -1, -1, -1, -1]).astype(stored_as)
-    assert ops.quantize(x, dtype="int8").codes.tolist() == [127, -127, 0, 0, -127]
+    assert ops.quantize(x, dtype="int8", strict=False).codes.tolist() == [127, -127, 0, 0, -127]
     check(ops, x, "int16", 0)
 
 
@@ -191,14 +191,24 @@ def test_strict_differs_only_in_a_max_abs_of_zero(ops, rng, dtype):
     assert strict.max_abs.tobytes() == loose.max_abs.tobytes()
     np.testing.assert_array_equal(strict.codes[[0, 3]], loose.codes[[0, 3]])
     assert not strict.codes[1:3].any()
-    assert not ops.quantize(x, dtype=dtype, max_abs=0, strict=True).codes.any()
+    assert not ops.quantize(x, dtype=dtype, max_abs=0).codes.any()
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e39])
-def test_strict_refuses_what_is_not_finite(ops, bad):
+def test_refuses_what_is_not_finite(ops, bad):
     x = np.array([[1.0, 2], [3, bad]])
     for options in ({}, {"channel_axis": 1}, {"max_abs": 5}):
         with pytest.raises(InvalidArgumentError, match="quantize: x must be finite in float32"):
-            ops.quantize(x, strict=True, **options)
+            ops.quantize(x, **options)
     with pytest.raises(InvalidArgumentError, match="max_abs must be finite in float32"):
-        ops.quantize(x[0], max_abs=bad, strict=True)
+        ops.quantize(x[0], max_abs=bad)
+
+
+@pytest.mark.parametrize("dtype", CODES)
+def test_tiny_values_get_the_codes_of_larger_ones(ops, rng, dtype):
+    """The top code divided by their max_abs would overflow."""
+    x = np.float32([1, 0, -0.75, *rng.integers(-256, 256, 20) / 256])
+    scaled = x * np.float32([[1], [2.0**-111], [2.0**-114], [2.0**-126], [0]])
+    codes, limits = ops.quantize(scaled, dtype=dtype, channel_axis=0)
+    assert_array_equal(codes, [*[reference.quantize(x, dtype, 1)] * 4, 0 * x])
+    assert_array_equal(limits, scaled[:, 0])

@@ -12,14 +12,13 @@ from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.streaming import SHARES, Tile, stream, stream_sum
 
-DEFAULT_MIN_SQUARED_NORM = 1e-8
 # The floor of a float32 norm is raised to this, so that the product of two inverse norms is finite.
 # Every float32 norm but 0 is far above it, so no result changes.
 LEAST_FLOAT32_FLOOR = 2.0**-300
 
 
 @op
-def cos_sim(x: Operand, y: Operand, min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM) -> Plan:
+def cos_sim(x: Operand, y: Operand, min_squared_norm: float = 0.0) -> Plan:
     shape, dtype = _pairs_shape(x, y), rules.float_type(x, y)
     width, floor = shape[-1], _norm_floor(min_squared_norm, dtype)
     if _must_broadcast(x, y):
@@ -57,7 +56,7 @@ def cos_sim_grad(
     x: Operand,
     y: Operand,
     grad: Operand,
-    min_squared_norm: float = DEFAULT_MIN_SQUARED_NORM,
+    min_squared_norm: float = 0.0,
     wrt: str | None = None,
 ) -> Plan:
     shape, dtype = _pairs_shape(x, y), rules.float_type(x, y)

@@ -10,7 +10,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import broadcasting, rules
-from tensorwire_server.ops.geometry import on_numpy
+from tensorwire_server.ops.geometry import integers, on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.streaming import Tile, around, stream, tile_scratch
@@ -22,12 +22,12 @@ TEMPORARIES = 7
 @op
 def cross(x: Operand, y: Operand, axis: int | None = None) -> Plan:
     shape, axis = _result_layout(x, y, axis)
-    wraps = all(operand.dtype in (np.int32, np.int64) for operand in (x, y))
-    dtype = np.promote_types(x.dtype, y.dtype) if wraps else rules.float_type(x, y)
+    whole = all(operand.dtype in (np.int32, np.int64) for operand in (x, y))
+    dtype = np.promote_types(x.dtype, y.dtype) if whole else rules.float_type(x, y)
     outputs = {"result": Spec(shape, dtype)}
     if x.shape != y.shape:
         return _broadcasting_plan({"result": (x, y)}, outputs, shape, axis, dtype)
-    return _plan(on_numpy.cross, [x, y], outputs, axis, dtype)
+    return _plan(_cross, [x, y], outputs, axis, dtype)
 
 
 @op
@@ -43,7 +43,13 @@ def cross_grad(
         return _broadcasting_plan(factors, outputs, shape, axis, dtype)
     if wrt is None:
         return _plan(on_numpy.both_gradients, [x, y, grad], outputs, axis, dtype)
-    return _plan(on_numpy.cross, [*factors[f"d{wrt}"]], outputs, axis, dtype)
+    return _plan(_cross, [*factors[f"d{wrt}"]], outputs, axis, dtype)
+
+
+def _cross(ctx: Context, x: Array, y: Array, out: Array) -> None:
+    on_numpy.cross(ctx, x, y, out)
+    if out.dtype.kind == "i":
+        integers.check_overflow(ctx.xp, x, y, out)
 
 
 def _result_layout(x: Spec, y: Spec, axis: int | None) -> tuple[Shape, int]:
@@ -55,10 +61,20 @@ def _result_layout(x: Spec, y: Spec, axis: int | None) -> tuple[Shape, int]:
     if axis is None:
         if not possible:
             raise InvalidArgumentError(f"x and y must share an axis of length 3, got {shapes}")
+        if len(possible) > 1:
+            raise InvalidArgumentError(
+                f"axis is required where several axes have length 3, got {shapes}; "
+                "pass axis=-1 if each row is a vector"
+            )
         return shape, possible[0]
     if rules.checked_axis("axis", axis, Spec(shape, x.dtype)) not in possible:
         raise InvalidArgumentError(f"axis must have length 3, got axis {axis} of {shapes}")
     return shape, axis % len(shape)
+
+
+def _tile_bytes(dtype: DType) -> int:
+    """The scratch for each element of a tile."""
+    return TEMPORARIES * dtype.itemsize + (dtype.kind == "i") * integers.BYTES_PER_ELEMENT
 
 
 def _plan(
@@ -70,7 +86,8 @@ def _plan(
 ) -> Plan:
     """Calls ``kernel`` with tiles of the operands and then of the outputs, which share a shape."""
     outer, _, inner = shape = around(operands[0].shape, axis)
-    converts = any(operand.dtype != dtype for operand in operands)
+    # The check of integers makes temporaries, as a conversion does.
+    converts = dtype.kind == "i" or any(operand.dtype != dtype for operand in operands)
 
     def run(ctx: Context) -> Outputs:
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
@@ -87,7 +104,7 @@ def _plan(
         stream(ctx, (outer, inner), 3, work, converts=converts)
         return results
 
-    per_element = TEMPORARIES * dtype.itemsize
+    per_element = _tile_bytes(dtype)
     on_gpu = per_element if converts else 0  # There a kernel reads its operands where they are.
     return Plan(outputs, run, **tile_scratch(operands[0].size, 3, per_element, on_gpu))
 
@@ -117,7 +134,7 @@ def _broadcasting_plan(
         def product(pair: list[Array], tile: Tile) -> Array:
             a, b = (broadcasting.rows_of(ctx, own, rows_shape, tile, dtype) for own in pair)
             out = ctx.empty(Spec(a.shape, dtype))
-            on_numpy.cross(ctx, *(rows.reshape(-1, 3, 1) for rows in (a, b, out)))
+            _cross(ctx, *(rows.reshape(-1, 3, 1) for rows in (a, b, out)))
             return out
 
         targets = {name: as_rows(result) for name, result in results.items()}
@@ -130,7 +147,7 @@ def _broadcasting_plan(
         return results
 
     sums = broadcasting.sums_scratch(shape, outputs)
-    per_element = TEMPORARIES * dtype.itemsize
+    per_element = _tile_bytes(dtype)
     held = 8 * broadcasting.HELD_TILES * bool(sums)
     tiles = tile_scratch(math.prod(shape), 3, per_element + held, per_element + 8)
     return Plan(outputs, run, scratch=sums, **tiles)

@@ -4,6 +4,7 @@ A ``layout`` is a tensor's shape as ``(outer, channels, inner)``. ``limits`` is 
 each channel, as a float32 vector.
 """
 
+import math
 import threading
 
 import numpy as np
@@ -25,8 +26,12 @@ from tensorwire_server.ops.streaming import (
 CODE_TYPES = ("int16", "int8")
 # A tile in float32, and the array code's steps from there, also for as many limits.
 BYTES_PER_ELEMENT = 32
-# The temporaries of `check_finite` and `zero_as_infinity`.
-BYTES_PER_CHECKED_LIMIT = 12
+# On a GPU, a tile in float32 and in float64.
+GPU_BYTES_PER_ELEMENT = 12
+# The temporaries of `encode_finite`.
+BYTES_PER_CHECKED_LIMIT = 32
+# The top code divided by a smaller limit could overflow float32, so such a channel is scaled up.
+TINY_LIMIT = 2.0**-112
 
 
 def code_type(name: str, word: str) -> DType:
@@ -37,7 +42,7 @@ def code_type(name: str, word: str) -> DType:
 
 def scratch(size: int, channels: int) -> TileScratch:
     """What any of the passes needs: a tile's temporaries, and a value for each of its channels."""
-    needs = tile_scratch(size, 1, BYTES_PER_ELEMENT, gpu_bytes=FLOAT32.itemsize)
+    needs = tile_scratch(size, 1, BYTES_PER_ELEMENT, GPU_BYTES_PER_ELEMENT)
     needs["thread_scratch"] += min(channels, DIRECT_TILE) * FLOAT32.itemsize
     return needs
 
@@ -66,35 +71,46 @@ def largest(ctx: Context, x: Array, layout: Shape, *, skip_nan: bool = True) -> 
 def finite_largest(ctx: Context, name: str, x: Array, layout: Shape) -> Array:
     """`largest`, for values that may be neither NaN nor infinite."""
     limits = largest(ctx, x, layout, skip_nan=False)
-    check_finite(ctx, name, limits)
+    check_finite(name, limits)
     return limits
 
 
-def check_finite(ctx: Context, name: str, limits: Array) -> None:
-    if not (finite := ctx.xp.isfinite(limits)).all():
-        raise InvalidArgumentError(
-            f"{name} must be finite in float32 to be quantised, "
-            f"got a magnitude of {abs(float(limits[finite.argmin()]))}"
-        )
+def check_finite(name: str, limits: Array) -> None:
+    for extreme in (limits.max(), limits.min()) if limits.size else ():
+        if not math.isfinite(magnitude := abs(float(extreme))):
+            raise InvalidArgumentError(
+                f"{name} must be finite in float32 to be quantised, got a magnitude of {magnitude}"
+            )
 
 
-def zero_as_infinity(ctx: Context, limits: Array) -> Array:
-    """Limits that give finite values a code of 0 where ``limits`` is 0 or subnormal."""
-    # As bits, since a GPU may flush a subnormal number or not, depending on the instruction.
-    bits = limits.view(np.int32)
-    zero = (bits & on_numpy.MAGNITUDE) < on_numpy.LEAST_NORMAL
-    divisors: Array = ctx.xp.where(zero, np.int32(on_numpy.INFINITY), bits).view(FLOAT32)
-    return divisors
+def encode_finite(ctx: Context, x: Array, layout: Shape, limits: Array, dtype: DType) -> Array:
+    """`encode` for finite values, with codes of 0 where a limit is 0 or subnormal."""
+    if x.size == 0 or float(limits.min()) >= TINY_LIMIT:
+        return encode(ctx, x, layout, limits, dtype)
+    # In float64, since a GPU may flush a subnormal float32 or not, depending on the instruction.
+    xp, wide = ctx.xp, on_numpy.as_float64(ctx, limits)
+    wide = xp.where(xp.abs(wide) < float(np.finfo(FLOAT32).smallest_normal), np.inf, wide)
+    if not (tiny := xp.abs(wide) < TINY_LIMIT).any():
+        return encode(ctx, x, layout, on_numpy.as_float32(ctx, wide), dtype)
+    factors = xp.where(tiny, 1 / TINY_LIMIT, 1.0)
+    return encode(ctx, x, layout, on_numpy.as_float32(ctx, wide * factors), dtype, factors)
 
 
-def encode(ctx: Context, x: Array, layout: Shape, limits: Array, dtype: DType) -> Array:
+def encode(
+    ctx: Context, x: Array, layout: Shape, limits: Array, dtype: DType, factors: Array | None = None
+) -> Array:
+    """Paddle-Lite's codes, of each channel times its float64 factor if those are given."""
     codes = ctx.empty(Spec(x.shape, dtype))
 
     def work(tile: Tile) -> None:
         values = on_numpy.as_float32(ctx, x.reshape(layout)[tile])
+        if factors is not None:
+            values = on_numpy.as_float64(ctx, values)
+            values *= factors[tile[1], None]
+            values = on_numpy.as_float32(ctx, values)
         on_numpy.encode(ctx, values, limits[tile[1]], codes.reshape(layout)[tile])
 
-    stream(ctx, layout, 1, work, converts=x.dtype != FLOAT32)
+    stream(ctx, layout, 1, work, converts=x.dtype != FLOAT32 or factors is not None)
     return codes
 
 

@@ -28,7 +28,11 @@ def quantize(
     max_abs: Operand | None = None,
     channel_axis: int | None = None,
     strict: bool = False,
+    paddle_compat: bool = False,
 ) -> Plan:
+    if strict and paddle_compat:
+        raise InvalidArgumentError("strict and paddle_compat exclude each other, got both")
+    strict = not paddle_compat
     codes = Spec(x.shape, passes.code_type("dtype", dtype))
     layout, per_channel = _channels(x, channel_axis)
     if max_abs is not None:
@@ -40,14 +44,14 @@ def quantize(
             limits = passes.given_limits(ctx, max_abs)
             if strict:
                 passes.finite_largest(ctx, "x", values, (1, 1, x.size))
-                passes.check_finite(ctx, "max_abs", limits)
+                passes.check_finite("max_abs", limits)
         elif strict:
             limits = passes.finite_largest(ctx, "x", values, layout)
         else:
             limits = passes.largest(ctx, values, layout)
-        divisors = passes.zero_as_infinity(ctx, limits) if strict else limits
+        encode = passes.encode_finite if strict else passes.encode
         return {
-            "codes": passes.encode(ctx, values, layout, divisors, codes.dtype),
+            "codes": encode(ctx, values, layout, limits, codes.dtype),
             "max_abs": limits.reshape(per_channel.shape),
         }
 

@@ -1,0 +1,53 @@
+"""What a caller in another language gets from the fields that it leaves unset."""
+
+import grpc
+import pytest
+
+from tensorwire.v1 import compute_pb2 as pb
+from tensorwire.v1 import compute_pb2_grpc, tensor_pb2
+
+NAN = float("nan")
+
+
+@pytest.fixture(scope="module")
+def stub(client):
+    with grpc.insecure_channel(client.address) as channel:
+        yield compute_pb2_grpc.ComputeServiceStub(channel)
+
+
+def operand(values, *shape, dtype="FLOAT64"):
+    tensor = tensor_pb2.Tensor(dtype=f"DATA_TYPE_{dtype}", shape=shape, values=values)
+    return tensor_pb2.Operand(tensor=tensor)
+
+
+def refusal(method, request):
+    with pytest.raises(grpc.RpcError) as caught:
+        method(request)
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    return caught.value.details()
+
+
+def test_quantize_is_strict(stub):
+    x, zeros = operand([NAN, 1], 2), operand([0, 0], 2)
+    assert "x must be finite" in refusal(stub.Quantize, pb.QuantizeRequest(x=x))
+    assert stub.Quantize(pb.QuantizeRequest(x=zeros, reply_as_values=True)).codes.values == [0, 0]
+    request = pb.QuantizeRequest(x=x, paddle_compat=True, reply_as_values=True)
+    assert stub.Quantize(request).codes.values == [32767, 32767]
+    request.strict = True
+    assert "exclude each other" in refusal(stub.Quantize, request)
+
+
+def test_cos_sim_has_no_floor(stub):
+    x, y = operand([1e-6, 0], 2), operand([0, 1e-6], 2)
+    reply = stub.CosSim(pb.CosSimRequest(x=x, y=x, reply_as_values=True))
+    assert list(reply.similarity.values) == pytest.approx([1])
+    request = pb.CosSimGradRequest(x=x, y=y, grad=operand([1]), reply_as_values=True)
+    assert list(stub.CosSimGrad(request).dx.values) == pytest.approx([0, 1e6])
+
+
+def test_cross_neither_guesses_an_axis_nor_wraps(stub):
+    x = operand(range(9), 3, 3)
+    assert "axis is required" in refusal(stub.Cross, pb.CrossRequest(x=x, y=x))
+    assert "axis is required" in refusal(stub.CrossGrad, pb.CrossGradRequest(x=x, y=x, grad=x))
+    x, y = (operand(values, 3, dtype="INT32") for values in ([2**16, 0, 0], [0, 2**16, 0]))
+    assert "must fit int32, got 4294967296" in refusal(stub.Cross, pb.CrossRequest(x=x, y=y))
