@@ -52,8 +52,8 @@ def main():
         tree = tensorwire.Paths(
             client.put("path_table", paths.path_table), client.put("path_code", paths.path_code)
         )
-        client.put("weight", np.zeros((nodes, FEATURES), np.float32))
-        client.put("bias", np.zeros(nodes, np.float32))
+        client.put("weight", np.zeros((nodes, FEATURES), np.float32), persistent=False)
+        client.put("bias", np.zeros(nodes, np.float32), persistent=False)
 
         train(client, tree, images - centre, labels)
         log_probs, guesses = client.hsigmoid_topk(test_images - centre, tree, "weight", "bias", k=3)

@@ -50,9 +50,11 @@ def batches(windows, rng):
 def store_model(client, counts, rng):
     """Gives the tree, whose tables are stored beside the parameters."""
     paths = tensorwire.huffman_paths(counts)
-    client.put("embeddings", rng.standard_normal((len(counts), FEATURES), np.float32) / FEATURES)
-    client.put("weight", np.zeros((len(counts) - 1, FEATURES), np.float32))
-    client.put("bias", np.zeros(len(counts) - 1, np.float32))
+    embeddings = rng.standard_normal((len(counts), FEATURES), np.float32) / FEATURES
+    # Rows can be updated only in a tensor that is kept in memory alone.
+    client.put("embeddings", embeddings, persistent=False)
+    client.put("weight", np.zeros((len(counts) - 1, FEATURES), np.float32), persistent=False)
+    client.put("bias", np.zeros(len(counts) - 1, np.float32), persistent=False)
     return tensorwire.Paths(
         client.put("path_table", paths.path_table), client.put("path_code", paths.path_code)
     )

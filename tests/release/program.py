@@ -58,7 +58,7 @@ def ops(rows):
 
 def store(client, rows):
     table, some = tensor(11, "f4", rows, 3), np.arange(0, rows, 2)
-    yield "put", (first := client.put("table", table, if_version=""))
+    yield "put", (first := client.put("table", table, if_version="", persistent=False))
     yield "append", client.append("table", table[::-1], if_version=first.version)
     yield "set_rows", client.set_rows("table", some, tensor(12, "f8", len(some), 3))
     yield "add_to_rows", client.add_to_rows("table", some // 4, table[some], scale=0.5)

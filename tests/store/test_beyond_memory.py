@@ -155,7 +155,7 @@ def test_a_checkpoint_of_several_tables_keeps_in_files_what_does_not_fit(tmp_pat
     with serving("--data-dir", tmp_path, "--memory-limit=64MiB") as client:
         p = client.pipeline()
         for name in "abc":
-            client.put(name, table)
+            client.put(name, table, persistent=False)
             p.put(f"saved-{name}", name, persistent=True)
         p.run()
         assert client.info().memory_used == 4 * table.nbytes

@@ -54,7 +54,7 @@ def searcher(request):
 
 
 def test_searches_see_whole_appends(searcher):
-    searcher.put("t", np.zeros((ROWS, FEATURES), np.float32))
+    searcher.put("t", np.zeros((ROWS, FEATURES), np.float32), persistent=False)
 
     def version_in(squares):
         version = (len(squares) - ROWS) // ADDED
@@ -67,7 +67,7 @@ def test_searches_see_whole_appends(searcher):
 
 def test_searches_see_whole_updates(searcher):
     ones = np.ones((ROWS, FEATURES), np.float32)
-    searcher.put("t", 0 * ones)
+    searcher.put("t", 0 * ones, persistent=False)
 
     def write(n):
         if n % 5 == 0:
@@ -85,7 +85,7 @@ def test_searches_see_whole_updates(searcher):
 
 
 def test_a_put_to_its_own_name_loses_no_append(client, server):
-    client.put("t", np.zeros(0, np.int64))
+    client.put("t", np.zeros(0, np.int64), persistent=False)
 
     def write(number):
         client.append("t", [number])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensorwire import FailedPreconditionError, NotFoundError
+from tensorwire.v1 import store_pb2, store_pb2_grpc, tensor_pb2
 from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.disk.replica import Replica
 from tests.store.harness import assert_same, contents, names, refused, serving
@@ -25,24 +26,44 @@ TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
 def test_persistence_follows_each_put(client, server):
-    for persistent, expected in [(None, 0), (True, 1), (None, 1), (False, 0), (None, 0), (True, 1)]:
+    for persistent, expected in [(None, 1), (None, 1), (False, 0), (None, 0), (True, 1)]:
         assert client.put("t", TABLE, persistent=persistent).persistent == expected
         assert (server.data / "t.npy").exists() == expected
-    assert not client.put("copy", "t").persistent
+    client.put("t", TABLE, persistent=False)
+    assert client.put("copy", "t").persistent
     client.delete("t")
-    assert not client.put("t", TABLE).persistent
+    assert client.put("t", TABLE).persistent
+
+
+def test_a_new_name_outlasts_the_server_by_default(tmp_path):
+    one = tensor_pb2.Tensor(dtype=tensor_pb2.DATA_TYPE_UINT8, shape=[1], data=b"\1")
+    with serving("--data-dir", tmp_path) as client, client.server.channel() as channel:
+        client.put("put", [1])
+        client.append("appended", [1])
+        client.put("passing", [1], persistent=False)
+        p = client.pipeline()
+        p.run(p.put("piped", [1]), p.append("piped-rows", [1]), p.put("passing", [2]))
+        stub, operand = store_pb2_grpc.StoreServiceStub(channel), {"tensor": one}
+        stub.Put(iter([store_pb2.PutRequest(header={"name": "stub", "tensor": operand})]))
+        rows = store_pb2.AppendRequest(header={"name": "stub-rows", "values": operand})
+        stub.Append(iter([rows]))
+    with serving("--data-dir", tmp_path) as client:
+        assert names(client) == ["appended", "piped", "piped-rows", "put", "stub", "stub-rows"]
+        assert [client.get(name).tolist() for name in names(client)] == [[1]] * 6
 
 
 def test_persistence_needs_a_folder():
-    with serving() as client, refused(FailedPreconditionError, "needs a server with --data-dir"):
-        client.put("t", TABLE, persistent=True)
+    with serving() as client:
+        assert not client.put("t", TABLE).persistent
+        with refused(FailedPreconditionError, "needs a server with --data-dir"):
+            client.put("t", TABLE, persistent=True)
 
 
 def test_one_writer_and_a_replica_share_a_folder(tmp_path):
     folder = tmp_path / "new" / "data"
     with serving("--data-dir", folder) as writer:
         writer.put("kept", TABLE, persistent=True)
-        writer.put("passing", TABLE)
+        writer.put("passing", TABLE, persistent=False)
         old = writer.append("kept", TABLE)
         (folder / ".tensorwire.lock").unlink()
         assert "another server writes to the data folder" in refused_start("--data-dir", folder)
@@ -130,7 +151,7 @@ def test_names_may_differ_only_in_case_where_the_disk_allows(client, server):
             client.put("DOCS", [2], persistent=True)
     else:
         client.put("DOCS", [2], persistent=True)
-    client.put("Docs", [3])
+    client.put("Docs", [3], persistent=False)
     client.delete("Docs")
     assert_same(np.load(server.data / "docs.npy"), [1])
 

@@ -23,10 +23,10 @@ from tests.support.service import operand
 
 def test_a_full_store_refuses_and_evicts_nothing(client):
     block = np.arange(20 * MIB, dtype=np.uint8)
-    client.put("a", block)
-    client.put("b", "a")
+    client.put("a", block, persistent=False)
+    client.put("b", "a", persistent=False)
     for call in (
-        lambda: client.put("c", block),
+        lambda: client.put("c", block, persistent=False),
         lambda: client.put("a", block),
         lambda: client.append("a", block[: MIB * 9]),
     ):
@@ -34,13 +34,13 @@ def test_a_full_store_refuses_and_evicts_nothing(client):
             call()
     assert names(client) == ["a", "b"]
     client.delete("a")
-    client.put("c", block)
+    client.put("c", block, persistent=False)
     assert_same(client.get("b"), block)
 
 
 def test_a_slow_download_of_some_rows_does_not_keep_a_deleted_tensor():
     with serving() as client, client.server.channel() as channel:
-        client.put("t", np.ones((100, MIB), np.uint8))
+        client.put("t", np.ones((100, MIB), np.uint8), persistent=False)
         request = store_pb2.GetRequest(header={"name": "t", "indices": operand(np.arange(30))})
         download = store_pb2_grpc.StoreServiceStub(channel).Get(iter([request]))
         next(download)
@@ -54,7 +54,7 @@ def test_appends_copy_a_small_tensor_seldom(client):
     row = np.ones((1, 64), np.float32)
     used = []
     for _ in range(200):
-        client.append("t", row)
+        client.append("t", row, persistent=False)
         used.append(client.info().memory_used)
     # In the heap, it is copied whenever its buffer changes size.
     copied = sum(before for before, after in itertools.pairwise(used) if after != before)
@@ -63,7 +63,7 @@ def test_appends_copy_a_small_tensor_seldom(client):
 
 
 def test_spare_rows_give_way_when_memory_is_short(client):
-    client.put("t", np.zeros(30 * MIB, np.uint8))
+    client.put("t", np.zeros(30 * MIB, np.uint8), persistent=False)
     client.append("t", [7])
     assert 30 * MIB < client.info().memory_used <= 34 * MIB
     assert_same(client.get("t", indices=[0, 30 * MIB]), np.uint8([0, 7]))
@@ -97,7 +97,8 @@ def test_spare_rows_do_not_cost_a_tensor_its_last_move(step):
 
 
 def test_a_refused_append_gives_back_what_it_grew_by(client):
-    before, used = client.put("t", np.zeros(10 * MIB, np.uint8)), client.info().memory_used
+    before = client.put("t", np.zeros(10 * MIB, np.uint8), persistent=False)
+    used = client.info().memory_used
     values = np.full(3 * MIB, 7, np.int16)
     values[-1] = 256
     with refused(InvalidArgumentError, "256"):

@@ -66,7 +66,7 @@ def test_bad_names_are_refused(client, name):
 
 
 def test_a_copy_is_its_own_tensor(client):
-    client.put("copy", client.put("t", TABLE))
+    client.put("copy", client.put("t", TABLE, persistent=False), persistent=False)
     client.set_rows("t", [0], [[7, 7, 7]])
     client.append("copy", "copy")
     assert_same(client.get("copy"), np.vstack([TABLE, TABLE]))
@@ -91,13 +91,13 @@ def test_appends_add_up(client, server, rng, persistent):
             assert_same(np.load(server.data / "t.npy"), expected)
 
 
-def test_append_creates_a_tensor_in_memory(client):
-    assert not client.append("t", TABLE).persistent
+def test_append_creates_a_tensor(client):
+    client.append("t", TABLE)
     assert_same(client.get("t"), TABLE)
 
 
 def test_persistent_applies_only_to_a_tensor_that_append_creates(client, server):
-    client.put("memory", TABLE)
+    client.put("memory", TABLE, persistent=False)
     assert not client.append("memory", TABLE, persistent=True).persistent
     assert client.append("file", TABLE, persistent=True).persistent
     assert client.append("file", TABLE, persistent=False).persistent
@@ -112,7 +112,7 @@ def test_stat_describes_one_tensor(client):
 
 
 def test_the_last_of_repeated_indices_is_set(client):
-    client.put("t", np.zeros(4, np.int16))
+    client.put("t", np.zeros(4, np.int16), persistent=False)
     client.set_rows("t", [3, 1, 3, 3], [5, 6, 7, 8.0])
     client.set_rows("t", [], [])
     assert_same(client.get("t"), np.int16([0, 6, 0, 8]))
@@ -125,7 +125,7 @@ def test_repeated_indices_add_up(client, rng, dtype):
     expected = table.astype(np.float64)
     for index, value in zip(indices, values, strict=True):
         expected[index] -= 3 * value
-    client.put("t", table)
+    client.put("t", table, persistent=False)
     client.add_to_rows("t", indices, values, scale=-3)
     assert_same(client.get("t"), expected.astype(dtype))
 
@@ -154,7 +154,7 @@ def test_repeated_indices_add_up(client, rng, dtype):
     ],
 )
 def test_sums_are_exact_or_refused(client, dtype, start, values, scale, total):
-    client.put("t", np.array([start], dtype))
+    client.put("t", np.array([start], dtype), persistent=False)
     if total is None:
         with refused(InvalidArgumentError, "must fit"):
             client.add_to_rows("t", [0] * len(values), values, scale=scale)
@@ -169,7 +169,7 @@ def test_sums_are_exact_or_refused(client, dtype, start, values, scale, total):
 )
 def test_a_lossy_cast_changes_nothing(client, server, dtype, value):
     start = np.ones(2, dtype)
-    before = [client.put("file", start, persistent=True), client.put("t", start)]
+    before = [client.put("file", start, persistent=True), client.put("t", start, persistent=False)]
     late = np.append(np.ones(70_000, int), value)
     for call in (
         lambda: client.append("t", late),
@@ -184,7 +184,11 @@ def test_a_lossy_cast_changes_nothing(client, server, dtype, value):
 
 
 def test_bad_shapes_and_indices_change_nothing(client):
-    before = [client.put("bits", [True]), client.put("scalar", 1.0), client.put("t", TABLE)]
+    before = [
+        client.put("bits", [True], persistent=False),
+        client.put("scalar", 1.0, persistent=False),
+        client.put("t", TABLE, persistent=False),
+    ]
     row = [[1, 2, 3]]
     for text, call in {
         r"match the stored shape \(4, 3\).*got \(3,\)": lambda: client.append("t", [1, 2, 3]),
@@ -211,14 +215,16 @@ def test_bad_shapes_and_indices_change_nothing(client):
 def test_row_updates_need_a_tensor_in_memory(client, method):
     with refused(NotFoundError, "no tensor is stored as 't'"):
         WRITES[method](client)
-    client.put("t", TABLE, persistent=True)
-    with refused(FailedPreconditionError, "'t' is persistent"):
+    client.put("t", TABLE)
+    with refused(FailedPreconditionError, "'t' is persistent; .* put it with persistent=False$"):
         WRITES[method](client)
+    client.put("t", "t", persistent=False)
+    WRITES[method](client)
 
 
 @pytest.mark.parametrize("method", WRITES)
 def test_if_version_lets_a_write_happen_once(client, method):
-    first = client.put("t", TABLE)
+    first = client.put("t", TABLE, persistent=False)
     for wrong in ("", "other"):
         with refused(FailedPreconditionError, first.version, "VERSION_MISMATCH"):
             WRITES[method](client, if_version=wrong)
@@ -234,7 +240,7 @@ def test_if_version_lets_a_write_happen_once(client, method):
 def test_a_version_is_never_used_again(client):
     versions = []
     for _ in range(2):
-        versions.append(client.append("t", TABLE, if_version="").version)
+        versions.append(client.append("t", TABLE, if_version="", persistent=False).version)
         versions.append(client.put("t", TABLE).version)
         versions.append(client.append("t", TABLE[:0]).version)
         versions.append(client.set_rows("t", [0], TABLE[:1]).version)
@@ -243,7 +249,7 @@ def test_a_version_is_never_used_again(client):
 
 
 def test_indices_have_any_shape_and_values_broadcast(client):
-    client.put("t", TABLE)
+    client.put("t", TABLE, persistent=False)
     indices, expected = np.array([[3, 0], [3, 3]]), TABLE.copy()
     assert_same(client.get("t", indices=indices), TABLE[indices])
     assert_same(client.get("t", indices=2), TABLE[2])

@@ -84,8 +84,7 @@ class Server:
         outputs = {name: result}
         if isinstance(result, tuple) and hasattr(result, "_asdict"):
             outputs = {f"{name}.{field}": value for field, value in result._asdict().items()}
-        persistent = self.private or None
-        puts = [pipeline.put(*output, persistent=persistent) for output in outputs.items()]
+        puts = [pipeline.put(*output) for output in outputs.items()]
         with progress.bar(op):
             stored: Any = pipeline.run(*puts, timeout=self.timeout)
         return list(stored) if len(puts) > 1 else [stored]

@@ -34,7 +34,7 @@ version_option = click.option(
 @click.option(
     "--persistent/--no-persistent",
     default=None,
-    help="Whether it survives a restart. By default as before, and no for a new name.",
+    help="Whether it survives a restart. By default as before, and yes for a new name.",
 )
 @version_option
 @input_flags
@@ -57,7 +57,6 @@ def put(
         if isinstance(tensor, StoredTensor) and tensor.name == name and if_version is None:
             if_version = tensor.version  # Or a write that comes during the cast would be lost.
         tensor = cast(f"the values of {source}", server.values(tensor), np.dtype(dtype))
-    persistent = server.private or persistent
     text.describe(
         [server.transfer("put", name, tensor, persistent=persistent, if_version=if_version)]
     )
@@ -73,10 +72,7 @@ def append(server: Server, inputs: Inputs, name: str, source: str, if_version: s
     """Add INPUT's rows to the stored NAME, or create it."""
     server.require_store(create=True)
     rows = inputs.load(server, source)
-    persistent = server.private or None  # A tensor in memory would end with a private server.
-    text.describe(
-        [server.transfer("append", name, rows, persistent=persistent, if_version=if_version)]
-    )
+    text.describe([server.transfer("append", name, rows, if_version=if_version)])
 
 
 @op_command

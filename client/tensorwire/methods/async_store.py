@@ -34,8 +34,9 @@ class AsyncStore(AsyncCalls):
     ) -> StoredTensor:
         """Stores ``tensor`` under ``name``, replacing what was there. A stored one is copied.
 
-        ``persistent=None`` keeps what the name was, and is false for a new one. ``progress`` is
-        called with the bytes sent and the bytes in all, perhaps from another thread.
+        With ``persistent=None`` a name stays as it is, and a new one is persistent if the server
+        has a data folder. Row updates need ``persistent=False``. ``progress`` is called with the
+        bytes sent and the bytes in all, perhaps from another thread.
         """
         return await self._upload(
             "put",

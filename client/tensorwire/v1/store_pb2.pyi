@@ -92,8 +92,8 @@ class PutHeader(google.protobuf.message.Message):
     name: builtins.str
     """The tensor's name."""
     persistent: builtins.bool
-    """Whether it is kept on disk, which needs a data folder. If unset, what the name was before, or
-    false.
+    """Whether it is kept on disk, which needs a data folder. If unset, a name stays as it is, and
+    a new one is kept on disk if the server has a data folder. SetRows and AddToRows need false.
     """
     if_version: builtins.str
     """If set, the write happens only while this is the version of the tensor, and otherwise fails
@@ -187,7 +187,7 @@ class AppendHeader(google.protobuf.message.Message):
     """
     persistent: builtins.bool
     """For a tensor that this call creates: whether it is kept on disk, which needs a data folder.
-    A tensor that exists stays as it is.
+    If unset, it is whenever the server has one. A tensor that exists stays as it is.
     """
     @property
     def values(self) -> tensorwire.v1.tensor_pb2.Operand:

@@ -26,7 +26,7 @@ class Transaction:
     """`stage` runs on the call's thread, and all else on the event loop. Close it at the end."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.has_folder = store, store.has_folder
         # The versions that it reads, between `begin` and `commit`.
         self.snapshot: dict[str, Version] = {}
         self._reading = AsyncExitStack()

@@ -93,6 +93,7 @@ class Space(Protocol):
     """Where a transaction's writes may put rows."""
 
     buffers: Buffers
+    has_folder: bool
 
     def stays_in_file(self, name: str, spec: Spec, need: int) -> bool:
         """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
@@ -147,7 +148,9 @@ class Put(Write):
     def plan(self, state: State, space: Space) -> tuple[State, int]:
         tensor = self.tensor
         spec = Spec(tensor.shape, tensor.dtype)
-        persistent = state.persistent if self.persistent is None else self.persistent
+        persistent = self.persistent
+        if persistent is None:
+            persistent = space.has_folder if state.spec is None else state.persistent
         # One that was spooled stays in its file, whatever has changed during its upload.
         is_spooled = tensor.location is Location.FILE and tensor.stored is None
         if is_spooled or (persistent and space.stays_in_file(self.name, spec, spec.nbytes)):
@@ -285,7 +288,7 @@ class _RowUpdate(Write):
             raise NotFoundError(f"no tensor is stored as {self.name!r}")
         if state.persistent:
             raise FailedPreconditionError(
-                f"{self.name!r} is persistent; update a copy in memory, and checkpoint it with put"
+                f"{self.name!r} is persistent; to update its rows, put it with persistent=False"
             )
         picked = rows.selection(self.name, state.spec, self.indices)
         rows.check_broadcasts(self.values, picked.shape)
