@@ -85,7 +85,7 @@ def test_a_collection_has_a_name_apart_from_tensors(client, docs):
     assert client.list_tensors() == []
     client.put("docs", [[6.0, 8.0]])
     fields = {"n": "int", "x": "float", "s": "string", "tags": "string_list"}
-    info = CollectionInfo("docs", 2, "minkowski", None, np.dtype("f4"), False, 3, "string", fields)
+    info = CollectionInfo("docs", 2, "minkowski", None, np.dtype("f8"), False, 3, "string", fields)
     assert client.list_collections() == [info] == [client.collection("docs").info()]
     docs.upsert(["d"], "docs")  # A stored tensor is an operand here too.
     assert docs.search("docs", 2).ids.tolist() == [["c", "d"]]

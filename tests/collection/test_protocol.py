@@ -50,7 +50,7 @@ def test_typed_columns_go_both_ways(stub):
         collection="c", queries=operand(np.array([5.0])), k=2, fields=["tags"], reply_as_values=True
     )
     assert stub.SearchRows(request) == pb.SearchRowsResponse(
-        distances={"dtype": "DATA_TYPE_FLOAT32", "shape": [2], "values": [3, 4]},
+        distances={"dtype": "DATA_TYPE_FLOAT64", "shape": [2], "values": [3, 4]},
         rows={
             "ids": IDS | {"ints": [20, 10]},
             "fields": [tags | {"nulls": [False, True], "ints": [2, 0], "strings": ["a", "b"]}],

@@ -248,7 +248,7 @@ def test_a_reply_past_the_limit_is_refused_before_it_is_made(docs):
         ("dim must be from 1 to 1,048,576, got 0", "a", {"dim": 0}),
         ("metric must be one of", "a", {"metric": "l2"}),
         ("p ", "a", {"metric": "cosine", "p": 1}),
-        ("uint64 for metric 'bit_hamming'", "a", {"metric": "bit_hamming"}),
+        ("uint64 for metric 'bit_hamming'", "a", {"metric": "bit_hamming", "dtype": "f4"}),
         ("dtype must be a type of real numbers", "a", {"dtype": "complex64"}),
     ],
 )
@@ -261,7 +261,7 @@ def test_bad_settings_make_no_collection(client, message, name, options):
 def test_a_name_that_is_taken_needs_exist_ok_and_the_same_settings(client, docs):
     with pytest.raises(FailedPreconditionError, match="'docs' exists already"):
         client.create_collection("docs", 2)
-    for other in ({"dim": 3}, {"metric": "cosine"}, {"p": 1}, {"dtype": "float64"}):
+    for other in ({"dim": 3}, {"metric": "cosine"}, {"p": 1}, {"dtype": "float32"}):
         with pytest.raises(FailedPreconditionError, match=f"exists with {next(iter(other))}"):
             client.create_collection("docs", **{"dim": 2} | other, exist_ok=True)
     with pytest.raises(FailedPreconditionError, match="needs a server with --data-dir"):

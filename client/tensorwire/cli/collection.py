@@ -45,10 +45,8 @@ def fields_option(default: str, verb: str) -> Decorator:
 @click.option(
     "--dtype",
     type=click.Choice(WIRE_TYPES),
-    default="float32",
-    show_default=True,
     metavar="TYPE",
-    help="Of the vectors.",
+    help="Of the vectors. By default uint8 for bit_hamming, float64 up to --dim 16, else float32.",
 )
 @click.option(
     "--persistent/--no-persistent",

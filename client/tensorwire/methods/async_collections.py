@@ -3,15 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorwire.arguments import Input, TensorLike, resolve
-from tensorwire.errors import InvalidArgumentError
 from tensorwire.methods.async_store import AsyncStore
 from tensorwire.options import metric_fields
 from tensorwire.results import CollectionInfo, Hits, Rows
-from tensorwire.wire import row_requests, tensors
+from tensorwire.wire import row_requests
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.rows import collection_info, read_rows
@@ -28,25 +26,21 @@ class AsyncCollections(AsyncStore):
         *,
         metric: str = "minkowski",
         p: float | None = None,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         persistent: bool | None = None,
         exist_ok: bool = False,
         timeout: float | None = None,
     ) -> "AsyncCollection":
         """An empty collection. It is persistent if the server has a data folder, unless told not.
 
-        With ``exist_ok``, one that has this name and these settings will do.
+        Without a ``dtype``, vectors are uint8 for ``bit_hamming``, float64 up to 16 features, and
+        otherwise float32. With ``exist_ok``, one that has this name and these settings will do,
+        and without a ``dtype`` it may have any.
         """
         op = "create_collection"
-        try:
-            data_type = tensors.DATA_TYPES[np.dtype(dtype)]
-        except (KeyError, TypeError):
-            raise InvalidArgumentError(
-                f"{op}: dtype must be a type of real numbers, got {dtype!r:.100}"
-            ) from None
         fields = {"collection": name, "dim": dim, "exist_ok": exist_ok}
         fields |= metric_fields(op, metric, p)
-        fields |= {"dtype": row_requests.dtype_word(data_type), "persistent": persistent}
+        fields |= {"dtype": row_requests.dtype_word(op, dtype), "persistent": persistent}
         await self._call(op, resolve(op, fields), timeout, [op])
         return AsyncCollection(self, name)
 

@@ -164,7 +164,9 @@ class Column(google.protobuf.message.Message):
 
     @property
     def floats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """See FieldType."""
+        """See FieldType. Send a 32-bit float as the double with the same shortest decimal, since 4.7f
+        widened is not 4.7.
+        """
 
     @property
     def strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -351,7 +353,9 @@ class CreateCollectionRequest(google.protobuf.message.Message):
     p: builtins.float
     """The order of the Minkowski distance, 2 if unset."""
     dtype: tensorwire.v1.tensor_pb2.DataType.ValueType
-    """The type that vectors are cast to. float32 if unset."""
+    """The type that vectors are cast to. If unset, that of a collection that exists, and for a new
+    one uint8 with METRIC_BIT_HAMMING, float64 up to a `dim` of 16, and otherwise float32.
+    """
     persistent: builtins.bool
     """Whether it is kept on disk. If unset, whether the server has a data folder."""
     exist_ok: builtins.bool
@@ -507,7 +511,9 @@ class UpsertRowsRequest(google.protobuf.message.Message):
 
     @property
     def vectors(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """Shape (N, dim), for N ids."""
+        """Shape (N, dim), for N ids. NaN and infinity are refused, and so is an integer that the
+        collection's type would change. Packed bits of int8 and of uint8 stand for each other.
+        """
 
     def __init__(
         self,
@@ -774,7 +780,9 @@ class SearchRowsRequest(google.protobuf.message.Message):
     """Whether the response's tensors have `values` in place of `data`."""
     @property
     def queries(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """Shape (Q, dim), or (dim) for one query. If unset, each matching row searches the others."""
+        """Shape (Q, dim), or (dim) for one query. NaN and infinity are refused. If unset, each matching
+        row searches the others.
+        """
 
     @property
     def where(self) -> global___Filter:
@@ -859,7 +867,9 @@ class RadiusSearchRowsRequest(google.protobuf.message.Message):
     """Whether the response's tensors have `values` in place of `data`."""
     @property
     def queries(self) -> tensorwire.v1.tensor_pb2.Operand:
-        """Shape (Q, dim), or (dim) for one query. If unset, each matching row searches the others."""
+        """Shape (Q, dim), or (dim) for one query. NaN and infinity are refused. If unset, each matching
+        row searches the others.
+        """
 
     @property
     def where(self) -> global___Filter:

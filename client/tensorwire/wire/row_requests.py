@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorwire.collection.limits import MAX_ROWS_BYTES
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.names import is_unicode
 from tensorwire.v1 import collection_pb2, tensor_pb2
 from tensorwire.wire.schema import enum_words
-from tensorwire.wire.tensors import INLINE_BYTES
+from tensorwire.wire.tensors import DATA_TYPES, INLINE_BYTES
 
 
 def rows(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> Any:
@@ -65,5 +66,12 @@ def after(op: str, last_id: str | int | None) -> collection_pb2.Column | None:
     return message
 
 
-def dtype_word(data_type: int) -> str:
-    return enum_words(tensor_pb2.DataType.DESCRIPTOR)[data_type]
+def dtype_word(op: str, dtype: DTypeLike | None) -> str | None:
+    if dtype is None:
+        return None
+    try:
+        return enum_words(tensor_pb2.DataType.DESCRIPTOR)[DATA_TYPES[np.dtype(dtype)]]
+    except (KeyError, TypeError):
+        raise InvalidArgumentError(
+            f"{op}: dtype must be a type of real numbers, got {dtype!r:.100}"
+        ) from None

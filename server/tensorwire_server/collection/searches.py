@@ -10,6 +10,7 @@ import numpy as np
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.answer import ANSWER, Answer
 from tensorwire_server.collection.state import State
+from tensorwire_server.collection.vectors import SameBits, check_finite, differ_in_sign_only
 from tensorwire_server.collection.where import EVERY_ROW, Where
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
@@ -28,10 +29,9 @@ def search_rows(
     fields: Sequence[str] = (),
     all_fields: bool = False,
 ) -> Plan:
-    op = functools.partial(knn, k=k, queries=queries)
-    return _Search(state, corpus, op, where.bound(state), state.wanted(fields, all_fields)).plan(
-        queries
-    )
+    op = functools.partial(knn, k=k)
+    wanted = state.wanted(fields, all_fields)
+    return _Search(state, corpus, queries, op, where.bound(state), wanted).plan()
 
 
 def radius_search_rows(
@@ -44,30 +44,33 @@ def radius_search_rows(
     all_fields: bool = False,
     max_neighbors: int | None = None,
 ) -> Plan:
-    op = functools.partial(
-        radius_search, radius=radius, queries=queries, max_neighbors=max_neighbors
-    )
-    return _Search(state, corpus, op, where.bound(state), state.wanted(fields, all_fields)).plan(
-        queries
-    )
+    op = functools.partial(radius_search, radius=radius, max_neighbors=max_neighbors)
+    wanted = state.wanted(fields, all_fields)
+    return _Search(state, corpus, queries, op, where.bound(state), wanted).plan()
 
 
 @dataclass
 class _Search:
     state: State
     corpus: Operand
+    queries: Operand | None
     # Plans the search of a corpus.
     op: Callable[..., Plan]
     where: Where
     fields: Sequence[str]
     mask: Operand | None = None
+    # Queries of packed bits in the collection's type, if theirs has the other sign.
+    bits: Operand | None = None
 
-    def plan(self, queries: Operand | None) -> Plan:
-        ledger, dim = self.state.ledger, self.state.dim
+    def plan(self) -> Plan:
+        ledger, dim, queries = self.state.ledger, self.state.dim, self.queries
         if queries is not None and (queries.ndim not in (1, 2) or queries.shape[-1] != dim):
             raise InvalidArgumentError(
                 f"queries must have shape (Q, {dim}) or ({dim},), got {queries.shape}"
             )
+        dtype = self.state.vectors.dtype
+        if queries and differ_in_sign_only(ledger.distance.metric, queries.dtype, dtype):
+            self.bits = Operand(queries.shape, dtype)
         if self.where.condition is not None or ledger.count < ledger.slots:
             # Named for its filter, as if it were stored, so that calls with that share a pass.
             self.mask = Operand((ledger.slots,), np.dtype(bool), stored=f"where {self.where.key}")
@@ -78,32 +81,38 @@ class _Search:
         return Plan({}, self._among_matches, self.where.scratch(ledger), corpus=self.corpus)
 
     def _planned(self, corpus: Operand, mask: Operand | None) -> Plan:
-        distance = self.state.ledger.distance
-        return self.op(corpus=corpus, mask=mask, metric=distance.metric, p=distance.p)
+        distance, queries = self.state.ledger.distance, self.bits or self.queries
+        return self.op(corpus, queries=queries, mask=mask, metric=distance.metric, p=distance.p)
 
     def _wrapped(self, plan: Plan, self_search: bool) -> Plan:
         def run(ctx: Context) -> dict[str, Any]:
-            self._filter(ctx)
+            self._prepare(ctx)
             searchers = np.arange(self.state.ledger.slots) if self_search else None
             return self._answer(ctx, to_host(ctx.backend, plan.run(ctx)), searchers)
 
         sharing, smaller = plan.sharing, plan.smaller
+        filtering = self.where.scratch(self.state.ledger) if self.mask else 0
         return replace(
             plan,
             run=run,
-            scratch=plan.scratch + (self.where.scratch(self.state.ledger) if self.mask else 0),
+            scratch=plan.scratch + filtering + (self.queries.block_bytes if self.queries else 0),
             sharing=sharing and Sharing(sharing.key, (self, sharing), _shared),
             smaller=smaller and (lambda: self._wrapped(smaller(), self_search)),
         )
 
-    def _filter(self, ctx: Context) -> None:
+    def _prepare(self, ctx: Context) -> None:
+        """Checks the queries, and gives values to the operands that were made for the op."""
+        if self.queries is not None:
+            check_finite(ctx, "queries", self.queries)
+            if self.bits is not None:
+                self.bits.parts = [SameBits(self.queries.part, self.bits.dtype)]
         if self.mask is not None:
             self.mask.hold(self.where.flags(ctx, self.state.ledger))
 
     def _among_matches(self, ctx: Context) -> dict[str, Any]:
         """If few rows match, they are copied out. Else all search, and the rest are dropped."""
         assert self.mask is not None
-        self._filter(ctx)
+        self._prepare(ctx)
         flags = self.mask.host
         slots = np.flatnonzero(flags)
         if 2 * len(slots) < len(flags):
@@ -130,7 +139,7 @@ class _Search:
 
 def _shared(ctx: Context, members: Sequence[tuple[_Search, Sharing[Any]]]) -> list[Outputs]:
     for search, _ in members:
-        search._filter(ctx)
+        search._prepare(ctx)
     answers = members[0][1].run(ctx, [sharing.member for _, sharing in members])
     return [
         search._answer(ctx, dict(found), None)

@@ -14,6 +14,12 @@ from tensorwire_server.collection.answer import ANSWER, Answer
 from tensorwire_server.collection.reads import chosen
 from tensorwire_server.collection.sent import SentRows
 from tensorwire_server.collection.state import State
+from tensorwire_server.collection.vectors import (
+    SameBits,
+    check_finite,
+    default_dtype,
+    differ_in_sign_only,
+)
 from tensorwire_server.collection.where import EVERY_ROW, Where
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
@@ -34,14 +40,14 @@ def create_collection(
     dim: int,
     metric: str = "minkowski",
     p: float | None = None,
-    dtype: str = "float32",
+    dtype: str | None = None,
     persistent: bool | None = None,
     exist_ok: bool = False,
 ) -> Plan:
     if not 1 <= dim <= MAX_DIM:
         raise InvalidArgumentError(f"dim must be from 1 to {MAX_DIM:,}, got {dim}")
-    vectors = np.empty((0, dim), dtype)
-    knn(Operand.of(vectors), 1, metric=metric, p=p)  # It refuses what could not be searched.
+    unstated = default_dtype(metric, dim) if state is None else state.vectors.dtype
+    vectors = np.empty((0, dim), dtype or unstated)
     log = [entries.header(entries.Distance(metric, p), {ID: pa.null()})]
     if state is not None:
         if not exist_ok:
@@ -58,13 +64,14 @@ def create_collection(
                 raise FailedPreconditionError(
                     f"the collection {has.name!r} exists with {name} {own}, and not {asked}"
                 )
+    knn(Operand.of(vectors), 1, metric=metric, p=p)  # It refuses what could not be searched.
     made = {"log": entries.joined(log), "vectors": vectors}
     outputs = {name: Spec(each.shape, each.dtype) for name, each in made.items()}
     return Plan(outputs, lambda ctx: made, on_host=True)
 
 
 def upsert_rows(state: State, corpus: Operand, rows: SentRows, vectors: Operand) -> Plan:
-    ledger = state.ledger
+    ledger, dtype = state.ledger, state.vectors.dtype
     if vectors.ndim != 2 or vectors.shape[1] != state.dim:
         raise InvalidArgumentError(
             f"vectors must have shape (N, {state.dim}), the dim of {state.name!r}, "
@@ -80,13 +87,18 @@ def upsert_rows(state: State, corpus: Operand, rows: SentRows, vectors: Operand)
             )
         if not count:
             return _log([])
+        check_finite(ctx, "vectors", vectors)
+        if differ_in_sign_only(ledger.distance.metric, vectors.dtype, dtype):
+            # For the step that appends them, which has the same operand.
+            vectors.dtype, vectors.parts = dtype, [SameBits(vectors.part, dtype)]
         replaced = index.find(ctx, ledger, ids)
         repeated = np.flatnonzero(~_is_last(ids))
         dead = np.concatenate([np.unique(replaced[replaced >= 0]), ledger.slots + repeated])
         return _log([entries.rows({ID: ids, **fields}), *_dead(dead)])
 
     # With the indexes that the ledger will have for these rows.
-    return _appending(corpus, run, rows.nbytes + 8 * count, rows.scratch + 2 * SLOT_BYTES * count)
+    scratch = rows.scratch + 2 * SLOT_BYTES * count + vectors.block_bytes
+    return _appending(corpus, run, rows.nbytes + 8 * count, scratch)
 
 
 def update_rows(state: State, corpus: Operand, rows: SentRows) -> Plan:

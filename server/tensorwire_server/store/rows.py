@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tensorwire.arguments import MAX_RANK
-from tensorwire.casting import cast, check_addressable
+from tensorwire.casting import cast, check_addressable, implicit_cast
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
@@ -109,7 +109,7 @@ def _leading(values: Shape, row: Shape) -> Shape:
 def overwritten(table: Array, update: Update) -> Patch:
     """Of the values for one row, the last wins."""
     last = update.sources[update.starts[1:] - 1]
-    return Patch(update.rows, cast("values", update.values, table.dtype)[last])
+    return Patch(update.rows, implicit_cast("values", update.values, table.dtype)[last])
 
 
 def added(ctx: Context, table: Array, earlier: Patch | None, update: Update, scale: float) -> Patch:

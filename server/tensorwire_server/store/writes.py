@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Protocol, TypeAlias
 
-from tensorwire.casting import cast, check_addressable
+from tensorwire.casting import check_addressable, implicit_cast
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Claim
@@ -54,7 +54,7 @@ class Cast:
             values = block.reshape(-1)
             step = CAST_BLOCK if values.dtype != self.dtype else max(values.size, 1)
             for at in range(0, values.size, step):
-                yield cast("values", values[at : at + step], self.dtype)
+                yield implicit_cast("values", values[at : at + step], self.dtype)
 
     def check(self) -> None:
         for _ in self.blocks() if self.part.dtype != self.dtype else ():

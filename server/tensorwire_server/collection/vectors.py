@@ -1,0 +1,54 @@
+"""A collection's vectors and queries: their default type, and the values that they may have."""
+
+import numpy as np
+
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Part
+from tensorwire_server.core.spec import Array, DType
+from tensorwire_server.ops.rules import FLOAT32, FLOAT64
+
+# So few features are usually coordinates, which need every digit and take little room. More are
+# usually an embedding, which was float32 to begin with.
+MAX_FLOAT64_DIM = 16
+
+
+def default_dtype(metric: str, dim: int) -> DType:
+    if metric == "bit_hamming":
+        return np.dtype(np.uint8)
+    return FLOAT64 if dim <= MAX_FLOAT64_DIM else FLOAT32
+
+
+def check_finite(ctx: Context, name: str, vectors: Operand) -> None:
+    """With NaN or infinity, a vector is no nearer to one row than to another.
+
+    It needs ``vectors.block_bytes`` of scratch.
+    """
+    if vectors.dtype.kind != "f":
+        return
+    tiles = ctx.tiles(vectors.shape[0], vectors.block_rows) if vectors.ndim == 2 else [None]
+    for tile in tiles:
+        block = np.atleast_2d(vectors.part.read(tile))
+        if not (finite := np.isfinite(block)).all():
+            row, column = np.unravel_index(finite.argmin(), block.shape)
+            raise InvalidArgumentError(
+                f"{name} must be finite, got {block[row, column]} "
+                f"in row {row + (tile.start if tile else 0)}"
+            )
+
+
+def differ_in_sign_only(metric: str, given: DType, stored: DType) -> bool:
+    """Whether these are packed bits as int8 and as uint8, which a cast by value would refuse."""
+    return metric == "bit_hamming" and {given.name, stored.name} == {"int8", "uint8"}
+
+
+class SameBits(Part):
+    """Another part's bytes, read as a type of the same size."""
+
+    def __init__(self, part: Part, dtype: DType) -> None:
+        super().__init__(part)
+        self.dtype, self.location, self._part = dtype, part.location, part
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        return self._part.read(rows).view(self.dtype)
