@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numba
 import pytest
 
 from tensorwire_server.backends.cpu import jit
@@ -20,7 +19,6 @@ def double(x):
 def restart(tmp_path, monkeypatch):
     """Calls the kernel as a new process would. Gives its result, and whether it was cached."""
     monkeypatch.setattr(jit, "_cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(numba.config, "CACHE_DIR", numba.config.CACHE_DIR)
 
     def call(x):
         kernel = jit.jit(double)
@@ -64,6 +62,20 @@ def test_a_full_disk_fails_no_call_and_leaves_no_file(restart, tmp_path, monkeyp
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
     assert restart(2) == (4, False)
     assert files(tmp_path) == []
+
+
+def test_the_same_source_in_another_folder_finds_its_kernels(tmp_path):
+    program = (
+        "from tensorwire_server.backends.cpu.jit import jit\n"
+        "double = jit(lambda x: x + x)\n"
+        "print(double(2), len(double.stats.cache_hits))\n"
+    )
+    variables, printed = clean_environment(NUMBA_CACHE_DIR=str(tmp_path / "kernels")), []
+    for name in ("one", "other"):
+        (tmp_path / name).mkdir()
+        (script := tmp_path / name / "program.py").write_text(program)
+        printed.append(subprocess.check_output([sys.executable, script], env=variables, text=True))
+    assert printed == ["4 0\n", "4 1\n"]
 
 
 # Stops before it first renames a file into the cache, until its standard input is closed.

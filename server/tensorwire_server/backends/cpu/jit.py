@@ -24,7 +24,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 log = logging.getLogger(__name__)
 
 _ROOT = Path(__file__).parents[3]
-_IMPORT = re.compile(r"^from (tensorwire_server[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+# Of the data model in `core`, only the codes of the element types are compiled into kernels.
+_IMPORT = re.compile(
+    r"^from (tensorwire_server(?!\.core\.(?!dtypes))[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE
+)
 # Division by zero gives IEEE results, and costs no branch.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 # How long the compiler may keep the GIL from a thread that asks for it.
@@ -37,8 +40,8 @@ def jit(function: F) -> F:
     if (folder := _cache_folder()) is not None:
         # Numba misses edits to a kernel's helpers, so each state of the source has a folder.
         source = Path(sys.modules[function.__module__].__file__ or "")
-        numba.config.CACHE_DIR = str(folder / _fingerprint(source))
-        kernel._cache = KernelCache(function)  # Where cache=True would put Numba's own.
+        # Where cache=True would put Numba's own.
+        kernel._cache = KernelCache(function, folder / _fingerprint(source))
     return cast(F, kernel)
 
 
@@ -86,19 +89,6 @@ def _fingerprint(source: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-class _AnnounceCompiling(event.Listener):  # type: ignore[misc]
-    """Tells the log why a first call is slow."""
-
-    def on_start(self, compiling: Any) -> None:
-        dispatcher = compiling.data["dispatcher"]
-        name = dispatcher.py_func.__module__
-        if name.startswith("tensorwire_server") and "forceinline" not in dispatcher.targetoptions:
-            log.info("compiling the kernel %s.%s, once", name, dispatcher.py_func.__name__)
-
-    def on_end(self, compiling: Any) -> None:
-        pass
-
-
 class _ShareTheGil(event.Listener):  # type: ignore[misc]
     """The compiler is mostly Python, and keeps the GIL until it is made to let go.
 
@@ -129,5 +119,4 @@ class _KeepOffTheLoop(event.Listener):  # type: ignore[misc]
 
 
 event.register("numba:compiler_lock", _KeepOffTheLoop())
-event.register("numba:compile", _AnnounceCompiling())
 event.register("numba:compile", _ShareTheGil())

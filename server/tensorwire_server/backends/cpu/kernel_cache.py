@@ -11,7 +11,9 @@ import hashlib
 import logging
 import pickle
 import secrets
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -23,16 +25,46 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
+    """In ``folder``, wherever the source lies, so that a new environment finds its kernels."""
+
+    def __init__(self, function: Any, folder: Path) -> None:
+        # Numba's own __init__ takes the folder from the source's path and from global settings.
+        self._py_func = function
+        self._impl = _Serializer(function)
+        line, python = function.__code__.co_firstlineno, sys.implementation.cache_tag
+        self._cache_file = _Files(folder, f"{function.__name__}-{line}.{python}")
+        self.enable()
+
+    @property
+    def cache_path(self) -> str:
+        return str(self._cache_file.folder)
+
+    def load_overload(self, signature: Any, target: Any) -> Any:
+        kernel = super().load_overload(signature, target)
+        if kernel is None:  # Tells the log why a first call is slow.
+            function = self._py_func
+            log.info("compiling the kernel %s.%s, once", function.__module__, function.__name__)
+        return kernel
+
+    def save_overload(self, signature: Any, kernel: Any) -> None:
+        if self._impl.check_cachable(kernel):
+            key = self._index_key(signature, kernel.codegen)
+            self._cache_file.save(key, self._impl.reduce(kernel))
+
+
+class _Serializer(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    """Turns compiled kernels into bytes and back, and looks for no folder of its own."""
+
     def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base)
+        self._lineno = function.__code__.co_firstlineno
+        self._locator = SimpleNamespace(_py_file=function.__code__.co_filename)  # For warnings.
 
 
 class _Files:
     """One function's kernels. A key is a signature, a CPU and a hash of the function's code."""
 
     def __init__(self, folder: Path, function: str) -> None:
-        self._folder = folder
+        self.folder = folder
         self._function = function
 
     def load(self, key: Any) -> Any:
@@ -50,8 +82,9 @@ class _Files:
 
     def save(self, key: Any, kernel: Any) -> None:
         body = serialize.dumps((key, kernel))
-        partial = self._folder / f"{secrets.token_hex(8)}.tmp"
+        partial = self.folder / f"{secrets.token_hex(8)}.tmp"
         try:
+            self.folder.mkdir(exist_ok=True)
             partial.write_bytes(hashlib.sha256(body).digest() + body)
             partial.replace(self._path(key))
         except OSError as error:
@@ -61,4 +94,4 @@ class _Files:
 
     def _path(self, key: Any) -> Path:
         digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
-        return self._folder / f"{self._function}.{digest[:16]}.kernel"
+        return self.folder / f"{self._function}.{digest[:16]}.kernel"
