@@ -1,10 +1,12 @@
 """What a caller in another language gets from the fields that it leaves unset."""
 
 import grpc
+import numpy as np
 import pytest
 
 from tensorwire.v1 import compute_pb2 as pb
 from tensorwire.v1 import compute_pb2_grpc, tensor_pb2
+from tests.support import service
 
 NAN = float("nan")
 
@@ -51,3 +53,9 @@ def test_cross_neither_guesses_an_axis_nor_wraps(stub):
     assert "axis is required" in refusal(stub.CrossGrad, pb.CrossGradRequest(x=x, y=x, grad=x))
     x, y = (operand(values, 3, dtype="INT32") for values in ([2**16, 0, 0], [0, 2**16, 0]))
     assert "must fit int32, got 4294967296" in refusal(stub.Cross, pb.CrossRequest(x=x, y=y))
+
+
+def test_hashes_that_float64_would_merge_are_refused(stub):
+    x, y = (service.operand(np.uint64([[2**63 + last]])) for last in (0, 1))
+    assert "y must be exact in float64" in refusal(stub.Cdist, pb.CdistRequest(x=x, y=y, p=0))
+    assert "corpus must be exact" in refusal(stub.Knn, pb.KnnRequest(queries=x, corpus=y, k=1, p=0))

@@ -62,8 +62,8 @@ class _MetricEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     METRIC_NEG_DOT: _Metric.ValueType  # 4
     """Minus the inner product."""
     METRIC_BIT_HAMMING: _Metric.ValueType  # 5
-    """The number of bits that differ. Both rows must have the same unsigned integer type. It has no
-    gradient.
+    """The number of bits that differ. Both rows must have the same type, which is int8 or unsigned. It
+    has no gradient.
     """
 
 class Metric(_Metric, metaclass=_MetricEnumTypeWrapper):
@@ -80,8 +80,8 @@ METRIC_COSINE: Metric.ValueType  # 3
 METRIC_NEG_DOT: Metric.ValueType  # 4
 """Minus the inner product."""
 METRIC_BIT_HAMMING: Metric.ValueType  # 5
-"""The number of bits that differ. Both rows must have the same unsigned integer type. It has no
-gradient.
+"""The number of bits that differ. Both rows must have the same type, which is int8 or unsigned. It
+has no gradient.
 """
 global___Metric = Metric
 

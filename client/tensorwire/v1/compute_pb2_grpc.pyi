@@ -21,8 +21,8 @@ class ComputeServiceStub:
     """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
-    or more, and then float64. Operands are required unless marked optional. A request that has a
-    field unknown to the server is refused.
+    or more, and then float64. They refuse an integer that this type does not hold exactly. Operands
+    are required unless marked optional. A request that has a field unknown to the server is refused.
 
     A failed call has a status code, a message for people, and a word for programs in the trailer
     `tensorwire-reason`. Only UNAVAILABLE is worth retrying unchanged. An op's own RPC carries up to
@@ -255,8 +255,8 @@ class ComputeServiceAsyncStub:
     """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
-    or more, and then float64. Operands are required unless marked optional. A request that has a
-    field unknown to the server is refused.
+    or more, and then float64. They refuse an integer that this type does not hold exactly. Operands
+    are required unless marked optional. A request that has a field unknown to the server is refused.
 
     A failed call has a status code, a message for people, and a word for programs in the trailer
     `tensorwire-reason`. Only UNAVAILABLE is worth retrying unchanged. An op's own RPC carries up to
@@ -488,8 +488,8 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
     """Tensor ops. Any call may be retried, but for a pipeline that writes: no other changes the server.
 
     Float ops compute in and return float32, unless an operand is float64 or an integer of 32 bits
-    or more, and then float64. Operands are required unless marked optional. A request that has a
-    field unknown to the server is refused.
+    or more, and then float64. They refuse an integer that this type does not hold exactly. Operands
+    are required unless marked optional. A request that has a field unknown to the server is refused.
 
     A failed call has a status code, a message for people, and a word for programs in the trailer
     `tensorwire-reason`. Only UNAVAILABLE is worth retrying unchanged. An op's own RPC carries up to

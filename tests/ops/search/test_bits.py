@@ -125,9 +125,9 @@ def test_counting_without_numpy_2(rng, dtype):
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        ("i8", "u8", "(x|queries) must be uint8, uint16, uint32 or uint64 .* got int64"),
-        ("u1", "f4", "(y|corpus) must be uint8, .* 'bit_hamming', got float32"),
-        ("?", "?", "must be uint8, .* got bool"),
+        ("i8", "u8", "(x|queries) must be int8, uint8, uint16, uint32 or uint64 .* got int64"),
+        ("u1", "f4", "(y|corpus) must be int8, uint8, .* 'bit_hamming', got float32"),
+        ("?", "?", "must be int8, uint8, .* got bool"),
         ("u1", "u2", "must have the same type for metric 'bit_hamming', got uint8 and uint16"),
     ],
 )

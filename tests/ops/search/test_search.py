@@ -106,6 +106,8 @@ def test_every_type(ops, rng, dtype):
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         rows = rng.integers(limits.min, limits.max, (40, 21), dtype, endpoint=True)
+        if dtype.itemsize == 8:  # Only so many bits are exact in float64.
+            rows -= rows % dtype.type(2**11)
     else:
         rows = rng.integers(-3, 4, (40, 21)).astype(dtype)
     result = ops.knn(rows[:3], rows[::-1], 4)

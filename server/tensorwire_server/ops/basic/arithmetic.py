@@ -10,7 +10,8 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.basic import conversion
-from tensorwire_server.ops.rules import FLOAT64, INT64, converted_bytes
+from tensorwire_server.ops.exact_integers import check_exact, holds_all
+from tensorwire_server.ops.rules import FLOAT32, FLOAT64, INT64, converted_bytes
 from tensorwire_server.ops.streaming import Scratch, Tile, cut, stream, tile_scratch
 
 _NOUNS = {"add": "sum", "subtract": "difference", "multiply": "product"}
@@ -26,11 +27,13 @@ def scratch(x: Spec, y: Spec, result: Spec) -> Scratch:
 
 
 def combine(ctx: Context, x: Operand, y: Operand, how: str, result: Spec) -> Array:
-    out = ctx.empty(result)
+    out, dtype = ctx.empty(result), _working_type(x, y, result.dtype)
+    if dtype.kind == "f":
+        check_exact(ctx, dtype, x=x, y=y)
     shape, function = result.shape or (1,), getattr(ctx.xp, how)
     target = out.reshape(shape)
     left, right = (
-        _loaded(ctx, name, operand, out.dtype).reshape(
+        _loaded(ctx, name, operand, dtype).reshape(
             (1,) * (len(shape) - operand.ndim) + operand.shape
         )
         for name, operand in (("x", x), ("y", y))
@@ -39,7 +42,7 @@ def combine(ctx: Context, x: Operand, y: Operand, how: str, result: Spec) -> Arr
 
     def work(tile: Tile) -> None:
         a, b, results = cut(left, tile), cut(right, tile), target[tile]
-        function(a, b, out=results, dtype=out.dtype)
+        function(a, b, out=results, dtype=dtype)
         if may_overflow:
             check_overflow(ctx.xp, _NOUNS[how], results, function(a, b, dtype=FLOAT64))
 
@@ -57,6 +60,16 @@ def check_overflow(xp: Any, noun: str, wrapped: Array, estimate: Array) -> None:
             f"a {noun} of integers must fit int64, got about "
             f"{float(estimate.reshape(-1)[wrong.argmax()]):.6g}; cast to float64 first"
         )
+
+
+def _working_type(x: Operand, y: Operand, result: DType) -> DType:
+    """A plain integer does not widen the result, yet is not rounded to it before it is used."""
+    if result == FLOAT32:
+        for operand in (x, y):
+            plain = operand.weak and operand.dtype.kind != "f" and operand.size
+            if plain and not holds_all(result, operand.host):
+                return FLOAT64
+    return result
 
 
 def _narrows(source: DType, target: DType) -> bool:

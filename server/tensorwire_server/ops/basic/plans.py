@@ -15,6 +15,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import DType, Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.basic import arithmetic, conversion, gather, reduction, selection
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.streaming import around, shrinkable
@@ -75,6 +76,8 @@ def reduce(x: Operand, how: str, axis: int | None = None, keepdims: bool = False
         dtype = rules.INT64 if how == "sum" and _whole(x) else rules.float_type(x)
 
     def run(ctx: Context) -> Outputs:
+        if how == "mean":  # Sums are kept in float64.
+            check_exact(ctx, rules.FLOAT64, x=x)
         if x.size == 0:
             return {"result": ctx.xp.full(shape, np.nan if how == "mean" else 0, dtype)}
         result = reduction.reduce(ctx, x.load(ctx).reshape(layout), how, dtype)

@@ -11,6 +11,7 @@ from tensorwire_server.ops.bit_code import by_node, on_numpy
 from tensorwire_server.ops.bit_code.codes import Code, Simple, parse_code, vector_length
 from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
 from tensorwire_server.ops.bit_code.steps import by_samples, copy_as
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, converted_bytes, float_type
@@ -41,6 +42,7 @@ def bit_code_add(code: Fields, tmat: Operand, vec: Operand) -> Plan:
     nodes = _nodes_of(vec, paths)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat, vec=vec)
         steps, result = paths.steps(ctx, nodes), copy_as(ctx, tmat.load(ctx), dtype)
         by_samples(ctx, on_numpy.add_entries, steps, dtype, [vec.load(ctx).ravel()], [result])
         return {"result": result}
@@ -54,6 +56,7 @@ def bit_code_add_grad(code: Fields, tmat: Operand, vec: Operand) -> Plan:
     nodes = _nodes_of(vec, paths)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat, vec=vec)
         steps, result = paths.steps(ctx, nodes), copy_as(ctx, vec.load(ctx), dtype)
         by_node.add_factors(ctx, steps, tmat.load(ctx), result.ravel())
         return {"result": result}
@@ -67,6 +70,7 @@ def bit_code_sum(code: Fields, tmat: Operand, scale: float = 1.0) -> Plan:
     paths, dtype = _parse(code, tmat), float_type(tmat)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat)
         steps, result = paths.steps(ctx), ctx.xp.zeros(paths.samples, dtype)
         kernel = functools.partial(on_numpy.sum_set_steps, scale=scale)
         by_samples(ctx, kernel, steps, dtype, [], [tmat.load(ctx), result])
@@ -80,6 +84,7 @@ def bit_code_sub(code: Fields, tmat: Operand) -> Plan:
     paths, dtype = _parse(code, tmat), float_type(tmat)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat)
         steps, result = paths.steps(ctx), copy_as(ctx, tmat.load(ctx), dtype)
         by_samples(ctx, on_numpy.subtract_bits, steps, dtype, [], [result])
         return {"result": result}
@@ -103,6 +108,7 @@ def bit_code_mul_grad_weight(code: Fields, tmat: Operand, weight: Operand, x: Op
     features = feature_count(x, weight, paths)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat, weight=weight, x=x)
         terms = by_node.sort_by_node(ctx, paths.steps(ctx, weight.shape[0]), tmat.load(ctx), dtype)
         result = copy_as(ctx, weight.load(ctx), dtype)
         by_node.add_terms(ctx, terms, x.load(ctx, dtype), result)
@@ -120,6 +126,7 @@ def bit_code_mul_grad_weight_sparse(code: Fields, tmat: Operand, x: Operand) -> 
     planned = paths.most_touched(PLANNED_SPARSE_BYTES // row_bytes)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat, x=x)
         terms = by_node.sort_by_node(ctx, paths.steps(ctx), tmat.load(ctx), dtype)
         rows, terms = by_node.compact(ctx, terms)
         ctx.reserve(max(len(rows) - planned, 0) * row_bytes)
@@ -147,6 +154,7 @@ def _update_samples(
     features = feature_count(x, weight, paths)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, tmat=tmat, weight=weight, x=x)
         steps, result = paths.steps(ctx, weight.shape[0]), copy_as(ctx, updated.load(ctx), dtype)
         by_samples(ctx, kernel, steps, dtype, [weight.load(ctx)], [read.load(ctx), result])
         return {"result": result}

@@ -8,6 +8,7 @@ from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import broadcasting, rules
 from tensorwire_server.ops.broadcasting import at_rank, part_of, rows_of, tile_shape
 from tensorwire_server.ops.cosine import on_numpy
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.streaming import Tile, stream
 
@@ -19,6 +20,7 @@ def similarity_plan(x: Operand, y: Operand, shape: Shape, floor: float) -> Plan:
     rank = len(shape) + 1  # Tiles need an axis besides that of the features.
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, y=y)
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
         similarity, x_norm, y_norm = (_ranked(out, rank - 1) for out in results.values())
         xs, ys = _ranked(x.load(ctx), rank), _ranked(y.load(ctx), rank)
@@ -65,6 +67,7 @@ def gradient_plan(
     shape = (1, *rules.broadcast_batch(x.shape, y.shape, "shapes"))
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, y=y, grad=grad)
         if 0 in shape:
             return {name: ctx.xp.zeros(spec.shape, dtype) for name, spec in outputs.items()}
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}

@@ -8,6 +8,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.cosine import broadcast, on_numpy
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.streaming import SHARES, Tile, stream, stream_sum
@@ -28,6 +29,7 @@ def cos_sim(x: Operand, y: Operand, min_squared_norm: float = 0.0) -> Plan:
     outputs = {"similarity": per_row, "x_norm": per_row, "y_norm": Spec(y.shape[:-1], dtype)}
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, y=y)
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
         similarity, x_norm, y_norm = (result.reshape(-1) for result in results.values())
         xs, ys = _rows(ctx, x), _rows(ctx, y, dtype if shared else None)
@@ -69,6 +71,7 @@ def cos_sim_grad(
     sums_dy = shared and "dy" in outputs
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, y=y, grad=grad)
         if x.size == 0:
             return {name: ctx.xp.zeros(spec.shape, dtype) for name, spec in outputs.items()}
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}

@@ -1,4 +1,4 @@
-"""bit_hamming, the number of bits in which two rows of unsigned integers differ.
+"""bit_hamming, the number of bits in which two rows of packed bits differ.
 
 That depends only on the rows' bytes, so each kernel reads them as words of the size that suits it.
 """
@@ -62,7 +62,7 @@ def distance_scratch(shape: Shape, row_bytes: int) -> int:
 
 @kernel(cuda=".bits_on_cuda")
 def distances(ctx: Context, x: Array, y: Array, out: Array) -> None:
-    """As `on_numpy.distances`, for x and y of one unsigned type."""
+    """As `on_numpy.distances`, for x and y of one type."""
     tiling = _tiling(out.shape, x.shape[-1] * x.itemsize)
 
     def fill(task: slice) -> None:

@@ -38,15 +38,15 @@ class Metric:
         return cls(metric, float(p))
 
     def check_rows(self, **operands: Spec | None) -> None:
-        """Bits need one unsigned type, since no conversion would keep their meaning."""
+        """Bits need one type of packed words, since no conversion would keep their meaning."""
         if not self.of_bits:
             return
         given = {name: rows for name, rows in operands.items() if rows is not None}
         for name, rows in given.items():
-            if rows.dtype.kind != "u":
+            if rows.dtype.kind != "u" and rows.dtype != "int8":
                 raise InvalidArgumentError(
-                    f"{name} must be uint8, uint16, uint32 or uint64 for metric 'bit_hamming', "
-                    f"got {rows.dtype}"
+                    f"{name} must be int8, uint8, uint16, uint32 or uint64 for metric "
+                    f"'bit_hamming', got {rows.dtype}"
                 )
             if (size := rows.shape[-1] * rows.dtype.itemsize) > MAX_BIT_ROW_BYTES:
                 raise InvalidArgumentError(

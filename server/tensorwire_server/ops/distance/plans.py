@@ -14,6 +14,7 @@ from tensorwire_server.ops.distance import (
     ranges,
 )
 from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
 
@@ -34,6 +35,7 @@ def cdist(x: Operand, y: Operand, metric: str = "minkowski", p: float | None = N
         if measure.of_bits:
             bits_on_numpy.distances(ctx, *rows, out.reshape(shape))
         else:
+            check_exact(ctx, result.dtype, x=x, y=y)
             on_numpy.distances(ctx, measure, *rows, out.reshape(shape))
         return {"result": out}
 
@@ -75,6 +77,7 @@ def cdist_grad(
     x_shape, y_shape, shape = _fewest_batch_axes(x.shape, y.shape, pairs.shape)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, pairs.dtype, x=x, y=y, grad=grad)
         out = {name: ctx.empty(spec) for name, spec in outputs.items()}
         dx = out["dx"].reshape(x_shape) if "dx" in out else None
         dy = out["dy"].reshape(y_shape) if "dy" in out else None

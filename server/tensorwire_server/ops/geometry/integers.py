@@ -1,4 +1,4 @@
-"""Tells whether a cross product of integers has overflowed, exactly and with no wider type.
+"""Cross products of integers, which are exact or refused, with no wider type.
 
 The kernels wrap, so a component is right unless it is off by k times 2^32 or 2^64. An estimate in
 float64 shows a large k. Any other shows modulo an odd number that is larger than k.
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.core.spec import Array
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.ops.geometry import on_numpy
 
 # The estimate of a product of b-bit integers, at most 2^(2b - 2), has three roundings. So that of a
 # component is within 2^(2b - 52), and one within 2^(b + 16) of the result leaves |k| below 2^17.
@@ -19,8 +21,17 @@ MODULUS = 2**19 - 1
 BYTES_PER_ELEMENT = 24
 
 
-def check_overflow(xp: Any, x: Array, y: Array, wrapped: Array) -> None:
-    """Refuses ``wrapped`` unless it is ``x × y``. All are ``(outer, 3, inner)`` tiles."""
+def cross(ctx: Context, x: Array, y: Array, out: Array) -> None:
+    """`on_numpy.cross` for int32 or int64 tiles. An ``out`` of floats is rounded once."""
+    wrapped = out if out.dtype == x.dtype else ctx.empty(Spec(out.shape, x.dtype))
+    on_numpy.cross(ctx, x, y, wrapped)
+    _check_overflow(ctx.xp, x, y, wrapped)
+    if wrapped is not out:
+        out[...] = wrapped
+
+
+def _check_overflow(xp: Any, x: Array, y: Array, wrapped: Array) -> None:
+    """Refuses ``wrapped`` unless it is ``x × y``."""
     limits = np.iinfo(wrapped.dtype)
     if 2 * _magnitude(x) * _magnitude(y) <= limits.max:
         return

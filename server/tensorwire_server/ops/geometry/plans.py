@@ -10,6 +10,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import broadcasting, rules
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.geometry import integers, on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
@@ -17,17 +18,24 @@ from tensorwire_server.ops.streaming import Tile, around, stream, tile_scratch
 
 # The copies of a tile: three converted operands, two gradients on their way out, and the products.
 TEMPORARIES = 7
+# The two operands that each output is the cross product of.
+FACTORS = {"result": ("x", "y"), "dx": ("y", "grad"), "dy": ("grad", "x")}
 
 
 @op
 def cross(x: Operand, y: Operand, axis: int | None = None) -> Plan:
     shape, axis = _result_layout(x, y, axis)
-    whole = all(operand.dtype in (np.int32, np.int64) for operand in (x, y))
-    dtype = np.promote_types(x.dtype, y.dtype) if whole else rules.float_type(x, y)
-    outputs = {"result": Spec(shape, dtype)}
+    operands = {"x": x, "y": y}
+    if all(operand.dtype in (np.int32, np.int64) for operand in (x, y)):
+        dtype = result_type = np.promote_types(x.dtype, y.dtype)
+    else:
+        result_type = rules.float_type(x, y)
+        # As floats, the products of other integers would be rounded before they cancel.
+        dtype = result_type if "f" in (x.dtype.kind, y.dtype.kind) else rules.INT64
+    outputs = {"result": Spec(shape, result_type)}
     if x.shape != y.shape:
-        return _broadcasting_plan({"result": (x, y)}, outputs, shape, axis, dtype)
-    return _plan(_cross, [x, y], outputs, axis, dtype)
+        return _broadcasting_plan(operands, outputs, shape, axis, dtype)
+    return _plan(_cross, operands, outputs, axis, dtype)
 
 
 @op
@@ -38,18 +46,17 @@ def cross_grad(
     rules.check_shape("grad", grad, shape)
     dtype = rules.float_type(x, y)
     outputs = rules.wanted_gradients(wrt, x, y, dtype)
-    factors = {"dx": (y, grad), "dy": (grad, x)}
+    operands = {"x": x, "y": y, "grad": grad}
     if x.shape != y.shape:
-        return _broadcasting_plan(factors, outputs, shape, axis, dtype)
+        return _broadcasting_plan(operands, outputs, shape, axis, dtype)
     if wrt is None:
-        return _plan(on_numpy.both_gradients, [x, y, grad], outputs, axis, dtype)
-    return _plan(_cross, [*factors[f"d{wrt}"]], outputs, axis, dtype)
+        return _plan(on_numpy.both_gradients, operands, outputs, axis, dtype)
+    factors = {name: operands[name] for name in FACTORS[f"d{wrt}"]}
+    return _plan(_cross, factors, outputs, axis, dtype)
 
 
 def _cross(ctx: Context, x: Array, y: Array, out: Array) -> None:
-    on_numpy.cross(ctx, x, y, out)
-    if out.dtype.kind == "i":
-        integers.check_overflow(ctx.xp, x, y, out)
+    (on_numpy.cross if x.dtype.kind == "f" else integers.cross)(ctx, x, y, out)
 
 
 def _result_layout(x: Spec, y: Spec, axis: int | None) -> tuple[Shape, int]:
@@ -79,22 +86,24 @@ def _tile_bytes(dtype: DType) -> int:
 
 def _plan(
     kernel: Callable[..., None],
-    operands: list[Operand],
+    operands: dict[str, Operand],
     outputs: dict[str, Spec],
     axis: int,
     dtype: DType,
 ) -> Plan:
     """Calls ``kernel`` with tiles of the operands and then of the outputs, which share a shape."""
-    outer, _, inner = shape = around(operands[0].shape, axis)
+    result = next(iter(outputs.values()))
+    outer, _, inner = shape = around(result.shape, axis)
     # The check of integers makes temporaries, as a conversion does.
-    converts = dtype.kind == "i" or any(operand.dtype != dtype for operand in operands)
+    converts = dtype.kind == "i" or any(operand.dtype != dtype for operand in operands.values())
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, **operands)
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
         if outer * inner == 0:
             return results
-        sources = [operand.load(ctx).reshape(shape) for operand in operands]
-        targets = [result.reshape(shape) for result in results.values()]
+        sources = [operand.load(ctx).reshape(shape) for operand in operands.values()]
+        targets = [out.reshape(shape) for out in results.values()]
 
         def work(tile: Tile) -> None:
             part = (tile[0], slice(None), tile[1])
@@ -106,22 +115,23 @@ def _plan(
 
     per_element = _tile_bytes(dtype)
     on_gpu = per_element if converts else 0  # There a kernel reads its operands where they are.
-    return Plan(outputs, run, **tile_scratch(operands[0].size, 3, per_element, on_gpu))
+    return Plan(outputs, run, **tile_scratch(result.size, 3, per_element, on_gpu))
 
 
 def _broadcasting_plan(
-    factors: dict[str, tuple[Operand, Operand]],
+    operands: dict[str, Operand],
     outputs: dict[str, Spec],
     shape: Shape,
     axis: int,
     dtype: DType,
 ) -> Plan:
-    """Each output is the cross product of its ``factors``, summed over the axes that it lacks."""
+    """Each output is the cross product of its `FACTORS`, summed over the axes that it lacks."""
     rows_shape = (1, *shape[:axis], *shape[axis + 1 :], 3)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, **operands)
         if 0 in shape:
-            return {name: ctx.xp.zeros(spec.shape, dtype) for name, spec in outputs.items()}
+            return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
 
         def as_rows(array: Array) -> Array:
             ranked = array.reshape(broadcasting.at_rank(array.shape, len(rows_shape)))
@@ -129,7 +139,9 @@ def _broadcasting_plan(
             return rows
 
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
-        sources = {name: [as_rows(own.load(ctx)) for own in factors[name]] for name in outputs}
+        sources = {
+            name: [as_rows(operands[own].load(ctx)) for own in FACTORS[name]] for name in outputs
+        }
 
         def product(pair: list[Array], tile: Tile) -> Array:
             a, b = (broadcasting.rows_of(ctx, own, rows_shape, tile, dtype) for own in pair)

@@ -12,6 +12,7 @@ from tensorwire_server.ops.bit_code import by_node
 from tensorwire_server.ops.bit_code.codes import parse_code, vector_length
 from tensorwire_server.ops.bit_code.rules import feature_count, plan_along
 from tensorwire_server.ops.bit_code.steps import by_samples
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.hsigmoid import on_numpy, topk_on_numpy
 from tensorwire_server.ops.hsigmoid.topk import Model, TopkSize
 from tensorwire_server.ops.hsigmoid.tree import CompleteTree, parse_tree
@@ -34,6 +35,7 @@ def hsigmoid_loss(
     _check_bias(bias, weight)
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, weight=weight, bias=bias)
         steps, loss = paths.steps(ctx, weight.shape[0]), ctx.xp.zeros(paths.samples, dtype)
         kernel = functools.partial(on_numpy.follow_paths, paddle_compat=paddle_compat)
         by_samples(ctx, kernel, steps, dtype, _load(ctx, weight, bias), [x.load(ctx), loss])
@@ -59,6 +61,7 @@ def hsigmoid_loss_grad(
         check_shape("grad", grad, (samples,))
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, weight=weight, bias=bias, grad=grad)
         xp, steps, inputs = ctx.xp, paths.steps(ctx, nodes), x.load(ctx, dtype)
         # The kernel fills every row, unless there is no step for it to take.
         blank = xp.empty if paths.size else xp.zeros
@@ -112,6 +115,7 @@ def hsigmoid_topk(
     outputs = {"log_probs": Spec(shape, dtype), "labels": Spec(shape, INT64)}
 
     def run(ctx: Context) -> Outputs:
+        check_exact(ctx, dtype, x=x, weight=weight, bias=bias)
         tree, result = source.load(ctx), {name: ctx.empty(spec) for name, spec in outputs.items()}
         if not size.samples:
             return result

@@ -8,6 +8,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import rules
+from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.matrix import product, quantized
 from tensorwire_server.ops.matrix import transpose as transposing
 from tensorwire_server.ops.plan import Outputs, Plan
@@ -71,6 +72,7 @@ def matmul(
         out = ctx.empty(result)
         matrices = out.reshape(*batch, rows, columns)
         if codes is None:
+            check_exact(ctx, dtype, x=x, y=y)
             left = _swapped(x.load(ctx).reshape(x_shape), transpose_x)
             right = _swapped(y.load(ctx).reshape(y_shape), transpose_y)
             arrays = product.merged(left, right, matrices)

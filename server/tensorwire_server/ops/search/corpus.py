@@ -61,7 +61,7 @@ class Corpus(Part):
         """`kernels.nearest`, over all the parts."""
         assert search.k is not None
         if self._in_one_array:
-            return kernels.nearest(ctx, search.of_part(self.parts[0]))
+            return kernels.nearest(ctx, search.of_part(self.parts[0]).checked(ctx))
         found = Found.unfilled((search.count, search.k), search.dtype)
         for block, answer in self._rounds(ctx, search):
             found.distances[block], found.indices[block] = answer[:2]
@@ -71,7 +71,7 @@ class Corpus(Part):
         """`kernels.within`, over all the parts. With a ``k``, only each query's nearest."""
         assert search.limits is not None
         if self._in_one_array and (search.k is None or ctx.backend.device_memory is not None):
-            return kernels.within(ctx, search.of_part(self.parts[0]))
+            return kernels.within(ctx, search.of_part(self.parts[0]).checked(ctx))
         answers = []
         for block, answer in self._rounds(ctx, search):
             matches = answer if search.k is None else _inside(answer, search.limits[block])
@@ -127,7 +127,7 @@ def in_turn(ctx: Context, searches: Iterable[Search]) -> list[Found]:
     k = limits = None
     unmerged = 0
     for search in _in_memory(ctx, searches):
-        k = search.k
+        k = search.checked(ctx).k
         if k is None:
             answers.append(kernels.within(ctx, search).to_host(ctx))
         else:

@@ -15,6 +15,7 @@ from tensorwire_server.core.parts import Location, Part
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops.direct import to_host
 from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.exact_integers import may_change
 from tensorwire_server.ops.plan import Outputs, Plan, Sharing, Smaller
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
@@ -109,7 +110,7 @@ def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
         shape = (*call.axes, k)
         found = Found(ctx.empty(Spec(shape, search.dtype)), ctx.empty(Spec(shape, INT64)))
     elif call.batched:
-        found = kernels.nearest_in_batch(ctx, replace(search, k=k))
+        found = kernels.nearest_in_batch(ctx, replace(search, k=k).checked(ctx))
     else:
         found = corpus.nearest(ctx, replace(search, k=k))
     if call.uneven and found.indices.size:
@@ -125,6 +126,8 @@ def _sharing(call: Arguments, k: int, sizes: Sizes) -> Sharing[tuple[Arguments, 
         return None
     if not (0 < call.count <= MAX_SHARING_QUERIES and 0 < k <= MAX_SHARING_K):
         return None
+    if may_change(call.queries.dtype, FLOAT64) and not call.metric.of_bits:
+        return None  # Such queries may be refused, which must not fail the other calls.
 
     def run(ctx: Context, members: Sequence[tuple[Arguments, int]]) -> list[Outputs]:
         return _shared_neighbors(ctx, members, sizes)

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import HostPart, Part
 from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.rules import float_type
+from tensorwire_server.ops.exact_integers import check_part
+from tensorwire_server.ops.rules import FLOAT64, float_type
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.sizes import DEFAULT_SIZES, Sizes
 
@@ -62,6 +64,13 @@ class Search:
     @property
     def candidate_count(self) -> int:
         return 0 if self.candidates is None else int(self.candidates.shape[1])
+
+    def checked(self, ctx: Context) -> "Search":
+        """Itself, unless float64, in which distances are summed, would change an integer."""
+        if not self.metric.of_bits:
+            check_part(ctx, FLOAT64, "corpus", self.corpus)
+            check_part(ctx, FLOAT64, "queries", self.queries)
+        return self
 
     def limits_of(self, block: slice) -> Array:
         """A new array of the limits of some queries."""
