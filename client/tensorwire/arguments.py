@@ -1,15 +1,16 @@
 """Turns what users pass into plain fields: arrays, names of stored tensors, and scalars."""
 
+import itertools
 import numbers
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorwire import list_columns
+from tensorwire import frames, list_columns, promotion
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array, StoredTensor
 
@@ -20,6 +21,11 @@ WIRE_TYPES = (
     *("float16", "float32", "float64"),
 )
 MAX_RANK = 32
+_WIRE_DTYPES = frozenset(map(np.dtype, WIRE_TYPES))
+# The items of a list that can have no missing values of their own.
+_PLAIN_ITEMS = frozenset(
+    {bool, int, float, list, tuple, np.ndarray, *(dtype.type for dtype in _WIRE_DTYPES)}
+)
 # On the wire None is "unset", which gives an option its default. These fields have none, or one
 # that a caller who passes None does not mean. A pair names the op, where others allow None.
 _NEVER_NONE = {
@@ -71,29 +77,44 @@ def resolve(op: str, fields: Fields, label: str | None = None) -> dict[str, Any]
     """
     label = label or op
     resolved = {}
+    converted: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, Input):
-            value = _tensor(label, name, value.value)
+            given = value.value
+            if type(given) is np.ndarray and given.dtype in _WIRE_DTYPES:
+                value = given
+            elif isinstance(given, str):
+                value = Stored(given)
+            elif isinstance(given, StoredTensor):
+                value = Stored(given.name)
+            elif given is None:
+                value = None
+            else:
+                value, converted[name] = as_array(label, name, given), given
         elif isinstance(value, dict):
             value = resolve(op, value, label)
         if value is not None:
             resolved[name] = value
         elif name in _NEVER_NONE or (op, name) in _NEVER_NONE:
             raise InvalidArgumentError(f"{label}: {name} must have a value, got None")
+    if len(converted) > 1:
+        _check_column_order(label, converted)
     return resolved
 
 
-def _tensor(op: str, name: str, value: TensorLike | None) -> Array | Stored | None:
-    if isinstance(value, StoredTensor):
-        return Stored(value.name)
-    if isinstance(value, str):
-        return Stored(value)
-    return None if value is None else as_array(op, name, value)
+def _check_column_order(op: str, arguments: Fields) -> None:
+    """Features are paired by position, which is not what two frames with the same names mean."""
+    names = {name: frames.column_names(value) for name, value in arguments.items()}
+    for first, second in itertools.combinations(names, 2):
+        if place := frames.misordered(names[first], names[second]):
+            raise InvalidArgumentError(
+                f"{op}: {first} and {second} must have their columns in the same order, but {place}"
+            )
 
 
 def as_array(op: str, name: str, value: Any) -> Array:
     """Views ``value`` as an array of a wire type. Strides and byte order stay as they are."""
-    if np.ma.is_masked(value):
+    if _is_masked(value):
         raise InvalidArgumentError(f"{op}: {name} has masked entries; fill or drop them first")
     try:
         array = _read(value)
@@ -106,6 +127,11 @@ def as_array(op: str, name: str, value: Any) -> Array:
             f"got {_contents(value, array)}"
         )
     return array
+
+
+def _is_masked(value: Any) -> bool:
+    """NumPy's test alone also reads a private attribute of pandas' arrays."""
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
 
 
 def _contents(value: Any, array: Array) -> str:
@@ -131,15 +157,37 @@ def _contents(value: Any, array: Array) -> str:
 def _read(value: Any) -> Array:
     if isinstance(value, Number):
         return value
+    if isinstance(value, list | tuple):
+        array = promotion.from_sequence(_with_rows_read(value))
+    elif (column := frames.read(value)) is not None:
+        array = column
+    else:
+        array = _from_array_like(value)
+    return array.astype(np.float32) if array.dtype.type.__name__ == "bfloat16" else array
+
+
+def _with_rows_read(rows: Sequence[Any]) -> Sequence[Any]:
+    """NumPy would drop the mask of a row, and read the nulls of a series as NaN."""
+    if _PLAIN_ITEMS.issuperset(map(type, rows)):
+        return rows
+    read = []
+    for number, row in enumerate(rows):
+        if _is_masked(row):
+            raise ValueError(f"row {number} has masked entries")
+        try:
+            column = frames.read(row)
+        except ValueError as error:
+            raise ValueError(f"in item {number}, {error}") from None
+        read.append(row if column is None else column)
+    return read
+
+
+def _from_array_like(value: Any) -> Array:
     if hasattr(value, "detach"):  # PyTorch exports neither bfloat16 nor a tensor in a graph.
         value = value.detach()
         if str(value.dtype) == "torch.bfloat16":
             value = value.float()
-    if (column := list_columns.arrow_lists(value)) is not None:
-        return list_columns.from_arrow(column)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
-    array = np.asarray(value)
-    if list_columns.holds_lists(array):
-        array = list_columns.from_objects(array)
-    return array.astype(np.float32) if array.dtype.type.__name__ == "bfloat16" else array
+    array = promotion.from_sequence(value) if isinstance(value, Sequence) else np.asarray(value)
+    return list_columns.from_objects(array) if list_columns.holds_lists(array) else array

@@ -1,10 +1,11 @@
 """A table's column of lists as a matrix. A null row, or one of another length, is refused."""
 
-import sys
+import math
 from typing import Any
 
 import numpy as np
 
+from tensorwire import promotion
 from tensorwire.results import Array
 
 
@@ -13,17 +14,6 @@ def is_arrow_list(kind: Any) -> bool:
     import pyarrow as pa
 
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def arrow_lists(value: Any) -> Any:
-    """The Arrow column of lists that ``value`` is, or that pandas holds in it. Otherwise None."""
-    pa = sys.modules.get("pyarrow")  # Until someone imports it, nothing can be an Arrow column.
-    if pa is None:
-        return None
-    if hasattr(getattr(value, "dtype", None), "pyarrow_dtype"):
-        value = pa.array(value)
-    is_column = isinstance(value, pa.Array | pa.ChunkedArray)
-    return value if is_column and is_arrow_list(value.type) else None
 
 
 def refuse_nulls(column: Any, first_row: int) -> None:
@@ -36,6 +26,7 @@ def from_arrow(column: Any, first_row: int = 0, width: int | None = None) -> Arr
 
     For a batch of a longer column, ``first_row`` is its place and ``width`` that of row 0.
     """
+    import pyarrow as pa
     import pyarrow.compute as pc
 
     refuse_nulls(column, first_row)
@@ -45,13 +36,15 @@ def from_arrow(column: Any, first_row: int = 0, width: int | None = None) -> Arr
     if (ragged := lengths != width).any():
         row = int(ragged.argmax())
         raise ValueError(f"row {first_row + row} has length {lengths[row]}, but row 0 has {width}")
-    values = pc.list_flatten(column)
+    values, shape = pc.list_flatten(column), [width]
+    while isinstance(values.type, pa.FixedSizeListType) and not values.null_count:
+        values, shape = pc.list_flatten(values), [*shape, values.type.list_size]
     if values.null_count:
-        row = pc.index(values.is_null(), True).as_py() // width
+        row = pc.index(values.is_null(), True).as_py() // math.prod(shape)
         raise ValueError(f"row {first_row + row} holds a null")
     if is_arrow_list(values.type):
         raise ValueError("its rows are lists of lists, not of numbers")
-    return np.asarray(values).reshape(len(column), width)
+    return np.asarray(values).reshape(len(column), *shape)
 
 
 def holds_lists(array: Array) -> bool:
@@ -64,7 +57,8 @@ def holds_lists(array: Array) -> bool:
 def from_objects(column: Array) -> Array:
     rows: list[Array] = []
     for number, given in enumerate(column):
-        row = np.asarray(given)
+        is_list = isinstance(given, list | tuple)
+        row = promotion.from_sequence(given) if is_list else np.asarray(given)
         if row.ndim == 0:  # pandas marks a missing row with None, NaN or NA.
             raise ValueError(f"row {number} is {given!r:.50}, not a list")
         if rows and row.shape != rows[0].shape:
@@ -72,4 +66,4 @@ def from_objects(column: Array) -> Array:
         if np.ma.is_masked(given) or (row.dtype == object and any(v is None for v in row.flat)):
             raise ValueError(f"row {number} holds a null")
         rows.append(row)
-    return np.stack(rows)
+    return promotion.concatenate([row[None] for row in rows])

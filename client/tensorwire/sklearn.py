@@ -2,20 +2,23 @@
 
 import copy
 import os
+from collections.abc import Hashable, Sequence
 from numbers import Integral
 from typing import Any, Literal, Self
 
 import numpy as np
 from scipy.sparse import csr_matrix
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from tensorwire import frames, promotion
+from tensorwire.arguments import as_array
 from tensorwire.client import Client
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.local_client import LocalClient
 from tensorwire.options import Metric, metric_fields
 from tensorwire.private_server import local
-from tensorwire.results import Floats, Neighbors
+from tensorwire.results import Array, Neighbors
 
 __all__ = ["KNeighborsTransformer"]
 
@@ -43,7 +46,8 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     """
 
     n_samples_fit_: int
-    _rows: Floats
+    _rows: Array
+    _columns: Sequence[Hashable] | None = None
 
     def __init__(
         self,
@@ -69,14 +73,19 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         if not isinstance(self.n_neighbors, Integral) or self.n_neighbors < 1:
             raise InvalidArgumentError(f"n_neighbors must be 1 or more, got {self.n_neighbors!r}")
         metric_fields("KNeighborsTransformer", self.metric, None)
-        self._rows = validate_data(self, X, dtype=self._types)
+        self._rows, self._columns = self._read(X, reset=True), frames.column_names(X)
         self.n_samples_fit_ = self._n_features_out = len(self._rows)
         return self
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None) -> Neighbors:  # noqa: N803
         """The neighbours of the rows of ``X``, or without it of each fitted row among the rest."""
         check_is_fitted(self)
-        queries = None if X is None else validate_data(self, X, dtype=self._types, reset=False)
+        # scikit-learn compares only names that are text, and only of some kinds of frame.
+        if place := frames.misordered(self._columns, frames.column_names(X)):
+            raise InvalidArgumentError(
+                f"the fitted rows and X must have their columns in the same order, but {place}"
+            )
+        queries = None if X is None else self._read(X, reset=False)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         if k > self.n_samples_fit_ - (X is None):
             raise InvalidArgumentError(
@@ -95,10 +104,19 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         shape = (len(indices), self.n_samples_fit_)
         return csr_matrix((weights.ravel(), indices.ravel(), starts), shape, np.float64)
 
-    @property
-    def _types(self) -> Any:
-        """Packed bits keep their type."""
-        return None if self.metric == "bit_hamming" else _FLOATS
+    def _read(self, given: Any, reset: bool) -> Array:
+        """As floats, but for packed bits and for integers that a float would round."""
+        try:
+            frame = frames.read(given)
+        except ValueError as error:
+            raise InvalidArgumentError(f"X cannot be read as a tensor: {error}") from None
+        values = given if frame is None else frame
+        types = None if self.metric == "bit_hamming" else _FLOATS
+        rows: Array = check_array(values, dtype=types, estimator=self, input_name="X")
+        validate_data(self, given, reset=reset, skip_check_array=True)
+        if rows is values or promotion.may_be_rounded(rows) is None:
+            return rows
+        return as_array(type(self).__name__, "X", values)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "client": None}

@@ -37,7 +37,7 @@ def test_two_million_rows_stay_inside_the_budget_and_a_small_upsert_stays_small(
         assert client.server.peak_resident_bytes() < empty + LIMIT
 
     with serving(*flags) as client:
-        collection = client.create_collection("c", 16, metric="sqeuclidean")
+        collection = client.create_collection("c", 16, metric="sqeuclidean", dtype="float32")
         upsert(np.arange(1))
         empty = client.server.resident_bytes()
         for numbers in np.arange(ROWS).reshape(-1, BATCH):

@@ -122,7 +122,7 @@ def test_a_collection_is_searched_through_writes_and_compaction(serving, rng):
         return hits
 
     with serving("--log-level=debug") as (server, client):
-        collection = client.create_collection("c", FEATURES, metric="sqeuclidean")
+        collection = client.create_collection("c", FEATURES, metric="sqeuclidean", dtype="float32")
         upsert(ids < ROWS)
         search(None, alive)
         upsert(ids >= ROWS)
@@ -148,7 +148,7 @@ def test_a_served_search_waits_for_the_device_once(tmp_path, rng):
     server = Rigged(tmp_path, backend="cuda", env={"RIG_CUDA": "emulated"})
     with server, server.client(timeout=600) as client:
         client.put("rows", corpus)
-        collection = client.create_collection("c", 16)
+        collection = client.create_collection("c", 16, dtype="float32")
         collection.upsert(np.arange(300), corpus)
         searches = (lambda x: client.knn(x, "rows", 5), lambda x: collection.search(x, 5))
         # Few enough queries to share a pass, and too many.

@@ -8,6 +8,9 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn import neighbors
 from sklearn.base import clone
@@ -15,6 +18,7 @@ from sklearn.manifold import TSNE, Isomap
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
+from tensorwire import InvalidArgumentError
 from tensorwire.sklearn import KNeighborsTransformer, _private_server
 from tests.support.servers import clean_environment, eventually
 
@@ -115,3 +119,37 @@ def test_an_address_is_no_client():
 def test_too_few_fitted_rows(client):
     with pytest.raises(ValueError, match=r"6 neighbours need more fitted rows, got .* 5"):
         KNeighborsTransformer(client).fit_transform(np.eye(5))
+
+
+@pytest.mark.parametrize(
+    ("frame", "a", "b"),
+    [
+        (pd.DataFrame, "a", "b"),
+        (pd.DataFrame, 0, 1),
+        (pl.DataFrame, "a", "b"),
+        (pa.table, "a", "b"),
+    ],
+)
+def test_the_fitted_columns_in_another_order_are_refused(client, frame, a, b):
+    fitted = KNeighborsTransformer(client, n_neighbors=1).fit(frame({a: [0, 9], b: [9.0, 0.0]}))
+    assert fitted.kneighbors(frame({a: [9], b: [0]})).indices.tolist() == [[1]]
+    for call in (fitted.kneighbors, fitted.transform):
+        with pytest.raises(InvalidArgumentError, match=f"column 0 is {a!r} in one and {b!r}"):
+            call(frame({b: [0], a: [9]}))
+
+
+def test_nullable_frames_work_unless_a_value_is_missing(client):
+    bits = pd.DataFrame({"a": [255, 15], "b": [0, 1]}, dtype="UInt8")
+    fitted = KNeighborsTransformer(client, n_neighbors=1, metric="bit_hamming").fit(bits)
+    assert fitted.kneighbors().distances.tolist() == [[5], [5]]
+    for holed in (pl.DataFrame({"a": [1, None]}), pd.DataFrame({"a": [1, None]}, dtype="Int64")):
+        with pytest.raises(InvalidArgumentError, match="in column 'a', row 1 is null"):
+            KNeighborsTransformer(client).fit(holed)
+
+
+def test_large_integers_are_not_rounded(client):
+    hashes = [[2**63 + 1], [5]]
+    for given in (hashes, np.uint64(hashes), pd.DataFrame(np.uint64(hashes))):
+        assert KNeighborsTransformer(client).fit(given)._rows.tolist() == hashes
+    with pytest.raises(InvalidArgumentError, match=f"would round the integer {2**63 + 1}"):
+        KNeighborsTransformer(client).fit([[2**63 + 1, 0.5]])

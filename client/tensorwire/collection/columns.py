@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from tensorwire.collection.types import ARROW_TYPES, ID
 from tensorwire.errors import InvalidArgumentError
+from tensorwire.frames import from_polars
 from tensorwire.names import is_unicode
 
 # Words a row for an error, as in "of id 'a'".
@@ -37,7 +38,7 @@ def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> dict[st
     """The ids and each field as a column. A data frame or an Arrow table will do for ``fields``."""
     known = column(f"{op}: ids", ids, lambda row: f"at row {row}")
     columns = {ID: known}
-    for name, values in _named(op, fields):
+    for name, values in _named(op, from_polars(fields)):
         check_name(f"{op}: a field's name", name)
         label = f"{op}: field {name!r:.150}"
         if name in columns:
@@ -67,16 +68,22 @@ def check_name(label: str, name: Any) -> None:
         raise InvalidArgumentError(f"{label} must be valid Unicode, got {name!r:.100}")
 
 
-def column(label: str, values: Any, place: Place) -> pa.Array:
-    """What pandas counts as missing is null, and so is what a NumPy mask hides."""
+def column(label: str, values: Any, place: Place, as_decimals: bool = True) -> pa.Array:
+    """What pandas counts as missing is null, and so is what a NumPy mask hides.
+
+    With ``as_decimals``, a float32 or float16 becomes the float64 that prints as it does: 4.7, and
+    not its exact value of 4.699999809265137.
+    """
     if isinstance(values, set | frozenset):
         raise InvalidArgumentError(f"{label} must be a list, since a set has no order")
     _length(label, values)
     try:
-        plain = _plain(values)
+        plain = _plain(from_polars(values))
     except _MISFIT as error:
         kind = f"{type(values).__name__} of {getattr(values, 'dtype', 'another type')}"
         raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {kind}") from error
+    if as_decimals:
+        plain = _with_decimals(plain)
     return (_of_objects if isinstance(plain, list) else _cast)(label, plain, place)
 
 
@@ -96,6 +103,26 @@ def _plain(values: Any) -> Any:
         if values.dtype.kind not in "mM":  # `tolist` makes integers of nanoseconds.
             return values.tolist()
     return list(values)
+
+
+def _with_decimals(values: Any) -> Any:
+    if not isinstance(values, list):
+        return _decimals(values)
+    for kind in {np.float16, np.float32}.intersection(map(type, values)):
+        narrow = np.array([value for value in values if type(value) is kind])
+        wide = iter(_decimals(pa.array(narrow)).to_pylist())
+        values = [next(wide) if type(value) is kind else value for value in values]
+    return values
+
+
+def _decimals(values: Any) -> Any:
+    """By way of the shortest text that tells each value from its neighbours."""
+    if values.type == pa.float32():
+        return values.cast(pa.string()).cast(pa.float64())
+    if values.type == pa.float16():  # Arrow prints these as it would a wider float.
+        texts = values.to_numpy(zero_copy_only=False).astype(str)
+        return pa.array(texts.astype(np.float64), mask=np.asarray(values.is_null()))
+    return values
 
 
 def _length(label: str, values: Any) -> int:

@@ -1,7 +1,11 @@
 """Turns the dictionary of a `where` into the protocol's tree."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensorwire.collection.columns import column
 from tensorwire.collection.limits import MAX_FILTER_BYTES, MAX_FILTER_DEPTH, MAX_FILTERS
@@ -72,7 +76,6 @@ class Where:
                 f"must test {field!r:.150} with one of {' '.join(_COMPARISONS)}, "
                 f"got {operator!r:.100}"
             )
-        self._begin(message, operator, depth)
         label = f"{self._label}: {operator} of {field!r:.150}"
         values = value if operator in ("$in", "$nin") else [value]
         values = list(values) if isinstance(values, set | frozenset) else values
@@ -80,7 +83,11 @@ class Where:
             message.field = field
         except ValueError:
             raise self._refusal(f"must name fields in valid Unicode, got {field!r:.150}") from None
-        write_column(message.values, column(label, values, lambda row: "in the filter"))
+        read = functools.partial(column, label, values, lambda row: "in the filter")
+        if (compared := read()).type == pa.float64():
+            operator, compared = _for_both(operator, compared, read(as_decimals=False))
+        self._begin(message, operator, depth)
+        write_column(message.values, compared)
 
     def _begin(self, message: Any, operator: str, depth: int) -> None:
         """The server has the same limits, but a dictionary may contain itself."""
@@ -93,3 +100,20 @@ class Where:
 
     def _refusal(self, rule: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self._label} {rule}")
+
+
+def _for_both(operator: str, decimals: pa.Array, exact: pa.Array) -> tuple[str, pa.Array]:
+    """The test by which a float32 equals both its shortest decimal and its exact value.
+
+    A row has the first if it was sent as a float32, and the second if its writer had widened it.
+    """
+    if decimals.equals(exact):
+        return operator, decimals
+    both = pa.concat_arrays([decimals, exact.filter(pc.not_equal(decimals, exact))])
+    if operator in ("$gte", "$lt"):
+        return operator, both.sort()[:1]
+    if operator in ("$gt", "$lte"):
+        return operator, both.sort()[-1:]
+    if operator in ("$eq", "$in"):
+        return "$in", both
+    return ("$nin", both) if operator in ("$ne", "$nin") else (operator, decimals)
