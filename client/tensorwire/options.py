@@ -69,7 +69,29 @@ def factor_fields(name: str, factor: Factor) -> Fields:
         return {name: Input(factor)}
     if factor.max_abs is None:  # It would mean "unset", and the codes would pass for values.
         raise InvalidArgumentError(f"matmul: the max_abs of {name} is required")
-    return {name: Input(factor.codes), f"{name}_max_abs": Input(factor.max_abs)}
+    return {
+        name: Input(factor.codes),
+        f"{name}_max_abs": Input(factor.max_abs),
+        f"{name}_channel_axis": factor.channel_axis,
+    }
+
+
+def dequantize_fields(
+    codes: Factor, max_abs: TensorLike | None, channel_axis: int | None
+) -> Fields:
+    """The three arguments of ``dequantize``, which a `Quantized` may bring as one."""
+    if isinstance(codes, Quantized):
+        if max_abs is not None:
+            raise InvalidArgumentError("dequantize: max_abs must be left out beside a Quantized")
+        if channel_axis is None:
+            channel_axis = codes.channel_axis
+        elif codes.channel_axis not in (None, channel_axis):
+            raise InvalidArgumentError(
+                f"dequantize: channel_axis must be that of the Quantized, {codes.channel_axis}, "
+                f"got {channel_axis}"
+            )
+        codes, max_abs = codes
+    return {"codes": Input(codes), "max_abs": Input(max_abs), "channel_axis": channel_axis}
 
 
 def type_word(dtype: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,14 +57,32 @@ class Matches(NamedTuple, Generic[F, N]):
     offsets: N
 
 
-class Quantized(NamedTuple, Generic[Codes, MaxAbs]):
-    """Integer codes, and the magnitude that the largest code stands for.
-
-    As an operand of ``matmul`` it may hold any two tensors, stored ones too.
-    """
-
+class _CodesAndMaxAbs(NamedTuple, Generic[Codes, MaxAbs]):
     codes: Codes
     max_abs: MaxAbs
+
+
+class Quantized(_CodesAndMaxAbs[Codes, MaxAbs]):
+    """Integer codes, and the magnitude that the largest code stands for. It unpacks as those two.
+
+    ``channel_axis`` is the axis of the codes whose indices each have a ``max_abs`` of their own.
+    As an argument of ``matmul`` or ``dequantize`` it may hold any two tensors, stored ones too.
+    """
+
+    channel_axis: int | None = None
+
+    def __new__(cls, codes: Codes, max_abs: MaxAbs, *, channel_axis: int | None = None) -> Self:
+        self = super().__new__(cls, codes, max_abs)
+        self.channel_axis = channel_axis
+        return self
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc,override]
+        return type(self)(**self._asdict() | {"channel_axis": self.channel_axis} | changes)
+
+    __replace__ = _replace
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, channel_axis={self.channel_axis})"
 
 
 class Top(NamedTuple, Generic[A, N]):

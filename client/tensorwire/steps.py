@@ -166,7 +166,9 @@ class Steps(PipelineOps):
         def answer(each: Any) -> Any:
             if isinstance(each, Deferred):
                 return found.get((each.step, each.name))
-            return type(each)(**{name: answer(value) for name, value in _members(each).items()})
+            members = {name: answer(value) for name, value in _members(each).items()}
+            # A `Quantized` has more than its members, which `_replace` keeps.
+            return getattr(each, "_replace", type(each))(**members)
 
         answers = tuple(map(answer, wanted))
         return answers if len(answers) > 1 else answers[0] if answers else None

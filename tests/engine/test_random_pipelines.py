@@ -31,7 +31,8 @@ def sparse_gradient(ops, x, y):
 # Each makes an N × N matrix of two others.
 CHAINS = [
     lambda ops, x, y: ops.transpose(x),
-    lambda ops, x, y: ops.matmul(x, y, transpose_y=True, alpha=0.25),
+    # Not y itself: BLAS rounds the product of an array with its own transpose differently.
+    lambda ops, x, y: ops.matmul(x, ops.transpose(y), transpose_y=True, alpha=0.25),
     lambda ops, x, y: ops.matmul(x, y, quantize="int8", alpha=0.25),
     lambda ops, x, y: ops.cdist(x, y, p=1),
     lambda ops, x, y: ops.cdist_grad(x, y, x).dy,

@@ -23,7 +23,9 @@ CALLS = {
     "combine": lambda ops: ops.combine(LABELS.astype(np.uint64)[:, None], LABELS, "multiply"),
     "cast": lambda ops: ops.cast(WEIGHT.round(), "int8"),
     "strict": lambda ops: ops.quantize(WEIGHT, channel_axis=0, strict=True),
-    "layer": lambda ops: ops.matmul(X, LAYER, transpose_y=True),
+    # Whole numbers, whose sums BLAS cannot round differently for smaller tiles.
+    "layer": lambda ops: ops.matmul(X.round(), LAYER, transpose_y=True),
+    "layer of codes": lambda ops: ops.matmul(X, LAYER, transpose_y=True, quantize="int8"),
     "thin layer": lambda ops: ops.matmul(X[0], LAYER, transpose_y=True),
     "quantised product": lambda ops: ops.matmul(X[:90], WEIGHT.T, quantize="int16"),
     "sparse sums": lambda ops: ops.bit_code_mul_grad_weight_sparse(CODE, TMAT, X),

@@ -59,3 +59,17 @@ def test_hashes_that_float64_would_merge_are_refused(stub):
     x, y = (service.operand(np.uint64([[2**63 + last]])) for last in (0, 1))
     assert "y must be exact in float64" in refusal(stub.Cdist, pb.CdistRequest(x=x, y=y, p=0))
     assert "corpus must be exact" in refusal(stub.Knn, pb.KnnRequest(queries=x, corpus=y, k=1, p=0))
+
+
+def test_matmul_keeps_floats_and_guesses_no_axis(stub):
+    weights = {"y": operand([0, 0, 127, 127], 2, 2, dtype="INT8"), "y_max_abs": operand([1, 2], 2)}
+    request = pb.MatmulRequest(x=operand([1000, 1], 2), **weights, reply_as_values=True)
+    assert "channel_axis of y is required" in refusal(stub.Matmul, request)
+    request.y_channel_axis = 0
+    assert "must give the columns of the result" in refusal(stub.Matmul, request)
+    request.y_channel_axis = 1
+    assert list(stub.Matmul(request).result.values) == pytest.approx([1, 2])
+    request.quantize = tensor_pb2.DATA_TYPE_INT8
+    assert stub.Matmul(request).result.values == [0, 0]
+    request.x_channel_axis = 0
+    assert "x_channel_axis needs x_max_abs" in refusal(stub.Matmul, request)

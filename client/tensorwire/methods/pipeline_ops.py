@@ -245,22 +245,18 @@ class PipelineOps(ABC):
             strict=strict,
             paddle_compat=not strict,
         )
-        return Quantized(**reply)
+        return Quantized(**reply, channel_axis=channel_axis)
 
     def dequantize(
         self,
-        codes: TensorLike,
-        max_abs: TensorLike,
+        codes: Factor,
+        max_abs: TensorLike | None = None,
         *,
         channel_axis: int | None = None,
     ) -> Value:
-        """The float32 values that int8 or int16 ``codes`` stand for."""
-        return self._result(
-            "dequantize",
-            codes=Input(codes),
-            max_abs=Input(max_abs),
-            channel_axis=channel_axis,
-        )
+        """The float32 values that int8 or int16 ``codes``, or a whole `Quantized`, stand for."""
+        fields = options.dequantize_fields(codes, max_abs, channel_axis)
+        return self._result("dequantize", **fields)
 
     def transpose(
         self,
@@ -286,7 +282,8 @@ class PipelineOps(ABC):
         """``alpha`` times the matrix product. With ``quantize``, that of the operands' codes.
 
         Either operand may be a `Quantized`, whose ``max_abs`` is one value, or one for each row of
-        the result (for ``x``) or each column (for ``y``). The other is then quantised likewise.
+        the result (for ``x``) or each column (for ``y``). Floats beside it stay floats, unless
+        ``quantize`` names the type of its codes.
         ``flatten_x=c`` first merges the leading ``c`` axes into rows and the rest into columns.
         """
         return self._result(

@@ -1831,6 +1831,8 @@ class MatmulRequest(google.protobuf.message.Message):
     QUANTIZE_FIELD_NUMBER: builtins.int
     X_MAX_ABS_FIELD_NUMBER: builtins.int
     Y_MAX_ABS_FIELD_NUMBER: builtins.int
+    X_CHANNEL_AXIS_FIELD_NUMBER: builtins.int
+    Y_CHANNEL_AXIS_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     transpose_x: builtins.bool
     """Swaps the last two axes of `x`."""
@@ -1844,8 +1846,15 @@ class MatmulRequest(google.protobuf.message.Message):
     """The same for `y`."""
     quantize: tensorwire.v1.tensor_pb2.DataType.ValueType
     """If int16 or int8, each operand is quantised with one scale and the integer products are summed
-    exactly. The operands must then be finite.
+    exactly. The operands must then be finite. Beside codes it must be their type, and the other
+    operand then gets a max_abs for each row (of `x`) or column (of `y`) of the result.
     """
+    x_channel_axis: builtins.int
+    """The axis of `x`, as it is sent, that `x_max_abs` runs along: the `channel_axis` of Quantize.
+    It must give the result's rows. It may be unset only if `x_max_abs` fits no other axis.
+    """
+    y_channel_axis: builtins.int
+    """The same for `y`, with columns for rows."""
     reply_as_values: builtins.bool
     """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
     @property
@@ -1859,8 +1868,8 @@ class MatmulRequest(google.protobuf.message.Message):
     @property
     def x_max_abs(self) -> tensorwire.v1.tensor_pb2.Operand:
         """Optional: says that `x` holds int16 or int8 codes, as from Quantize, and gives their max_abs:
-        a scalar, or one for each row of the result. If `y` holds no codes, it is quantised to the same
-        type with a max_abs for each column of the result. `quantize` must then be unset.
+        a scalar, or one for each row of the result. If `y` holds no codes, it stays in floats unless
+        `quantize` is set.
         """
 
     @property
@@ -1880,11 +1889,18 @@ class MatmulRequest(google.protobuf.message.Message):
         quantize: tensorwire.v1.tensor_pb2.DataType.ValueType = ...,
         x_max_abs: tensorwire.v1.tensor_pb2.Operand | None = ...,
         y_max_abs: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        x_channel_axis: builtins.int | None = ...,
+        y_channel_axis: builtins.int | None = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_alpha", b"_alpha", "alpha", b"alpha", "x", b"x", "x_max_abs", b"x_max_abs", "y", b"y", "y_max_abs", b"y_max_abs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_alpha", b"_alpha", "alpha", b"alpha", "flatten_x", b"flatten_x", "flatten_y", b"flatten_y", "quantize", b"quantize", "reply_as_values", b"reply_as_values", "transpose_x", b"transpose_x", "transpose_y", b"transpose_y", "x", b"x", "x_max_abs", b"x_max_abs", "y", b"y", "y_max_abs", b"y_max_abs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_alpha", b"_alpha", "_x_channel_axis", b"_x_channel_axis", "_y_channel_axis", b"_y_channel_axis", "alpha", b"alpha", "x", b"x", "x_channel_axis", b"x_channel_axis", "x_max_abs", b"x_max_abs", "y", b"y", "y_channel_axis", b"y_channel_axis", "y_max_abs", b"y_max_abs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_alpha", b"_alpha", "_x_channel_axis", b"_x_channel_axis", "_y_channel_axis", b"_y_channel_axis", "alpha", b"alpha", "flatten_x", b"flatten_x", "flatten_y", b"flatten_y", "quantize", b"quantize", "reply_as_values", b"reply_as_values", "transpose_x", b"transpose_x", "transpose_y", b"transpose_y", "x", b"x", "x_channel_axis", b"x_channel_axis", "x_max_abs", b"x_max_abs", "y", b"y", "y_channel_axis", b"y_channel_axis", "y_max_abs", b"y_max_abs"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_alpha", b"_alpha"]) -> typing.Literal["alpha"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_x_channel_axis", b"_x_channel_axis"]) -> typing.Literal["x_channel_axis"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_y_channel_axis", b"_y_channel_axis"]) -> typing.Literal["y_channel_axis"] | None: ...
 
 global___MatmulRequest = MatmulRequest
 

@@ -145,11 +145,12 @@ def layer(side, transposed, rows=1):
         return lambda: x @ (weight.T if transposed else weight)
 
     def reference(d):
-        x_max = quantiser.max_abs(d.x[0])
         codes = d.codes[SAMPLE].T if transposed else d.codes[:, SAMPLE]
-        sums = quantiser.quantize(d.x[0], "int8", x_max).astype(np.int64) @ codes
-        steps = float(x_max) / 127 * (d.max_abs[SAMPLE].astype(float) / 127)
-        return (sums * steps).astype(np.float32)
+        return d.x[0].astype(float) @ codes * d.max_abs[SAMPLE] / 127
+
+    def ours(ops, d):
+        weights = Quantized(d.codes, d.max_abs, channel_axis=axis)
+        return ops.matmul(d.x, weights, transpose_y=transposed)
 
     return Workload(
         name=f"matmul, {rows} × {side} by int8 weights of {side}²{', transposed' * transposed}",
@@ -157,14 +158,14 @@ def layer(side, transposed, rows=1):
         on="server",
         data=data,
         stored=("codes", "max_abs"),
-        ours=lambda ops, d: ops.matmul(d.x, Quantized(d.codes, d.max_abs), transpose_y=transposed),
+        ours=ours,
         peers={"PyTorch": pytorch},
         target=2,
         handicap="We read a quarter of PyTorch's bytes, but pay for a call to the server.",
         reference=reference,
         sample=lambda result, d: result[0, SAMPLE],
         error=normwise,
-        tolerance=0,
+        tolerance=1e-5,
         reads=side * side,
     )
 

@@ -1,4 +1,4 @@
-"""`matmul` with a `Quantized` operand, against integer products and the documented scaling."""
+"""`matmul` of codes beside a `Quantized` operand, against integer products and their scaling."""
 
 import itertools
 import re
@@ -29,6 +29,7 @@ def by_rows(x, codes):
     rows = x.reshape(-1, x.shape[-1])
     limits = np.array([quantiser.max_abs(row) for row in rows], np.float32)
     encoded = [quantiser.quantize(row, codes, top) for row, top in zip(rows, limits, strict=True)]
+    encoded = [row * (top > 0) for row, top in zip(encoded, limits, strict=True)]
     return Quantized(np.reshape(encoded, x.shape), limits.reshape(x.shape[:-1]))
 
 
@@ -50,6 +51,7 @@ def check(ops, x, y, codes, flags=FLAGS, alpha=0.3):
             transpose_x=transpose_x,
             transpose_y=transpose_y,
             alpha=alpha,
+            quantize=codes,
         )
         np.testing.assert_array_equal(result.view(np.int32), expected.view(np.int32), strict=True)
 
@@ -113,7 +115,10 @@ def test_zero_and_subnormal_scales(ops, rng, rows):
 def test_a_row_does_not_depend_on_its_batch(ops, rng):
     x, y = rng.standard_normal((40, 300)), given(rng, (300, 50), "int8", (50,))
     x[1] *= 1e6
-    assert ops.matmul(x, y)[0].tobytes() == ops.matmul(x[0], y).tobytes()
+    assert (
+        ops.matmul(x, y, quantize="int8")[0].tobytes()
+        == ops.matmul(x[0], y, quantize="int8").tobytes()
+    )
 
 
 def test_stored_weights(client, rng):
@@ -128,10 +133,11 @@ def test_stored_weights(client, rng):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
-@pytest.mark.parametrize("rows", [1, 9])
-def test_weights_are_not_converted_whole(backend, rows):
+@pytest.mark.parametrize("rows", [1, 9, 33])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_weights_are_not_converted_whole(backend, rows, quantize):
     ops, y = Traced(Backend(backend, 1)), Quantized(np.ones((4096, 8192), np.int8), 127)
-    assert np.all(ops.matmul(np.full((rows, 4096), 127), y) == 127 * 4096)
+    assert np.all(ops.matmul(np.full((rows, 4096), 127), y, quantize=quantize) == 127 * 4096)
     assert ops.scratch < y.codes.nbytes
 
 
@@ -141,7 +147,7 @@ BYTES = np.ones((3, 4), np.int8)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"quantize": "int8"}, "quantize must be left out beside a quantised operand, got 'int8'"),
+        ({"quantize": "int16"}, "must be the type of the codes beside it, int8, got 'int16'"),
         ({"x": Quantized(np.int16([1, 2, 3]), 1)}, "must have one type, got int16 and int8"),
         ({"y": Quantized(BYTES * 1.0, 1)}, "the codes of y must be int16 or int8, got float"),
         (
@@ -149,9 +155,23 @@ BYTES = np.ones((3, 4), np.int8)
             "each column of the result: shape () or (4,), got (3,)",
         ),
         ({"y": Quantized(BYTES, None)}, "matmul: the max_abs of y is required"),
-        ({"x": [[1, 2, 3], [1, np.inf, 2]]}, "x must be finite in float32 to be quantised"),
+        (
+            {"x": [[1, 2, 3], [1, np.inf, 2]], "quantize": "int8"},
+            "x must be finite in float32 to be quantised",
+        ),
     ],
 )
 def test_refusals(ops, arguments, message):
     with pytest.raises(InvalidArgumentError, match=re.escape(message)):
         ops.matmul(**{"x": np.ones((2, 3)), "y": Quantized(BYTES, 1)} | arguments)
+
+
+def test_two_quantized_operands_need_no_quantize(ops, rng):
+    x, y = given(rng, (3, 67), "int8", (3,)), given(rng, (67, 5), "int8", (5,))
+    assert ops.matmul(x, y).tobytes() == ops.matmul(x, y, quantize="int8").tobytes()
+
+
+def test_a_row_of_tiny_floats_is_quantised_like_any_other(ops, rng):
+    x, y = np.float32([1, 0, -0.5]), given(rng, (3, 5), "int16", (5,))
+    plain, tiny = ops.matmul([x, x * 2.0**-115], y, quantize="int16")
+    np.testing.assert_allclose(tiny, plain * 2.0**-115, rtol=1e-6)

@@ -12,7 +12,7 @@ from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import inline, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.matrix.quantized import Coded
+from tensorwire_server.ops.matrix.factors import Coded
 
 # A block of sums is 6 rows by 4 vectors with AVX-512, or 2 with AVX: three quarters of the
 # registers. A panel is the columns of `y` for one block, packed four depths to a lane.

@@ -18,4 +18,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
         yield "matmul", {"x": y, "y": y, "quantize": codes}
         weights = {"y": (y * 127).astype(codes), "y_max_abs": y[-1]}
         for transposed in (False, True):
-            yield "matmul", {"x": y[0], **weights, "transpose_y": transposed}
+            layer = {**weights, "transpose_y": transposed, "y_channel_axis": int(not transposed)}
+            yield "matmul", {"x": y[0], **layer, "quantize": codes}
+            for x in (y[0], y[0].astype(np.float64), y):
+                yield "matmul", {"x": x, **layer}

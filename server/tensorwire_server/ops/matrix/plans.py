@@ -9,8 +9,9 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import rules
 from tensorwire_server.ops.exact_integers import check_exact
-from tensorwire_server.ops.matrix import product, quantized
+from tensorwire_server.ops.matrix import product, quantized, weight_only
 from tensorwire_server.ops.matrix import transpose as transposing
+from tensorwire_server.ops.matrix.factors import Factor, code_type
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.quantization import passes
 from tensorwire_server.ops.registry import op
@@ -44,6 +45,8 @@ def matmul(
     quantize: str | None = None,
     x_max_abs: Operand | None = None,
     y_max_abs: Operand | None = None,
+    x_channel_axis: int | None = None,
+    y_channel_axis: int | None = None,
 ) -> Plan:
     x_shape, y_shape = _matrices("x", x, flatten_x), _matrices("y", y, flatten_y)
     rows, depth = x_shape[:-3:-1] if transpose_x else x_shape[-2:]
@@ -56,14 +59,16 @@ def matmul(
     batch = rules.broadcast_batch(x_shape[:-2], y_shape[:-2])
     kept_rows = () if x.ndim == 1 and not transpose_x else (rows,)
     kept_columns = () if y.ndim == 1 and not transpose_y else (columns,)
+    x_axes, y_axes = _own_axes("x", x, flatten_x), _own_axes("y", y, flatten_y)
     factors = (
-        quantized.Factor("x", x, x_max_abs, x_shape, by_rows=not transpose_x),
-        quantized.Factor("y", y, y_max_abs, y_shape, by_rows=transpose_y),
+        Factor("x", x, x_max_abs, x_shape, not transpose_x, x_axes[transpose_x], x_channel_axis),
+        Factor("y", y, y_max_abs, y_shape, transpose_y, y_axes[not transpose_y], y_channel_axis),
     )
-    codes = quantized.code_type(*factors, quantize)
-    # Beside given codes, each row or column of floats has a scale of its own.
-    given = codes is not None and quantize is None
-    dtype = rules.float_type(x, y) if codes is None else rules.FLOAT32
+    codes = code_type(*factors, quantize)
+    floats = {each.name: each.operand for each in factors if each.max_abs is None}
+    # Beside given codes, floats that are quantised have a scale for each row or column.
+    given = len(floats) < 2
+    dtype = rules.float_type(*floats.values()) if codes is None else rules.FLOAT32
     result = Spec((*batch, *kept_rows, *kept_columns), dtype)
 
     def run(ctx: Context) -> Outputs:
@@ -72,26 +77,32 @@ def matmul(
         out = ctx.empty(result)
         matrices = out.reshape(*batch, rows, columns)
         if codes is None:
-            check_exact(ctx, dtype, x=x, y=y)
+            check_exact(ctx, dtype, **floats)
+        if codes is None and not given:
             left = _swapped(x.load(ctx).reshape(x_shape), transpose_x)
             right = _swapped(y.load(ctx).reshape(y_shape), transpose_y)
             arrays = product.merged(left, right, matrices)
             product.multiply(ctx, *arrays, product.in_floats(dtype, alpha))
+            return {"result": out}
+        x_coded, y_coded = (factor.load(ctx, codes, each_vector=given) for factor in factors)
+        coded = quantized.merged(x_coded, y_coded, alpha, matrices)
+        if codes is None:
+            weight_only.multiply(ctx, *coded, x_is_weights=x_max_abs is not None)
         else:
-            x_codes, y_codes = (factor.load(ctx, codes, each_vector=given) for factor in factors)
-            quantized.multiply(ctx, x_codes, y_codes, alpha, matrices)
+            quantized.multiply_codes(ctx, *coded)
         return {"result": out}
 
     def needs(divisor: int) -> TileScratch:
         converts = codes is not None or not x.dtype == y.dtype == dtype
         tiles = product.scratch((*batch, rows, columns), depth, converts, divisor)
-        if codes is None:
+        if codes is None and not given:
             return tiles
-        floats = max((each.operand.size for each in factors if each.max_abs is None), default=0)
-        encoding = passes.scratch(floats, floats // max(depth, 1) if given else 1)
+        encoded = 0 if codes is None else max((each.size for each in floats.values()), default=0)
+        encoding = passes.scratch(encoded, encoded // max(depth, 1) if given else 1)
         kernels = min(quantized.KERNEL_BYTES, 64 * (x.size + y.size + result.size))
         # A GPU may copy the few rows of a thin product whole.
-        copied = min(rows, columns, quantized.THIN) * depth * codes.itemsize
+        itemsize = dtype.itemsize if codes is None else codes.itemsize
+        copied = min(max(rows, columns), quantized.THIN) * depth * itemsize
         return {
             "thread_scratch": max(tiles["thread_scratch"], encoding["thread_scratch"], kernels),
             "gpu_scratch": max(tiles["gpu_scratch"] + copied, encoding["gpu_scratch"]),
@@ -100,6 +111,7 @@ def matmul(
     whole = 0
     if codes is not None:
         quantized.check_depth(depth, codes, given)
+    if codes is not None or given:
         whole = sum(factor.scratch(codes, each_vector=given) for factor in factors)
     return shrinkable(Plan({"result": result}, run, whole), needs)
 
@@ -136,6 +148,14 @@ def _matrices(name: str, operand: Spec, flatten: int) -> Shape:
     if len(shape) == 1:
         return (1, *shape) if name == "x" else (*shape, 1)
     return shape
+
+
+def _own_axes(name: str, operand: Spec, flatten: int) -> tuple[range, range]:
+    """The operand's axes that become the rows of `_matrices`, and those that become the columns."""
+    if operand.ndim == 1:
+        return (range(0), range(1)) if name == "x" else (range(1), range(0))
+    first, split = (0, flatten) if flatten > 1 else (operand.ndim - 2, operand.ndim - 1)
+    return range(first, split), range(split, operand.ndim)
 
 
 def _swapped(matrices: Array, swap: bool) -> Array:

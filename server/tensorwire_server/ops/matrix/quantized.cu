@@ -65,3 +65,49 @@ __global__ void __launch_bounds__(THREADS) weighted_rows(
     for (int n = 0; n < SPAN; ++n)
         if (j + n < columns) add_to(sums + i * columns + j + n, totals[n]);
 }
+
+// ---- A few rows of floats times the codes ----
+// Float sums depend on their order, so each piece of the depth has its own, in `parts`, which is
+// (pieces, rows, columns). The threads own what they do above.
+
+template <typename T, typename Code>
+__global__ void __launch_bounds__(THREADS) float_dots(
+    const T* __restrict__ x, i64 rows, i64 depth, const Code* __restrict__ y, i64 columns,
+    T* parts) {
+    constexpr int N = PACK<Code>;
+    const i64 warp = grid_thread() / WARP, i = warp % rows, j = warp / rows % columns;
+    const i64 piece = warp / rows / columns, start = piece * DOT_DEPTH;
+    const i64 end = min(start + DOT_DEPTH, depth);
+    if (start >= depth) return;
+    T sum = 0;
+#pragma unroll 2
+    for (i64 k = start + lane_index() * N; k < end; k += WARP * N) {
+        const Pack<T, N> factors = load_up_to<T, N>(x + i * depth + k, end - k);
+        const Pack<T, N> codes = load_up_to<T, N>(y + j * depth + k, end - k);
+#pragma unroll
+        for (int n = 0; n < N; ++n) sum += factors[n] * codes[n];
+    }
+    sum = warp_sum(sum);
+    if (lane_index() == 0) parts[(piece * rows + i) * columns + j] = sum;
+}
+
+// Without a least number of blocks, the compiler spills registers to fit more of them.
+template <typename T, typename Code>
+__global__ void __launch_bounds__(THREADS, 4) float_weighted_rows(
+    const T* __restrict__ x, i64 rows, i64 depth, const Code* __restrict__ y, i64 stride,
+    i64 first, i64 columns, T* parts) {
+    const i64 i = blockIdx.x % rows, thread = blockIdx.x / rows * THREADS + threadIdx.x;
+    const i64 spans = (columns + SPAN - 1) / SPAN, j = thread % spans * SPAN;
+    const i64 piece = thread / spans, start = piece * ROWS_DEPTH;
+    const i64 end = min(start + ROWS_DEPTH, depth);
+    if (start >= depth) return;
+    Pack<T, SPAN> totals = {};
+#pragma unroll 8
+    for (i64 k = start; k < end; ++k) {
+        const Pack<T, SPAN> codes = load_up_to<T, SPAN>(y + k * stride + first + j, columns - j);
+        const T factor = x[i * depth + k];
+#pragma unroll
+        for (int n = 0; n < SPAN; ++n) totals[n] += factor * codes[n];
+    }
+    store_up_to(parts + (piece * rows + i) * columns + j, columns - j, totals);
+}

@@ -6,7 +6,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.matrix import bytes_on_numba, quantized, thin_on_numba
-from tensorwire_server.ops.matrix.quantized import Coded
+from tensorwire_server.ops.matrix.factors import Coded
 
 
 @overrides(quantized.multiply_codes)

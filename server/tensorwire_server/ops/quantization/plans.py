@@ -65,6 +65,10 @@ def dequantize(codes: Operand, max_abs: Operand, channel_axis: int | None = None
     if codes.dtype.name not in passes.CODE_TYPES:
         raise InvalidArgumentError(f"codes must be int16 or int8, got {codes.dtype}")
     layout, per_channel = _channels(codes, channel_axis)
+    if channel_axis is None and max_abs.ndim == 1:
+        raise InvalidArgumentError(
+            f"channel_axis is required for a max_abs of each channel, got shape {max_abs.shape}"
+        )
     rules.check_shape("max_abs", max_abs, per_channel.shape)
 
     def run(ctx: Context) -> Outputs:
