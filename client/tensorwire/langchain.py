@@ -1,10 +1,7 @@
 """A collection as a LangChain vector store."""
 
-import json
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
 from typing import Any, Self
 
 import numpy as np
@@ -13,21 +10,21 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.vectorstores import VectorStore
 from langchain_core.vectorstores.utils import maximal_marginal_relevance
 
+from tensorwire.arguments import as_array
 from tensorwire.client import Client
-from tensorwire.errors import InvalidArgumentError, NotFoundError
+from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensorwire.handles import Collection
+from tensorwire.langchain_metadata import Filter, from_fields, seeing_json, to_fields
 from tensorwire.options import Metric, metric_fields
 from tensorwire.results import Array
 
 __all__ = ["TensorwireVectorStore"]
 
-# The field that holds, as one JSON object, the metadata that no field of its own can.
-_REST = "metadata_json"
-_SCALARS = bool, int, float, str, datetime, np.bool_, np.integer, np.floating
-
 
 class TensorwireVectorStore(VectorStore):
-    """Keeps documents in a collection, which the first write creates with ``metric``.
+    """Keeps documents in a collection, which the first write creates.
+
+    Without a ``metric``, that is cosine for a new collection, and its own for one that exists.
 
     The text is the field ``text_field``, and each key of the metadata is a field too. So
     ``filter`` is a collection's ``where``, and a search is exact under it. A score is a distance.
@@ -41,18 +38,20 @@ class TensorwireVectorStore(VectorStore):
         collection_name: str,
         embedding: Embeddings,
         *,
-        metric: Metric = "cosine",
+        metric: Metric | None = None,
         text_field: str = "page_content",
     ) -> None:
         if not isinstance(client, Client):
             raise InvalidArgumentError(
                 f"client must be a tensorwire.Client, also for the async methods, got {client!r}"
             )
-        metric_fields(type(self).__name__, metric, None)
+        if metric is not None:
+            metric_fields(type(self).__name__, metric, None)
         self.collection = Collection(client, collection_name)
         self._client = client
         self._embedding = embedding
         self._metric = metric
+        self._metric_agrees = False
         self._text_field = text_field
 
     @classmethod
@@ -63,6 +62,7 @@ class TensorwireVectorStore(VectorStore):
         metadatas: list[dict[str, Any]] | None = None,
         *,
         ids: list[str] | None = None,
+        batch_size: int | None = None,
         **kwargs: Any,
     ) -> Self:
         """The other keywords are the constructor's, such as ``client`` and ``collection_name``."""
@@ -80,9 +80,14 @@ class TensorwireVectorStore(VectorStore):
         metadatas: list[dict[str, Any]] | None = None,
         *,
         ids: Sequence[str | None] | None = None,
+        batch_size: int | None = None,
         **kwargs: Any,
     ) -> list[str]:
-        """One atomic upsert. A text without an id gets a random one."""
+        """One atomic upsert, whatever the ``batch_size``, which LangChain's indexing passes.
+
+        A text whose id is None or empty gets a random one.
+        """
+        _refuse_options("ids", kwargs)
         texts = list(texts)
         for name, given in (("metadatas", metadatas), ("ids", ids)):
             if given is not None and len(given) != len(texts):
@@ -91,26 +96,36 @@ class TensorwireVectorStore(VectorStore):
                 )
         if not texts:
             return []
-        keys = [str(uuid.uuid4()) if key is None else key for key in ids or [None] * len(texts)]
-        rows = [self._fields(metadata) for metadata in metadatas or ()]
+        keys = [
+            str(uuid.uuid4()) if key is None or key == "" else key
+            for key in ids or [""] * len(texts)
+        ]
+        rows = [to_fields(each, self._text_field) for each in metadatas or [{}] * len(texts)]
         names = dict.fromkeys(name for row in rows for name in row)
         fields = {self._text_field: texts} | {n: [row.get(n) for row in rows] for n in names}
-        vectors = np.asarray(self._embedding.embed_documents(texts))
+        vectors = as_array("add_texts", "embeddings", self._embedding.embed_documents(texts))
         try:
+            self._check_metric()
             self.collection.upsert(keys, vectors, fields=fields)
         except NotFoundError:
             name, dim = self.collection.name, vectors.shape[-1]
-            self._client.create_collection(name, dim, metric=self._metric, exist_ok=True)
+            self._client.create_collection(
+                name, dim, metric=self._metric or "cosine", exist_ok=True
+            )
             self.collection.upsert(keys, vectors, fields=fields)
         return keys
 
     def delete(self, ids: list[str] | None = None, **kwargs: Any) -> bool:
-        """Deletes the documents with ``ids``, or those that match ``filter``. It needs either."""
-        where = _where(**kwargs)
-        if ids is None and where is None:
+        """Deletes the documents with ``ids``, or those that match ``filter``. It needs either.
+
+        It gives False if the collection does not exist.
+        """
+        if ids is None and kwargs in ({}, {"filter": None}, {"filter": {}}):
             raise InvalidArgumentError("delete needs ids or a filter")
-        with suppress(NotFoundError):
-            self.collection.delete(ids, where=where)
+        try:
+            self.collection.delete(ids, where=self._where(**kwargs))
+        except NotFoundError:
+            return False
         return True
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
@@ -139,8 +154,8 @@ class TensorwireVectorStore(VectorStore):
         self, embedding: list[float], k: int = 4, **kwargs: Any
     ) -> list[tuple[Document, float]]:
         """The nearest documents that match ``filter``, each with its distance."""
-        where = _where(**kwargs)
         try:
+            where = self._where(**kwargs)
             hits = self.collection.search(embedding, k, where=where, fields=None)
         except NotFoundError:
             return []
@@ -162,8 +177,8 @@ class TensorwireVectorStore(VectorStore):
         lambda_mult: float = 0.5,
         **kwargs: Any,
     ) -> list[Document]:
-        where = _where(**kwargs)
         try:
+            where = self._where(**kwargs)
             hits = self.collection.search(embedding, max(k, fetch_k), where=where)
             # With the filter again, since a row may have changed between the two calls.
             rows = self.collection.get(hits.ids, where=where, vectors=True)
@@ -194,20 +209,26 @@ class TensorwireVectorStore(VectorStore):
             "relevance scores need the metric cosine, neg_dot, euclidean or sqeuclidean"
         )
 
-    def _fields(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
-        fields, rest = {}, {}
-        for key, value in metadata.items():
-            is_name = isinstance(key, str) and key[:1] not in ("", "$")
-            if is_name and key not in (self._text_field, _REST) and _fits_a_field(value):
-                fields[key] = value
-            else:
-                rest[key] = value
-        try:
-            return fields | {_REST: json.dumps(rest)} if rest else fields
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(
-                f"the metadata under {list(rest)} must fit a field or JSON: {error}"
-            ) from None
+    def _where(self, filter: Filter | None = None, **others: Any) -> Filter | None:
+        """Every search and delete starts here, so it also checks the metric."""
+        _refuse_options("filter", others)
+        self._check_metric()
+        if filter is None or filter == {}:
+            return None
+        return seeing_json(self.collection, filter, self._text_field)
+
+    def _check_metric(self) -> None:
+        """A collection that exists must have the metric that was asked for, if one was."""
+        if self._metric is None or self._metric_agrees:
+            return
+        info, asked = self.collection.info(), metric_fields("", self._metric, None)
+        own_p, asked_p = (2 if p is None else p for p in (info.p, asked.get("p")))
+        if (info.metric, own_p) != (asked["metric"], asked_p):
+            own = f"minkowski with p={own_p:g}" if info.metric == "minkowski" else info.metric
+            raise FailedPreconditionError(
+                f"the collection {info.name!r} has the metric {own}, and not {self._metric}"
+            )
+        self._metric_agrees = True
 
     def _documents(self, ids: Array, fields: Mapping[str, Array]) -> list[Document]:
         if len(ids) and self._text_field not in fields:
@@ -218,19 +239,12 @@ class TensorwireVectorStore(VectorStore):
         documents = []
         for at, key in enumerate(ids.tolist()):
             row = {name: column[at] for name, column in columns.items() if column[at] is not None}
-            text, rest = row.pop(self._text_field, ""), json.loads(row.pop(_REST, "{}"))
-            documents.append(Document(text, id=str(key), metadata=row | rest))
+            text = row.pop(self._text_field, "")
+            documents.append(Document(text, id=str(key), metadata=from_fields(row)))
         return documents
 
 
-def _fits_a_field(value: object) -> bool:
-    if isinstance(value, list):
-        return all(isinstance(item, str) for item in value)
-    return isinstance(value, _SCALARS)
-
-
-def _where(filter: Mapping[str, Any] | None = None, **others: Any) -> Mapping[str, Any] | None:
-    """A misspelled filter must not pass for none, and so return or delete the wrong documents."""
+def _refuse_options(known: str, others: Mapping[str, Any]) -> None:
+    """A misspelled filter or ids must not pass for none, and so touch the wrong documents."""
     if others:
-        raise InvalidArgumentError(f"the only option here is filter, got {', '.join(others)}")
-    return filter or None
+        raise InvalidArgumentError(f"the only option here is {known}, got {', '.join(others)}")

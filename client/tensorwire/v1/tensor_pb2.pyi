@@ -116,7 +116,8 @@ class Tensor(google.protobuf.message.Message):
     @property
     def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The elements as numbers, row-major, for calls typed by hand. An integer or boolean `dtype`
-        must hold them exactly. In a response, integers beyond 2^53 are rounded.
+        must hold them exactly, and their size must then be below 2^53. A response has `data` in their
+        place if they would round one of its integers.
         """
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from tensorwire.arguments import MAX_RANK, WIRE_TYPES, Number
-from tensorwire.casting import cast, check_addressable
+from tensorwire.casting import cast, check_addressable, first_rounded
 from tensorwire.errors import InvalidArgumentError, Reason
 from tensorwire.results import Array, DType
 from tensorwire.v1.tensor_pb2 import DataType, Tensor
@@ -47,8 +47,13 @@ def write_data(tensor: Tensor, array: Array) -> None:
 
 
 def write_values(tensor: Tensor, array: Array) -> None:
+    """Integers that a double would round are written as data."""
+    doubles = array.astype(np.float64)
+    if first_rounded(array, doubles) is not None:
+        write_data(tensor, array)
+        return
     describe(tensor, array)
-    tensor.values.extend(array.astype(np.float64).ravel().tolist())
+    tensor.values.extend(doubles.ravel().tolist())
 
 
 def read_spec(name: str, tensor: Tensor) -> tuple[tuple[int, ...], DType]:
@@ -81,7 +86,14 @@ def read_inline(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: DType)
             raise malformed(
                 f"{name} must have {size} values for shape {shape}, got {len(tensor.values)}"
             )
-        return cast(name, np.array(tensor.values, np.float64), dtype).reshape(shape)
+        doubles = np.array(tensor.values, np.float64)
+        array = cast(name, doubles, dtype).reshape(shape)
+        if dtype.kind in "iu" and (largest := np.abs(doubles).max()) >= 2.0**53:
+            raise InvalidArgumentError(
+                f"{name} must have integers of 2^53 or more in data, as values may have rounded "
+                f"them, got one of size {largest:.0f}"
+            )
+        return array
     if len(data) != size * dtype.itemsize:
         raise malformed(
             f"{name} must have {size * dtype.itemsize} bytes for {dtype} of shape {shape}, "
