@@ -40,10 +40,7 @@ def from_sequence(numbers: Sequence[Any]) -> Array:
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
-    kinds = {each.dtype.kind for each in arrays}
-    if not kinds <= set("biuf"):
-        return np.concatenate(arrays, axis, dtype=object)
-    joined = np.concatenate(arrays, axis)
+    joined, kinds = np.concatenate(arrays, axis), {each.dtype.kind for each in arrays}
     if joined.dtype.kind != "f" or kinds == {"f"}:
         return joined
     if "f" not in kinds:

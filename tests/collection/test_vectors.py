@@ -178,6 +178,31 @@ def test_packed_bits_may_be_int8(client, create, stub):
     assert stub.SearchRows(request).distances.values == [0, 8]
 
 
+def test_a_collection_of_int8_bits_takes_uint8(create):
+    codes = create(1, metric="bit_hamming", dtype="int8")
+    codes.upsert([1, 2], np.uint8([[255], [1]]))
+    assert contents(codes)[1] == [[-1], [1]]
+    assert codes.search(np.uint8([254]), 2).distances.tolist() == [1, 8]
+
+
+def test_vectors_in_files_are_checked_and_read_as_bits(tmp_path, rng):
+    signed = rng.integers(-128, 128, (4000, 8192), np.int8)
+    holed = np.ones((1000, 8192), np.float32)
+    holed[900, 1] = np.nan
+    with serving("--data-dir", tmp_path, "--memory-limit=32MiB", "--backend=numpy") as client:
+        codes = client.create_collection("codes", 8192, metric="bit_hamming")
+        client.put("signed", signed)
+        codes.upsert(np.arange(4000), "signed")
+        codes.upsert([4000], signed[:1])
+        assert "its rows stay in its file" in client.server.log
+        got = codes.get([3999, 4000], vectors=True).vectors
+        np.testing.assert_array_equal(got, signed[[3999, 0]].view(np.uint8))
+        floats = client.create_collection("floats", 8192)
+        client.put("holed", holed)
+        with pytest.raises(InvalidArgumentError, match="got nan in row 900"):
+            floats.upsert(np.arange(1000), "holed")
+
+
 def test_only_bits_are_read_with_the_other_sign(create):
     with pytest.raises(InvalidArgumentError, match="must fit uint8, got -1"):
         create(1, dtype="uint8").upsert([1], np.int8([[-1]]))

@@ -33,6 +33,19 @@ def test_values_take_the_type_that_is_named(server, client):
     assert [reply.tensor.values for reply in server.store.Get(iter([get]))] == [[1, -2]]
 
 
+def test_values_never_carry_an_integer_that_they_round(server):
+    def transposed(x):
+        request = compute_pb2.TransposeRequest(x=x, axes=[0], reply_as_values=True)
+        return server.compute.Transpose(request).result
+
+    largest = values([1 - 2**53], [1], dtype="DATA_TYPE_INT64")
+    assert transposed(largest).values == [1 - 2**53]
+    with pytest.raises(grpc.RpcError, match=r"x must have integers of 2\^53 or more in data"):
+        transposed(values([2**53 + 1], [1], dtype="DATA_TYPE_INT64"))
+    result = transposed(operand(np.array([2**53 + 1])))
+    assert (result.values, array_of(result).tolist()) == ([], [2**53 + 1])
+
+
 @pytest.mark.parametrize(
     ("x", "text"),
     [
