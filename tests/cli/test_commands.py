@@ -217,8 +217,7 @@ def test_quantize_never_loses_its_scale(cli, served):
         "tensorwire: max_abs: 127.0\n",
     )
     cli.ok("quantize x.npy --channel-axis 0 -o q.safetensors")
-    assert "pass the --channel-axis that quantize had" in cli.error("dequantize q.safetensors")
-    back = table(cli.ok("dequantize q.safetensors --channel-axis 0"))
+    back = table(cli.ok("dequantize q.safetensors"))
     np.testing.assert_allclose(back, np.load("x.npy"), rtol=1e-4)
 
 

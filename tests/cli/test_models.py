@@ -27,7 +27,7 @@ def model(rng):
     tensors = {
         **{dtype: matrix.astype(dtype) for dtype in ("float16", "float32", "float64")},
         "bias": np.float32([1, np.nan, -np.inf]),
-        "kernel": rng.standard_normal((2, 3, 3)),
+        "float kernel": np.stack([matrix, -2 * matrix, matrix / 3], axis=-1),
         "ids": np.arange(6).reshape(2, 3),
         "flags": np.array([True, False, True]),
         "empty": np.zeros((0, 4), np.float32),
@@ -38,7 +38,7 @@ def model(rng):
 
 
 @pytest.mark.parametrize(("dtype", "axis"), [("int8", 0), ("int16", 1), ("int8", -1)])
-def test_matrices_become_codes_and_everything_comes_back(cli, served, model, dtype, axis):
+def test_weights_become_codes_and_everything_comes_back(cli, served, model, dtype, axis):
     flags = f"--dtype {dtype}" + f" --channel-axis {axis}" * bool(axis)
     rows = table(cli.ok(f"quantize m.safetensors {flags} -o q.safetensors"))
     cli.ok("dequantize q.safetensors -o r.safetensors")
@@ -54,7 +54,7 @@ def test_matrices_become_codes_and_everything_comes_back(cli, served, model, dty
             assert archive[name].tobytes() == restored[name].tobytes() == tensor.tobytes()
             continue
         exact = tensor.astype(np.float64)
-        peaks = np.abs(exact).max(1 - axis % 2, keepdims=True)
+        peaks = np.abs(exact).max(tuple(np.delete(range(exact.ndim), axis)), keepdims=True)
         step = peaks / np.iinfo(dtype).max
         np.testing.assert_array_equal(archive[f"{name}.max_abs"], peaks.ravel().astype(np.float32))
         assert archive[f"{name}.codes"].dtype == dtype
@@ -115,11 +115,65 @@ def test_without_an_output_there_is_only_the_table_and_names_stay_text(cli, serv
     assert files() == ["m.safetensors"]
 
 
-def test_a_file_of_one_tensor_and_a_named_tensor_are_no_models(cli, served, model):
-    save_file({"only": np.eye(2)}, "one.safetensors")
-    for source in ("one.safetensors", "m.safetensors:float32"):
-        cli.ok(f"quantize {source} -o q.safetensors")
-        assert load_file("q.safetensors").keys() == {"codes", "max_abs"}
+def test_a_shard_of_one_tensor_is_a_model_and_a_named_tensor_is_not(cli, served):
+    save_file({"lm_head.weight": np.eye(2, dtype=np.float16)}, "one.safetensors", {"format": "pt"})
+    cli.ok("quantize one.safetensors -o q.safetensors")
+    assert load_file("q.safetensors").keys() == {"lm_head.weight.codes", "lm_head.weight.max_abs"}
+    cli.ok("dequantize q.safetensors -o r.safetensors")
+    restored = load_file("r.safetensors")["lm_head.weight"]
+    np.testing.assert_array_equal(restored, np.eye(2, dtype=np.float16), strict=True)
+    assert metadata("r.safetensors") == {"format": "pt"}
+    cli.ok("quantize one.safetensors:lm_head.weight -o q.safetensors")
+    assert load_file("q.safetensors").keys() == {"codes", "max_abs"}
+
+
+def test_the_scales_of_quantised_layers_are_kept(cli, served, rng):
+    kept = {
+        "mlp.weight": ("F8_E4M3", 1),
+        "mlp.weight_scale_inv": ("F32", 4),
+        "in_another_shard.weight_scale": ("BF16", 2),
+        "packed.weight": ("U32", 4),
+        "packed.biases": ("F16", 2),
+    }
+    header, data = {}, b""
+    for name, (dtype, width) in (kept | {"upscale.weight": ("F32", 4)}).items():
+        header[name] = {"dtype": dtype, "shape": [2, 3], "data_offsets": [len(data)]}
+        data += rng.integers(1, 64, 6 * width, np.uint8).tobytes()
+        header[name]["data_offsets"].append(len(data))
+    text = json.dumps(header).encode()
+    Path("m.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    cli.ok("quantize m.safetensors --dtype int8 -o q.safetensors")
+    before, after = (
+        dict(safetensors.deserialize(Path(f"{name}.safetensors").read_bytes())) for name in "mq"
+    )
+    assert after.keys() == {*kept, "upscale.weight.codes", "upscale.weight.max_abs"}
+    assert all(after[name] == before[name] for name in kept)
+
+
+@pytest.mark.parametrize("output", ["q.npz", "q.safetensors", "@q"])
+def test_one_tensors_archive_records_its_axis(cli, served, output):
+    np.save("x.npy", x := np.float32([[1, 200], [3, 400]]))
+    for flag in ("--channel-axis 1", "--channel-axis 0", ""):
+        cli.ok(f"quantize x.npy {flag} -o {output}")
+        cli.ok(f"dequantize {output} -o back.npy")
+        np.testing.assert_allclose(np.load("back.npy"), x, atol=0.01)
+    cli.ok(f"quantize x.npy --channel-axis 1 -o {output}")
+    cli.ok(f"dequantize {output} --channel-axis 1")
+    assert "it records the axis 1" in cli.error(f"dequantize {output} --channel-axis 0")
+
+
+def test_an_archive_without_its_axis_asks_for_it(cli, served):
+    np.savez("q.npz", codes=np.int8([[127, 127], [0, 127]]), max_abs=np.float32([127, 254]))
+    assert "pass the --channel-axis that quantize had" in cli.error("dequantize q.npz")
+    cli.ok("dequantize q.npz --channel-axis 1 -o back.npy")
+    assert np.load("back.npy").tolist() == [[127, 254], [0, 254]]
+
+
+def test_nan_gets_a_code_only_if_asked(cli, served):
+    np.save("x.npy", np.float32([np.nan, -1]))
+    assert "x must be finite" in cli.error("quantize x.npy")
+    cli.ok("quantize x.npy --dtype int8 --no-strict -o q.npz")
+    assert np.load("q.npz")["codes"].tolist() == [127, -127]
 
 
 @pytest.mark.parametrize(
@@ -128,9 +182,10 @@ def test_a_file_of_one_tensor_and_a_named_tensor_are_no_models(cli, served, mode
         ({"w": [[np.nan]]}, "", "m.safetensors:w: quantize: "),
         ({"w": [[1e300]]}, "", "m.safetensors:w: quantize: "),
         ({"w": [[1.0]], "w.codes": [1]}, "", "the codes need the name 'w.codes'"),
-        ({"w": [1.0]}, "", "it holds no float matrix"),
+        ({"w": [1.0]}, "", "it holds no float weights"),
         ({"w": [[1.0]]}, "--max-abs 1", "--max-abs is for one tensor"),
-        ({"w": [[1.0]]}, "--channel-axis 2", "--channel-axis must be an axis of a matrix"),
+        ({"w": [[1.0]]}, "--channel-axis 2", "--channel-axis must be an axis of every weight"),
+        ({"w": [[1.0]]}, "--no-strict", "--no-strict is for one tensor"),
         ({"w": [[1.0]]}, "-o q.npz", "q.npz: a whole model needs a .safetensors file"),
     ],
 )

@@ -1,7 +1,7 @@
 """Quantises a whole model in a .safetensors file, and restores it, one tensor at a time.
 
-Each float matrix NAME becomes NAME.codes and NAME.max_abs. The archive's metadata records their
-channel axis and each matrix's own type, beside the model's metadata.
+Each weight NAME, a float tensor of two axes or more, becomes NAME.codes and NAME.max_abs. The
+archive's metadata records their channel axis and each weight's own type, beside the model's.
 """
 
 import json
@@ -40,15 +40,14 @@ class Outcome(NamedTuple):
 
 
 def open_model(argument: str) -> Reader | None:
-    """None unless ``argument`` is a .safetensors file of several tensors."""
+    """None unless ``argument`` is a whole .safetensors file, and not one tensor of it."""
     path = user_path(argument)
     if argument.startswith("@") or path.suffix.lower() != ".safetensors" or not path.is_file():
         return None
     try:
-        model = Reader(path)
+        return Reader(path)
     except files.UNREADABLE as error:
         raise CommandError(f"{argument}: it cannot be read as .safetensors: {error}") from None
-    return model if len(model.entries) > 1 else None
 
 
 def quantize(job: Job, model: Reader, dtype: str, axis: int) -> None:
@@ -65,7 +64,7 @@ def quantize(job: Job, model: Reader, dtype: str, axis: int) -> None:
             described = text.shape_text(entry.shape), entry.dtype, entry.nbytes
             if name in types:
                 new_size = sum(entries[part].nbytes for part in _parts(name))
-                errors = _quantize_matrix(job, model, archive, name, dtype, axis)
+                errors = _quantize_weight(job, model, archive, name, dtype, axis)
                 table[name] = Outcome(*described, new_size, *errors)
             else:
                 table[name] = Outcome(*described, entry.nbytes)
@@ -109,16 +108,19 @@ def _entry(dtype: str, shape: tuple[int, ...]) -> Entry:
 def _quantized_entries(
     model: Reader, dtype: str, axis: int
 ) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The archive's tensors, and the type of each matrix that is to be quantised."""
+    """The archive's tensors, and the type of each weight that is to be quantised."""
     if RECORD in model.metadata:
         raise CommandError(f"{model.path}: it is already quantised")
-    if not -2 <= axis < 2:
-        raise CommandError(f"--channel-axis must be an axis of a matrix, 0 or 1, got {axis}")
-    entries, types = {}, {}
+    entries, types, weights = {}, {}, _weights(model.entries)
     for name, entry in model.entries.items():
-        if entry.dtype not in FLOATS or len(entry.shape) != 2 or not entry.nbytes:
+        if name not in weights:
             entries[name] = entry
             continue
+        if not -len(entry.shape) <= axis < len(entry.shape):
+            raise CommandError(
+                f"--channel-axis must be an axis of every weight, got {axis}, "
+                f"and {quoted(name)} has shape {entry.shape}"
+            )
         codes, max_abs = _parts(name)
         if taken := model.entries.keys() & {codes, max_abs}:
             raise CommandError(f"{model.path}: the codes need the name {quoted(min(taken))}")
@@ -127,9 +129,27 @@ def _quantized_entries(
         types[name] = entry.dtype
     if not types:
         raise CommandError(
-            f"{model.path}: it holds no float matrix; pick a tensor, as in {model.path}:NAME"
+            f"{model.path}: it holds no float weights of two axes or more; "
+            f"pick a tensor, as in {model.path}:NAME"
         )
     return entries, types
+
+
+def _weights(entries: Mapping[str, Entry]) -> set[str]:
+    """The tensors to quantise, which leave out the scales of layers that are quantised already.
+
+    Those lie beside codes, such as FP8, in their layer. Since a shard may have them without their
+    codes, their name counts too.
+    """
+    large = {name: entry for name, entry in entries.items() if len(entry.shape) > 1}
+    coded = {name.rpartition(".")[0] for name, entry in large.items() if entry.dtype not in FLOATS}
+    weights = set()
+    for name, entry in large.items():
+        layer, _, own_name = name.rpartition(".")
+        is_scale = "scale" in own_name.lower() or (layer and layer in coded)
+        if entry.dtype in FLOATS and entry.nbytes and not is_scale:
+            weights.add(name)
+    return weights
 
 
 def _read_record(archive: Reader) -> tuple[int, dict[str, str]]:
@@ -146,20 +166,20 @@ def _read_record(archive: Reader) -> tuple[int, dict[str, str]]:
         raise CommandError(f"{archive.path}: its {RECORD} does not describe its tensors") from None
 
 
-def _quantize_matrix(
+def _quantize_weight(
     job: Job, model: Reader, archive: Writer | None, name: str, dtype: str, axis: int
 ) -> tuple[float, float, float]:
     """Gives the errors of what `dequantize` will restore, as `Outcome` has them."""
-    matrix, own_type = model.values(name), model.entries[name].dtype
+    weight, own_type = model.values(name), model.entries[name].dtype
     with _naming(model, name):
-        parts = job.server.call("quantize", matrix, dtype=dtype, channel_axis=axis)
+        parts = job.server.call("quantize", weight, dtype=dtype, channel_axis=axis)
     if archive:
         for part, array in zip(_parts(name), parts, strict=True):
             archive.write(part, array)
     restored = decode(_restored(job, *parts, axis=axis, dtype=own_type), own_type)
     largest = error_sum = value_sum = 0.0
-    for start in range(0, matrix.size, _BLOCK):
-        values = matrix.ravel()[start : start + _BLOCK].astype(np.float64)
+    for start in range(0, weight.size, _BLOCK):
+        values = weight.ravel()[start : start + _BLOCK].astype(np.float64)
         errors = np.abs(restored.ravel()[start : start + _BLOCK] - values)
         largest = max(largest, errors.max())
         error_sum += np.square(errors).sum()

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import tensorwire
+from tensorwire.arguments import Fields
 from tensorwire.cli import progress
 from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError, quoted
@@ -76,14 +77,18 @@ class Server:
             return self.call(op, *arguments, **options)
 
     def store_result(
-        self, name: str, op: str, *arguments: Any, **options: Any
+        self, name: str, op: str, *arguments: Any, beside: Fields | None = None, **options: Any
     ) -> list[StoredTensor]:
-        """One pipeline, so no result comes down, and several are stored all or none."""
+        """One pipeline, so no result comes down, and several are stored all or none.
+
+        The tensors ``beside`` are stored as further fields of the result.
+        """
         pipeline = self.client.pipeline()
         result = getattr(pipeline, op)(*arguments, **options)
         outputs = {name: result}
         if isinstance(result, tuple) and hasattr(result, "_asdict"):
-            outputs = {f"{name}.{field}": value for field, value in result._asdict().items()}
+            fields = {**result._asdict(), **(beside or {})}
+            outputs = {f"{name}.{field}": value for field, value in fields.items()}
         puts = [pipeline.put(*output) for output in outputs.items()]
         with progress.bar(op):
             stored: Any = pipeline.run(*puts, timeout=self.timeout)

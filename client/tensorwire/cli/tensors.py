@@ -3,6 +3,7 @@
 from typing import Any, get_args
 
 import click
+import numpy as np
 
 from tensorwire.cli import models
 from tensorwire.cli.command import Job, op_command
@@ -37,24 +38,32 @@ def cross(job: Job, x: str, y: str, axis: int | None) -> None:
 @click.option("--dtype", type=CODE_TYPES, default="int16", show_default=True, help="Of the codes.")
 @click.option("--max-abs", type=float, help="What the largest code stands for, if not X's largest.")
 @channel_axis_option
+@click.option(
+    "--strict/--no-strict", default=True, help="Refuse NaN and infinity, or give them the top code."
+)
 def quantize(job: Job, x: str, **options: Any) -> None:
     """Turn X into symmetric integer codes.
 
-    An archive gets the codes and max_abs. Otherwise max_abs goes to standard error.
+    An archive gets the codes, max_abs and any channel axis. Otherwise max_abs goes to standard
+    error.
 
-    A .safetensors file of several tensors is a model: each float matrix is quantised by row, or by
-    --channel-axis, and the rest is kept. A table shows the sizes and the errors.
+    A .safetensors file is a model, or a shard of one: its float weights are quantised along their
+    first axis, or --channel-axis, and the rest is kept. A table shows the sizes and the errors.
+    FILE.safetensors:NAME is one tensor.
     """
+    axis = options["channel_axis"]
     if model := models.open_model(x):
-        if options["max_abs"] is not None:
-            raise CommandError(f"{x}: --max-abs is for one tensor, and this is a whole model")
-        models.quantize(job, model, options["dtype"], options["channel_axis"] or 0)
+        if options["max_abs"] is not None or not options["strict"]:
+            flag = "--max-abs" if options["strict"] else "--no-strict"
+            raise CommandError(f"{x}: {flag} is for one tensor; pick one, as in {x}:NAME")
+        models.quantize(job, model, options["dtype"], axis or 0)
         return
     values = job.load(x)
-    if job.stores("quantize", values, **options):
+    recorded = {} if axis is None else {"channel_axis": np.array(axis, np.int64)}
+    if job.stores("quantize", values, beside=recorded, **options):
         return
     result = job.server.compute("quantize", values, **options)
-    job.output.tensors(result._asdict())
+    job.output.tensors(result._asdict() | recorded)
     if not job.output.holds_several:
         say(f"max_abs: {','.join(result.max_abs.ravel().astype(str))}")
 
@@ -76,11 +85,27 @@ def dequantize(job: Job, archive: str, channel_axis: int | None) -> None:
         )
     prefix = f"{archive}." if stored else f"{archive}:"
     codes, max_abs = job.load(f"{prefix}codes"), job.load(f"{prefix}max_abs")
-    if channel_axis is None and len(max_abs.shape) == 1:
-        raise CommandError(
-            f"{archive}: it has a scale for each channel; pass the --channel-axis that quantize had"
-        )
+    if max_abs.shape:
+        channel_axis = _channel_axis(job, archive, f"{prefix}channel_axis", channel_axis)
     job.result("dequantize", codes, max_abs, channel_axis=channel_axis)
+
+
+def _channel_axis(job: Job, archive: str, member: str, given: int | None) -> int:
+    """The axis that an archive records, or else the one that the user gives."""
+    try:
+        recorded = job.server.values(job.load(member))
+    except CommandError:
+        if given is None:
+            raise CommandError(
+                f"{archive}: it has a scale for each channel; "
+                "pass the --channel-axis that quantize had"
+            ) from None
+        return given
+    if recorded.size != 1 or recorded.dtype.kind not in "iu":
+        raise CommandError(f"{member}: it must be one integer")
+    if given not in (None, axis := int(recorded.item())):
+        raise CommandError(f"{archive}: it records the axis {axis}; leave out --channel-axis")
+    return axis
 
 
 @op_command
