@@ -80,6 +80,8 @@ def _pandas_column(column: Any) -> Array:
 
 def column_names(value: Any) -> Sequence[Hashable] | None:
     """Those of a frame, or of a row that was taken out of one."""
+    if not (hasattr(value, "columns") or hasattr(value, "iloc")):  # Quicker than the tests below.
+        return None
     if _is(value, "pyarrow", "Table", "RecordBatch"):
         return list(value.column_names)
     if _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame"):

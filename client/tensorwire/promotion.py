@@ -18,6 +18,8 @@ def may_be_rounded(array: Array) -> Array | None:
     if array.dtype != np.float64:
         return None
     sizes = np.abs(array)
+    if sizes.max(initial=0) < 2.0**53:
+        return None
     marks: Array = (sizes >= 2.0**53) & (sizes <= 2.0**64)
     return marks if marks.any() else None
 
