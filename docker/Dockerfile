@@ -20,7 +20,7 @@ RUN --mount=type=secret,id=pip-ca \
 
 FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /cache tensorwire \
-    && install --directory --owner tensorwire --group tensorwire /data /cache
+    && install --directory --mode 750 --owner tensorwire --group tensorwire /data /cache
 COPY --from=build /opt/tensorwire /opt/tensorwire
 
 # Numba, CuPy and the driver keep their kernels under HOME, and CuPy compiles in TMPDIR. Health has

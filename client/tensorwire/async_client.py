@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
 import grpc
 
-from tensorwire.channels import TLS, credentials
+from tensorwire.channels import TLS
 from tensorwire.methods.async_collections import AsyncCollections
 from tensorwire.routes import routes
+from tensorwire.target import Target
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import ADMITTED_HEADER, Method
@@ -26,11 +28,13 @@ class AsyncClient(AsyncCollections):
         address: str | Sequence[str],
         *,
         token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        token_env: str | None = None,
         tls: TLS | bool | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(address, token, timeout)
-        self._routes = routes(grpc.aio, self._addresses, credentials(tls))
+        super().__init__(Target(address, token, token_file, token_env, tls), timeout)
+        self._routes = routes(grpc.aio, self._target)
 
     async def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""

@@ -1,10 +1,12 @@
 """How a client reaches its servers: addresses, credentials and gRPC's channel options."""
 
+import ipaddress
 import json
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
 
 import grpc
 
@@ -30,7 +32,8 @@ _OPTIONS = {
 _AMONG_HEALTHY_REPLICAS = json.dumps(
     {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
 )
-_LOOPBACK = ("localhost:", "127.", "[::1]:")
+# One host, perhaps with a port. A name that is looked up at a name server of its own is not one.
+_HOST = re.compile(r"(?:dns:(?:///)?|ipv[46]:)?(?:\[(?P<ipv6>[^]]+)\]|(?P<host>[^:]+))(?::\d+)?")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,27 @@ class TLS:
     def __post_init__(self) -> None:
         if (self.cert is None) != (self.key is None):
             raise InvalidArgumentError("TLS: cert and key must be given together, got only one")
+
+    def with_absolute_paths(self) -> Self:
+        paths = {name: pem for name, pem in vars(self).items() if not isinstance(pem, bytes | None)}
+        return replace(self, **{name: user_path(pem).absolute() for name, pem in paths.items()})
+
+    def __getstate__(self) -> dict[str, Pem | None]:
+        pems = self.ca, self.cert  # One file may hold both a certificate and its key.
+        if isinstance(self.key, bytes) or any(
+            isinstance(pem, bytes) and b"PRIVATE KEY" in pem for pem in pems
+        ):
+            raise TypeError(
+                "cannot pickle a TLS key that was given as bytes, since the pickle would hold the "
+                "secret; give key= the path of its file instead"
+            )
+        return vars(self)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 def addresses(given: Any) -> list[str]:
@@ -66,6 +90,19 @@ def _is_address(text: str) -> bool:
     return bool(text) and not text.isdigit() and not text.startswith(("http://", "https://"))
 
 
+def is_local(address: str) -> bool:
+    """Whether its text alone shows that it is a Unix socket or on loopback."""
+    if address.startswith(("unix:", "unix-abstract:")):
+        return True
+    if not (match := _HOST.fullmatch(address)):
+        return False
+    host = match["ipv6"] or match["host"]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def open_channel(
     api: Any, address: str, secure: grpc.ChannelCredentials | None, *, replicated: bool = False
 ) -> Any:
@@ -73,7 +110,7 @@ def open_channel(
     options: dict[str, Any] = dict(_OPTIONS)
     if replicated or address.startswith("dns:"):
         options["grpc.service_config"] = _AMONG_HEALTHY_REPLICAS
-    if address.removeprefix("dns:///").startswith(_LOOPBACK):
+    if is_local(address):
         options["grpc.enable_http_proxy"] = 0
     if secure is None:
         return api.insecure_channel(user_address(address), list(options.items()))
@@ -104,13 +141,3 @@ def _read(tls: TLS, name: str) -> bytes | None:
     if b"-----BEGIN " not in data:  # gRPC would only fail to connect.
         raise InvalidArgumentError(f"TLS: {name} must be PEM, and there is none in {origin}")
     return data
-
-
-def authorization(token: str | None) -> tuple[tuple[str, str], ...]:
-    """The metadata that carries ``token``, less the newline that it had in its file."""
-    if not isinstance(token, str | None):
-        raise InvalidArgumentError(f"token must be text, got {type(token).__name__}")
-    token = (token or "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise InvalidArgumentError("token must be printable ASCII")
-    return (("authorization", f"Bearer {token}"),) if token else ()

@@ -1,6 +1,7 @@
 """The blocking client."""
 
 import functools
+import os
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +9,10 @@ from typing import Any, Self
 
 import grpc
 
-from tensorwire.channels import TLS, credentials
+from tensorwire.channels import TLS
 from tensorwire.methods.sync_collections import SyncCollections
 from tensorwire.routes import routes
+from tensorwire.target import Target
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import Method
@@ -20,8 +22,11 @@ class Client(SyncCollections):
     """A connection to a Tensorwire server, which threads may share.
 
     ``address`` is ``host:port`` or ``unix:path``. A ``dns:///host:port`` name or a list spreads
-    calls over replicas. ``tls`` is True for the system's roots, or a `TLS`. ``timeout`` is the
-    default deadline of a call, in seconds.
+    calls over replicas. The token is given as text, or is read from the file ``token_file`` or the
+    variable ``token_env``. ``tls`` is True for the system's roots, or a `TLS`; only False lets a
+    token leave this machine in the clear. ``timeout`` is a call's default deadline, in seconds.
+
+    It connects again after a fork, and can be pickled unless it was given a token or key itself.
     """
 
     def __init__(
@@ -29,11 +34,13 @@ class Client(SyncCollections):
         address: str | Sequence[str],
         *,
         token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        token_env: str | None = None,
         tls: TLS | bool | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(address, token, timeout)
-        self._routes = routes(grpc, self._addresses, credentials(tls))
+        super().__init__(Target(address, token, token_file, token_env, tls), timeout)
+        self._routes = routes(grpc, self._target)
 
     def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
@@ -47,10 +54,6 @@ class Client(SyncCollections):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        """A copy of whatever holds a client, such as a cloned estimator, shares the connection."""
-        return self
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)

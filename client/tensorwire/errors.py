@@ -91,11 +91,8 @@ class UnauthenticatedError(TensorwireError):
     default_reason = Reason.UNAUTHENTICATED
 
 
-class PermissionDeniedError(UnauthenticatedError):
-    """The token's role or prefix does not allow the call.
-
-    Release 0.1.0 raised `UnauthenticatedError` for this status, so that still catches it.
-    """
+class PermissionDeniedError(TensorwireError):
+    """The token's role or prefix does not allow the call."""
 
     code = "PERMISSION_DENIED"
     default_reason = Reason.PERMISSION_DENIED

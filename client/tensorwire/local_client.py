@@ -1,14 +1,20 @@
 """The client of a private server."""
 
+import os
 import subprocess
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from tensorwire.client import Client
 
 
 class LocalClient(Client):
-    """A `Client` whose server, process ``pid`` at ``address``, ends when it is closed."""
+    """A `Client` whose server, process ``pid`` at ``address``, ends when it is closed.
+
+    Other processes may use the server, by a fork or a pickle, but only this one ends it.
+    """
 
     def __init__(
         self, address: str, server: "subprocess.Popen[str]", stop: Callable[[], None]
@@ -18,11 +24,20 @@ class LocalClient(Client):
         self.address = address
         self.pid = server.pid
         self._server = server
+        self._owner = os.getpid()
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return Client, (self.address,)
 
     @property
     def running(self) -> bool:
         """Whether the server's process is still there."""
-        return self._server.poll() is None
+        if os.getpid() == self._owner:
+            return self._server.poll() is None
+        with suppress(ProcessLookupError):  # Only a process's parent can poll it.
+            os.kill(self.pid, 0)
+            return True
+        return False
 
     def close(self) -> None:
         super().close()

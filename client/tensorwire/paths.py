@@ -8,13 +8,11 @@ import click
 
 
 def user_path(given: str | bytes | os.PathLike[str]) -> Path:
-    """``given`` with a leading ``~`` as the home folder.
-
-    A path that exists as it is written stays so, since release 0.1.0 stored tensors there.
-    """
-    path = os.fsdecode(given)
+    """``given`` with a leading ``~`` as the home folder."""
     # Path.expanduser would raise for a name like ~draft.csv, which is no user's home.
-    return Path(path if os.path.lexists(path) else os.path.expanduser(path))  # noqa: PTH111
+    path = Path(os.path.expanduser(os.fsdecode(given)))  # noqa: PTH111
+    # Path drops the dot of ./~/x, and whoever got the path next would expand it.
+    return path.absolute() if path.parts[:1] == ("~",) else path
 
 
 def user_address(address: str) -> str:

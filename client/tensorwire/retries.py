@@ -13,7 +13,6 @@ from tensorwire.wire.schema import REASON_TRAILER
 # Every other status is an `InternalError`. Today's server sends none from CANCELLED on.
 _BY_CODE: dict[str, type[TensorwireError]] = {
     **{error.code: error for error in TensorwireError.__subclasses__()},
-    "PERMISSION_DENIED": errors.PermissionDeniedError,
     "CANCELLED": UnavailableError,
     "OUT_OF_RANGE": InvalidArgumentError,
     **dict.fromkeys(

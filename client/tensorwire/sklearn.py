@@ -23,7 +23,7 @@ from tensorwire.results import Array, Neighbors
 __all__ = ["KNeighborsTransformer"]
 
 _FLOATS = [np.float64, np.float32]
-# By process: a forked child inherits its parent's entry, and can neither use nor close it.
+# By process: a forked child inherits its parent's entry, and that server may end before it does.
 _private_servers: dict[int, LocalClient] = {}
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -138,12 +137,6 @@ def test_threads_and_tasks_each_get_their_own_answer(server):
         threaded = list(pool.map(client.transpose, inputs))
     for x, *results in zip(inputs, threaded, asyncio.run(gather()), strict=True):
         np.testing.assert_array_equal(results, [x.T, x.T])
-
-
-def test_a_client_is_refused_in_another_process(either, monkeypatch):
-    monkeypatch.setattr(os, "getpid", lambda: -1)
-    with pytest.raises(tensorwire.FailedPreconditionError, match="does not survive fork"):
-        either.info()
 
 
 def test_errors_cross_process_boundaries_whole():

@@ -62,7 +62,6 @@ def test_a_tensor_of_an_unknown_type_is_listed_and_only_its_download_is_refused(
     ("code", "error"),
     [
         ("PERMISSION_DENIED", tensorwire.PermissionDeniedError),
-        ("PERMISSION_DENIED", tensorwire.UnauthenticatedError),
         ("UNIMPLEMENTED", tensorwire.FailedPreconditionError),
         ("ALREADY_EXISTS", tensorwire.FailedPreconditionError),
         ("ABORTED", tensorwire.FailedPreconditionError),

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import tensorwire
+from tensorwire.paths import user_path
 from tests.support.servers import Server
 
 
@@ -25,11 +26,10 @@ def test_the_data_folder_of_a_private_server(home, folder):
     assert list(Path().iterdir()) == []
 
 
-def test_tensors_in_a_folder_that_is_really_named_so_stay_in_reach():
-    with tensorwire.local(data_dir=Path.cwd() / "~" / "v") as client:
-        client.put("a", [1], persistent=True)
-    with tensorwire.local(data_dir="~/v") as client:
-        assert client.get("a").tolist() == [1]
+def test_a_folder_that_is_really_named_so_needs_a_dot(home):
+    Path("~/v").mkdir(parents=True)
+    assert user_path("~/v") == home / "v"
+    assert user_path(user_path("./~/v")) == Path.cwd() / "~" / "v"
 
 
 def test_variables_sockets_and_certificates(home):

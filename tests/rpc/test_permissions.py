@@ -190,6 +190,7 @@ def test_a_large_upload_is_refused_through_both_clients(guarded):
     with pytest.raises(PermissionDeniedError, match="role 'read'") as caught:
         asyncio.run(put())
     assert caught.value.reason == tensorwire.Reason.PERMISSION_DENIED
+    assert not isinstance(caught.value, tensorwire.UnauthenticatedError)
     with as_(guarded, "team-writer") as client, pytest.raises(PermissionDeniedError):
         client.put("other.large", large)
     eventually(lambda: guarded.metric("calls_total", op="put", status="PERMISSION_DENIED") >= 2)

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <iomanip>
 #include <iostream>
+#include <regex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -134,7 +135,12 @@ int main(int argc, char** argv) {
     std::cerr << "usage: example HOST:PORT\n";
     return EXIT_FAILURE;
   }
-  const auto channel = grpc::CreateChannel(argv[1], grpc::InsecureChannelCredentials());
+  // The token must not cross a network in the clear.
+  const std::regex on_this_machine(R"(unix:.*|(localhost|127\.0\.0\.1|\[::1\]):\d+)");
+  const auto security = std::regex_match(argv[1], on_this_machine)
+                            ? grpc::InsecureChannelCredentials()
+                            : grpc::SslCredentials({});
+  const auto channel = grpc::CreateChannel(argv[1], security);
   const auto compute = pb::ComputeService::NewStub(channel);
   const auto store = pb::StoreService::NewStub(channel);
   std::cout << std::fixed << std::setprecision(4);

@@ -8,15 +8,18 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"fmt"
 	"io"
 	"log"
 	"math"
 	"os"
+	"regexp"
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -81,8 +84,18 @@ func put(ctx context.Context, store pb.StoreServiceClient, name string, data []b
 	return stream.CloseAndRecv()
 }
 
+var onThisMachine = regexp.MustCompile(`^(unix:.*|(localhost|127\.0\.0\.1|\[::1\]):\d+)$`)
+
+// security keeps the token from crossing a network in the clear.
+func security(address string) grpc.DialOption {
+	if onThisMachine.MatchString(address) {
+		return grpc.WithInsecure()
+	}
+	return grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{}))
+}
+
 func run(address, token string) error {
-	conn, err := grpc.Dial(address, grpc.WithInsecure())
+	conn, err := grpc.Dial(address, security(address))
 	if err != nil {
 		return err
 	}

@@ -20,8 +20,11 @@ const { ComputeService, StoreService } = grpc.loadPackageDefinition(definition).
 
 const address = process.argv[2];
 if (!address) throw new Error("usage: node main.js HOST:PORT");
-const compute = new ComputeService(address, grpc.credentials.createInsecure());
-const store = new StoreService(address, grpc.credentials.createInsecure());
+// The token must not cross a network in the clear.
+const onThisMachine = /^(unix:.*|(localhost|127\.0\.0\.1|\[::1\]):\d+)$/.test(address);
+const security = onThisMachine ? grpc.credentials.createInsecure() : grpc.credentials.createSsl();
+const compute = new ComputeService(address, security);
+const store = new StoreService(address, security);
 
 const metadata = new grpc.Metadata();
 metadata.set("authorization", `Bearer ${process.env.TENSORWIRE_TOKEN ?? ""}`);

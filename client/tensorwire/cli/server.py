@@ -28,7 +28,7 @@ class Server:
     """Connects on first use, so that a bad input is refused before any server starts."""
 
     address: str | None
-    tls: bool
+    tls: bool | None
     tls_ca: Path | None
     tls_client_cert: Path | None
     tls_client_key: Path | None
@@ -57,13 +57,21 @@ class Server:
                 raise CommandError(
                     f"--{flag} is for a private server, not the one at {self.address}"
                 )
-        token = os.environ.get("TENSORWIRE_TOKEN")
-        if self.token_file:
-            token = self.token_file.read_text("utf-8-sig", errors="replace")
-        client = tensorwire.Client(self.address, token=token, tls=self.credentials())
-        return context.with_resource(client)
+        return context.with_resource(self._remote_client(self.address))
 
-    def credentials(self) -> "tensorwire.TLS | bool":
+    def _remote_client(self, address: str) -> "tensorwire.Client":
+        from tensorwire.channels import addresses, is_local
+
+        token = None if self.token_file else os.environ.get("TENSORWIRE_TOKEN")
+        tls = self.credentials()
+        if (token or self.token_file) and tls is None and not is_local(*addresses(address)):
+            raise CommandError(
+                f"the token would travel in the clear to {quoted(address)}; pass --tls or "
+                "--tls-ca, or --no-tls on a network that you trust"
+            )
+        return tensorwire.Client(address, token=token, token_file=self.token_file, tls=tls)
+
+    def credentials(self) -> "tensorwire.TLS | bool | None":
         files = self.tls_ca, self.tls_client_cert, self.tls_client_key
         return tensorwire.TLS(*files) if any(files) else self.tls
 
@@ -163,7 +171,12 @@ _FILE = UserPath(path_type=Path)
 
 _HEADING = "Server (each is also a variable, as in TENSORWIRE_SERVER)"
 _CHANNEL = (
-    _flag("tls", "Use TLS, and trust the system's authorities.", is_flag=True),
+    Flag(
+        ["--tls/--no-tls"],
+        envvar="TENSORWIRE_TLS",
+        default=None,
+        help="Use TLS, and trust the system's authorities. Or let a token travel in the clear.",
+    ),
     _flag("tls-ca", "Use TLS, and trust this authority.", type=_FILE),
     _flag("tls-client-cert", "This client's certificate.", type=_FILE),
     _flag("tls-client-key", "This client's key.", type=_FILE),

@@ -1,15 +1,15 @@
 """Derived from async_calls.py by `make generate`. Do not edit."""
 
+import functools
 import itertools
-import os
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import grpc
 
+from tensorwire import forks
 from tensorwire.arguments import Fields, resolve
-from tensorwire.channels import addresses, authorization
 from tensorwire.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -20,6 +20,7 @@ from tensorwire.errors import (
 from tensorwire.methods.sync_ops import SyncOps
 from tensorwire.results import Array, ServerInfo
 from tensorwire.retries import Attempts, check_timeout, typed_error
+from tensorwire.target import Target
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Progress, Request, tensor_bytes
 from tensorwire.wire.schema import CARRIERS, METHODS, Method
@@ -36,17 +37,26 @@ _WRITES = {
 class SyncCalls(SyncOps):
     """Everything about a call but its I/O."""
 
-    def __init__(
-        self, address: str | Sequence[str], token: str | None, timeout: float | None
-    ) -> None:
-        self._addresses = addresses(address)
+    def __init__(self, target: Target, timeout: float | None) -> None:
         check_timeout("Client", timeout)
-        self._metadata = authorization(token)
+        self._target = target
+        self._addresses, self._metadata = target.addresses, target.metadata
         self._timeout = timeout
         self._turns = itertools.count()
         self._lost: set[int] = set()
         self._closed = False
-        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """A pickle holds the arguments, and makes a new client of them."""
+        arguments = self._target.arguments_to_pickle()
+        return functools.partial(type(self), **arguments, timeout=self._timeout), ()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of whatever holds a client, such as a cloned estimator, shares the connection."""
+        return self
 
     @abstractmethod
     def _exchange(
@@ -134,10 +144,7 @@ class SyncCalls(SyncOps):
     ) -> Reply:
         if self._closed:
             raise FailedPreconditionError(f"{request.op}: the client is closed")
-        if os.getpid() != self._pid:
-            raise FailedPreconditionError(
-                f"{request.op}: a client does not survive fork; make one in each process"
-            )
+        forks.check(request.op)
         if attempts.time_left() == 0:
             raise DeadlineExceededError(f"{request.op}: the deadline passed before it was sent")
         reply = Reply(method.response, progress)

@@ -1,5 +1,6 @@
 """The ``tensorwire-store`` command. It only reads the data folder, so a server may be writing."""
 
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,6 +14,8 @@ from tensorwire_server.settings import StartupError
 from tensorwire_server.store.disk.changes import Replace
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.disk.log import LOG_FILE
+from tensorwire_server.store.disk.modes import Permissions
 from tensorwire_server.store.disk.replica import Replica
 from tensorwire_server.store.disk.system import allow_many_open_files
 
@@ -55,16 +58,20 @@ def backup(data_dir: Path, target: Path) -> None:
         if target.exists() and any(not p.name.startswith(".tensorwire") for p in _files(target)):
             raise click.ClickException(f"{target} is not empty")
         folder = cleanup.enter_context(closing(Folder(target)))
+        if permissions := Permissions.of(data_dir):
+            permissions.changed(add=stat.S_IRWXU, remove=stat.S_IRWXO).give_to(target)
 
         def copy(name: str, file: TensorFile) -> None:
             if file.layout.seal is None:
                 file.load()  # For its version.
-            draft = folder.draft(name, file.spec, file.seal.version)
+            draft = folder.draft(name, file.spec, file.seal.version, like=file.path)
             cleanup.enter_context(closing(draft)).fill(file.blocks())
             copies.append(Replace(name, draft))
 
         damaged = _visit(data_dir, copy)
         folder.commit(copies)  # So an interrupted backup has no tensors, rather than some.
+        if permissions := Permissions.of(data_dir / LOG_FILE):
+            permissions.give_to(target / LOG_FILE)
     nbytes = sum(each.draft.spec.nbytes for each in copies)
     click.echo(f"copied {len(copies):,} tensors, {nbytes:,} bytes")
     sys.exit(1 if damaged else 0)

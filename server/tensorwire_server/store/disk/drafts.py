@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.files import Inode, Role, TensorFile, stamp_of
+from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout, Seal
 from tensorwire_server.store.disk.system import opened, reporting, sync, write
 
@@ -38,10 +39,16 @@ def _write_summing(fd: int, data: bytes | memoryview, at: int, crc: int) -> int:
 
 
 class Draft:
-    """A file being written. Closing it removes it, unless a commit has taken it over."""
+    """A file being written. Closing it removes it, unless a commit has taken it over.
 
-    def __init__(self, target: Path, spec: Spec, version: str | None = None) -> None:
+    It gets the permissions of the file that it is ``like``, by default the one that it replaces.
+    """
+
+    def __init__(
+        self, target: Path, spec: Spec, version: str | None = None, like: Path | None = None
+    ) -> None:
         self.target = target
+        self._like = like or target
         self.committed = False
         self.spec = Spec(spec.shape, spec.dtype)
         self.version = version or new_version()
@@ -49,8 +56,7 @@ class Draft:
         self._end, self._crc = Layout.of(spec, Seal(self.version, 0)).offset, 0
         self.path = draft_path(target, self.version)
         with reporting(target):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            self._fd = self._open.enter_context(opened(self.path, flags))
+            self._fd = self._open.enter_context(created(self.path, Permissions.of(self._like)))
 
     def write(self, data: bytes | memoryview) -> None:
         """The next bytes of the elements."""
@@ -69,6 +75,8 @@ class Draft:
         assert self._end == layout.end
         with reporting(self.target):
             write(self._fd, npy.header(layout), 0)
+            if permissions := Permissions.of(self._like):  # They may have changed during an upload.
+                permissions.give_to(self._fd)
             sync(self._fd)
             status = os.fstat(self._fd)
             self._open.close()

@@ -24,7 +24,7 @@ from tensorwire_server.store.disk.log import (
     Step,
     fingerprint,
 )
-from tensorwire_server.store.disk.system import FULL, listed, reporting, sync_path
+from tensorwire_server.store.disk.system import FULL, NEW_FOLDER_MODE, listed, reporting, sync_path
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Folder:
         self._settling = threading.Lock()
         try:
             made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(NEW_FOLDER_MODE, parents=True, exist_ok=True)
             for folder in made:
                 sync_path(folder.parent)
             self._lock = WriterLock(self.path)
@@ -94,8 +94,10 @@ class Folder:
                 f"{path.name} only in case"
             )
 
-    def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
-        return Draft(self._file(name), spec, version)
+    def draft(
+        self, name: str, spec: Spec, version: str | None = None, like: Path | None = None
+    ) -> Draft:
+        return Draft(self._file(name), spec, version, like)
 
     def commit(self, changes: Sequence[Change]) -> dict[str, TensorFile | None]:
         """Makes all the changes or none, durably, and gives each name's file afterwards.

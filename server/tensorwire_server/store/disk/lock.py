@@ -6,12 +6,14 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from tensorwire_server.store.disk.system import NEW_FILE_MODE
+
 LOCK_FILE = ".tensorwire.lock"
 
 
 def _locked(path: Path, flags: int) -> int:
     """A descriptor whose lock ends with the process, however that ends."""
-    fd = os.open(path, flags, 0o666)
+    fd = os.open(path, flags, NEW_FILE_MODE)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
@@ -23,8 +25,8 @@ def _locked(path: Path, flags: int) -> int:
 class WriterLock:
     """Locks the folder itself, which nobody can remove from under it, and a file in it.
 
-    Only the file's lock reaches other NFS clients, and release 0.1.0. Taking either raises
-    `BlockingIOError` if another writer has it.
+    Only the file's lock reaches other NFS clients. Taking either raises `BlockingIOError` if
+    another writer has it.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import secrets
+import stat
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.drafts import draft_path
+from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout
 from tensorwire_server.store.disk.system import FormatError, opened, sync, sync_path, write
 from tensorwire_server.store.names import STORED_NAME
@@ -117,6 +119,8 @@ class LogWriter:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / LOG_FILE
+        # Remembered, since recovery removes the log before there is a new one.
+        self._permissions = Permissions.of(self._path)
         self._lock = threading.Lock()
         self._count = 0
         self._unfinished: dict[int, Sequence[Step]] = {}
@@ -165,8 +169,9 @@ class LogWriter:
         lines = [_commit_line(*commit) for commit in self._unfinished.items()]
         text = b"".join([_line(format=2, log=identity), *lines])
         draft = draft_path(self._path, identity)
+        kept = self._permissions = Permissions.of(self._path) or self._permissions
         try:
-            with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            with created(draft, kept and kept.changed(add=stat.S_IRUSR | stat.S_IWUSR)) as fd:
                 write(fd, text, 0)
                 sync(fd)
             draft.replace(self._path)

@@ -18,6 +18,8 @@ from tensorwire.errors import (
 
 # No space, no quota, and a limit on the size of a file.
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Less the umask. The group is how replicas and workers of another user share the folder.
+NEW_FILE_MODE, NEW_FOLDER_MODE = 0o660, 0o770
 _PREFETCH_SAMPLE = 3
 
 
@@ -49,8 +51,8 @@ def listed(first: Path, *others: Path) -> str:
 
 
 @contextmanager
-def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
-    fd = os.open(path, flags, 0o666)
+def opened(path: Path, flags: int = os.O_RDONLY, mode: int = NEW_FILE_MODE) -> Iterator[int]:
+    fd = os.open(path, flags, mode)
     try:
         yield fd
     finally:
