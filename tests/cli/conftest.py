@@ -1,10 +1,11 @@
 import os
+import shlex
 from types import SimpleNamespace
 
 import pytest
 
 import tensorwire
-from tensorwire.cli.app import run
+from tensorwire.cli import app, upsert
 
 
 @pytest.fixture(autouse=True)
@@ -43,12 +44,12 @@ def cli(capsys):
     """Runs a command line in this process. ``cli.ok`` gives its output, ``cli.error`` its error."""
 
     def call(line):
-        status = run(line.split() if isinstance(line, str) else line)
+        status = app.run(line.split() if isinstance(line, str) else line)
         return status, *capsys.readouterr()
 
     def ok(line):
         status, out, err = call(line)
-        assert (status, err) == (0, "")
+        assert (status, err) == (0, ""), err
         return out
 
     def error(line):
@@ -60,3 +61,21 @@ def cli(capsys):
         return err.removeprefix("tensorwire: error: ").strip()
 
     return SimpleNamespace(call=call, ok=ok, error=error)
+
+
+@pytest.fixture
+def docs(served, monkeypatch):
+    monkeypatch.setattr(upsert, "BATCH_BYTES", 1)  # A batch for each row.
+    yield served.create_collection("docs", 2)
+    for info in served.list_collections():
+        served.delete_collection(info.name)
+
+
+@pytest.fixture
+def run(cli, docs):
+    return lambda line: cli.ok(["collection", *shlex.split(line)])
+
+
+@pytest.fixture
+def refusal(cli, docs):
+    return lambda line: cli.error(["collection", *shlex.split(line)])

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 from datetime import datetime
 from decimal import Decimal
@@ -11,8 +12,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-
-from tensorwire.cli import upsert
 
 FRAME = pd.DataFrame(
     {
@@ -35,25 +34,7 @@ ROWS = [
     ]
 ]
 TYPES = "count:int price:float new:bool day:timestamp zip:string text:string"
-LEAVE_OUT = "; to leave it out, name the fields to store with --fields"
-
-
-@pytest.fixture
-def docs(served, monkeypatch):
-    monkeypatch.setattr(upsert, "BATCH_BYTES", 1)  # A batch for each row.
-    yield served.create_collection("docs", 2)
-    for info in served.list_collections():
-        served.delete_collection(info.name)
-
-
-@pytest.fixture
-def run(cli, docs):
-    return lambda line: cli.ok(["collection", *shlex.split(line)])
-
-
-@pytest.fixture
-def refusal(cli, docs):
-    return lambda line: cli.error(["collection", *shlex.split(line)])
+LEAVE_OUT = "to leave it out, name the other fields with --fields"
 
 
 @pytest.fixture
@@ -119,8 +100,7 @@ def test_text_takes_the_types_that_the_collection_has(run, refusal, filled, docs
     assert docs.get(["7"]).fields["zip"].tolist() == ["12345"]
     Path("t.csv").write_text("id,x,y,count\n8,1,1,5\n9,1,1,many\n")
     assert refusal("upsert docs t.csv --fields count") == (
-        "t.csv: field 'count' must be of the collection's type, int, got 'many' in row 1"
-        + LEAVE_OUT
+        "t.csv: column 'count', row 1: 'many' is not of the type int; " + LEAVE_OUT
     )
     assert docs.count() == 4
 
@@ -150,7 +130,7 @@ def test_only_a_date_and_a_clock_time_make_a_time(run, docs, extension):
 def test_a_column_that_no_field_can_hold_can_be_left_out(run, refusal, docs, extension, values):
     source = saved(extension, values, "odd")
     message = refusal(f"upsert docs {source}")
-    assert message.startswith(f"x.{extension}: field 'odd' must be")
+    assert message.startswith(f"x.{extension}: column 'odd' must be")
     assert (message.endswith(LEAVE_OUT), docs.count()) == (True, 0)
     run(f"upsert docs {source} --fields keep")
     assert (docs.count(), docs.info().fields) == (2, {"keep": "int"})
@@ -159,7 +139,7 @@ def test_a_column_that_no_field_can_hold_can_be_left_out(run, refusal, docs, ext
 @pytest.mark.parametrize("name", ["\ud83d", "$oid"], ids=ascii)
 def test_a_key_that_no_field_can_have_can_be_left_out(run, refusal, name):
     Path("x.jsonl").write_text(json.dumps({"id": 1, "v": [1, 2], name: 1}))
-    assert refusal("upsert docs x.jsonl").endswith(f"got {name!r}{LEAVE_OUT}")
+    assert refusal("upsert docs x.jsonl").endswith(f"named {name!r}; {LEAVE_OUT}")
     run("upsert docs x.jsonl --fields ''")
 
 
@@ -194,7 +174,9 @@ def test_a_field_takes_other_spellings_of_its_type(run, docs, first, extension, 
 )
 def test_a_field_takes_nothing_that_would_change(refusal, docs, first, extension, values):
     docs.upsert([9], [[0, 0]], fields={"y": [first]})
-    assert f"in row 1{LEAVE_OUT}" in refusal(f"upsert docs {saved(extension, values)}")
+    assert re.search(
+        f"'y'.* row 1.*{LEAVE_OUT}$", refusal(f"upsert docs {saved(extension, values)}")
+    )
     assert docs.count() == 1
 
 
@@ -222,7 +204,7 @@ def test_radius_and_self_searches(run, filled):
 def test_text_stays_text_in_a_spreadsheet_and_on_a_terminal(run, docs, monkeypatch):
     texts = ["=1+1", "+1", "-1", "@x", "\t=1", "a\r=1", "\x1b[2J", "two\nlines 👩‍💻"]
     docs.upsert(texts, np.zeros((8, 2)), fields={"=f": texts, "id": [-1] * 8})
-    expected = ["'=1+1", "'+1", "'-1", "'@x", "'\t=1", "a\\r=1", "\\x1b[2J", texts[-1]]
+    expected = ["'=1+1", "'+1", "'-1", "'@x", "'\t=1", "a_x000D_=1", "_x001B_[2J", texts[-1]]
     assert cells(run(f"get docs -- {shlex.join(texts)}")) == [
         ["id", "'=f", "field.id"],
         *([text, text, "-1"] for text in expected),
@@ -269,9 +251,9 @@ def test_a_batch_that_fails_says_what_is_stored(refusal, docs):
     [
         (FRAME.assign(id=["a", "b", None]), "", "x.parquet: row 2 has no id"),
         (FRAME, "--id new", "x.parquet: the ids must be integers or strings, got bool"),
-        (FRAME, "--fields zip,zap", "x.parquet: it has no column 'zap'"),
+        (FRAME, "--fields zip,zap", "x.parquet: it has no field 'zap'"),
         (FRAME.assign(embedding=[[1.0]] * 3), "", "shape (3, 1), but 'docs' has dim 2"),
-        (FRAME.assign(meta=[{"a": 1}] * 3), "", "field 'meta' must be"),
+        (FRAME.assign(meta=[{"a": 1}] * 3), "", "column 'meta' must be"),
         (FRAME, f"--first-id {2**63 - 2}", "its ids do not fit 64 bits"),
         (FRAME, "--id id --first-id 0", "Pass --id or --first-id, not both."),
     ],

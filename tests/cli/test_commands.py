@@ -6,6 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from tensorwire.cli import distances, search
@@ -156,6 +157,9 @@ def test_blocks_reach_text_and_archives_too(cli, served, monkeypatch, rng):
     monkeypatch.setattr(distances, "BLOCK_DISTANCES", 16)
     save(x=(x := rng.standard_normal((7, 2))))
     np.testing.assert_allclose(table(cli.ok("cdist x.npy")), exact_cdist(x, x), rtol=1e-12)
+    cli.ok("cdist x.npy -o d.parquet")
+    found = pq.read_table("d.parquet")["distances"].to_pylist()
+    np.testing.assert_allclose(found, exact_cdist(x, x), rtol=1e-12)
     cli.ok("cdist x.npy -o d.npz")
     with np.load("d.npz") as archive:
         np.testing.assert_allclose(archive["distances"], exact_cdist(x, x), rtol=1e-12)

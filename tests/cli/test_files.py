@@ -69,7 +69,7 @@ def test_a_file_cut_short_anywhere_is_refused_by_name(cli, kind):
         ("transpose two.npz:c", "two.npz:c: it holds no tensor named 'c', only 'a', 'b'"),
         ("transpose gone.npy", "gone.npy: no such file"),
         ("transpose docs", "docs: no such file; a stored tensor is written @docs"),
-        ("transpose .", ".: it is a folder with no .parquet file"),
+        ("transpose .", ".: it is a folder with no Parquet file"),
         ("transpose complex.npy", "complex.npy: it must hold booleans, integers or floats"),
         ("transpose @docs", "pass --server ADDRESS or --data-dir FOLDER"),
         ("transpose two.npz:a -o out.xlsx", "out.xlsx: an output's name must end in one of .npy"),
@@ -88,7 +88,9 @@ def test_bad_arguments_are_refused_before_a_server_starts(files, cli, monkeypatc
     assert files() == ["complex.npy", "two.npz"]
 
 
-@pytest.mark.parametrize("name", ["t.npy", "t.NPZ", "t.safetensors", "t.csv", "t.tsv", "t.txt"])
+@pytest.mark.parametrize(
+    "name", ["t.npy", "t.NPZ", "t.safetensors", "t.csv", "t.tsv", "t.txt", "t.parquet"]
+)
 def test_each_output_reads_back_with_the_same_bits(files, cli, served, name):
     np.save("x.npy", X)
     assert cli.ok(f"transpose x.npy -o {name}") == ""

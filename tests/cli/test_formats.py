@@ -3,6 +3,9 @@
 import gzip
 import struct
 import sys
+import uuid
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import h5py
@@ -11,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.feather import write_feather
 
 from tensorwire.cli.formats import arrow, spool
 from tensorwire.cli.inputs import Inputs
@@ -115,7 +119,7 @@ def test_ids_of_queries_in_each_output(cli, served):
     with np.load("found.npz") as found:
         assert found["ids"].tolist() == ["Flat # 3", "=Alder"]
         assert found["query_ids"].tolist() == ["=Alder", "Flat # 3", "Far"]
-    assert "has no query_ids and ids" in cli.call(f"{search} -o found.safetensors")[2]
+    assert "has no ids and query_ids" in cli.call(f"{search} -o found.safetensors")[2]
 
 
 def test_integer_ids_keep_every_digit_and_are_no_coordinate(cli, served):
@@ -151,7 +155,7 @@ def test_several_list_columns_need_a_choice(cli, name):
     assert "'embedding', 'other' all hold lists of numbers; pick one with --vector" in cli.error(
         f"transpose {name}"
     )
-    assert "no column of lists named 'id'" in cli.error(f"transpose {name} --vector id")
+    assert "no lists named 'id'" in cli.error(f"transpose {name} --vector id")
     assert Inputs(vector="other").read(name).tolist() == [[1, 1, 1]] * 5
 
 
@@ -161,23 +165,25 @@ def test_parquet_with_a_column_for_each_coordinate(cli):
     )
     assert Inputs(columns="y,x").read("x.parquet").tolist() == X[:, ::-1].tolist()
     assert "with --columns, name some of 'x', 'y', 'z'" in cli.error("transpose x.parquet")
-    assert "column 'z': row 3 is null" in cli.error("transpose x.parquet --columns x,z")
+    assert "row 3, column 'z': a number is missing" in cli.error(
+        "transpose x.parquet --columns x,z"
+    )
 
 
 @pytest.mark.parametrize(
-    ("last", "in_parquet", "in_json"),
+    ("last", "message"),
     [
-        (None, "row 4 is null", "line 5 has no list under 'embedding'"),
-        ([1.0], "row 4 has length 1, but row 0 has 2", "line 5: the vector has length 1, but"),
-        ([1.0, None], "row 4 holds a null", "line 5: the vector must hold only numbers"),
+        (None, " has no vector; pass --skip-missing to leave it out"),
+        ([1.0], ": the vector has length 1, but the first has 2"),
+        ([1.0, None], ": a number is missing"),
     ],
 )
-def test_a_bad_row_is_named(cli, last, in_parquet, in_json):
+def test_a_bad_row_is_named_with_its_id(cli, last, message):
     bad = frame([*X[:4].tolist(), last])
     bad.to_parquet("x.parquet")
     bad.to_json("x.jsonl", orient="records", lines=True)
-    assert cli.error("transpose x.parquet") == f"x.parquet: column 'embedding': {in_parquet}"
-    assert cli.error("transpose x.jsonl").startswith(f"x.jsonl: {in_json}")
+    assert cli.error("knn x.parquet --id id") == f"x.parquet: row 4 (id 'é'){message}"
+    assert cli.error("knn x.jsonl --id id") == f"x.jsonl: line 5 (id 'é'){message}"
 
 
 WIDE = np.arange(200).reshape(5, 40) / 8 - 3
@@ -185,20 +191,21 @@ WIDE = np.arange(200).reshape(5, 40) / 8 - 3
 
 @pytest.mark.parametrize("options", [{}, {"index": False}, {"sep": ";"}, {"sep": "\t"}])
 @pytest.mark.parametrize("cell", [np.ndarray.tolist, np.asarray, list, tuple])
-def test_a_list_column_that_pandas_saved_as_csv(cli, cell, options):
+def test_a_list_column_that_pandas_saved_as_csv(cell, options):
     frame(map(cell, WIDE)).to_csv("x.csv", **options)
     contents = Inputs(vector="embedding").contents("x.csv", id="id")
-    assert (contents.vectors.tolist(), contents.ids) == (WIDE.tolist(), IDS)
-    assert cli.error("transpose x.csv").endswith("holds lists; pass --vector embedding")
+    assert (contents.vectors.tolist(), contents.ids.to_pylist()) == (WIDE.tolist(), IDS)
+    assert Inputs().read("x.csv").tolist() == WIDE.tolist()
 
 
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        (np.arange(2000.0), "line 3: NumPy left out part of the vector"),
-        ([1.0], "line 3: the vector has length 1, but that of line 2 has 2"),
-        (None, "line 3: '' is not a list of numbers"),
-        ([1.0, None], "line 3: '[1.0, None]' is not a list of numbers"),
+        (np.arange(2000.0), "line 3: NumPy cut the vector short"),
+        ([1.0], "line 3: the vector has length 1, but the first has 2"),
+        (None, "line 3 has no vector"),
+        ([1.0, None], "line 3: 'None' is not a number"),
+        ("[1,,2]", "line 3: '[1,,2]' is no list of numbers"),
     ],
 )
 def test_a_bad_list_cell_is_named(cli, cell, message):
@@ -289,11 +296,170 @@ def test_one_large_row_group_is_read_a_batch_at_a_time(monkeypatch, rng):
     table = pa.table({"v": pa.FixedSizeListArray.from_arrays(values, 256)})
     pq.write_table(table, "x.parquet", use_dictionary=False)
     held, before = [], pa.total_allocated_bytes()
+    join = spool.spool
 
     def watched(blocks):
-        return spool.spool(held.append(pa.total_allocated_bytes()) or block for block in blocks)
+        return join(held.append(pa.total_allocated_bytes()) or block for block in blocks)
 
     monkeypatch.setattr(arrow, "BATCH_ROWS", 512)
-    monkeypatch.setattr(arrow, "spool", watched)
+    monkeypatch.setattr(spool, "spool", watched)
     assert np.array_equal(Inputs().read("x.parquet").ravel(), values)
     assert max(held) - before < values.nbytes / 4
+
+
+def test_each_stream_of_an_arrow_file_is_read(cli):
+    stream("one.arrows")
+    Path("two.arrows").write_bytes(Path("one.arrows").read_bytes() * 2)
+    assert Inputs().read("two.arrows").tolist() == X.tolist() * 2
+    other = pa.table({"v": [[1.0, 2.0]]})
+    with Path("two.arrows").open("ab") as file, pa.ipc.new_stream(file, other.schema) as writer:
+        writer.write_table(other)
+    assert "several streams, whose columns differ" in cli.error("transpose two.arrows")
+
+
+def test_a_part_may_have_any_name_and_other_files_are_noted(cli):
+    Path("parts").mkdir()
+    for row, name in enumerate(["0.parquet", "1.parq", "2", "3.snappy", "4.PQ"]):
+        frame()[row : row + 1].to_parquet(f"parts/{name}")
+    Path("parts/5.csv").write_text("1,2\n")
+    with pytest.warns(UserWarning, match=r"not Parquet: '5\.csv'$"):
+        assert Inputs().read("parts").tolist() == X.tolist()
+    Path("parts/5.csv").rename("parts/5.parq")
+    assert "it cannot be read as .parquet" in cli.error("transpose parts")
+
+
+def test_partition_values_keep_their_text():
+    codes = ["007", "7", None, "a/b c", "007"]
+    pq.write_to_dataset(pa.table(frame().assign(_code=codes)), "parts", partition_cols=["_code"])
+    contents = Inputs().contents("parts", id="id", fields=("_code",))
+    found = zip(contents.ids.to_pylist(), contents.fields["_code"].to_pylist(), strict=True)
+    assert dict(found) == dict(zip(IDS, codes, strict=True))
+
+
+@pytest.mark.parametrize("folder", ["lake", "lake/t", "lake/t/data"])
+@pytest.mark.parametrize(
+    ("name", "log"), [("Delta", "_delta_log/0.json"), ("Iceberg", "metadata/v1.metadata.json")]
+)
+def test_a_table_with_a_log_is_refused_by_name(cli, name, log, folder):
+    for path in (Path("lake/t", log), Path("lake/t/data/0.parquet")):
+        path.parent.mkdir(parents=True)
+        frame().to_parquet(path)
+    assert f"a table of {name}" in cli.error(f"transpose {folder}")
+
+
+def test_a_damaged_page_is_refused(cli):
+    plain = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    frame().to_parquet("x.parquet", write_page_checksum=True, **plain)
+    data = Path("x.parquet").read_bytes()
+    Path("x.parquet").write_bytes(data.replace(X[4].tobytes(), X[0].tobytes()))
+    assert "checksum" in cli.error("transpose x.parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "write"), [("x.parquet", pq.write_table), ("x.arrow", write_feather)]
+)
+def test_a_column_of_tensors_is_vectors(cli, name, write):
+    table = pa.table({"t": pa.FixedShapeTensorArray.from_numpy_ndarray(X), "box": [[1, 2]] * 5})
+    write(table, name)
+    assert "'t', 'box' all hold lists of numbers" in cli.error(f"transpose {name}")
+    write(table.select(["t"]), name)
+    assert Inputs().read(name).tolist() == X.tolist()
+
+
+def test_json_lists_that_start_with_a_null_are_not_passed_over(cli):
+    Path("x.jsonl").write_text('{"v": null, "box": [1]}\n{"v": [2], "box": [1]}\n')
+    assert "pick one with --vector" in cli.error("transpose x.jsonl")
+
+
+def test_uuids_are_ids():
+    ids = [uuid.UUID(int=n << 100) for n in range(5)]
+    kind = pa.uuid() if hasattr(pa, "uuid") else pa.binary(16)
+    column = pa.array([each.bytes for each in ids], pa.binary(16)).cast(kind)
+    pq.write_table(pa.table({"id": column, "v": X.tolist()}), "x.parquet")
+    assert Inputs().contents("x.parquet", id="id").ids.to_pylist() == list(map(str, ids))
+
+
+@pytest.mark.parametrize("extension", ["parquet", "csv"])
+@pytest.mark.parametrize("name", [None, "key"])
+@pytest.mark.parametrize("ids", [IDS, [9, 2, 5, 4, 0], range(10, 20, 2)])
+def test_the_index_that_pandas_stored_is_ids(ids, name, extension):
+    table = pd.DataFrame({"v": X.tolist()}, index=pd.Index(ids, name=name))
+    getattr(table, f"to_{extension}")(f"x.{extension}")
+    contents = Inputs().contents(f"x.{extension}", id=name or "index", fields=None)
+    assert (contents.ids.to_pylist(), contents.fields) == (list(ids), {})
+
+
+def test_a_stored_range_that_no_longer_fits_gives_no_ids(cli):
+    pq.write_table(pa.table(frame())[2:], "x.parquet")
+    assert "row 0 has no id" in cli.error("knn x.parquet --id index")
+
+
+SPELLINGS = {"x.jsonl": '{{"v": [{}, {}]}}\n', "lists.csv": '"[{}, {}]"\n', "x.csv": "{},{}\n"}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize(("large", "small"), [(2**53 + 1, -5), (2**64 - 1, 5)])
+def test_integers_that_float64_would_round_stay_integers(cli, name, large, small):
+    def write(rows):
+        header = "v\n" * (name == "lists.csv")
+        Path(name).write_text(header + "".join(SPELLINGS[name].format(*row) for row in rows))
+
+    rows = [[small, 2]] * 4 + [[3, large]] + [[2**62, 7]] * 4
+    write(rows)
+    assert Inputs().read(name).tolist() == rows
+    for place in (0, 4, 8):  # In an earlier batch, in the same one, and in a later one.
+        write([[0.5, row[1]] if number == place else row for number, row in enumerate(rows)])
+        assert "float64 would round" in cli.error(f"transpose {name}")
+
+
+def test_a_parquet_integer_beside_floats_is_not_rounded(cli):
+    pq.write_table(pa.table({"x": [0.5], "y": [2**53 + 1]}), "x.parquet")
+    assert str(2**53 + 1) in cli.error("transpose x.parquet --columns x,y")
+
+
+def saved(table, name):
+    if name.endswith("jsonl"):
+        table.to_json(name, orient="records", lines=True)
+    else:
+        getattr(table, f"to_{name.partition('.')[2]}")(name, index=False)
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.jsonl", "x.parquet"])
+def test_a_search_that_skips_null_vectors_counts_the_rows_of_the_file(cli, served, name):
+    saved(pd.DataFrame({"id": [*"abcd"], "v": [None, [0, 0], None, [3, 4]]}), name)
+    assert cli.call(f"knn {name} --id id -k 1 --skip-missing") == (
+        0,
+        "query,query_id,rank,index,id,distance\n1,b,1,3,d,5.0\n3,d,1,1,b,5.0\n",
+        f"tensorwire: note: {name}: 2 of its rows had no vector\n",
+    )
+    status, _, error = cli.call(f"knn {name} --skip-missing --exclude 1")
+    assert (status, "would count them wrongly" in error) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.jsonl", "x.parquet"])
+@pytest.mark.parametrize("search", ["knn -k 2", "radius-search -r 5"])
+def test_a_search_carries_the_fields_of_the_corpus(cli, served, name, search):
+    fields = {"rank": [7, 8, 9], "title": ["=a", "far", None], "new": [True, False, False]}
+    saved(pd.DataFrame({"v": [[3, 4], [90, 0], [0, 0]], **fields}), name)
+    np.save("q.npy", np.zeros((1, 2)))
+    assert cli.ok(f"{search} q.npy {name} --fields title,rank") == (
+        "query,rank,index,distance,field.rank,title\n0,1,2,0.0,9,\n0,2,0,5.0,7,'=a\n"
+    )
+    cli.ok(f"{search} q.npy {name} --fields * -o found.parquet")
+    assert pq.read_table("found.parquet").to_pydict() == {
+        **{"query": [0, 0], "rank": [1, 2], "index": [2, 0], "distance": [0.0, 5.0]},
+        **{"field.rank": [9, 7], "title": [None, "=a"], "new": [False, True]},
+    }
+    assert "an archive holds no fields" in cli.call(f"{search} {name} --fields new -o x.npz")[2]
+    assert cli.error(f"{search} {name} q.npy --fields new") == "q.npy: it has no field 'new'"
+    assert "holds no ids or fields" in cli.error(f"{search} {name} --fields new -o @found")
+
+
+def test_fields_of_types_that_no_collection_has_reach_the_result(cli, served):
+    columns = {"day": [date(2024, 3, 5)], "price": [Decimal("-1.50")], "score": np.float32([4.7])}
+    table = pa.table({"v": [[0.0]], **columns, "meta": [{"a": 1}]})
+    pq.write_table(table, "x.parquet")
+    search = "knn x.parquet x.parquet -k 1 --fields *"
+    assert cli.ok(search).splitlines()[1] == '0,1,0,0.0,2024-03-05,-1.50,4.7,"{""a"": 1}"'
+    cli.ok(f"{search} -o found.parquet")
+    assert pq.read_table("found.parquet", columns=table.column_names[1:]) == table.drop(["v"])

@@ -1,10 +1,12 @@
 """Meshes and point clouds give x, y and z of each vertex, in the file's order."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 import trimesh
+from pypcd4 import Encoding, PointCloud
 
 from tensorwire.cli.inputs import Inputs
 
@@ -16,6 +18,10 @@ PLY = (
     "ply\nformat {} 1.0\nelement vertex {}\nproperty uchar red\nproperty double x\n"
     "property double y\nproperty double z\nelement face 2\n"
     "property list uchar int vertex_indices\nend_header\n"
+)
+PCD = (
+    "# .PCD v0.7\nVERSION 0.7\nFIELDS x y z rgb\nSIZE 4 4 4 4\nTYPE F F F U\nCOUNT 1 1 1 1\n"
+    "WIDTH {0}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS {0}\nDATA ascii\n"
 )
 
 
@@ -58,7 +64,11 @@ def test_as_other_programs_write_them(name, text):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("m.ply", PLY.format("ascii", 3) + "7 1 2 3\n7 4 5 6\n3 0 1 0\n3 0 1 0\n", "states 2 of"),
+        (
+            "m.ply",
+            PLY.format("ascii", 3) + "7 1 2 3\n7 4 5 6\n3 0 1 0\n3 0 1 0\n",
+            "states 5 lines",
+        ),
         ("m.ply", PLY.format("ascii", 10**12) + "7 1 2 3\n", ""),
         ("m.ply", PLY.format("binary_big_endian", 10**12) + "1234", "does not fit its header"),
         ("m.ply", "ply\nformat ascii 1.0\n", "it cannot be read as .ply"),
@@ -67,7 +77,9 @@ def test_as_other_programs_write_them(name, text):
         ("m.off", "1 2 3\n", "it cannot be read as .off"),
         ("m.obj", "v 1 2 3\nv 4 5", "line 2: '4 5' is not x, y and z"),
         ("m.obj", "f 1 2 3\n", "it holds no rows"),
-        ("c.pts", "3\n1 2 3\n", "line 1 states 3 points, but 1 follow"),
+        ("c.pcd", PCD.format(3) + "1 2 3 0\n4 5 6 0\n", "it states 3 points, but holds 2"),
+        ("c.pcd", "1 2 3\n", "it cannot be read as .pcd"),
+        ("c.pts", "3\n1 2 3\n", "it states 3 lines, but holds 1"),
     ],
 )
 def test_a_faulty_file_is_refused(cli, name, text, message):
@@ -75,3 +87,31 @@ def test_a_faulty_file_is_refused(cli, name, text, message):
     error = cli.error(f"transpose {name}")
     assert error.startswith(f"{name}: ")
     assert message in error
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.ply", PLY.replace("double", "float").format("ascii", 1) + "7 {} 2 3\n3 0 0 0\n3 0 0 0"),
+        ("c.pcd", PCD.format(1) + "{} 2 3 4278190335\n"),
+    ],
+)
+def test_text_that_is_said_to_be_float32_keeps_its_digits(name, text):
+    Path(name).write_text(text.format("4200031.123"))
+    assert Inputs().read(name).tolist() == [[4200031.123, 2, 3]]
+
+
+@pytest.mark.parametrize(("order", "word"), [("<", "little"), (">", "big")])
+def test_a_binary_ply_of_triangles_and_quads(order, word):
+    header = PLY.format(f"binary_{word}_endian", len(VERTICES)).encode()
+    vertices = b"".join(struct.pack(f"{order}B3d", 7, *vertex) for vertex in VERTICES)
+    faces = struct.pack(f"{order}B3iB4i", 3, 0, 1, 2, 4, 0, 1, 2, 3)
+    Path("m.ply").write_bytes(header + vertices + faces)
+    assert Inputs().read("m.ply").tolist() == VERTICES
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary", "binary_compressed"])
+def test_a_pcd_cloud_with_intensities(encoding):
+    points = np.tile(np.column_stack([VERTICES, range(6)]), (9, 1))
+    PointCloud.from_xyzi_points(points).save("c.pcd", Encoding(encoding))
+    assert Inputs().read("c.pcd").tolist() == VERTICES * 9

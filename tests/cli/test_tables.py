@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tensorwire.cli.formats import spool
+from tensorwire.cli.formats.source import SAMPLE_LINES
 from tensorwire.cli.inputs import Inputs
 from tensorwire.cli.problem import CommandError
-from tensorwire.cli.tables.records import SAMPLE_LINES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*read as (a title|comments|rows)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*read as a title")
 
 POINTS = [[500012.25, -4200031.123456], [3.0, 0.5]]
 CLEAN = "500012.25,-4200031.123456\n3,0.5\n"
@@ -57,7 +58,6 @@ def read(text, **options):
         "Survey,2026\n2026-01-05,\neast,north\n" + CLEAN,
         "Survey 2026\neast north\n" + SPACED,
         "Survey of the north field\neast (m) north (m)\n" + SPACED,
-        "east,north\nm,m\n" + CLEAN,
     ],
 )
 def test_every_spelling_gives_the_same_float64_values(text):
@@ -88,10 +88,20 @@ def test_every_spelling_gives_the_same_float64_values(text):
         (",a,b\n0,1.5,2\n", {"columns": "2-"}, [[1.5, 2]]),
         ('town,X,y\n"Elm, upper",1,2\nOak,3,4\n', {"columns": "y, x"}, [[2, 1], [4, 3]]),
         ("Elm,1,2,\nOak,3,4,windy\n", {"columns": "2-3"}, [[1, 2], [3, 4]]),
-        ("town,x,y\n,m,m\nElm,1,2\n", {"columns": "x,y"}, [[1, 2]]),
+        ("town,x,y\n,m,m\nElm,1,2\n", {"columns": "2-3", "skip_lines": 2}, [[1, 2]]),
+        ("place,at,\ntown,x,y\nElm,1,2\n", {"columns": "x,y"}, [[1, 2]]),
+        ("t,x\n# Heading,1\nb,2\n#,3\n", {"columns": "x"}, [[1], [2], [3]]),
+        ("# made today\nt,x\n# A,1\n## B,2\n", {"columns": "x"}, [[1], [2]]),
+        ("#1,5\n3,6\n", {"columns": "2", "comments": False}, [[5], [6]]),
+        ("#1,5\n3,6\n", {"columns": "2", "comments": True}, [[6]]),
+        ("t,x\n1,5\n# checked\n2,6\n", {"columns": "x"}, [[5], [6]]),
+        ('t, x\n  "a, b" , 1\n', {"columns": "x"}, [[1]]),
+        ("id,x\n7,1\n", {"columns": "id,x"}, [[7, 1]]),
+        ("index\n7\n", {}, [[7]]),
+        ("w,x,y\nthe,1,2\nof,3,4\nsum,0,9\n", {"columns": "x,y"}, [[1, 2], [3, 4], [0, 9]]),
         ('n,x\n"two\n# lines",1\nb,2\n', {"columns": "x"}, [[1], [2]]),
         ("c,x\nred,1\n#ff0000,2\nShop #3,3\n", {"columns": "x"}, [[1], [2], [3]]),
-        ("n,x,y\nFlat # 3,1,2\nOak,3,4 # was 5,6\n", {"columns": "x,y"}, [[1, 2], [3, 4]]),
+        ("n,x\nFlat # 3,1\nOak,3 # was 5,6\n", {"columns": "x", "comments": True}, [[1], [3]]),
         ("#,x\n1,5\n2,6\n", {"columns": "x"}, [[5], [6]]),
         ("x,y,tags\n1,2,a;b\n3,4,c|d;e\n", {"columns": "x,y"}, [[1, 2], [3, 4]]),
         ("1,5\n2,25\n", {"decimal": "comma"}, [[1.5], [2.25]]),
@@ -109,55 +119,67 @@ def test_small_cases_and_options(text, options, expected):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("town,x\nElm,1\n", {}, "line 2, column 1 ('town'): 'Elm' is not a number; * --columns"),
-        ("x,y\n\n# note\n1,2\n3,\n", {}, "line 5, column 2 ('y') is empty"),
-        ("1,,3\n4,5,6\n", {}, "line 1, column 2 is empty"),
-        ("1\t\t3\n4\t5\t\n", {}, "line 1, column 2 is empty"),
-        ("1,2,\n4,5,6\n", {}, "line 1, column 3 is empty"),
-        ("1,2,3\n4,5\n", {}, "line 2, column 3: the row has 2 cells, but line 1 has 3"),
-        ("1,2\n3,4,5\n6,7,8\n", {}, "line 2, column 3: the row has 3 cells, but line 1 has 2"),
-        ("x,y\n1,5,2,5\n", {}, "line 2, column 3: the row has 4 cells, but line 1 has 2"),
-        ("Elm,1\nOak,2,3\nAsh,4,5\n", {"columns": "2"}, "line 2, column 3: the row has 3 cells"),
+        ("town,x\nElm,1\n", {}, "line 2, column 'town': 'Elm' is not a number; * --columns"),
+        ("x,y\n\n# note\n1,2\n3,\n", {}, "line 5, column 'y': a number is missing"),
+        ("1,,3\n4,5,6\n", {}, "line 1, column '2': a number is missing"),
+        ("1\t\t3\n4\t5\t\n", {}, "line 1, column '2': a number is missing"),
+        ("1,2,\n4,5,6\n", {}, "line 1, column '3': a number is missing"),
+        ('x\n1\n""\n2\n', {}, "line 3 has no vector; pass --skip-missing"),
+        ("1,2,3\n4,5\n", {}, "line 2 has 2 cells, but line 1 has 3"),
+        ("1,2\n3,4,5\n6,7,8\n", {}, "line 2 has 3 cells, but line 1 has 2"),
+        ("x,y\n1,5,2,5\n", {}, "line 2 has 4 cells, but line 1 has 2"),
+        ("Elm,1\nOak,2,3\nAsh,4,5\n", {"columns": "2"}, "line 2 has 3 cells"),
         # A faulty row is never taken for a header, a title or a comment.
-        ("about 3,4\n5,6\n", {}, "line 1, column 1: 'about 3' is not a number"),
-        ("x,y\nn/a,n/a\n5,6\n", {}, "line 2, column 1 ('x'): 'n/a' is not a number"),
-        ("1,2\nx,y\n5,6\n7,8\n", {}, "line 2, column 1: 'x' is not a number"),
-        ("1,2\nx,y,z\n5,6,7\n5,6,7\n", {}, "line 2, column 3: the row has 3 cells"),
-        ("1,2\n#N/A,4\n", {}, "line 2, column 1: '#N/A' is not a number"),
-        ("1\n#N/A\n#DIV/0!\n", {}, "line 2, column 1: '#N/A' is not a number"),
-        ("#DIV/0!\n1\n", {}, "line 1, column 1: '#DIV/0!' is not a number"),
-        ('"1,234.5","2,345.5"\n1,2\n', {}, "line 1, column 1: * without thousands separators"),
-        ("t,x,y\nElm,,\nOak,3,4\n", {"columns": "x,y"}, "line 2, column 2 has no number"),
-        ("t,x,y\nElm,?,-\nOak,3,4\n", {"columns": "x,y"}, "line 2, column 2 has no number"),
-        ("nan,9007199254740993\n", {}, "line 1, column 2: float64 would round 9007199254740993"),
-        ("1_0,2\n", {}, "line 1, column 1: '1_0' is not a number"),
-        ("1,2\n3\x00,4\n", {}, r"line 2, column 1: '3\x00' is not a number"),
-        ('1,2\n"3,4\n5,6\n', {}, "line 2: it cannot be split into cells * check its quotes"),
+        ("about 3,4\n5,6\n", {}, "line 1, column '1': 'about 3' is not a number"),
+        ("x,y\nn/a,n/a\n5,6\n", {}, "line 2, column 'x': 'n/a' is not a number"),
+        ("x,y\nnone yet,unknown\n1,2\n", {}, "line 2, column 'x': 'none yet' is not a number"),
+        ("x,y\nm,m\n1,2\n", {}, "line 2, column 'x': 'm' is not a number; * --skip-lines"),
+        ("1,2\nx,y\n5,6\n7,8\n", {}, "line 2, column '1': 'x' is not a number"),
+        ("1,2\nx,y,z\n5,6,7\n5,6,7\n", {}, "line 2 has 3 cells"),
+        ("1,2\n#N/A,4\n", {}, "line 2, column '1': '#N/A' is not a number"),
+        ("1\n#N/A\n#DIV/0!\n", {}, "line 2, column '1': '#N/A' is not a number"),
+        ("#DIV/0!\n1\n", {}, "line 1, column '1': '#DIV/0!' is not a number"),
+        ('"1,234.5","2,345.5"\n1,2\n', {}, "line 1, column '1': * none for thousands"),
+        ("t,x,y\nElm,,\nOak,3,4\n", {"columns": "x,y"}, "line 2 has no vector"),
+        ("Elm,,\nOak,1,2\n", {"columns": "2-3"}, "line 1 has no vector"),
+        ("t,x,y\nElm,?,-\nOak,3,4\n", {"columns": "x,y"}, "line 2, column 'x': '?' is not"),
+        ("t,x\nElm,1\n# checked\n", {"columns": "x"}, "line 3 has 1 cell, * pass --comments"),
+        ("nan,9007199254740993\n", {}, "line 1, column '2': float64 would round 9007199254740993"),
+        ("1_0,2\n", {}, "line 1, column '1': '1_0' is not a number"),
+        ("1,2\n3\x00,4\n", {}, r"line 2, column '1': '3\x00' is not a number"),
+        ('1,2\n"3,4\n5,6\n', {}, "line 2 has a quote that does not end its cell"),
+        ('x,t\n1,"5 in\n2,b\n3,"c"\n', {"columns": "x"}, "line 2 has a quote that does not end"),
+        ('t,x\n"a\n\nb",1\nc,?\n', {"columns": "x"}, "line 5, column 'x'"),
         # What could be read in two ways.
-        ("1,234\t2\n", {}, "line 1, column 1: '1,234' may have * pass --decimal comma"),
-        ("1.234;2\n", {}, "line 1, column 1: '1.234' may have * pass --decimal point"),
-        ("1,5;2\n3;1.000\n", {}, "line 2, column 2: '1.000' has a point, but * is a comma"),
-        ("1.5;2\n", {"decimal": "comma"}, "line 1, column 1: '1.5' has a point"),
+        ("1,234\t2\n", {}, "line 1, column '1': '1,234' may have * pass --decimal comma"),
+        ("1.234;2\n", {}, "line 1, column '1': '1.234' may have * pass --decimal point"),
+        ("1,5;2\n3;1.000\n", {}, "line 2, column '2': '1.000' does not fit --decimal comma"),
+        ("1.5;2\n", {"decimal": "comma"}, "line 1, column '1': '1.5' does not fit"),
         ("height\n1,5\n2,25\n", {}, "line 2: '1,5' may be two columns or one number"),
         ("0,1,2\n0.5,1.5,2.5\n", {}, "line 1 (0, 1, ...) may be a header or a row"),
         ("h\n1,234.5\n3,456.5\n", {}, "line 2: '1,234.5' may be two columns or one number"),
         ("h\n1.234,5\n3,5E-3\n", {}, "line 2: '1.234,5' may be two columns or one number"),
         (",0,1\n0,5,6\n", {"columns": "2-3"}, "line 1 (0, 1, ...) may be a header or a row"),
         ("Survey\n0,1\n0.5,2\n", {}, "line 2 (0, 1, ...) * pass --skip-lines 1, and --header"),
-        ("Survey\n0,1\n0.5,2\n", {"header": True}, "line 1 has 1 cell * pass --skip-lines 1"),
+        ("Survey\n0,1\n0.5,2\n", {"header": True}, "line 2 has 2 cells* pass --skip-lines"),
         (",0,1\n0,5,6\n", {"header": True, "columns": "0,1"}, "--columns 1 may be a name* 3-3"),
         ("town,2019,2021\nElm,5,6\n", {"columns": "2-3"}, "line 1 (2019, 2021, ...) may be"),
-        (",a,b\n0,1.5,2\n", {}, "line 1, column 1 has no name* --columns 2-3"),
-        ("t,x\nElm,1\nTotal,1\n", {"columns": "x"}, "line 3: 'Total' looks like a row of totals"),
-        ("x,y\n1,2\n", {"columns": "z"}, "no column is named 'z'; its header has 'x', 'y'"),
-        ("1,2\n", {"columns": "z"}, "no column is named 'z'; it has no header"),
+        (",a,b\n0,1.5,2\n", {}, "column 1 ('') may be ids * --columns* --id index"),
+        ("ID,x\n1,1.5\n", {}, "column 1 ('ID') may be ids * --columns* --id ID"),
+        ("x,index\n1.5,0\n", {}, "column 2 ('index') may be ids"),
+        ("#1,5,6\n3,1,2\n", {"columns": "2-3"}, "line 1 may be a row; pass --comments or --no-"),
+        ("t,x\n1,5\n# Heading,6\n", {"columns": "x"}, "line 3 may be a row"),
+        ("t,x\nElm,1\nOak,2.51\nTotal,3.5\n", {"columns": "x"}, "line 4 holds totals"),
+        ("x,y\n1,2\n", {"columns": "z"}, "it has no column 'z', only 'x', 'y'"),
+        ("1,2\n", {"columns": "z"}, "it has no column 'z', only '1', '2'"),
         ("x,x\n1,2\n", {"columns": "x"}, "2 columns are named 'x'"),
-        ("1,2\n", {"columns": "0"}, "--columns 0 is not within its columns, 1 to 2"),
-        ("1,2\n", {"columns": "2-3"}, "--columns 2-3 is not within"),
+        ("1,2\n", {"columns": "0"}, "it has no column '0'"),
+        ("1,2\n", {"columns": "2-3"}, "it has no column '2-3'"),
         ("", {}, "it holds no row of numbers"),
         ("x,y\n", {}, "it holds no row of numbers"),
         ("Öst\n1\n".encode("cp1252"), {}, "it is not UTF-8 text; * --encoding"),
         ("x\n1\n".encode("utf-16"), {}, "it is not UTF-8 text; * --encoding"),
+        (np.float32([0.1, 2, -3]).tobytes(), {}, "it is binary"),
     ],
 )
 def test_refusals_name_the_file_the_place_and_the_fix(text, options, message):
@@ -166,22 +188,20 @@ def test_refusals_name_the_file_the_place_and_the_fix(text, options, message):
         read(text, **options)
 
 
-def test_rows_past_the_sample_keep_every_digit_and_their_line_numbers(rng):
+def test_rows_past_the_sample_keep_every_digit_and_their_line_numbers(rng, monkeypatch):
+    monkeypatch.setattr(spool, "BLOCK_VALUES", 999)
     values = rng.standard_normal((3 * SAMPLE_LINES, 3)) * 10.0 ** rng.integers(-30, 30, 3)
     text = "a;b;c\n" + "".join(";".join(map(repr, row)) + "\n" for row in values.tolist())
     np.testing.assert_array_equal(read(text.replace(".", ",")), values)
-    with pytest.raises(CommandError, match=f"line {len(values) + 2}, column 2"):
+    with pytest.raises(CommandError, match=f"line {len(values) + 2}, column 'b'"):
         read(text + "1;;3\n")
 
 
 @pytest.mark.parametrize(
     ("text", "options", "note"),
     [
-        ("x,y\nnone yet,unknown\n1,2\n", {}, "the rows start at line 3"),
-        ("Elm,,\nOak,1,2\n", {"columns": "2-3"}, "the rows start at line 2"),
-        ("# x,y\n0.5,7\n1,2\n", {"header": True}, "line 2 holds numbers, and --header left it out"),
-        ("#1,5,6\n#2,7,8\n3,1,2\n", {"columns": "2-3"}, "line 1 starts with # .* as comments"),
-        ("t,x1,x2\n#Elm,1,2\n", {"columns": "2-3"}, "line 2 starts with # .* as rows"),
+        ("Survey\nx,y\n1,2\n", {}, "line 1 was read as a title"),
+        ("# x,y\n0.5,7\n1,2\n", {"header": True}, "--header left out a line of numbers"),
     ],
 )
 def test_a_line_that_may_be_a_row_is_noted(text, options, note):
@@ -201,3 +221,19 @@ def test_two_tables_with_their_columns_in_different_orders_need_names():
         inputs.read("b.csv")
     named = Inputs(columns="x,y")
     assert named.read("a.csv").tolist() == named.read("b.csv").tolist() == [[1, 2]]
+
+
+def test_the_decimal_mark_holds_from_one_batch_to_the_next(monkeypatch):
+    monkeypatch.setattr(spool, "BLOCK_VALUES", 1)
+    assert read("1;2\n0,5;3\n1,250;4\n").tolist() == [[1, 2], [0.5, 3], [1.25, 4]]
+    with pytest.raises(CommandError, match=r"line 3, column '1': '1\.250' does not fit"):
+        read("1;2\n0,5;3\n1.250;4\n")
+
+
+@pytest.mark.parametrize(
+    "text", ["1 2 3 255 0 0\n4 5 6 0 9 0\n", "r,Z,Y,X\n255,3,2,1\n0,6,5,4\n", "1 2 3\n4 5 6\n"]
+)
+def test_an_xyz_file_gives_x_y_and_z(text):
+    Path("c.xyz").write_text(text)
+    assert Inputs().read("c.xyz").tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert Inputs(columns="1-").read("c.xyz").size == len(re.findall(r"\d+", text))

@@ -6,7 +6,7 @@ import pytest
 
 from tensorwire.cli.inputs import Inputs
 
-WORDS = ["a b", "the", '"', "#", "3", "nan", ". . .", "\xa0", "\x85", '"', "-", "é"]
+WORDS = ["a b", "the", '"', "#", "3", "nan", ". . .", "\xa0", "\x85", '"', "-", "é", " ", " x"]
 LINES = "".join(f"{word} {number} -1e-05 \n" for number, word in enumerate(WORDS))
 
 
@@ -19,7 +19,7 @@ LINES = "".join(f"{word} {number} -1e-05 \n" for number, word in enumerate(WORDS
 def test_each_word_is_a_row(text, name, options):
     Path(name).write_bytes(text.encode())
     contents = Inputs(**options).contents(name)
-    assert contents.ids == WORDS
+    assert contents.ids.to_pylist() == WORDS
     assert contents.vectors.tolist() == [[number, -1e-5] for number in range(len(WORDS))]
 
 
@@ -39,7 +39,7 @@ def test_the_words_are_the_ids_of_a_search(cli, served):
         ("a 1 2\nb 3\n", "line 2 is too short for a word and 2 numbers"),
         ("a 1 2\nb 3 4 5\n", "line 2 has more than 2 numbers"),
         ("1 2\nb 0.5 4 5\n", "line 2 has more than 2 numbers"),
-        ("a 1 2\nb 0,5 4\n", "line 2: '0,5' is not a number"),
+        ("a 1 2\nb 0,5 4\n", "line 2 (id 'b'): '0,5' is not a number"),
         ("just words\n", "line 1 is not a word and then numbers"),
         ("\n", "it holds no rows"),
     ],
@@ -53,4 +53,10 @@ def test_a_faulty_file_is_refused_by_line(cli, text, message):
 def test_read_as_a_table_they_point_to_the_option(cli, served, words):
     Path("w.txt").write_text("".join(f"{word} 0.1 0.2\n" for word in [*words.split(), "end"]))
     assert cli.error("transpose w.txt").endswith("for word vectors, pass --format words")
-    assert "line 2 starts a" in cli.call("transpose w.txt --columns 2-3")[2]
+    assert cli.error("transpose w.txt --columns 2-3").endswith("pass --format words")
+
+
+def test_the_first_word_may_be_a_space():
+    Path("w.vec").write_text("  1 2\nthe 3 4\n")
+    contents = Inputs().contents("w.vec")
+    assert (contents.ids.to_pylist(), contents.vectors.tolist()) == ([" ", "the"], [[1, 2], [3, 4]])

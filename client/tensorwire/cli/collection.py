@@ -1,41 +1,30 @@
 """The ``collection`` commands."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
 import numpy as np
 
 from tensorwire.arguments import WIRE_TYPES
-from tensorwire.cli import files, progress, text, upsert
+from tensorwire.cli import files, progress, text
 from tensorwire.cli.command import Job, op_command
-from tensorwire.cli.flags import Command, Decorator, measure_flags
-from tensorwire.cli.formats import labels
+from tensorwire.cli.flags import Command, measure_flags
 from tensorwire.cli.formats.source import Contents
-from tensorwire.cli.inputs import Inputs, input_flags
+from tensorwire.cli.inputs import Inputs, fields_option, input_flags
 from tensorwire.cli.outputs import Output, output_flags
 from tensorwire.cli.problem import CommandError, naming, quoted
-from tensorwire.cli.search import ranks
+from tensorwire.cli.search import write
 from tensorwire.cli.server import Server, server_flags
 from tensorwire.cli.where import where_option, with_times
 from tensorwire.errors import NotFoundError
 from tensorwire.results import Array, CollectionInfo
 
-# A field of one of these names would hide a column of the results.
-_COLUMNS = ("query", "query_id", "rank", "id", "distance", "vector")
-
 name_argument = click.argument("name")
 ids_argument = click.argument("ids", nargs=-1)
-
-
-def _names(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...] | None:
-    return None if text == "*" else tuple(filter(None, map(str.strip, text.split(","))))
-
-
-def fields_option(default: str, verb: str) -> Decorator:
-    usual = "all" if default else "none"
-    help = f"The fields to {verb}: names, * for all, or '' for none. By default {usual}."
-    return click.option("--fields", default=default, callback=_names, metavar="LIST", help=help)
 
 
 @click.command(cls=Command)
@@ -75,48 +64,39 @@ def list_collections(server: Server) -> None:
 @click.command("upsert", cls=Command)
 @name_argument
 @click.argument("source", metavar="INPUT")
-@click.option("--id", "id_column", metavar="COLUMN", help="The column of ids, if it is not id.")
-@click.option(
-    "--first-id",
-    type=int,
-    metavar="N",
-    help="Number the rows from N, for a file with no ids.",
-)
+@click.option("--id", metavar="COLUMN", help="The column of ids, if it is not id.")
+@click.option("--first-id", type=int, metavar="N", help="Number the rows from N, in place of ids.")
+@click.option("--keep-last", is_flag=True, help="Of rows with the same id, store the last.")
 @fields_option("*", "store")
 @input_flags
 @server_flags
-def upsert_file(
-    server: Server,
-    inputs: Inputs,
-    name: str,
-    source: str,
-    id_column: str | None,
-    first_id: int | None,
-    fields: tuple[str, ...] | None,
-) -> None:
+def upsert_file(server: Server, inputs: Inputs, name: str, source: str, **options: Any) -> None:
     """Add the rows of INPUT to NAME, replacing those with the same ids.
 
     The file's other columns become fields. It goes in batches, each of which is atomic.
     """
+    from tensorwire.cli import upsert
+
+    id, first_id = options["id"], options["first_id"]
     if first_id is None:
-        id_column = id_column or "id"
-    elif id_column is not None:
+        id = id or "id"
+    elif id is not None:
         raise click.UsageError("Pass --id or --first-id, not both.")
     found, info = _open(server, name)
-    if source.startswith("@"):
-        contents = Contents(server.values(inputs.load(server, source)))
-    else:
-        contents = inputs.contents(source, id=id_column, fields=fields)
+    types = {**info.fields, **{text.column_name(n): t for n, t in info.fields.items()}}
+    types = {n: t for n, t in {**types, id: info.id_type}.items() if t not in (None, "null")}
+    contents = inputs.table(server, source, id=id, fields=options["fields"], stored_types=types)
+    contents = replace(contents, vectors=np.atleast_2d(server.values(contents.vectors)))
     with naming(files.label(source)):
-        if id_column is not None and contents.ids is None:
+        if id is not None and contents.ids is None:
             raise CommandError(
-                f"it has no column {quoted(id_column)}; name the ids with --id, "
-                "or number the rows with --first-id"
+                f"it has no column {quoted(id)}; name the ids with --id, or number the rows with "
+                "--first-id. For pandas' index, pass --id index"
             )
-        if missing := [field for field in fields or () if field not in contents.fields]:
-            raise CommandError(f"it has no column {quoted(missing[0])}")
-        upload = upsert.prepare(contents, info, first_id)
-    upsert.send(found, upload, server.timeout)
+        if (shape := contents.vectors.shape)[1:] != (info.dim,):
+            raise CommandError(f"its vectors have shape {shape}, but {name!r} has dim {info.dim}")
+        call = partial(found.upsert, timeout=server.timeout)
+        upsert.send(call, contents, first_id, options["keep_last"])
     _describe([found.info(timeout=server.timeout)])
 
 
@@ -127,46 +107,29 @@ def upsert_file(
 @click.option("-r", "--radius", type=float, help="The largest distance to keep.")
 @where_option
 @fields_option("", "show")
-@click.option("--id", "id_column", metavar="COLUMN", help="The column of the queries' ids.")
-def search(
-    job: Job,
-    name: str,
-    queries: str | None,
-    k: int | None,
-    radius: float | None,
-    where: Any,
-    fields: tuple[str, ...] | None,
-    id_column: str | None,
-) -> None:
+@click.option("--id", metavar="COLUMN", help="The column of the queries' ids.")
+def search(job: Job, name: str, queries: str | None, id: str | None, **options: Any) -> None:
     """Find each query's nearest rows among those that match, exactly.
 
     Without QUERIES, those rows search each other.
     """
-    _check_output(job.output, "ids and distances")
-    asked = query_ids = None
-    if queries is not None:
-        asked, query_ids = job.inputs.with_ids(job.server, queries, id_column)
-    if id_column is not None and query_ids is None:
-        raise CommandError(f"--id: the queries have no column named {quoted(id_column)}")
+    job.output.require_several("ids and distances")
+    asked = job.inputs.table(job.server, queries, id=id) if queries else Contents(None)
+    if id is not None and asked.ids is None:
+        raise CommandError(f"--id: the queries have no column named {quoted(id)}")
     found, info = _open(job.server, name)
-    options = {"where": with_times(where, info.fields), "fields": fields}
+    k, radius = options.pop("k"), options.pop("radius")
+    options |= {"where": with_times(options["where"], info.fields), "timeout": job.server.timeout}
     with progress.bar("search"):
         if radius is None:
-            hits = found.search(
-                asked, 10 if k is None else k, **options, timeout=job.server.timeout
-            )
+            hits = found.search(asked.vectors, 10 if k is None else k, **options)
         else:
-            hits = found.radius_search(
-                asked, radius, max_neighbors=k, **options, timeout=job.server.timeout
-            )
-    query_ids = hits.query_ids if queries is None else query_ids
-    arrays = {"distances": hits.distances, "ids": hits.ids}
-    arrays |= {"offsets": hits.offsets, "query_ids": query_ids}
-    if (offsets := hits.offsets) is None:
-        count, width = np.atleast_2d(hits.distances).shape
-        offsets = np.arange(count + 1) * width
-    columns = {**ranks(offsets, query_ids), "id": hits.ids.ravel()}
-    _write(job.output, arrays, columns | {"distance": hits.distances.ravel()}, hits.fields)
+            hits = found.radius_search(asked.vectors, radius, max_neighbors=k, **options)
+    if hits.query_ids is not None:
+        asked = Contents(None, _column(hits.query_ids, info.id_type))
+    arrays = {"distances": hits.distances, "ids": hits.ids, "offsets": hits.offsets}
+    fields = {name: _column(values, info.fields.get(name)) for name, values in hits.fields.items()}
+    write(job.output, asked, arrays, {"id": _column(hits.ids, info.id_type)}, fields)
 
 
 @click.command(cls=Command)
@@ -179,24 +142,23 @@ def search(
 @click.option("--after", metavar="ID", help="Only the rows after this id: the next page.")
 @output_flags
 @server_flags
-def get(
-    server: Server,
-    output: Output,
-    name: str,
-    ids: tuple[str, ...],
-    where: Any,
-    after: str | None,
-    **options: Any,
-) -> None:
+def get(server: Server, output: Output, name: str, ids: tuple[str, ...], **options: Any) -> None:
     """Fetch the rows that have these IDS, or all that match."""
-    _check_output(output, "rows with ids")
+    from tensorwire.cli.formats.labels import guessed
+
+    output.require_several("rows with ids")
     found, info = _open(server, name)
-    options["where"] = with_times(where, info.fields)
-    options["after"] = None if after is None else _typed([after], info)[0]
+    options["where"] = with_times(options["where"], info.fields)
+    if options["after"] is not None:
+        (options["after"],) = _typed([options["after"]], info)
     with progress.bar("get"):
         rows = found.get(_typed(ids, info) or None, **options, timeout=server.timeout)
-    columns = {"id": rows.ids} | ({} if rows.vectors is None else {"vector": rows.vectors})
-    _write(output, {"ids": rows.ids, "vectors": rows.vectors}, columns, rows.fields)
+    columns = {"id": _column(rows.ids, info.id_type), "vector": rows.vectors}
+    fields = {name: _column(values, info.fields.get(name)) for name, values in rows.fields.items()}
+    if output.is_json and (names := [n for n in fields if guessed(fields[n]) == "timestamp"]):
+        types = dict.fromkeys(map(text.column_name, names), "string")
+        columns[text.TYPES_KEY] = _column(np.full(len(rows.ids), types), None)
+    output.rows({"ids": rows.ids, "vectors": rows.vectors}, columns, fields)
 
 
 @click.command(cls=Command)
@@ -238,43 +200,26 @@ def _open(server: Server, name: str) -> tuple[Any, CollectionInfo]:
     try:
         found = server.call("collection", name)
     except NotFoundError:
-        raise CommandError(
-            f"no collection is named {quoted(name)}; see 'tensorwire collection list'"
-        ) from None
+        hint = "see 'tensorwire collection list'"
+        raise CommandError(f"no collection is named {quoted(name)}; {hint}") from None
     return found, found.info(timeout=server.timeout)
 
 
 def _typed(ids: Sequence[str], info: CollectionInfo) -> list[Any]:
-    typed: list[Any] = []
-    for each in ids:
-        try:
-            typed.append(labels.integer(each) if info.id_type == "int" else each)
-        except ValueError:
-            raise CommandError(
-                f"the ids of {quoted(info.name)} are integers, got {quoted(each)}"
-            ) from None
-    return typed
+    if info.id_type != "int":
+        return list(ids)
+    if wrong := [each for each in ids if not re.fullmatch(r"0|-?[1-9][0-9]{,18}", each)]:
+        raise CommandError(f"the ids of {quoted(info.name)} are integers, got {quoted(wrong[0])}")
+    return list(map(int, ids))
 
 
-def _check_output(output: Output, what: str) -> None:
-    if output.stored is not None:
-        raise CommandError(f"a stored tensor cannot hold {what}; write a file")
-    output.require_several(what)
+def _column(values: Array, kind: str | None) -> Any:
+    """In Arrow, which keeps the type of a column that is empty or all null."""
+    import pyarrow as pa
 
+    from tensorwire.collection.types import ARROW_TYPES
 
-def _write(
-    output: Output,
-    arrays: Mapping[str, Array | None],
-    columns: dict[str, Array],
-    fields: Mapping[str, Array],
-) -> None:
-    if fields and output.holds_several:
-        progress.say("note: an archive holds no fields; a .jsonl or .csv file does")
-    for name, values in fields.items():
-        while name in _COLUMNS or name in columns:
-            name = f"field.{name}"
-        columns[name] = values.ravel()
-    output.tensors({name: array for name, array in arrays.items() if array is not None}, columns)
+    return pa.array(values.ravel(), ARROW_TYPES.get(kind or ""))
 
 
 def _describe(collections: Sequence[CollectionInfo]) -> None:
@@ -283,7 +228,6 @@ def _describe(collections: Sequence[CollectionInfo]) -> None:
         metric = info.metric if info.p in (None, 2) else f"{info.metric} p={info.p:g}"
         fields = " ".join(f"{name}:{kind}" for name, kind in info.fields.items())
         settings = [str(info.dim), metric, info.dtype.name, "yes" if info.persistent else "no"]
-        lines.append(
-            [info.name, str(info.count), *settings, info.id_type or "", text.inert(fields)]
-        )
+        types = [info.id_type or "", text.inert(fields)]
+        lines.append([info.name, str(info.count), *settings, *types])
     text.report(lines)

@@ -10,15 +10,16 @@ import numpy as np
 from tensorwire.arguments import as_array
 from tensorwire.casting import cast
 from tensorwire.cli import files, progress
-from tensorwire.cli.flags import Flag, flag_set
-from tensorwire.cli.formats import labels
+from tensorwire.cli.flags import Decorator, Flag, flag_set
 from tensorwire.cli.formats.options import DECIMAL_MARKS, DELIMITERS, ReadOptions
 from tensorwire.cli.formats.source import Contents
-from tensorwire.cli.problem import CommandError, naming, quoted
+from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.server import Server, Tensor
-from tensorwire.results import Array, StoredTensor
+from tensorwire.results import StoredTensor
 
 _ROW_LIST = re.compile(r"[0-9]{1,18}(-[0-9]{1,18})?(,[0-9]{1,18}(-[0-9]{1,18})?)*")
+_FIELD_TYPES = ("bool", "int", "float", "string", "timestamp", "string_list")
+_TYPES_HELP = f"NAME=TYPE for a column, with one of {', '.join(_FIELD_TYPES)}."
 
 
 class Inputs:
@@ -29,31 +30,34 @@ class Inputs:
         self._headers: dict[str, list[str]] = {}
 
     def load(self, server: Server, argument: str) -> Tensor:
-        if argument.startswith("@"):
-            return server.stored(argument[1:])
-        return self.read(argument)
+        tensor: Tensor = self.table(server, argument).vectors
+        return tensor
 
-    def with_ids(self, server: Server, argument: str, column: str | None) -> tuple[Tensor, Any]:
-        """Also the input's ids as an array, or None: its ``column``, or its words."""
-        if argument.startswith("@"):
-            return self.load(server, argument), None
-        contents = self.contents(argument, id=column)
-        if contents.ids is None:
-            return contents.vectors, None
-        with naming(files.label(argument)):
-            return contents.vectors, np.asarray(labels.ids(contents))
-
-    def read(self, argument: str) -> Array:
+    def read(self, argument: str) -> Any:
         return self.contents(argument).vectors
+
+    def table(self, server: Server, argument: str, **options: Any) -> Contents:
+        """`contents`, which of a stored tensor are only its vectors."""
+        stored = argument.startswith("@") and Contents(server.stored(argument[1:]))
+        found = stored or self.contents(argument, **options)
+        typed = {*self._options.field_types} - {options.get("id")} if "fields" in options else ()
+        for name in (*(options.get("fields") or ()), *typed):
+            if name not in found.fields:
+                raise CommandError(f"{files.label(argument)}: it has no field {quoted(name)}")
+        return found
 
     def contents(self, argument: str, **options: Any) -> Contents:
         """A file, or standard input. ``options`` are those that only this command has."""
         with progress.bar("reading"):
             contents = files.read(argument, replace(self._options, **options))
         source = files.label(argument)
-        if self._options.columns is not None and not (contents.names or contents.cells):
+        if self._options.columns is not None and not contents.names:
             progress.say(f"note: {source}: --columns does not apply to it, so all of it is read")
-        self._check_order([name.casefold() for name in contents.names], source)
+        names = self._headers[source] = [name.casefold() for name in contents.names]
+        for other, theirs in self._headers.items():
+            if names != theirs and sorted(names) == sorted(theirs) and not self._options.columns:
+                problem = f"it has the columns of {other} in another order"
+                raise CommandError(f"{source}: {problem}; name them with --columns")
         return replace(contents, vectors=as_array(source, "it", contents.vectors))
 
     def vector(self, server: Server, argument: str, dtype: type) -> Tensor:
@@ -77,20 +81,9 @@ class Inputs:
         for item in argument.split(","):
             first, _, last = item.partition("-")
             if not int(first) <= int(last or first) < count:
-                raise CommandError(
-                    f"rows {item} do not run upwards within the {count} rows, from 0"
-                )
+                raise CommandError(f"rows {item} do not run upwards within the {count} rows")
             spans.append(np.arange(int(first), int(last or first) + 1))
         return np.concatenate(spans)
-
-    def _check_order(self, names: list[str], source: str) -> None:
-        for other, theirs in self._headers.items():
-            if names != theirs and sorted(names) == sorted(theirs) and not self._options.columns:
-                raise CommandError(
-                    f"{source}: it has the columns of {other} in another order; "
-                    "name them with --columns"
-                )
-        self._headers[source] = names
 
 
 def _encoding(context: click.Context, parameter: click.Parameter, name: str) -> str:
@@ -99,6 +92,23 @@ def _encoding(context: click.Context, parameter: click.Parameter, name: str) -> 
     except (LookupError, ValueError):
         raise click.BadParameter(f"{quoted(name)} is no text encoding.") from None
     return ReadOptions.encoding if name.lower() in ("utf8", "utf-8") else name
+
+
+def _names(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...] | None:
+    return None if text == "*" else tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def fields_option(default: str, verb: str) -> Decorator:
+    usual = "all" if default else "none"
+    help = f"The fields to {verb}: names, * for all, or '' for none. By default {usual}."
+    return click.option("--fields", default=default, callback=_names, metavar="LIST", help=help)
+
+
+def _types(context: click.Context, parameter: click.Parameter, items: list[str]) -> dict[str, str]:
+    types = dict(item.rpartition("=")[::2] for item in items)
+    if not all(name and kind in _FIELD_TYPES for name, kind in types.items()):
+        raise click.BadParameter(f"it must be {_TYPES_HELP}")
+    return types
 
 
 input_flags = flag_set(
@@ -111,12 +121,10 @@ input_flags = flag_set(
     Flag(["--delimiter"], type=click.Choice(list(DELIMITERS)), help="What separates the cells."),
     Flag(["--decimal"], type=click.Choice(list(DECIMAL_MARKS)), help="The decimal mark."),
     Flag(["--header/--no-header"], default=None, help="Whether the first line names the columns."),
-    Flag(
-        ["--skip-lines"],
-        type=click.IntRange(0),
-        default=0,
-        metavar="N",
-        help="Leave out the first N lines.",
-    ),
+    Flag(["--comments/--no-comments"], default=None, help="Whether # starts a comment."),
+    Flag(["--skip-missing"], is_flag=True, help="Leave out the rows whose vector is null."),
+    Flag(["--skip-lines"], type=click.IntRange(0), default=0, help="Leave out this many lines."),
     Flag(["--encoding"], default="utf-8", callback=_encoding, metavar="NAME", help="If not UTF-8."),
+    Flag(["--date-format"], metavar="FORMAT", help="Of times, as in %d/%m/%Y."),
+    Flag(["--field-type", "field_types"], multiple=True, callback=_types, help=_TYPES_HELP),
 )

@@ -18,11 +18,11 @@ from tensorwire.cli.flags import Flag, flag_set
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.safetensors_file import Entry, Writer
 from tensorwire.paths import UserPath
-from tensorwire.results import Array
+from tensorwire.results import Array, DType
 
 ARCHIVES = (".npz", ".safetensors")
 TABLES = {".csv": ",", ".tsv": "\t", ".txt": " "}
-KINDS = (".npy", *ARCHIVES, *TABLES, ".jsonl")
+KINDS = (".npy", *ARCHIVES, *TABLES, ".jsonl", ".parquet")
 
 
 class Output:
@@ -37,12 +37,12 @@ class Output:
             self.stored = str(path)[1:]
         self.on_screen = path is None and sys.stdout.isatty()
         self.holds_several = self._kind in ARCHIVES
+        self.is_json = self._kind == ".jsonl"
+        self._delimiter = TABLES.get(self._kind or ".csv", "")
         if path is None or self.stored is not None:
             return
         if self._kind not in KINDS:
-            raise CommandError(
-                f"{path}: an output's name must end in one of {', '.join(KINDS)}, or be @NAME"
-            )
+            raise CommandError(f"{path}: an output's name must end in one of {', '.join(KINDS)}")
         self._target = path.resolve()
         if self._target.exists() and not self._target.is_file():
             raise CommandError(f"{path}: it exists, and is not a plain file")
@@ -51,15 +51,21 @@ class Output:
             self._partial.touch(exist_ok=False)
         click.get_current_context().call_on_close(lambda: self._partial.unlink(missing_ok=True))
 
-    def require_several(self, what: str) -> None:
+    def require_several(self, what: str, *, storable: bool = False) -> None:
+        if self.stored is not None and not storable:
+            raise CommandError("a stored result holds no ids or fields; write a file")
         if self._kind == ".npy":
-            raise CommandError(
-                f"{self._path}: a .npy file holds one tensor, but the result is {what}; "
-                "write a .npz, .safetensors or .csv file"
-            )
+            raise CommandError(f"{self._path}: a .npy file holds one tensor, not {what}; use .npz")
+
+    def rows(self, arrays: text.Columns, columns: text.Columns, fields: text.Columns) -> None:
+        """`tensors`, with ``fields`` after the other columns. What is None is left out."""
+        if fields and self.holds_several:
+            progress.say("note: an archive holds no fields; a .parquet, .jsonl or .csv file does")
+        columns = {**columns, **{text.column_name(name): fields[name] for name in fields}}
+        self.tensors(*({n: v for n, v in d.items() if v is not None} for d in (arrays, columns)))
 
     def tensors(self, arrays: dict[str, Array], columns: text.Columns | None = None) -> None:
-        """An archive gets all ``arrays``. Text gets ``columns``, or like .npy the first array."""
+        """An archive gets ``arrays``. A table gets ``columns``, or like .npy the first array."""
         name, first = next(iter(arrays.items()))
         if self.holds_several:
             self._archive(arrays)
@@ -69,10 +75,10 @@ class Output:
             self.blocks(name, first.shape, [first])
         elif self.on_screen:
             text.show_columns(columns)
-        elif self._kind == ".jsonl":
-            self._json_lines([columns])
+        elif self._delimiter:
+            self._table(text.column_lines(columns, self._delimiter))
         else:
-            self._table(text.column_lines(columns))
+            self._records([columns])
 
     def blocks(self, name: str, shape: tuple[int, ...], blocks: Iterable[Array]) -> None:
         """One tensor from its consecutive pieces. Only an archive needs it whole in memory."""
@@ -86,10 +92,10 @@ class Output:
             self._archive({name: whole.reshape(shape)})
         elif self._kind == ".npy":
             self._npy(shape, first.dtype, blocks)
-        elif self._kind == ".jsonl":
-            self._json_lines({name: text.as_rows(block)} for block in blocks)
-        else:
+        elif self._delimiter:
             self._table(itertools.chain.from_iterable(map(text.matrix_lines, blocks)))
+        else:
+            self._records({name: text.as_rows(block)} for block in blocks)
 
     @contextmanager
     def model(
@@ -109,9 +115,7 @@ class Output:
         if needed > (free := shutil.disk_usage(self._partial).free):
             raise CommandError(f"{self._path}: it needs {needed:,} bytes, and {free:,} are free")
 
-    def _npy(
-        self, shape: tuple[int, ...], dtype: "np.dtype[np.generic]", blocks: Iterable[Array]
-    ) -> None:
+    def _npy(self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[Array]) -> None:
         self._require_room(math.prod(shape) * dtype.itemsize)
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
         with self._replacing() as path, path.open("wb") as file:
@@ -131,18 +135,25 @@ class Output:
         if left_out := " and ".join(name for name in arrays if name not in numeric):
             progress.say(f"note: {self._path}: it cannot hold text, so it has no {left_out}")
 
-    def _json_lines(self, parts: Iterable[text.Columns]) -> None:
-        with self._replacing() as path, path.open("w", encoding="utf-8", newline="") as file:
-            for columns in parts:
-                file.writelines(text.json_lines(columns))
+    def _records(self, parts: Iterable[text.Columns]) -> None:
+        if self.is_json:
+            self._text(itertools.chain.from_iterable(map(text.json_lines, parts)))
+            return
+        from tensorwire.cli.formats import arrow
+
+        with self._replacing() as path:
+            arrow.write_parquet(path, parts)
 
     def _table(self, lines: Iterable[Sequence[str]]) -> None:
-        if self._kind is None:
-            text.write(sys.stdout, lines)
+        self._text(self._delimiter.join(cells) + "\n" for cells in lines)
+
+    def _text(self, lines: Iterable[str]) -> None:
+        if self._path is None:
+            sys.stdout.writelines(lines)
             sys.stdout.flush()
             return
         with self._replacing() as path, path.open("w", encoding="utf-8", newline="") as file:
-            text.write(file, lines, TABLES[self._kind])
+            file.writelines(lines)
 
     @contextmanager
     def _replacing(self) -> Iterator[Path]:

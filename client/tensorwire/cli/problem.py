@@ -18,7 +18,7 @@ def naming(source: str) -> Iterator[None]:
         raise CommandError(f"{source}: {error}") from None
 
 
-def quoted(text: str) -> str:
+def quoted(text: object) -> str:
     """A user's text for a message: cut short, with control characters escaped."""
     return reprlib.repr(text)
 

@@ -6,8 +6,8 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import click
 import numpy as np
@@ -21,10 +21,18 @@ SCREEN_ROWS = 40
 CELLS_AT_ONCE = 1 << 16
 GAP = "  "
 SCREEN_CELL = 48
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Of JSON Lines: the types of the fields whose strings would pass for times.
+TYPES_KEY = "$types"
+# A field of such a name would hide a column of the results.
+_RESERVED = re.compile(r"(field\.)*(query|query_id|rank|index|id|distance|vector)")
+# A spreadsheet takes this for a formula. With the 's in it, the guard can be told from the text.
+_FORMULA = re.compile(r"'*\s*[-=+@]")
+# Control characters but tab and line feed become _x001B_ and so on, as in Excel's own files.
+_CODE = "_x00(0[0-8B-F]|[189][0-9A-F]|[57]F)_"
+_CONTROL = re.compile(rf"[\x00-\x08\x0b-\x1f\x7f-\x9f]|_(?={_CODE[1:-1]})")
 
-# Each is a vector, which may be masked or hold text, or a matrix with a row for each cell.
-Columns = Mapping[str, Array]
+# Each is a NumPy vector of numbers, a matrix with a row for each cell, or an Arrow column.
+Columns = Mapping[str, Any]
 
 
 def as_rows(tensor: Array) -> Array:
@@ -42,54 +50,58 @@ def matrix_lines(tensor: Array) -> Iterator[Sequence[str]]:
         yield from rows[start : start + step].astype(str).tolist()
 
 
-def column_lines(columns: Columns) -> Iterator[Sequence[str]]:
-    yield list(map(inert_cell, columns))
+def column_lines(columns: Columns, delimiter: str) -> Iterator[Sequence[str]]:
+    # Not by the csv module, which writes empty text and null alike.
+    needs_quotes = re.compile(rf'^$|^\s|\s$|["\n{delimiter}]').search
+
+    def cell(value: Any) -> str:
+        if (text := as_text(value)) is None:
+            return ""
+        text = guarded(text) if isinstance(value, str) else _escaped(text)
+        return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
+
+    yield list(map(cell, columns))
     for block in _row_blocks(columns):
-        yield from zip(*map(_cells, block), strict=True)
+        cells = (c.astype(str).tolist() if _is_numeric(c) else map(cell, _values(c)) for c in block)
+        yield from zip(*cells, strict=True)
 
 
 def json_lines(columns: Columns) -> Iterator[str]:
     """An object for each row, with text exactly as it is."""
     for block in _row_blocks(columns):
         for values in zip(*map(_values, block), strict=True):
-            yield json.dumps(dict(zip(columns, values, strict=True)), ensure_ascii=False) + "\n"
+            yield _json(dict(zip(columns, values, strict=True))) + "\n"
 
 
-def _row_blocks(columns: Columns) -> Iterator[list[Array]]:
-    width = sum(math.prod(column.shape[1:]) for column in columns.values())
+def _row_blocks(columns: Columns) -> Iterator[list[Any]]:
+    width = sum(math.prod(getattr(column, "shape", ())[1:]) for column in columns.values())
     step = max(CELLS_AT_ONCE // max(width, 1), 1)
     for start in range(0, len(next(iter(columns.values()))), step):
         yield [column[start : start + step] for column in columns.values()]
 
 
-def _values(column: Array) -> list[Any]:
-    """As JSON has them: None where masked, a float in its fewest digits, and a time as text."""
-    data = np.ma.getdata(column)
-    if data.dtype.kind == "f":
-        data = data.astype(str).astype(np.float64)
-    elif data.dtype.kind == "M":
-        data = np.char.replace(np.datetime_as_string(data, timezone="UTC"), ".000000Z", "Z")
-    return list(np.ma.array(data, mask=np.ma.getmask(column)).tolist())
+def as_text(value: Any) -> str | None:
+    spell = _json if isinstance(value, list | dict | bool) else str
+    return None if value is None else spell(value)
 
 
-def _cells(column: Array) -> list[str]:
-    if _is_numeric(column):
-        return list(column.astype(str).tolist())
-    return list(map(_cell, _values(column)))
+def _values(column: Any) -> list[Any]:
+    """As JSON has them: a float in its fewest digits, and a time as text."""
+    if isinstance(column, np.ndarray):
+        column = column.astype(str).astype(float) if column.dtype.kind == "f" else column
+        return list(column.tolist())
+    if not str(column.type).startswith("timestamp"):
+        is_float32 = column.type == "float32"
+        return list((column.cast("string").cast("float64") if is_float32 else column).to_pylist())
+    times = np.datetime_as_string(np.asarray(column), timezone="UTC").tolist()
+    return [None if time == "NaT" else re.sub(r"\.0+Z", "Z", time) for time in times]
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, str | None):
-        return inert_cell(value or "")
-    return _escaped(json.dumps(value, ensure_ascii=False))
+_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
-def _is_numeric(column: Array) -> bool:
-    return column.ndim == 1 and column.dtype.kind in "iuf" and not np.ma.is_masked(column)
-
-
-def write(file: IO[str], lines: Iterable[Sequence[str]], delimiter: str = ",") -> None:
-    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(lines)
+def _is_numeric(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.ndim == 1
 
 
 def show_columns(columns: Columns) -> None:
@@ -128,7 +140,7 @@ def report(lines: Sequence[Sequence[str]]) -> None:
     if sys.stdout.isatty():
         show(lines)
     else:
-        write(sys.stdout, lines)
+        csv.writer(sys.stdout, lineterminator="\n").writerows(lines)
 
 
 def describe(tensors: Sequence[StoredTensor]) -> None:
@@ -145,28 +157,41 @@ def size_text(nbytes: int) -> str:
     return tqdm.format_sizeof(nbytes, "B") if sys.stdout.isatty() else str(nbytes)
 
 
+def column_name(field: str) -> str:
+    return f"field.{field}" if _RESERVED.fullmatch(field) else field
+
+
+def field_name(column: str) -> str:
+    return column.removeprefix("field.") if _RESERVED.fullmatch(column) else column
+
+
 def inert(name: str) -> str:
-    """A name from a file as an `inert_cell` of one line."""
-    return inert_cell(printable(name))
+    """A name from a file as a `guarded` cell of one line."""
+    return guarded(printable(name))
 
 
-def inert_cell(text: str) -> str:
-    """Text that neither a terminal nor a spreadsheet will act on. It keeps tabs and line feeds."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + _escaped(text)
+def guarded(text: str) -> str:
+    """Text that neither a terminal nor a spreadsheet will act on."""
+    return "'" * bool(_FORMULA.match(text)) + _escaped(text)
+
+
+def unguarded(cell: str) -> str:
+    text = re.sub(_CODE, lambda code: chr(int(code[1], 16)), cell)
+    return text.removeprefix("'") if _FORMULA.match(text) else text
 
 
 def _escaped(text: str) -> str:
-    return _CONTROLS.sub(lambda control: printable(control[0]), text)
+    return _CONTROL.sub(lambda control: f"_x{ord(control[0]):04X}_", text)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def _excerpts(column: Array) -> list[str]:
+def _excerpts(column: Any) -> list[str]:
     if _is_numeric(column):
         return _short(column)
-    cells = (printable(v if isinstance(v, str) else _cell(v)) for v in _values(column))
+    cells = (printable(as_text(value) or "") for value in _values(column))
     return [cell if len(cell) <= SCREEN_CELL else f"{cell[: SCREEN_CELL - 3]}..." for cell in cells]
 
 

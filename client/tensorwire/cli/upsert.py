@@ -1,71 +1,62 @@
 """Sends one file's ids, vectors and fields to a collection, in batches."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from tensorwire.cli import progress
+from tensorwire.cli import progress, text
 from tensorwire.cli.formats import labels
 from tensorwire.cli.formats.source import Contents
 from tensorwire.cli.problem import CommandError, quoted
-from tensorwire.errors import InvalidArgumentError, TensorwireError
-from tensorwire.results import Array, CollectionInfo
+from tensorwire.errors import TensorwireError
+from tensorwire.names import is_unicode
+from tensorwire.results import Array
 
 # Of vectors, ids and fields together. Each batch is one write, with one flush of the disk.
 BATCH_BYTES = 16 << 20
+# A field is checked in pieces, since a whole file's text may be more than one array holds.
+CHECKED_ROWS = 4096
 
 
-class Upload(NamedTuple):
-    """Ids and fields are Arrow columns."""
-
-    ids: Any
-    vectors: Array
-    fields: dict[str, Any]
-
-
-def prepare(contents: Contents, info: CollectionInfo, first_id: int | None) -> Upload:
-    """The file's columns in the collection's types."""
-    import pyarrow as pa
-
-    from tensorwire.collection.columns import check_name
-
-    vectors = np.atleast_2d(contents.vectors)
-    if vectors.shape[1:] != (info.dim,):
-        raise CommandError(
-            f"its vectors have shape {vectors.shape}, but {quoted(info.name)} has dim {info.dim}"
-        )
-    if first_id is None:
-        ids = labels.ids(contents, info.id_type)
-    elif -(2**63) <= first_id < 2**63 - len(vectors):
-        ids = pa.array(first_id + np.arange(len(vectors), dtype=np.int64))
-    else:
+def send(upsert: Any, contents: Contents, first_id: int | None, keep_last: bool) -> None:
+    """Calls ``upsert`` for each batch, once the whole file is checked."""
+    vectors, fields = contents.vectors, {}
+    rows = np.arange(len(vectors)) if contents.rows is None else contents.rows
+    if first_id is not None and not -(2**63) <= first_id < 2**63 - int(rows.max(initial=0)):
         raise CommandError(f"from --first-id {first_id}, its ids do not fit 64 bits")
-    fields = {}
-    for name in contents.fields:
-        try:
-            check_name("a field's name", name)
-            fields[name] = labels.field(contents, name, info.fields.get(name))
-        except (CommandError, InvalidArgumentError) as error:
-            raise CommandError(
-                f"{error}; to leave it out, name the fields to store with --fields"
-            ) from None
-    return Upload(ids, vectors, fields)
+    ids = contents.ids.take(rows) if first_id is None else pa.array(first_id + rows)
+    kept = _last_of_each(ids, rows, keep_last)
+    for name, column in contents.fields.items():
+        if name.startswith("$") or not is_unicode(name):
+            raise CommandError(f"no field can be named {quoted(name)}; {labels.LEAVE_OUT}")
+        for start in range(0, len(column), CHECKED_ROWS):
+            labels.checked(name, column[start : start + CHECKED_ROWS], start)
+        if (name := text.field_name(name)) in fields:
+            raise CommandError(f"several columns are the field {quoted(name)}")
+        fields[name] = column if len(kept) == len(column) else column.take(rows[kept])
 
-
-def send(collection: Any, upload: Upload, timeout: float | None) -> None:
-    ids, vectors, fields = upload
     size = ids.nbytes + vectors.nbytes + sum(column.nbytes for column in fields.values())
-    step = max(BATCH_BYTES * len(ids) // max(size, 1), 1)
+    ids, step = ids.take(kept), max(BATCH_BYTES * len(kept) // max(size, 1), 1)
     with progress.bar("upsert", " rows") as report:
         for start in range(0, len(ids), step):
             report(start, len(ids))
-            rows = slice(start, start + step)
-            batch = {name: column[rows] for name, column in fields.items()}
+            some = slice(start, start + step)
+            batch = {name: column[some] for name, column in fields.items()}
             try:
-                collection.upsert(ids[rows], vectors[rows], fields=batch, timeout=timeout)
+                upsert(ids[some], vectors[kept[some]], fields=batch)
             except TensorwireError as error:
-                if not start:
-                    raise
-                raise CommandError(
-                    f"{error}; the first {start:,} rows are stored, and are safe to send again"
-                ) from None
+                stored = f"; the first {start:,} rows are stored, and are safe to send again"
+                raise CommandError(f"{error}{stored * bool(start)}") from None
+
+
+def _last_of_each(ids: Any, rows: Array, keep_last: bool) -> Array:
+    last = len(ids) - 1 - np.asarray(pc.index_in(ids, ids[::-1]))
+    if not ((is_last := last == np.arange(len(ids))).all() or keep_last):
+        first = int(is_last.argmin())
+        raise CommandError(
+            f"rows {rows[first]} and {rows[last[first]]} both have the id "
+            f"{quoted(ids[first].as_py())}; pass --keep-last to store only the last of each id"
+        )
+    return np.flatnonzero(is_last)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tensorwire.cli.formats import labels
+from tensorwire.cli.formats import times
 from tensorwire.cli.problem import CommandError, quoted
 
 _EXAMPLE = """'{"year": {"$gte": 2020}}'"""
@@ -53,7 +53,7 @@ def with_times(where: Any, types: Mapping[str, str]) -> Any:
         if not (isinstance(node, str) and types.get(field) == "timestamp"):
             return node
         try:
-            return labels.timestamp(node)
+            return times.formatted(node)
         except (ValueError, OverflowError):
             raise CommandError(
                 f"--where: {quoted(field)} takes a time like 2026-03-01 or 2026-03-01T09:30+01:00, "

@@ -1,167 +1,180 @@
 """Parquet and Arrow files, whose vectors are a column of lists or several columns of numbers."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+import uuid
+import warnings
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from tensorwire import list_columns
-from tensorwire.cli.formats.options import ReadOptions
+from tensorwire.cli.formats.batches import Batch, gather, of_columns, of_lists
+from tensorwire.cli.formats.numbers import BadValueError, Notation, first
 from tensorwire.cli.formats.source import Contents, Source
-from tensorwire.cli.formats.spool import spool
-from tensorwire.cli.problem import CommandError, listed, quoted
+from tensorwire.cli.problem import CommandError, listed
+from tensorwire.list_columns import is_arrow_list
 from tensorwire.results import Array
 
 BATCH_ROWS = 4096
+_READING = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+# Their folders keep the files of deleted rows, and only their logs tell which those are.
+_TABLE_LOGS = {"Delta": "_delta_log", "Iceberg": "metadata/*.metadata.json", "Hudi": ".hoodie"}
+
+# Gives record batches with at least the columns that it is asked for.
+Reader = Callable[[list[str]], Iterator[Any]]
 
 
 def parquet(source: Source) -> Contents:
     """A file, or a folder of parts. A folder named like ``year=2024`` gives a column."""
-    import pyarrow as pa
-    import pyarrow.dataset as ds
-
     with source.plain_file() as path:
-        whole = ds.dataset(
-            list(map(str, _parts(path) if path.is_dir() else [path])),
-            format="parquet",
-            partitioning="hive" if path.is_dir() else None,
-            partition_base_dir=str(path),
-        )
-        # Its own schema has only the first part's columns and types.
-        schemas = [whole.schema, *(part.physical_schema for part in whole.get_fragments())]
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        parts = _parts(path, source.label) if path.is_dir() else [path]
+        schema = pa.unify_schemas(list(map(pq.read_schema, parts)), promote_options="permissive")
+        keys = {part: _partition_keys(part.relative_to(path).parent) for part in parts}
+        cells = [key for key in dict.fromkeys(chain(*keys.values())) if key not in schema.names]
+        added = dict.fromkeys(cells, pa.string()) | dict.fromkeys(_index(schema), pa.int64())
+        schema = pa.schema([*schema, *added.items()])
 
         def batches(names: list[str]) -> Iterator[Any]:
-            for part in whole.get_fragments():
-                yield from _part_batches(part, pa.schema(map(schema.field, names)))
+            for part in parts:
+                yield from _part_batches(part, pa.schema(map(schema.field, names)), keys[part])
 
-        return _read(schema, batches, source.options)
+        return _read(source, schema, batches, cells)
 
 
-def _part_batches(part: Any, schema: Any) -> Iterator[Any]:
-    """Not by the part's own scanner, which decodes a whole row group, however large."""
-    import pyarrow as pa
-    import pyarrow.dataset as ds
-    import pyarrow.parquet as pq
-
-    keys = ds.get_partition_keys(part.partition_expression)
-    held = [name for name in schema.names if name in part.physical_schema.names]
-    with pq.ParquetFile(part.path, buffer_size=1 << 20, pre_buffer=False) as file:
+def _part_batches(path: Path, schema: Any, keys: dict[str, str | None]) -> Iterator[Any]:
+    """Not by a dataset's scanner, which decodes a whole row group, however large."""
+    with pq.ParquetFile(path, **_READING) as file:
+        held = [name for name in schema.names if name in file.schema_arrow.names]
+        # Arrow keeps pandas' record of the index even where rows were taken out.
+        start, count = 0, file.metadata.num_rows
+        index = {n: rows for n, rows in _index(file.schema_arrow).items() if len(rows) == count}
         for batch in file.iter_batches(BATCH_ROWS, columns=held, use_threads=False):
-            columns = [
-                batch[name].cast(kind)
-                if name in held
-                else pa.repeat(pa.scalar(keys.get(name), kind), len(batch))
-                for name, kind in zip(schema.names, schema.types, strict=True)
-            ]
-            yield pa.record_batch(columns, names=schema.names)
+            rows = slice(start, start := start + len(batch))
+            found = {name: pa.repeat(value, len(batch)) for name, value in keys.items()}
+            found |= {n: pa.array(index[n][rows]) for n in index} | {n: batch[n] for n in held}
+            columns = [found.get(f.name, pa.nulls(len(batch))).cast(f.type) for f in schema]
+            yield pa.record_batch(columns, schema.names)
 
 
-def _parts(folder: Path) -> list[Path]:
+def _index(schema: Any) -> dict[str, range]:
+    """An index of evenly spaced integers, of which pandas stores only the ends."""
+    return {
+        name: range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict)
+        and (name := str(index["name"] or "__index_level_0__")) not in schema.names
+    }
+
+
+def _partition_keys(folder: Path) -> dict[str, str | None]:
+    pairs = (map(unquote, name.split("=", 1)) for name in folder.parts if "=" in name)
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+
+
+def _parts(folder: Path, label: str) -> list[Path]:
     """In order of name, with part 2 before part 10. Writers hide their own files by . and _."""
-    parts = [
-        path
-        for path in folder.rglob("*.[pP][aA][rR][qQ][uU][eE][tT]")
-        if path.is_file()
-        and not any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
-    ]
-    if not parts:
-        raise CommandError("it is a folder with no .parquet file")
+    names = {path: f"/{path.relative_to(folder).as_posix()}/" for path in folder.rglob("*")}
+    paths = {path for path, name in names.items() if not re.search(r"/[._][^=/]*/", name)}
+    folders = {path for path in paths if path.is_dir() and not path.is_symlink()}
+    for each in (folder, *folder.resolve().parents, *folders):
+        for name in (name for name, log in _TABLE_LOGS.items() if any(each.glob(log))):
+            problem = "whose files hold deleted rows too; export its rows to Parquet"
+            raise CommandError(f"it is in a table of {name}, {problem}")
+    if not (parts := set(filter(_is_part, paths))):
+        raise CommandError("it is a folder with no Parquet file")
+    if others := sorted(p.name for p in paths - parts - folders if p.stem != "README"):
+        warnings.warn(f"{label}: left out, as they are not Parquet: {listed(others)}", stacklevel=1)
     return sorted(parts, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+
+
+def _is_part(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".parquet", ".parq", ".pq") or file.read(4) == b"PAR1"
 
 
 def ipc(source: Source) -> Contents:
     """Arrow's file format, which is Feather's too, or its stream format. Both go by .arrow."""
-    import pyarrow as pa
-
     with source.plain_file() as path, pa.memory_map(str(path)) as file:
         if file.read_at(min(6, file.size()), 0) == b"ARROW1":
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = reader = pa.ipc.open_stream(file)
-        return _read(reader.schema, lambda _: batches, source.options)
+            return _read(source, reader.schema, lambda _: batches)
+        reader = pa.ipc.open_stream(file)
+
+        def streams(_: list[str]) -> Iterator[Any]:
+            yield from reader
+            while file.tell() < file.size():  # A reader stops at the end of its own stream.
+                if (following := pa.ipc.open_stream(file)).schema != reader.schema:
+                    raise CommandError("it holds several streams, whose columns differ")
+                yield from following
+
+        return _read(source, reader.schema, streams)
 
 
-def vector_column(names: list[str], lists: list[str], wanted: str | None) -> str:
-    """``wanted``, or else the only one of ``lists``, the columns that hold lists of numbers."""
-    if wanted in lists or (wanted is None and len(lists) == 1):
-        return lists[0] if wanted is None else wanted
-    if not lists:
-        raise CommandError(f"none of its columns, {listed(names)}, holds lists of numbers")
-    if wanted is None:
-        raise CommandError(f"{listed(lists)} all hold lists of numbers; pick one with --vector")
-    raise CommandError(f"it has no column of lists named {quoted(wanted)}, only {listed(lists)}")
+def _read(source: Source, schema: Any, read: Reader, cells: Container[str] = ()) -> Contents:
+    options = source.options
+    types = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
+    numbers = [name for name, kind in types.items() if _is_number(kind)]
+    lists = [n for n, kind in types.items() if is_arrow_list(kind) and _is_number(kind.value_type)]
+    # --columns may be meant for another input.
+    fits = {*options.picked} <= {*numbers} and options.vector not in lists
+    if not (names := options.picked if fits else []) and numbers and not lists:
+        raise CommandError(f"it has no lists; with --columns, name some of {listed(numbers)}")
+    vectors = names or [options.vector_column(schema.names, lists)]
+    labels = options.label_columns(schema.names, vectors)
+    needed = list(dict.fromkeys([*vectors, *labels.values()]))
+
+    def batches() -> Iterator[Batch]:
+        for batch in filter(len, read(needed)):
+            batch.select(needed).validate(full=True)  # Arrow trusts a file's offsets and text.
+            columns = [_plain(batch[name]) for name in vectors]
+            items = of_columns(_of_one_type(columns)) if names else of_lists(columns[0])
+            yield Batch(*items, {name: _plain(batch[key]) for name, key in labels.items()})
+
+    return gather(source, batches(), _numbers, names, cells, Notation("point"))
 
 
-def _read(
-    schema: Any, batches: Callable[[list[str]], Iterable[Any]], options: ReadOptions
-) -> Contents:
-    import pyarrow as pa
-
-    vectors = _vector_columns(schema, options)
-    ids = [name for name in schema.names if name == options.id]
-    fields = options.field_names(schema.names, [*vectors, *ids])
-    kept: dict[str, list[Any]] = {name: [] for name in (*ids, *fields)}
-    names = list(dict.fromkeys([*vectors, *kept]))
-    if repeated := [name for name in names if schema.names.count(name) > 1]:
-        raise CommandError(f"several columns are named {quoted(repeated[0])}")
-
-    def blocks() -> Iterator[Array]:
-        count, width = 0, None
-        for batch in filter(len, batches(names)):
-            batch.select(names).validate(full=True)  # Arrow trusts a file's offsets and text.
-            for name, chunks in kept.items():
-                chunks.append(batch[name])
-            block = _matrix(batch, vectors, count, width)
-            count, width = count + len(block), block.shape[1]
-            yield block
-
-    matrix = spool(blocks())
-    columns = {name: pa.chunked_array(chunks) for name, chunks in kept.items()}
-    return Contents(
-        matrix,
-        columns[ids[0]] if ids else None,
-        {name: columns[name] for name in fields},
-        names=vectors if _is_number(schema.field(vectors[0]).type) else (),
-    )
-
-
-def _vector_columns(schema: Any, options: ReadOptions) -> list[str]:
-    """One column of lists, or those of ``--columns``, which may be meant for another input."""
-    numbers = [field.name for field in schema if _is_number(field.type)]
-    lists = [
-        field.name
-        for field in schema
-        if list_columns.is_arrow_list(field.type) and _is_number(field.type.value_type)
-    ]
-    picked = [name.strip() for name in options.columns.split(",")] if options.columns else []
-    if picked and set(picked) <= set(numbers) and options.vector not in lists:
-        return picked
-    if numbers and not lists:
-        raise CommandError(
-            f"it has no column of lists; with --columns, name some of {listed(numbers)}"
-        )
-    return [vector_column(schema.names, lists, options.vector)]
+def _plain(column: Any) -> Any:
+    """A tensor as a list, a UUID as its usual text, and text of any layout as strings."""
+    column = getattr(column, "storage", column)
+    if column.type == pa.binary(16):
+        return pa.array([v and str(uuid.UUID(bytes=v)) for v in column.to_pylist()], pa.string())
+    if pa.types.is_dictionary(column.type):
+        return column.dictionary_decode()
+    return pa.array(column.to_pylist(), pa.string()) if column.type == pa.string_view() else column
 
 
 def _is_number(kind: Any) -> bool:
-    from pyarrow import types
-
-    return bool(types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind))
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or kind == pa.bool_())
 
 
-def _matrix(batch: Any, names: list[str], first_row: int, width: int | None) -> Array:
-    pieces = []
-    for name in names:
-        column = batch[name]
-        try:
-            if list_columns.is_arrow_list(column.type):
-                return list_columns.from_arrow(column, first_row, width)
-            list_columns.refuse_nulls(column, first_row)
-        except ValueError as error:
-            raise CommandError(f"column {quoted(name)}: {error}") from None
-        pieces.append(np.asarray(column))
-    return np.column_stack(pieces)
+def _of_one_type(columns: list[Any]) -> list[Any]:
+    """Arrow's cast refuses an integer that a float would round."""
+    kind = pa.from_numpy_dtype(np.result_type(*(c.type.to_pandas_dtype() for c in columns)))
+    return [column.cast(kind) for column in columns]
+
+
+def _numbers(values: Any) -> Array:
+    if values.null_count:
+        raise BadValueError(first(values.is_null()) or 0, "a number is missing")
+    return np.asarray(values)
+
+
+def write_parquet(path: Path, parts: Iterable[Mapping[str, Any]]) -> None:
+    def column(values: Any) -> Any:
+        is_matrix = isinstance(values, np.ndarray) and values.ndim == 2
+        lists = pa.FixedSizeListArray.from_arrays
+        return lists(values.ravel(), values.shape[1]) if is_matrix else values
+
+    tables = (pa.table({name: column(values) for name, values in part.items()}) for part in parts)
+    head = next(tables)
+    with pq.ParquetWriter(path, head.schema, write_page_checksum=True) as writer:
+        for table in chain([head], tables):
+            writer.write_table(table)

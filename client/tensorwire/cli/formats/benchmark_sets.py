@@ -5,11 +5,14 @@ import numpy as np
 from tensorwire.cli.formats.source import Contents, Source
 from tensorwire.cli.problem import CommandError
 
+_TYPES = {".fvecs": "<f4", ".ivecs": "<i4", ".bvecs": "u1"}
+_TYPES |= {".fbin": "<f4", ".i8bin": "i1", ".u8bin": "u1"}
 
-def vecs(dtype: str, source: Source) -> Contents:
+
+def vecs(source: Source) -> Contents:
     """Each row is its length in 32 bits, and then its values."""
     with source.plain_file() as path:
-        size = path.stat().st_size
+        size, dtype = path.stat().st_size, _TYPES[source.extension]
         if size < 4:
             raise CommandError(f"it has only {size} bytes")
         width = int(np.fromfile(path, "<u4", 1)[0])
@@ -27,10 +30,10 @@ def vecs(dtype: str, source: Source) -> Contents:
     return Contents(rows[:, 4:].view(dtype))
 
 
-def bin_file(dtype: str, source: Source) -> Contents:
+def bin_file(source: Source) -> Contents:
     """The numbers of rows and of columns in 32 bits each, and then the values."""
     with source.plain_file() as path:
-        size = path.stat().st_size
+        size, dtype = path.stat().st_size, _TYPES[source.extension]
         if size < 8:
             raise CommandError(f"it has only {size} bytes")
         count, width = np.fromfile(path, "<u4", 2).tolist()

@@ -1,36 +1,48 @@
 """JSON Lines: an object on each line, with a list of numbers among its values."""
 
+import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from tensorwire.cli.formats.arrow import vector_column
-from tensorwire.cli.formats.source import Contents, Source
-from tensorwire.cli.formats.spool import Row, gather
+from tensorwire.cli.formats.batches import Row, gather, of_rows
+from tensorwire.cli.formats.source import SAMPLE_LINES, Contents, Source
 from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.text import TYPES_KEY
 
 
 def read(source: Source) -> Contents:
-    return Contents(*gather(_rows(source)))
+    records = _records(source)
+    if not (sample := list(itertools.islice(records, SAMPLE_LINES))):
+        raise CommandError("it holds no rows")
+    items = [item for _, record in sample for item in record.items()]
+    lists = list(dict.fromkeys(name for name, value in items if _is_vector(value)))
+    options = source.options
+    vector = options.vector_column(list(dict(items)), lists)
+    types = {**sample[0][1].get(TYPES_KEY, {}), **options.stored_types}
+
+    def rows() -> Iterator[Row]:
+        for line, record in itertools.chain(sample, records):
+            if not isinstance(values := record.get(vector), list | None):
+                raise CommandError(f"line {line} has no list under {quoted(vector)}")
+            names = options.label_columns(list(record), [vector, TYPES_KEY])
+            yield Row(line, values, {name: record[key] for name, key in names.items()})
+
+    return gather(replace(source, options=replace(options, stored_types=types)), of_rows(rows()))
 
 
-def _rows(source: Source) -> Iterator[Row]:
-    options, vector = source.options, None
+def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in source.lines():
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            raise CommandError(f"line {number}, character {error.pos + 1}: {error.msg}") from None
+            problem = f"is not JSON at character {error.pos + 1}: {error.msg}"
+            raise CommandError(f"line {number} {problem}") from None
         if not isinstance(record, dict):
             raise CommandError(f"line {number} is no JSON object, as each line must be")
-        if vector is None:
-            lists = [name for name, value in record.items() if _holds_numbers(value)]
-            vector = vector_column(list(record), lists, options.vector)
-        if not isinstance(record.get(vector), list):
-            raise CommandError(f"line {number} has no list under {quoted(vector)}")
-        fields = {name: record[name] for name in options.field_names(record, (vector, options.id))}
-        yield Row(number, record[vector], record.get(options.id), fields)
+        yield number, record
 
 
-def _holds_numbers(value: Any) -> bool:
+def _is_vector(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, int | float) for item in value)

@@ -1,178 +1,185 @@
-"""Gives a file's ids and fields their types. Text has none, and JSON has none for a time."""
+"""Gives a file's ids and fields their types. Text has none, and JSON has none for a time.
+
+A type is settled for the whole column, and then every cell must be of it.
+"""
 
 import ast
 import json
-import math
 import re
-import reprlib
 from collections.abc import Callable
-from datetime import UTC, datetime
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from tensorwire.cli.formats.arrow import BATCH_ROWS
-from tensorwire.cli.formats.source import Contents
+from tensorwire.cli.formats import times
+from tensorwire.cli.formats.numbers import BadValueError, Notation, first, matches, number
+from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.text import as_text
+from tensorwire.collection import columns
+from tensorwire.collection.types import ARROW_TYPES
 from tensorwire.errors import InvalidArgumentError
 
+LEAVE_OUT = "to leave it out, name the other fields with --fields"
 # With a leading zero or a plus, digits are a code or a telephone number, and stay text.
-_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
-_FLOAT = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|inf|nan)", re.IGNORECASE)
-# A field of floats also takes .5, 5. and +5, which are no reason to make a new one.
-_ANY_FLOAT = re.compile(
-    r"[-+]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|inf|nan)", re.IGNORECASE
+_INTEGER = r"0|-?[1-9][0-9]*"
+# Also with thousands separators, a currency or a unit, so that those are refused and not text.
+_NUMBER = (
+    r"[-−($€£]*((0|[1-9]\d*|[1-9]\d{0,2}([.,'\pZ]\d{3})+)([.,]\d+)?|(\+\d+)?[.,]\d+)"
+    r"(e-\d+|e\+?([0-2]?\d?\d|30\d))?([-)%]|\pZ[^\d\pZ]{1,3})?|-?(inf|infinity|nan)"
 )
-# Python would take any character for the T, as in the code 2024-03-01-0001, and drop nanoseconds.
-_TIME = re.compile(
-    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,6}0*)?)?( ?(Z|[-+][\d:]+))?)?", re.ASCII
-)
+# How R, PostgreSQL, spreadsheets and others write null. In a column of strings they are text.
+_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"]
+_BOOLS = ["false", "true", "f", "t", "no", "yes", "0", "1"]
 # It needs its commas, since Python would read NumPy's ['a' 'b'] as ['ab'].
-_STRING = r"""('([^'\\]|\\.)*'|"([^"\\]|\\.)*")"""
-_STRING_LIST = re.compile(rf"\[\s*({_STRING}\s*(,\s*{_STRING}\s*)*)?\]")
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_POSTGRES_ITEM = r'"(?:[^"\\]|\\.)*"|(?!NULL[,}])[^\s"{},\\][^"{},\\]*'
 
 
-def integer(text: str) -> int:
-    if not (_INTEGER.fullmatch(text) and -(2**63) <= int(text) < 2**63):
-        raise ValueError(text)
-    return int(text)
+def typed(name: str, values: Any, options: ReadOptions, notation: Notation | None) -> Any:
+    """An Arrow column, from one or from JSON's values. With a ``notation`` they are cells."""
+    kind = stated = options.field_types.get(name) or options.stored_types.get(name)
+    is_json = isinstance(values, list)
+    if name in options.field_types and not notation:
+        values = list(map(as_text, values if is_json else values.to_pylist()))
+        notation = Notation("point")
+    column = checked(name, values) if isinstance(values, list) else values
+    if column.null_count == len(column):
+        return pa.nulls(len(column))
+    if name == options.id and not kind:
+        kind = "int" if notation and _are_integers(column) else "string"
+    elif not kind and (notation or is_json):
+        kind = guessed(column, options.date_format, cells=bool(notation))
+    nulls = _NULLS if stated else [""]
+    try:
+        if kind == "int" and pa.types.is_floating(column.type):
+            bits = np.finfo(f"f{column.type.byte_width}").nmant + 1
+            return _parsed(column.cast(pa.float64()), kind, partial(_int, bits=bits), [])
+        if kind == "timestamp" and is_text(column):
+            return _times(column, options.date_format, nulls)
+        if notation is None or kind not in _PARSERS:
+            return column
+        if kind == "float":  # Between commas, "1,5" may as well be two numbers.
+            decimal = notation.decimal or ("point" if notation.delimiter == "," else None)
+            column = replace(notation, decimal=decimal).with_points(column)
+        return _parsed(column, kind, _PARSERS[kind], nulls, distinct=kind == "float" and not stated)
+    except BadValueError as error:
+        fix = LEAVE_OUT if stated else f"or pass --field-type {name}=string, or {name}={kind}"
+        raise CommandError(f"column {quoted(name)}, row {error.index}: {error}; {fix}") from None
 
 
-def timestamp(text: str) -> datetime:
-    """ISO 8601, in UTC unless it has an offset."""
-    if not _TIME.fullmatch(text):
-        raise ValueError(text)
-    time = datetime.fromisoformat(text)
-    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+def checked(name: str, values: Any, first_row: int = 0) -> Any:
+    """``values`` as an Arrow array of a type that a collection has."""
+    try:
+        return columns.column(f"column {quoted(name)}", values, lambda r: f"in row {first_row + r}")
+    except InvalidArgumentError as error:
+        raise CommandError(f"{error}; pass --field-type {name}=string, or {LEAVE_OUT}") from None
 
 
-def _float(text: str, pattern: re.Pattern[str] = _FLOAT) -> float:
-    if not pattern.fullmatch(text):
-        raise ValueError(text)
-    value, whole = float(text), text.removeprefix("+").removesuffix(".")
-    rounded = _INTEGER.fullmatch(whole) and int(whole) != value
-    if rounded or (math.isinf(value) and text[-1].isdigit()):
-        raise ValueError(text)
-    return value
+def is_text(column: Any) -> bool:
+    return column.type in (pa.string(), pa.large_string())
 
 
-def _whole(number: Any, bits: int = 53) -> int:
+def guessed(column: Any, date_format: str | None = None, *, cells: bool = False) -> str | None:
+    """The type that text looks like. It may still be refused as that."""
+    if not is_text(column):
+        return None
+    texts = column.filter(pc.invert(pc.is_in(column, pa.array(_NULLS)))).drop_null()
+    if cells and pc.all(matches(texts, _INTEGER)).as_py():
+        return "int" if _are_integers(texts) else "string"
+    for kind, pattern in {"float": _NUMBER, "bool": "true|false"}.items():
+        if cells and pc.all(matches(texts, pattern)).as_py():
+            return kind
+    with suppress(ValueError, IndexError):
+        if date_format and times.formatted(texts[0].as_py(), date_format):
+            return "timestamp"
+    # One stray cell must not make text of dates, since text compares without an error.
+    return "timestamp" if (pc.mean(matches(texts, times.ANY)).as_py() or 0) > 0.5 else "string"
+
+
+def _are_integers(cells: Any) -> bool:
+    with suppress(pa.ArrowInvalid):  # Past 64 bits, only text keeps their digits.
+        return bool(pc.all(matches(cells, _INTEGER)).as_py() and len(cells.cast(pa.int64())))
+    return False
+
+
+def _int(value: Any, bits: int = 53) -> int:
     """Pandas makes floats of integers if one is missing, and may round those of more ``bits``."""
-    is_exact = isinstance(number, float) and number.is_integer() and abs(number) < 2**bits
-    if not (is_exact or type(number) is int):
-        raise ValueError(number)
-    return int(number)
+    if not (parts := re.fullmatch(rf"({_INTEGER})(\.0*)?", str(value))):
+        raise ValueError
+    if not -(2**63) <= (whole := int(parts[1])) < 2**63 or (parts[2] and abs(whole) >= 2**bits):
+        raise ValueError
+    return whole
 
 
-def _whole_cell(text: str) -> int:
-    digits, point, fraction = text.partition(".")
-    if fraction.strip("0"):
-        raise ValueError(text)
-    return _whole(float(integer(digits))) if point else integer(digits)
+def _float(text: str) -> float:
+    value = number(text.removesuffix("."))
+    overflows = value in (np.inf, -np.inf) and text[-1].isdigit()
+    if overflows or isinstance(value, str) or (isinstance(value, int) and value != float(value)):
+        raise ValueError
+    return float(value)
 
 
 def _string_list(text: str) -> Any:
-    """As JSON or Python writes one. They differ in their escapes."""
-    if not _STRING_LIST.fullmatch(text := text.strip()):
-        raise ValueError(text)
-    try:
+    """As PostgreSQL, JSON or Python writes one. They differ in their escapes."""
+    if re.fullmatch(rf"\{{(({_POSTGRES_ITEM})(, *({_POSTGRES_ITEM}))*)?\}}", text := text.strip()):
+        items = re.findall(_POSTGRES_ITEM, text)
+        return [re.sub(r"\\(.)", r"\1", s[1:-1]) if s[0] == '"' else s.strip() for s in items]
+    if not re.fullmatch(rf"\[\s*(({_STRING})\s*(,\s*({_STRING})\s*)*)?\]", text):
+        raise ValueError
+    with suppress(ValueError):
         return json.loads(text)
-    except ValueError:
-        return ast.literal_eval(text)
+    return ast.literal_eval(text)
 
 
-def _bool(text: str) -> bool:
-    return bool(("false", "true").index(text.lower()))
-
-
-# In the order in which they are tried, by the names of a collection's types.
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "int": integer,
+_PARSERS: dict[str | None, Callable[[str], Any]] = {
+    "int": _int,
     "float": _float,
-    "bool": _bool,
-    "timestamp": timestamp,
-}
-# For a field that has its type already, so that nothing is guessed.
-_FIELD_PARSERS: dict[str, Callable[[str], Any]] = _PARSERS | {
-    "int": _whole_cell,
-    "float": partial(_float, pattern=_ANY_FLOAT),
+    "bool": lambda text: _BOOLS.index(text.lower()) % 2 == 1,
     "string_list": _string_list,
 }
 
 
-def ids(contents: Contents, kind: str | None = None) -> Any:
-    """An Arrow column. Cells are integers if all can be, unless the collection's ``kind`` says."""
-    import pyarrow as pa
-
-    column = contents.ids
-    if contents.cells:
-        column = [cell or None for cell in column]
-        if kind == "int":
-            column = _parsed("the ids", column, kind, integer)
-        elif kind != "string":
-            column = _inferred(column, ["int"])
-    column = _checked("the ids", column) if isinstance(column, list) else column
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if column.null_count:
-        raise CommandError(f"row {column.is_null().to_pylist().index(True)} has no id")
-    if not (pa.types.is_integer(column.type) or isinstance(column[0].as_py(), str)):
-        raise CommandError(f"the ids must be integers or strings, got {column.type}")
-    return column
-
-
-def field(contents: Contents, name: str, kind: str | None = None) -> Any:
-    """An Arrow column, of the type ``kind`` that the field has, or else of the first that fits."""
-    import pyarrow as pa
-
-    what, values = f"field {quoted(name)}", contents.fields[name]
-    if not isinstance(values, list):
-        if kind != "int" or not pa.types.is_floating(values.type):
-            # In pieces, since a whole file's text may be more than one array holds.
-            for start in range(0, len(values), BATCH_ROWS):
-                _checked(what, values[start : start + BATCH_ROWS], start)
-            return values
-        bits = np.finfo(f"f{values.type.byte_width}").nmant + 1
-        floats = values.cast(pa.float64()).to_pylist()
-        return _checked(what, _parsed(what, floats, kind, partial(_whole, bits=bits)))
-    if contents.cells:
-        values = [cell or None for cell in values]
-    if not all(isinstance(value, str | None) for value in values):
-        values = _parsed(what, values, kind, _whole) if kind == "int" else values
-    elif kind in _FIELD_PARSERS and (contents.cells or kind == "timestamp"):
-        values = _parsed(what, values, kind, _FIELD_PARSERS[kind])
-    elif kind != "string":
-        values = _inferred(values, list(_PARSERS) if contents.cells else ["timestamp"])
-    return _checked(what, values)
-
-
-def _checked(what: str, values: Any, first_row: int = 0) -> Any:
-    from tensorwire.collection.columns import column
-
-    try:
-        return column(what, values, lambda row: f"in row {first_row + row}")
-    except InvalidArgumentError as error:
-        raise CommandError(str(error)) from None
-
-
-def _inferred(texts: list[str | None], candidates: list[str]) -> list[Any]:
-    for kind in candidates:
+def _times(column: Any, date_format: str | None, nulls: list[str]) -> Any:
+    """As ISO 8601, by ``date_format``, or in the one order of day, month and year that fits."""
+    parsers = [partial(times.spelled, order=order) for order in times.DAY_ORDERS]
+    if date_format or pc.all(matches(column, times.ISO)).as_py():
+        parsers = [partial(times.formatted, form=date_format)]
+    readings, faults = [], []
+    for parse in parsers:
         try:
-            return [None if text is None else _PARSERS[kind](text) for text in texts]
-        except (ValueError, OverflowError):
-            continue
-    return texts
+            readings.append(_parsed(column, "timestamp", parse, nulls))
+        except BadValueError as error:
+            faults.append(error)
+    if not readings:
+        fault = max(faults, key=lambda error: error.index)
+        raise BadValueError(fault.index, f"{fault}; pass its --date-format, such as %d/%m/%y")
+    if (row := first(pc.not_equal(readings[0], readings[-1]))) is not None:
+        problem = "may have the day or the month first; pass --date-format %d/%m/%Y or %m/%d/%Y"
+        raise BadValueError(row, f"{quoted(column[row].as_py())} {problem}")
+    return readings[0]
 
 
-def _parsed(what: str, given: list[Any], kind: str, parse: Callable[[Any], Any]) -> list[Any]:
+def _parsed(
+    column: Any, kind: Any, parse: Callable[[Any], Any], nulls: list[str], distinct: bool = False
+) -> Any:
+    """Each different cell is parsed once. With ``distinct``, no two may give one number."""
+    positions = pc.index_in(column, cells := pc.unique(column))
     values: list[Any] = []
-    try:
-        for value in given:
-            values.append(None if value is None else parse(value))
-    except (ValueError, OverflowError, SyntaxError):
-        raise CommandError(
-            f"{what} must be of the collection's type, {kind}, "
-            f"got {reprlib.repr(value)} in row {len(values)}"
-        ) from None
-    return values
+    spellings: dict[Any, str] = {}
+    for cell in cells.to_pylist():
+        try:
+            value = None if cell is None or cell in nulls else parse(cell)
+            if not distinct or value is None or spellings.setdefault(value, cell) == cell:
+                values.append(value)
+                continue
+            problem = f"would be the same number as {quoted(spellings[value])}"
+        except (ValueError, OverflowError, SyntaxError):
+            problem = f"is not of the type {kind}"
+        raise BadValueError(pc.index(positions, len(values)).as_py(), f"{quoted(cell)} {problem}")
+    return pa.array(values, ARROW_TYPES[kind]).take(positions)

@@ -1,8 +1,10 @@
 """What the user says about the files of one command."""
 
 import re
-from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorwire.cli.problem import CommandError, listed, quoted
 
 # By their names in ``--delimiter``, and in the order in which they are looked for. A comma may
 # be a decimal mark, and a space may pad any other delimiter, so those come last.
@@ -18,18 +20,49 @@ class ReadOptions:
 
     format: str | None = None
     vector: str | None = None
-    id: str | None = None
-    # The columns to read beside the vectors and ids. None is all the others.
-    fields: tuple[str, ...] | None = ()
     columns: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     header: bool | None = None
+    comments: bool | None = None
     skip_lines: int = 0
+    skip_missing: bool = False
     encoding: str = "utf-8-sig"
+    id: str | None = None
+    # The columns to read beside the vectors and ids. None is all the others.
+    fields: tuple[str, ...] | None = ()
+    date_format: str | None = None
+    # By column: the types of ``--field-type``, and those that the collection has already.
+    field_types: Mapping[str, str] = field(default_factory=dict)
+    stored_types: Mapping[str, str] = field(default_factory=dict)
 
-    def field_names(self, names: Iterable[str], used: Container[str | None]) -> list[str]:
-        """Which of a file's columns are fields, where ``used`` are its ids and vectors."""
-        if self.fields is not None:
-            return [name for name in names if name in self.fields]
-        return [name for name in names if name not in used and not _PANDAS_INDEX.fullmatch(name)]
+    @property
+    def picked(self) -> list[str]:
+        return [item.strip() for item in self.columns.split(",")] if self.columns else []
+
+    @property
+    def named(self) -> list[str]:
+        """The columns that the options name."""
+        return list(filter(None, [self.id, self.vector, *self.picked, *(self.fields or ())]))
+
+    def vector_column(self, names: Sequence[str], lists: list[str]) -> str:
+        """``--vector``, or else the only one of ``lists``, the columns of lists of numbers."""
+        if self.vector in lists or (self.vector is None and len(lists) == 1):
+            return self.vector or lists[0]
+        if not lists:
+            raise CommandError(f"none of its columns, {listed(names)}, holds lists of numbers")
+        if self.vector is None:
+            raise CommandError(f"{listed(lists)} all hold lists of numbers; pick one with --vector")
+        raise CommandError(f"it has no lists named {quoted(self.vector)}, only {listed(lists)}")
+
+    def label_columns(self, names: Sequence[str], vectors: Sequence[str]) -> dict[str, str]:
+        """The file's names of the ids and the fields, by the names that the command has."""
+        wanted = self.fields
+        if wanted is None:
+            wanted = tuple(n for n in names if not (n in vectors or _PANDAS_INDEX.fullmatch(n)))
+        found = {name: name for name in names if name == self.id or name in wanted}
+        if self.id == "index" and self.id not in names:
+            found.update(("index", name) for name in names[::-1] if _PANDAS_INDEX.fullmatch(name))
+        if repeated := [name for name in found.values() if names.count(name) > 1]:
+            raise CommandError(f"several columns are named {quoted(repeated[0])}")
+        return found

@@ -1,90 +1,100 @@
-"""Meshes and point clouds: x, y and z of each vertex, in the file's order."""
+"""Meshes and point clouds: x, y and z of each vertex, in the file's order.
+
+Mesh libraries round text to float32, refuse binary faces of mixed sizes, and drop, repeat or
+reorder vertices to suit the faces. We need no faces.
+"""
 
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from tensorwire.cli.formats.batches import Row, gather, of_rows
+from tensorwire.cli.formats.numbers import of_cells
 from tensorwire.cli.formats.source import Contents, Source
-from tensorwire.cli.formats.spool import Row, gather
 from tensorwire.cli.problem import CommandError, quoted
 
-_OFF_COUNTS = re.compile(r"\w*OFF\s*(\d+)\s+(\d+)")
+# Each line's number and its words.
+Lines = Iterator[tuple[int, list[str]]]
+
+_PLY_HEADER = r"(?s)ply\s+\w+ (\w+).*?\nelement (\w+) +(\d+)(.*?)(\nelement.*?)?\nend_header\r?\n"
+# NumPy has PLY's other names of types, with the same sizes.
+_PLY_TYPES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
 
 
 def ply(source: Source) -> Contents:
-    from trimesh.exchange.ply import load_ply
-
     with source.plain_file() as path, path.open("rb") as file:
-        try:
-            mesh = load_ply(file, fix_texture=False, skip_materials=True)
-        except (ValueError, OSError) as error:  # The second is of a seek far past the end.
-            if not re.search("unexpected length|Invalid argument", str(error)):
-                raise
-            raise CommandError(
-                "its size does not fit its header: it is cut short, or its faces have different "
-                "numbers of corners, which is read only from a text PLY"
-            ) from None
-    if "vertices" not in mesh:
-        raise CommandError("it holds no vertices")
-    # In a text file, trimesh takes whatever lines there are, even faces for vertices.
-    for name, element in mesh["metadata"]["_ply_raw"].items():
-        data = element.get("data", ())
-        held = len(np.atleast_1d(next(iter(data.values())) if isinstance(data, dict) else data))
-        if held < element["length"]:
-            raise CommandError(
-                f"its header states {element['length']:,} of {quoted(name)}, but it holds {held:,}"
-            )
-    return Contents(mesh["vertices"])
+        header = re.match(_PLY_HEADER, file.read(1 << 16).decode("latin-1"))
+        if not header or header[2] != "vertex":
+            raise ValueError("it has no header that starts with vertices")
+        count, properties = int(header[3]), re.findall(r"\nproperty (\w+) +(\S+)", header[4])
+        later = sum(map(int, re.findall(r"\nelement \S+ +(\d+)", header[5] or "")))
+        dtype = np.dtype([(name, _PLY_TYPES.get(kind, kind)) for kind, name in properties])
+        if header[1] == "ascii":
+            options = replace(source.options, skip_lines=header[0].count("\n"), encoding="latin-1")
+            vertices = _vertices(_words(replace(source, options=options)), count, later)
+            return _points(source, vertices, [list(dtype.names or ()).index(a) for a in "xyz"])
+        # A face takes a byte at least.
+        if header.end() + count * dtype.itemsize + later > path.stat().st_size:
+            raise CommandError("its size does not fit its header, so it is cut short")
+        dtype = dtype.newbyteorder(">" if "big" in header[1] else "<")
+        mapped = np.memmap(path, dtype, "r", header.end(), (count,))
+    return Contents(np.column_stack([mapped[axis] for axis in "xyz"]))
+
+
+def pcd(source: Source) -> Contents:
+    from pypcd4.pypcd4 import PointCloud
+
+    with source.plain_file() as path:
+        data = path.read_bytes()
+    if b"\nDATA ascii" in data[:4096]:  # Or its digits would be rounded to float32.
+        data = re.sub(rb"\nSIZE.*", lambda line: re.sub(rb"\d", b"8", line[0]), data, count=1)
+    cloud = PointCloud.from_fileobj(io.BufferedReader(io.BytesIO(data)))
+    if (stated := cloud.metadata.points) != cloud.pc_data.size:
+        raise CommandError(f"it states {stated:,} points, but holds {cloud.pc_data.size:,}")
+    return Contents(np.column_stack([cloud.pc_data[axis] for axis in "xyz"]))
 
 
 def off(source: Source) -> Contents:
-    from trimesh.exchange.off import load_off
-
-    lines = [kept for _, line in source.lines() if (kept := line.partition("#")[0].strip())]
-    text = "\n".join(lines)
-    # As in a PLY, trimesh would take faces for the vertices that are missing.
-    if counts := _OFF_COUNTS.match(text):
-        stated, held = int(counts[1]) + int(counts[2]), text.count("\n", counts.end())
-        if held < stated:
-            raise CommandError(f"its header states {stated:,} lines, but it holds {held:,}")
-    return Contents(load_off(io.StringIO(text))["vertices"])
+    lines = _words(source)
+    header = " ".join(next(lines, (0, []))[1])
+    header += " ".join(next(lines, (0, []))[1]) if header.endswith("OFF") else ""
+    if not (counts := re.match(r"[A-Z]*OFF ?(\d+) (\d+)", header)):
+        raise ValueError("it does not start with OFF and the numbers of vertices and faces")
+    return _points(source, _vertices(lines, int(counts[1]), int(counts[2])))
 
 
 def obj(source: Source) -> Contents:
-    """Not by trimesh, which drops, repeats and reorders vertices to suit the faces."""
-    lines = ((number, line.split()) for number, line in source.lines())
-    return _points((number, cells[1:]) for number, cells in lines if cells[0] == "v")
+    return _points(source, ((line, words[1:]) for line, words in _words(source) if words[0] == "v"))
 
 
 def pts(source: Source) -> Contents:
-    return _points(_scans(source.lines()))
-
-
-def _scans(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
     """A line of one integer is the number of points in the scan below it."""
-    rows = ((number, line.split()) for number, line in lines)
-    for number, cells in rows:
-        if not (len(cells) == 1 and cells[0].isdecimal()):
-            yield number, cells
-            continue
-        held = 0
-        for row in itertools.islice(rows, int(cells[0])):
-            held += 1
-            yield row
-        if held < int(cells[0]):
-            raise CommandError(f"line {number} states {cells[0]} points, but {held:,} follow")
+    lines = _words(source)
+    scans = ([(n, w)] if w[1:] else _vertices(lines, int(w[0])) for n, w in lines)
+    return _points(source, itertools.chain.from_iterable(scans))
 
 
-def _points(lines: Iterable[tuple[int, list[str]]]) -> Contents:
-    return Contents(gather(itertools.starmap(_point, lines))[0])
+def _words(source: Source) -> Lines:
+    return ((n, words) for n, text in source.lines() if (words := text.partition("#")[0].split()))
 
 
-def _point(number: int, cells: list[str]) -> Row:
-    try:
-        x, y, z = map(float, cells[:3])
-    except ValueError:
-        raise CommandError(f"line {number}: {quoted(' '.join(cells))} is not x, y and z") from None
-    return Row(number, (x, y, z))
+def _vertices(lines: Lines, count: int, faces: int = 0) -> Lines:
+    """The faces are counted too, or they would pass for vertices that are missing."""
+    for held in range(count + faces):
+        if (line := next(lines, None)) is None:
+            raise CommandError(f"it states {count + faces:,} lines, but holds {held:,}")
+        if held < count:
+            yield line
+
+
+def _points(source: Source, lines: Lines, columns: Sequence[int] = (0, 1, 2)) -> Contents:
+    def row(line: int, words: list[str]) -> Row:
+        if len(words) <= max(columns):
+            raise CommandError(f"line {line}: {quoted(' '.join(words))} is not x, y and z")
+        return Row(line, [words[column] for column in columns])
+
+    return gather(source, of_rows(itertools.starmap(row, lines)), of_cells)

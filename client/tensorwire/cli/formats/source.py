@@ -1,13 +1,16 @@
 """What a reader is given, and what it gives back."""
 
 import gzip
+import io
+import itertools
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import click
 
@@ -15,17 +18,27 @@ from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.problem import CommandError, listed, quoted
 from tensorwire.results import Array
 
+# Text has none of these bytes, unless it is UTF-16, which starts with a byte-order mark.
+_BINARY = re.compile(rb"(?!\xff\xfe|\xfe\xff).*[\x00-\x08\x0e-\x19]", re.DOTALL)
+
+# The start of a text file that settles its layout. The rest is only streamed.
+SAMPLE_LINES = 1000
+
+# A line's number, from 1, and its text.
+Line = tuple[int, str]
+
 
 @dataclass(frozen=True)
 class Contents:
-    vectors: Array
-    # Ids and fields are Arrow columns, or lists if the file is text.
+    # An array, or for an input like @NAME a stored tensor.
+    vectors: Any
+    # Ids and fields are Arrow columns, with a value for each row of the file.
     ids: Any = None
     fields: Mapping[str, Any] = field(default_factory=dict)
-    # Whether those lists hold cells, which are strings whatever they stand for.
-    cells: bool = False
-    # Of the vectors' columns, if they are a table's and it has a header.
+    # Of the vectors' columns, if the file is a table.
     names: Sequence[str] = ()
+    # The file's row of each vector, if ``--skip-missing`` left some out.
+    rows: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -42,17 +55,24 @@ class Source:
     def compressed(self) -> bool:
         return self.path is not None and self.path.suffix.lower() == ".gz"
 
-    def text(self) -> IO[str]:
-        if self.path is not None and self.compressed:
-            return gzip.open(self.path, "rt", encoding=self.options.encoding)
-        return click.open_file(self.path or "-", encoding=self.options.encoding)
+    @property
+    def extension(self) -> str:
+        name = self.path.name.lower() if self.path else ""
+        return Path(name.removesuffix(".gz")).suffix
 
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank or skipped, with their numbers."""
-        with self.text() as text:
-            for number, line in enumerate(text, 1):
-                if number > self.options.skip_lines and not line.isspace():
-                    yield number, line
+    def lines(self, *, blank: bool = False) -> Iterator[Line]:
+        """The lines after ``--skip-lines``, each with the line end that it has."""
+        opener: Any = gzip.open if self.compressed else click.open_file
+        encoding = self.options.encoding
+        try:
+            with io.TextIOWrapper(opener(self.path or "-", "rb"), encoding, newline="") as text:
+                lines = itertools.islice(enumerate(text, 1), self.options.skip_lines, None)
+                yield from lines if blank else (line for line in lines if not line[1].isspace())
+        except UnicodeError as error:
+            if _BINARY.match(getattr(error, "object", b"")):
+                raise CommandError("it is binary, and its extension names no such format") from None
+            name = encoding.removesuffix("-sig").upper()
+            raise CommandError(f"it is not {name} text; pass --encoding, such as cp1252") from None
 
     @contextmanager
     def plain_file(self) -> Iterator[Path]:

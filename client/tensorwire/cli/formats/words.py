@@ -6,12 +6,14 @@ Nothing is quoted and nothing is a comment, since ``"`` and ``#`` are words.
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from tensorwire.cli.formats.source import Contents, Source
-from tensorwire.cli.formats.spool import Row, gather
-from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.formats.batches import Row, gather, of_rows
+from tensorwire.cli.formats.numbers import number, of_cells
+from tensorwire.cli.formats.source import Contents, Line, Source
+from tensorwire.cli.problem import CommandError
 
-_COUNTS = re.compile(r"\s*([0-9]{1,18})\s+([0-9]{1,9})\s*")
+_COUNTS = re.compile(r" ?([0-9]{1,18})\s+([0-9]{1,9})\s*")
 
 
 def read(source: Source) -> Contents:
@@ -21,39 +23,35 @@ def read(source: Source) -> Contents:
     if counts := _COUNTS.fullmatch(first[1]):
         width = int(counts[2])
     else:
-        width = len(list(itertools.takewhile(_is_number, reversed(first[1].encode().split()[1:]))))
+        cells = re.sub(rb"^\s\s", b"_ ", first[1].encode()).split()[1:]  # Its word may be a space.
+        width = len(list(itertools.takewhile(_is_number, reversed(cells))))
         lines = itertools.chain([first], lines)
     if not width:
         raise CommandError(f"line {first[0]} is not a word and then numbers")
-    vectors, words, _ = gather(_rows(lines, width, counted=bool(counts)))
-    if counts and len(vectors) != int(counts[1]):
+    source = replace(source, options=replace(source.options, id="word"))
+    contents = gather(source, of_rows(_rows(lines, width, counted=bool(counts))), of_cells)
+    if counts and len(contents.vectors) != int(counts[1]):
         raise CommandError(
-            f"line {first[0]} states {int(counts[1]):,} words, but it holds {len(vectors):,}; "
-            f"pass --skip-lines {first[0]} to read those"
+            f"line {first[0]} states {int(counts[1]):,} words, but it holds "
+            f"{len(contents.vectors):,}; pass --skip-lines {first[0]} to read those"
         )
-    return Contents(vectors, words)
+    return contents
 
 
-def _rows(lines: Iterator[tuple[int, str]], width: int, *, counted: bool) -> Iterator[Row]:
-    for number, line in lines:
+def _rows(lines: Iterator[Line], width: int, *, counted: bool) -> Iterator[Row]:
+    for line, text in lines:
         # From the right, since a word may hold spaces. As bytes, since it may be a Unicode space.
-        word, *cells = line.encode().strip().rsplit(None, width)
-        if len(cells) < width:
-            raise CommandError(f"line {number} is too short for a word and {width} numbers")
+        cells = (whole := text.encode()).rsplit(None, width)
+        if len(cells) == width and (spaces := len(whole) - len(whole.lstrip())) > 1:
+            cells.insert(0, whole[: spaces - 1])  # The word is a space.
+        if len(cells) <= width:
+            raise CommandError(f"line {line} is too short for a word and {width} numbers")
         # Only a stated width tells the word "route 66" from a number too many.
-        *before, last = word.split()
-        if before and _is_number(last) and not (counted and last.isdigit()):
-            raise CommandError(f"line {number} has more than {width} numbers after its word")
-        try:
-            yield Row(number, list(map(float, cells)), word.decode())
-        except ValueError:
-            cell = next(itertools.filterfalse(_is_number, cells)).decode()
-            raise CommandError(f"line {number}: {quoted(cell)} is not a number") from None
+        for last in cells[0].split()[1:][-1:]:
+            if _is_number(last) and not (counted and last.isdigit()):
+                raise CommandError(f"line {line} has more than {width} numbers after its word")
+        yield Row(line, cells[1:], {"word": cells[0].decode()})
 
 
 def _is_number(cell: bytes) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return True
+    return not isinstance(number(cell.decode()), str)

@@ -1,211 +1,167 @@
-"""Finds where a table's rows start, how wide they are, and which columns to read."""
+"""Finds a table's header and columns. What could be read in two ways is refused."""
 
 import itertools
 import re
 import warnings
-from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorwire.cli.formats.options import ReadOptions
+from tensorwire.cli.formats.source import Line, Source
 from tensorwire.cli.problem import CommandError, listed, quoted
-from tensorwire.cli.tables.records import Record, is_value
+from tensorwire.cli.tables.records import LIST, Dialect, is_comment, is_value, without_comment
+from tensorwire.cli.text import unguarded
 
+# How many lines, besides comments, are looked at.
+LINES = 100
 _YEAR = re.compile(r"(19|20)\d\d")
-_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
-_MISSING = re.compile(r"[-\u2013.?]*")
 # One number that a comma would split: 1,5 or 1.234,5 or 1,234.5.
-_ONE_NUMBER = re.compile(
-    r"[-+]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?|\d{1,3}(,\d{3})*(\.\d+)?)(e[-+]?\d+)?",
-    re.IGNORECASE,
-)
+_ONE_NUMBER = r"(?i)[-+]?((\d+|[1-9]\d{,2}(\.\d{3})+)(,\d+)?|\d{1,3}(,\d{3})*(\.\d+)?)(e[-+]?\d+)?"
 
 
-@dataclass(frozen=True)
-class Layout:
-    # The position of the first row among the records.
-    start: int
-    # The header or first row, whose width every row must have.
-    model: Record
-    width: int
-    # One for each column, or none.
+class Record(NamedTuple):
+    line: int
+    # The number of its cells, those up to the last that is filled, and those that are values.
+    size: int
+    cells: list[str]
+    values: list[str]
+
+
+class Layout(NamedTuple):
+    # The line after which the rows start, and the header or first row, which they must fit.
+    top: int
+    model: int
+    # The cells in a row, and the names of those that may be filled. With no header, 1, 2, ...
+    size: int
     names: list[str]
-    columns: list[int]
-    id: int | None
-    fields: dict[str, int]
-
-    def column(self, index: int) -> str:
-        name = self.names[index] if self.names else ""
-        return f"column {index + 1}" + (f" ({quoted(name)})" if name else "")
+    vectors: list[int]
+    is_list: bool
+    labels: dict[str, str]
+    comments: bool
 
 
-def find(sample: list[Record], delimiter: str, options: ReadOptions, source: str) -> Layout:
-    start = _first_row(sample, options.header)
-    above, rows = sample[:start], sample[start:]
-    if not rows:
+def find(sample: list[Line], dialect: Dialect, source: Source) -> Layout:
+    def record(line: Line) -> Record:
+        cells = dialect.cells(without_comment(line[1]))
+        filled = max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+        return Record(line[0], len(cells), cells[:filled], list(filter(is_value, cells)))
+
+    options = source.options
+    shown = list(map(record, [line for line in sample if not is_comment(line[1])][:LINES]))
+    if not any(each.values for each in shown):  # Every row may start with #.
+        shown += [record(line) for line in sample[:LINES] if not shown or line[0] > shown[-1].line]
+    titles, header = _top(shown, dialect.delimiter, options) if shown else (0, None)
+    if not (rows := shown[titles + bool(header) :]):
         raise CommandError("it holds no row of numbers")
-    _refuse_gaps_above(above, rows[0])
-    model = rows[0]
-    width = max(row.filled for row in rows if len(row.cells) == len(model.cells))
-    # One cell above wider rows is a title. Between spaces, words and columns need not match.
-    if above and above[-1].filled > 1 and delimiter != " ":
-        model, width = above[-1], above[-1].filled
-    headers = [record.cells[:width] for record in reversed(above) if record.filled == width]
+    if titles:
+        warnings.warn(f"{source.label}: line {shown[0].line} was read as a title", stacklevel=1)
+    if header is None and options.header is None:
+        _refuse_unsure_start(rows, bool(titles), dialect.delimiter == "," and not options.delimiter)
+    if header and header.cells == header.values and not _are_numbered(header.cells):
+        warnings.warn(f"{source.label}: --header left out a line of numbers", stacklevel=1)
 
-    if options.header is None:
-        _refuse_numbered_header(above, rows)
-    elif options.header:
-        _check_header(above[0], width, source)
-    if above and not headers and delimiter == "," and options.delimiter is None:
-        _refuse_split_decimals(rows)
-    if len(above) > bool(headers):
-        warnings.warn(
-            f"{source}: the rows start at line {rows[0].line}; "
-            f"what is above was read as a title{' and a header' * bool(headers)}",
-            stacklevel=1,
-        )
-    names = _names(headers, options)
-    id_name = next((names[index] for index in _named(options.id, names)), None)
-    labels = [id_name, *(options.fields or ())]
-    if options.columns is not None:
-        items = options.columns.split(",")
-        columns = [index for item in items for index in _columns(item.strip(), names, width)]
-    elif names and not names[0] and rows[0].cells[0] and width > 1:
-        raise CommandError(
-            f"line {above[-1].line}, column 1 has no name, like a saved row index; "
-            f"pass --columns 2-{width} to leave it out, or --columns 1-{width} to keep it"
-        )
-    else:
-        columns = [index for index in range(width) if not names or names[index] not in labels]
-    used = [id_name, *(names[index] for index in columns if names)]
-    fields = {name: _only(name, names) for name in options.field_names(names, used)}
-    id_column = None if id_name is None else _only(id_name, names)
-    return Layout(start, model, width, names, columns, id_column, fields)
+    width = max(len(row.cells) for row in rows if row.size == rows[0].size)
+    names = _names(header, options) if header else [str(n + 1) for n in range(width)]
+    vectors, is_list = _vectors(names, rows, source)
+    labels = options.label_columns(names, [names[index] for index in vectors]) if header else {}
+    has_text = labels or any(len(row.values) < len([*filter(None, row.cells)]) for row in rows)
+    comments = not (header and has_text) if options.comments is None else options.comments
+    top = shown[titles + bool(header) - 1].line if titles or header else 0
+    size = max(rows[0].size, len(names))
+    return Layout(top, (header or rows[0]).line, size, names, vectors, is_list, labels, comments)
 
 
-def _first_row(sample: list[Record], header: bool | None) -> int:
-    if header is not None:
-        return int(header)
-    patterns = [tuple(map(is_value, record.cells[: record.filled])) for record in sample]
-    counts = Counter(filter(any, patterns[len(patterns) // 2 :]))
-    usual = max(counts, key=counts.__getitem__, default=None)
-    for start, pattern in enumerate(patterns):
-        mostly_values = sum(pattern) > max(len(pattern) / 2, 1)
-        if pattern == usual or mostly_values or (usual is None and any(pattern)):
-            # A title may hold a number only if a header follows. Otherwise it is a faulty row.
-            while start and any(patterns[start - 1]):
-                start -= 1
-            return start
-    return len(sample)
+def _top(shown: list[Record], delimiter: str, options: ReadOptions) -> tuple[int, Record | None]:
+    """The number of titles, and the header. All that is below it is rows, whatever it holds."""
+    if options.header is not None:
+        return 0, shown[0] if options.header else None
+    width = max(len(record.cells) for record in shown[len(shown) // 2 :])
+
+    def is_no_row(record: Record) -> bool:
+        is_usual = len(record.values) >= (len(shown[-1].values) or 1) and len(record.cells) == width
+        return not (is_usual or len(record.values) > max(len(record.cells) / 2, 1))
+
+    above = list(itertools.takewhile(is_no_row, shown))
+    wanted = {name.casefold() for name in options.named if not name.isdigit()}
+    for index, record in enumerate(shown[: len(above) + 1]):
+        if wanted.intersection(map(str.casefold, record.cells)):
+            return index, record
+    # One cell above wider rows is a title. Between spaces, so is any other number of words.
+    fitting = [r for r in above if len(r.cells) == width or (r.cells[1:] and delimiter != " ")]
+    if fitting := [record for record in fitting if not record.values]:
+        lines = {record.line for record in shown}  # A title is often set off by an empty line.
+        header = max(fitting, key=lambda record: (len(record.cells), record.line + 1 in lines))
+        return shown.index(header), header
+    is_title = [not (r.values or (options.picked and r.size == width)) for r in above]
+    return [*is_title, False].index(False), None
 
 
-def _refuse_gaps_above(above: list[Record], first: Record) -> None:
-    """Below a header, a label whose numbers are all missing is a row, not more of the header."""
-    numeric = [index for index, cell in enumerate(first.cells) if is_value(cell)]
-    below = itertools.dropwhile(lambda record: record.filled < first.filled, above)
-    for record in itertools.islice(below, 1, None):
-        gaps = [index for index, cell in enumerate(record.cells) if _MISSING.fullmatch(cell)]
-        if numeric and set(numeric) <= set(gaps) and len(gaps) < len(record.cells):
-            raise CommandError(
-                f"line {record.line}, column {numeric[0] + 1} has no number; fill it, "
-                f"or pass --skip-lines {record.line} if this is no row"
-            )
-
-
-def _check_header(header: Record, width: int, source: str) -> None:
-    """``--header`` takes the first line of every table, which may be a title or a row."""
-    if header.filled == 1 < width:
-        raise CommandError(
-            f"line {header.line} has 1 cell above {width} columns, so it is no header; "
-            f"pass --skip-lines {header.line} if it is a title"
-        )
-    cells = header.cells[: header.filled]
-    if all(map(is_value, cells)) and not (_counted(cells) or all(map(_YEAR.fullmatch, cells))):
-        warnings.warn(
-            f"{source}: line {header.line} holds numbers, and --header left it out of the rows",
-            stacklevel=1,
-        )
-
-
-def _counted(cells: list[str]) -> bool:
-    return cells == [str(number) for number in range(len(cells))]
-
-
-def _refuse_numbered_header(above: list[Record], rows: list[Record]) -> None:
+def _are_numbered(cells: list[str]) -> bool:
     """pandas names columns 0, 1, 2, ..., and people name them by years."""
-    first = rows[0]
-    cells = [cell for cell in first.cells if is_value(cell)]
-    if (above and above[-1].filled >= first.filled) or len(cells) < 2:
-        return
-    later = [cell for row in rows[1:] for cell in row.cells if is_value(cell)]
-    fractions = not all(cell.lstrip("-").isdigit() for cell in later)
-    if (_counted(cells) and (fractions or not first.cells[0])) or (
-        all(map(_YEAR.fullmatch, cells)) and not all(map(_YEAR.fullmatch, later))
-    ):
-        skip = f"--skip-lines {first.line - 1}, and " if above else ""
+    return cells == list(map(str, range(len(cells)))) or all(map(_YEAR.fullmatch, cells))
+
+
+def _refuse_unsure_start(rows: list[Record], has_title: bool, guessed_comma: bool) -> None:
+    line, _, cells, values = rows[0]
+    alike = re.compile(r"-?\d+") if "0" in values else _YEAR
+    is_row = cells[:1] != [""] and all(alike.fullmatch(v) for row in rows for v in row.values)
+    if len(values) > 1 and _are_numbered(values) and not is_row:
         raise CommandError(
-            f"line {first.line} ({cells[0]}, {cells[1]}, ...) may be a header or a row; "
-            f"pass {skip}--header or --no-header"
+            f"line {line} ({values[0]}, {values[1]}, ...) may be a header or a row; "
+            f"pass {f'--skip-lines {line - 1}, and ' * has_title}--header or --no-header"
+        )
+    is_split = all(re.fullmatch(_ONE_NUMBER, ",".join(row.cells)) for row in rows)
+    if has_title and guessed_comma and is_split:
+        raise CommandError(
+            f"line {line}: {quoted(','.join(cells))} may be two columns or one number; "
+            "pass --delimiter comma for two columns, or --delimiter semicolon for one"
         )
 
 
-def refuse_totals(last: Record) -> None:
-    """With its label left out by ``--columns``, a row of totals would pass for data."""
-    if label := next(filter(_TOTALS.fullmatch, last.cells), None):
-        raise CommandError(
-            f"line {last.line}: {quoted(label)} looks like a row of totals; remove it, "
-            "or change the label if it is data"
-        )
+def _names(header: Record, options: ReadOptions) -> list[str]:
+    """A name that an option has in another letter case is spelled as there."""
+    names = list(map(unguarded, header.cells))
+    spellings = {name.casefold(): name for name in options.named if name not in names}
+    return [n if n in options.named else spellings.get(n.casefold(), n) for n in names]
 
 
-def _refuse_split_decimals(rows: list[Record]) -> None:
-    if all(_ONE_NUMBER.fullmatch(",".join(row.cells)) for row in rows):
-        row = next(row for row in rows if len(row.cells) > 1)
-        raise CommandError(
-            f"line {row.line}: {quoted(','.join(row.cells))} may be two columns or one "
-            "number; pass --delimiter comma for two columns, or --delimiter semicolon for one"
-        )
+def _vectors(names: list[str], rows: list[Record], source: Source) -> tuple[list[int], bool]:
+    """The columns of the vectors, and whether they are one column of lists."""
+    options, folded = source.options, [name.casefold() for name in names]
+    columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
+    kinds = [{bool(LIST.match(cell)) for cell in cells if cell} for cells in columns]
+    lists = [n for n, s in zip(names, kinds, strict=False) if s == {True} or n == options.vector]
+    if lists and (options.vector in lists or options.picked in ([], lists)):
+        return _picked(options.vector_column(names, lists), names), True
+    if options.picked:
+        return [index for item in options.picked for index in _picked(item, names)], False
+    if source.extension.startswith(".xyz") and len(names) > 3:
+        return list(map(folded.index, "xyz")) if {*"xyz"} <= {*folded} else [0, 1, 2], False
+    labels = options.label_columns(names, names).values()
+    if not (vectors := [index for index, name in enumerate(names) if name not in labels]):
+        raise CommandError("it has no column left for the vectors")
+    for index in vectors if len(names) > 1 else ():
+        if folded[index] in ("id", "index", "unnamed: 0") or not (index or names[0]):
+            raise CommandError(
+                f"column {index + 1} ({quoted(names[index])}) may be ids or a coordinate; name "
+                f"the coordinates with --columns, or the ids with --id {names[index] or 'index'}"
+            )
+    return vectors, False
 
 
-def _names(headers: list[list[str]], options: ReadOptions) -> list[str]:
-    """The header that names the columns, which may have a row of units below it."""
-    items = [*(options.columns or "").split(","), options.id or ""]
-    folded = {item.strip().casefold() for item in items if item}
-    return max(
-        headers, key=lambda header: sum(name.casefold() in folded for name in header), default=[]
-    )
-
-
-def _only(name: str, names: list[str]) -> int:
-    if names.count(name) > 1:
-        raise CommandError(f"several columns are named {quoted(name)}")
-    return names.index(name)
-
-
-def _named(item: str | None, names: list[str]) -> list[int]:
-    if item is None:
-        return []
+def _picked(item: str, names: list[str]) -> list[int]:
     named = [index for index, name in enumerate(names) if name == item]
-    return named or [i for i, name in enumerate(names) if name.casefold() == item.casefold()]
-
-
-def _columns(item: str, names: list[str], width: int) -> list[int]:
-    named = _named(item, names)
     if span := re.fullmatch(r"([0-9]{1,9})(-([0-9]{0,9}))?", item):
         first = int(span[1])
-        last = int(span[3] or width) if span[2] else first
-        if 1 <= first <= last <= width:
-            if named and not span[2] and named != [first - 1]:
-                other = named[0] + 1
+        last = int(span[3] or len(names)) if span[2] else first
+        if 1 <= first <= last <= len(names):
+            if named and not span[2] and (other := named[0] + 1) != first:
                 raise CommandError(
                     f"--columns {item} may be a name or a number; write {other}-{other} for the "
                     f"column of that name, or {item}-{item} for column {item}"
                 )
             return list(range(first - 1, last))
-        if not named:
-            raise CommandError(f"--columns {item} is not within its columns, 1 to {width}")
     if len(named) > 1:
         raise CommandError(f"{len(named)} columns are named {quoted(item)}; pick one by its number")
     if not named:
-        known = f"its header has {listed(names)}" if names else "it has no header"
-        raise CommandError(f"no column is named {quoted(item)}; {known}")
+        raise CommandError(f"it has no column {quoted(item)}, only {listed(names)}")
     return named
