@@ -182,3 +182,163 @@ def test_the_distance_that_the_readme_says_pytorch_gets_wrong(client, torch):
     points = np.float32([[500_000 + 3 * i, 4_200_000 + 4 * i] for i in range(30)])
     assert client.cdist(points, points)[0, 1] == 5
     assert torch.cdist(torch.from_numpy(points), torch.from_numpy(points))[0, 1] != 5
+
+
+def with_constant(client, op, x, constant):
+    if op == "hsigmoid_loss":
+        return tensorwire.torch.hsigmoid_loss(client, x, tensorwire.SimpleCode([0, 2], 3), constant)
+    return (nearest if op == "knn" else getattr(tensorwire.torch, op))(client, x, constant)
+
+
+OPS = ["cdist", "cos_sim", "cross", "hsigmoid_loss", "knn"]
+WRITES = {
+    "put": lambda client: client.put("torch-y", np.ones((2, 3))),
+    "set_rows": lambda client: client.set_rows("torch-y", [0], np.ones((1, 3))),
+    "another shape": lambda client: client.put("torch-y", np.ones((1, 5))),
+}
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_between_the_passes_raises(client, torch, leaves, op, write):
+    x, y = leaves((2, 3), (2, 3))
+    loss = with_constant(client, op, x, client.put("torch-y", y, persistent=False)).sum()
+    expected = torch.autograd.grad(with_constant(client, op, x, y).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
+    WRITES[write](client)
+    with pytest.raises(RuntimeError, match=f"{op}: the stored tensor 'torch-y' has been modified"):
+        loss.backward()
+    client.delete("torch-y")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_an_array_may_be_reused_between_the_passes(client, torch, leaves, op):
+    x, y = leaves((2, 3), (2, 3))
+    loss = with_constant(client, op, x, buffer := y.detach().numpy().copy()).sum()
+    buffer[:] = 1
+    expected = torch.autograd.grad(with_constant(client, op, x, y).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
+
+
+def test_labels_that_change_between_the_passes_raise(client, torch, leaves):
+    x, weight = leaves((2, 3), (2, 3))
+    labels = torch.tensor([0, 2])
+    losses = [
+        tensorwire.torch.hsigmoid_loss(client, x, tensorwire.SimpleCode(each, 3), weight).sum()
+        for each in (labels, client.put("torch-labels", labels))
+    ]
+    client.put("torch-labels", labels.zero_())
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="has been modified"):
+            loss.backward()
+    client.delete("torch-labels")
+
+
+@pytest.fixture
+def codes(client, torch, rng):
+    """Of three samples in a tree of 5,000 classes."""
+    labels, paths = np.array([7, 4999, 7]), tensorwire.huffman_paths(rng.integers(1, 99, 5000))
+    stored = tensorwire.Paths(*map(client.put, ("torch-table", "torch-bits"), paths))
+    yield {
+        "simple": tensorwire.SimpleCode(torch.tensor(labels), 5000),
+        "custom": tensorwire.CustomCode([[4998, -1, 10**6], [3, 3, 0], [-1, 0, 0]], np.eye(3) > 0),
+        "by class": tensorwire.ClassCode(labels[:, None], paths),
+        "stored tables": tensorwire.ClassCode(labels, stored),
+    }
+    for tensor in stored:
+        client.delete(tensor)
+
+
+@pytest.mark.parametrize("kind", ["simple", "custom", "by class", "stored tables"])
+def test_sparse_sends_only_the_rows_on_the_paths(client, torch, leaves, codes, kind, monkeypatch):
+    inputs = x, weight, bias = leaves((3, 8), (4999, 8), (4999,))
+
+    def results(sparse):
+        loss = tensorwire.torch.hsigmoid_loss(client, x, codes[kind], weight, bias, sparse=sparse)
+        return [loss, *(grad.to_dense() for grad in torch.autograd.grad(loss.sum(), inputs))]
+
+    expected, sent, read = results(sparse=False), [], tensorwire.arguments.as_array
+
+    def counting(*arguments, **options):
+        sent.append((array := read(*arguments, **options)).nbytes)
+        return array
+
+    monkeypatch.setattr(tensorwire.arguments, "as_array", counting)
+    torch.testing.assert_close(results(sparse=True), expected)
+    assert 0 < sum(sent) < weight.nbytes / 20
+
+
+def test_a_sparse_bias_beside_stored_weights(client, torch, leaves):
+    x, weight, bias = leaves((2, 3), (9, 3), (9,))
+    code, stored = tensorwire.SimpleCode([0, 9], 10), client.put("torch-y", weight)
+    dense, sparse = (
+        torch.autograd.grad(
+            tensorwire.torch.hsigmoid_loss(client, x, code, stored, bias, sparse=each).sum(), bias
+        )[0]
+        for each in (False, True)
+    )
+    client.delete(stored)
+    assert sparse.is_sparse
+    torch.testing.assert_close(sparse.to_dense(), dense)
+
+
+def test_sparse_of_no_samples(client, torch, leaves):
+    x, weight = leaves((0, 3), (9, 3))
+    code = tensorwire.SimpleCode(np.zeros(0, int), 10)
+    tensorwire.torch.hsigmoid_loss(client, x, code, weight, sparse=True).sum().backward()
+    assert weight.grad.is_sparse
+    assert not weight.grad.to_dense().any()
+
+
+@pytest.mark.parametrize(
+    ("code", "biases", "message"),
+    [
+        (tensorwire.SimpleCode([0], 9), 3, "weight must cover the 8 nodes"),
+        (tensorwire.SimpleCode([4], 4), 3, r"labels must be in \[0, 4\)"),
+        (tensorwire.SimpleCode([0], 4), 4, "bias must have an entry for each of weight's 3 rows"),
+        (tensorwire.CustomCode([[3]], [[0]]), 3, r"path_table must hold nodes in \[0, 3\)"),
+        (tensorwire.CustomCode([[0.5]], [[0]]), 3, "path_table must"),
+        (tensorwire.ClassCode([-1], tensorwire.Paths([[0]], [[0]])), 3, "labels must be in"),
+    ],
+)
+def test_sparse_refuses_what_dense_does(client, torch, leaves, code, biases, message):
+    x, weight, bias = leaves((1, 2), (3, 2), (biases,))
+    with pytest.raises(tensorwire.InvalidArgumentError, match=message):
+        tensorwire.torch.hsigmoid_loss(client, x, code, weight, bias, sparse=True)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_torch_func_agrees_with_autograd(client, torch, leaves, op):
+    batch, y = leaves((2, 4, 3), (2, 3))
+
+    def loss(x, y):
+        return with_constant(client, op, x, y).square().sum()
+
+    members = batch.unbind(1)
+    expected = [torch.autograd.grad(loss(x, y), (x, y)) for x in members]
+    gradients = torch.func.grad(loss, (0, 1))
+    torch.testing.assert_close(gradients(members[0], y), expected[0])
+    torch.testing.assert_close(torch.func.jacrev(loss, (0, 1))(members[0], y), expected[0])
+    by_member = tuple(map(torch.stack, zip(*expected, strict=True)))
+    torch.testing.assert_close(torch.vmap(gradients, (1, None))(batch, y), by_member)
+    losses = torch.vmap(loss, (1, None))(batch, y)
+    torch.testing.assert_close(losses, torch.stack([loss(x, y) for x in members]))
+    torch.testing.assert_close(torch.autograd.grad(losses.sum(), y)[0], by_member[1].sum(0))
+    with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+        torch.func.jacfwd(loss)(members[0], y)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        torch.func.grad(lambda x: gradients(x, y)[0].sum())(members[0])
+
+
+def test_gradients_for_each_sample_and_its_label(client, torch, leaves):
+    (x, weight), labels = leaves((3, 1, 2), (4, 2)), torch.tensor([[0], [4], [2]])
+
+    def loss(weight, x, labels, sparse=False):
+        code = tensorwire.SimpleCode(labels, 5)
+        return tensorwire.torch.hsigmoid_loss(client, x, code, weight, sparse=sparse).sum()
+
+    ours = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weight, x, labels)
+    expected = [torch.autograd.grad(loss(weight, x[i], labels[i]), weight)[0] for i in range(3)]
+    torch.testing.assert_close(ours, torch.stack(expected))
+    with pytest.raises(NotImplementedError, match=r"sparse=True does not work under torch\.func"):
+        torch.func.grad(loss)(weight, x[0], labels[0], sparse=True)
