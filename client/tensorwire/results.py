@@ -72,12 +72,13 @@ class Quantized(_CodesAndMaxAbs[Codes, MaxAbs]):
     channel_axis: int | None = None
 
     def __new__(cls, codes: Codes, max_abs: MaxAbs, *, channel_axis: int | None = None) -> Self:
-        self = super().__new__(cls, codes, max_abs)
+        self = tuple.__new__(cls, (codes, max_abs))
         self.channel_axis = channel_axis
         return self
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc,override]
-        return type(self)(**self._asdict() | {"channel_axis": self.channel_axis} | changes)
+    def _replace(self, **changes: Any) -> Self:
+        fields: dict[str, Any] = self._asdict() | {"channel_axis": self.channel_axis}
+        return type(self)(**fields | changes)
 
     __replace__ = _replace
 

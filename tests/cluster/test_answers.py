@@ -57,6 +57,12 @@ def test_two_workers_answer_as_one_server(shared_cluster, sharded, rng):
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 
+def test_workers_refuse_integers_that_float64_would_round(sharded):
+    sharded.put("t", np.uint64([[1], [2], [3], [2**63 + 1]]), persistent=True)
+    with pytest.raises(InvalidArgumentError, match="corpus must be exact in float64"):
+        sharded.knn([1], "t", 1, p=0)
+
+
 def test_packed_bits(sharded, rng):
     corpus = test_bits.random_bits(rng, "u8", 90, 2)
     sharded.put("t", corpus, persistent=True)

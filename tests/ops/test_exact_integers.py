@@ -141,3 +141,11 @@ def test_packed_bits_may_be_int8(ops, rng, width):
         assert_array_equal(found.distances.reshape(3, 5), np.sort(expected)[:, :5])
     with pytest.raises(InvalidArgumentError, match=r"same type .* got int8 and uint8"):
         ops.cdist(x, y.view(np.uint8), metric="bit_hamming")
+
+
+def test_a_count_of_bits_is_never_rounded(cpu_ops):
+    x, y = np.zeros((2, 1, 2**21 + 4), np.uint8)
+    y[0, : 2**21], y[0, -1] = 255, 1
+    with pytest.raises(InvalidArgumentError, match="a row of x may have 2097152 bytes of uint8"):
+        cpu_ops.cdist(x, y, metric="bit_hamming")
+    assert cpu_ops.cdist(x.view("u4"), y.view("u4"), metric="bit_hamming").item() == 2**24 + 1

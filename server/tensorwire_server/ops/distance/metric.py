@@ -11,6 +11,8 @@ from tensorwire_server.core.spec import Spec
 NAMES = ("minkowski", "sqeuclidean", "cosine", "neg_dot", "bit_hamming")
 # Kernels count a row's bits in 32-bit integers.
 MAX_BIT_ROW_BYTES = 1 << 28
+# Words of 8 and 16 bits give float32, which holds every count only up to 2^24.
+MAX_NARROW_BIT_ROW_BYTES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,11 @@ class Metric:
                     f"{name} must be int8, uint8, uint16, uint32 or uint64 for metric "
                     f"'bit_hamming', got {rows.dtype}"
                 )
-            if (size := rows.shape[-1] * rows.dtype.itemsize) > MAX_BIT_ROW_BYTES:
+            limit = MAX_BIT_ROW_BYTES if rows.dtype.itemsize > 2 else MAX_NARROW_BIT_ROW_BYTES
+            if (size := rows.shape[-1] * rows.dtype.itemsize) > limit:
                 raise InvalidArgumentError(
-                    f"a row of {name} may have {MAX_BIT_ROW_BYTES} bytes for metric 'bit_hamming', "
-                    f"got {size}"
+                    f"a row of {name} may have {limit} bytes of {rows.dtype} for metric "
+                    f"'bit_hamming', got {size}"
                 )
         if len(set(types := [rows.dtype.name for rows in given.values()])) > 1:
             raise InvalidArgumentError(

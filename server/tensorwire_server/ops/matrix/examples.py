@@ -20,5 +20,5 @@ def examples() -> Iterator[tuple[str, Fields]]:
         for transposed in (False, True):
             layer = {**weights, "transpose_y": transposed, "y_channel_axis": int(not transposed)}
             yield "matmul", {"x": y[0], **layer, "quantize": codes}
-            for x in (y[0], y[0].astype(np.float64), y):
-                yield "matmul", {"x": x, **layer}
+            for floats in (y[0], y[0].astype(np.float64), y):
+                yield "matmul", {"x": floats, **layer}
