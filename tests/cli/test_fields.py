@@ -43,6 +43,7 @@ def stored(docs, name="y"):
         (["NA", "None"], "", "string", ["NA", "None"]),
         (["1.2.3", "10.0.0.1"], "", "string", ["1.2.3", "10.0.0.1"]),
         (["1", "", ".2", "-1e5", "1"], "", "float", [1, None, 0.2, -1e5, 1]),
+        (["0.0", "-0.0"], "", "float", [0, 0]),
         (["TRUE", "false"], "", "bool", [True, False]),
         (["1,5", ",2"], "--decimal comma", "float", [1.5, 0.2]),
         (["1.1", "1.10"], "--field-type y=string", "string", ["1.1", "1.10"]),
@@ -98,6 +99,7 @@ def test_a_column_that_would_change_or_pass_for_text_is_refused(run, refusal, do
         (["2024/03/05", "2024-03-25T15:30+01:00"], ""),
         (["5 Mar 2024", "25-MAR-2024 14:30"], ""),
         (["March 5, 2024", "March 25, 2024, 2:30 pm"], ""),
+        (["Tue, 05 Mar 2024", "Mon, 25 Mar 2024 14:30:00 GMT"], ""),
         (["5/3/24 0h00", "25/3/24 14h30"], "--date-format '%d/%m/%y %Hh%M'"),
     ],
 )
@@ -181,3 +183,9 @@ def test_repeated_ids_and_null_vectors_need_their_options(cli, refusal, docs, na
 def test_a_numeric_id_is_no_coordinate_of_numbered_rows(refusal, docs):
     Path("x.csv").write_text("id,x\n5,1\n")
     assert "'id') may be ids or a coordinate" in refusal("upsert docs x.csv --first-id 0")
+
+
+def test_nan_in_a_later_batch_is_refused_by_id_before_any_is_sent(refusal, docs):
+    Path("x.csv").write_text("id,x,y\na,0,0\nb,0,nan\n")
+    assert refusal("upsert docs x.csv") == "x.csv: the vector of id 'b' has NaN or infinity"
+    assert docs.count() == 0

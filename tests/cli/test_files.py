@@ -29,7 +29,7 @@ def test_each_format_in_any_letter_case():
     np.savez("two.npz", a=-X, b=X)
     safetensors.numpy.save_file({"a": -X, "layer:0.b": X}, "two.SafeTensors")
     for argument in ("x.NPY", "one.Npz", "two.npz:b", "two.SafeTensors:layer:0.b"):
-        array = Inputs().read(argument)
+        array = Inputs().contents(argument).vectors
         assert (array.dtype.name, array.tolist()) == ("float32", X.tolist()), argument
 
 
@@ -37,7 +37,7 @@ def test_bfloat16_widens_exactly():
     header = json.dumps({"w": {"dtype": "BF16", "shape": [1, 3], "data_offsets": [0, 6]}}).encode()
     data = struct.pack("<3H", 0x3F80, 0xC049, 0x7F80)
     Path("w.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + data)
-    array = Inputs().read("w.safetensors")
+    array = Inputs().contents("w.safetensors").vectors
     assert (array.dtype, array.tolist()) == (np.float32, [[1, -3.140625, np.inf]])
 
 
@@ -94,7 +94,7 @@ def test_bad_arguments_are_refused_before_a_server_starts(files, cli, monkeypatc
 def test_each_output_reads_back_with_the_same_bits(files, cli, served, name):
     np.save("x.npy", X)
     assert cli.ok(f"transpose x.npy -o {name}") == ""
-    np.testing.assert_array_equal(Inputs().read(name).astype(np.float32), X.T)
+    np.testing.assert_array_equal(Inputs().contents(name).vectors.astype(np.float32), X.T)
     assert files() == [name, "x.npy"]
 
 

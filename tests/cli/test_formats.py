@@ -72,7 +72,7 @@ def test_each_format_plain_and_compressed(name):
     WRITERS[name](name)
     Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
     for argument in (name, f"{name}.gz"):
-        array = Inputs().read(argument)
+        array = Inputs().contents(argument).vectors
         assert array.dtype.name == ("float64" if name.endswith(("csv", "jsonl")) else "float32")
         assert isinstance(array.base, np.memmap), "it is mapped, not loaded"
         np.testing.assert_allclose(array, X, rtol=0, atol=1e-10)  # pandas rounds JSON there.
@@ -137,7 +137,10 @@ def test_a_folder_of_parts_is_read_in_their_order_and_widest_type():
         pq.write_table(pa.table({"v": row}), f"parts/part-{part}.parquet")
     for other in ("_SUCCESS", "README.md", "_temporary/part-0.parquet"):
         Path("parts", other).touch()
-    assert Inputs().read("parts").ravel().tolist() == [0, *(n + 0.1 for n in range(1, 11))]
+    assert Inputs().contents("parts").vectors.ravel().tolist() == [
+        0,
+        *(n + 0.1 for n in range(1, 11)),
+    ]
 
 
 def test_partition_folders_give_a_column():
@@ -156,14 +159,14 @@ def test_several_list_columns_need_a_choice(cli, name):
         f"transpose {name}"
     )
     assert "no lists named 'id'" in cli.error(f"transpose {name} --vector id")
-    assert Inputs(vector="other").read(name).tolist() == [[1, 1, 1]] * 5
+    assert Inputs(vector="other").contents(name).vectors.tolist() == [[1, 1, 1]] * 5
 
 
 def test_parquet_with_a_column_for_each_coordinate(cli):
     pd.DataFrame({"id": IDS, "x": X[:, 0], "y": X[:, 1], "z": [1, 2, 3, None, 5]}).to_parquet(
         "x.parquet"
     )
-    assert Inputs(columns="y,x").read("x.parquet").tolist() == X[:, ::-1].tolist()
+    assert Inputs(columns="y,x").contents("x.parquet").vectors.tolist() == X[:, ::-1].tolist()
     assert "with --columns, name some of 'x', 'y', 'z'" in cli.error("transpose x.parquet")
     assert "row 3, column 'z': a number is missing" in cli.error(
         "transpose x.parquet --columns x,z"
@@ -195,7 +198,7 @@ def test_a_list_column_that_pandas_saved_as_csv(cell, options):
     frame(map(cell, WIDE)).to_csv("x.csv", **options)
     contents = Inputs(vector="embedding").contents("x.csv", id="id")
     assert (contents.vectors.tolist(), contents.ids.to_pylist()) == (WIDE.tolist(), IDS)
-    assert Inputs().read("x.csv").tolist() == WIDE.tolist()
+    assert Inputs().contents("x.csv").vectors.tolist() == WIDE.tolist()
 
 
 @pytest.mark.parametrize(
@@ -252,8 +255,8 @@ def test_hdf5_data_sets_by_name(cli):
         file.create_dataset("partly", (10**9, 10**3), "f4", chunks=(1, 10**3))[0] = 1
         file.create_dataset("outside", X.shape, "f4", external=[("raw", 0, X.nbytes)])
         file["link"] = h5py.ExternalLink("other.h5", "train")
-    assert Inputs().read("sets.hdf5:train").tolist() == X.tolist()
-    assert Inputs().read("sets.hdf5:/deep/test").tolist() == (-X).tolist()
+    assert Inputs().contents("sets.hdf5:train").vectors.tolist() == X.tolist()
+    assert Inputs().contents("sets.hdf5:/deep/test").vectors.tolist() == (-X).tolist()
     for member, message in {
         "": "holds 'deep/test', 'hollow', 'outside', 'partly', 'train', 'words'; pick one",
         ":hollow": "not all of that was written",
@@ -271,24 +274,18 @@ def test_a_missing_library_gives_the_command_that_installs_it(cli, monkeypatch):
     assert cli.error("transpose x.h5").endswith("needs h5py: pip install 'tensorwire[formats]'")
 
 
-def test_a_second_array_in_a_npy_file_is_not_lost_in_silence(cli):
+@pytest.mark.parametrize("add", [np.save, lambda file, rows: rows.tofile(file)])
+def test_rows_after_the_array_of_a_npy_file_are_not_lost(cli, add):
     with Path("x.npy").open("wb") as file:
         np.save(file, X)
-        np.save(file, X)
-    assert "x.npy: it holds a second array after one of shape (5, 2)" in cli.error(
-        "transpose x.npy"
-    )
-    np.save("x.npy", X)
-    with Path("x.npy").open("ab") as file:
-        X.tofile(file)
-    with pytest.warns(UserWarning, match="what follows its array"):
-        assert Inputs().read("x.npy").tolist() == X.tolist()
+        add(file, X)
+    assert "x.npy: more follows its array of shape (5, 2)" in cli.error("transpose x.npy")
 
 
 def test_a_matrix_as_json_lines_reads_back(cli, served):
     np.save("x.npy", X)
     cli.ok("transpose x.npy -o t.jsonl")
-    assert Inputs().read("t.jsonl").astype("f4").tolist() == X.T.tolist()
+    assert Inputs().contents("t.jsonl").vectors.astype("f4").tolist() == X.T.tolist()
 
 
 def test_one_large_row_group_is_read_a_batch_at_a_time(monkeypatch, rng):
@@ -303,14 +300,14 @@ def test_one_large_row_group_is_read_a_batch_at_a_time(monkeypatch, rng):
 
     monkeypatch.setattr(arrow, "BATCH_ROWS", 512)
     monkeypatch.setattr(spool, "spool", watched)
-    assert np.array_equal(Inputs().read("x.parquet").ravel(), values)
+    assert np.array_equal(Inputs().contents("x.parquet").vectors.ravel(), values)
     assert max(held) - before < values.nbytes / 4
 
 
 def test_each_stream_of_an_arrow_file_is_read(cli):
     stream("one.arrows")
     Path("two.arrows").write_bytes(Path("one.arrows").read_bytes() * 2)
-    assert Inputs().read("two.arrows").tolist() == X.tolist() * 2
+    assert Inputs().contents("two.arrows").vectors.tolist() == X.tolist() * 2
     other = pa.table({"v": [[1.0, 2.0]]})
     with Path("two.arrows").open("ab") as file, pa.ipc.new_stream(file, other.schema) as writer:
         writer.write_table(other)
@@ -323,7 +320,7 @@ def test_a_part_may_have_any_name_and_other_files_are_noted(cli):
         frame()[row : row + 1].to_parquet(f"parts/{name}")
     Path("parts/5.csv").write_text("1,2\n")
     with pytest.warns(UserWarning, match=r"not Parquet: '5\.csv'$"):
-        assert Inputs().read("parts").tolist() == X.tolist()
+        assert Inputs().contents("parts").vectors.tolist() == X.tolist()
     Path("parts/5.csv").rename("parts/5.parq")
     assert "it cannot be read as .parquet" in cli.error("transpose parts")
 
@@ -363,7 +360,7 @@ def test_a_column_of_tensors_is_vectors(cli, name, write):
     write(table, name)
     assert "'t', 'box' all hold lists of numbers" in cli.error(f"transpose {name}")
     write(table.select(["t"]), name)
-    assert Inputs().read(name).tolist() == X.tolist()
+    assert Inputs().contents(name).vectors.tolist() == X.tolist()
 
 
 def test_json_lists_that_start_with_a_null_are_not_passed_over(cli):
@@ -406,7 +403,7 @@ def test_integers_that_float64_would_round_stay_integers(cli, name, large, small
 
     rows = [[small, 2]] * 4 + [[3, large]] + [[2**62, 7]] * 4
     write(rows)
-    assert Inputs().read(name).tolist() == rows
+    assert Inputs().contents(name).vectors.tolist() == rows
     for place in (0, 4, 8):  # In an earlier batch, in the same one, and in a later one.
         write([[0.5, row[1]] if number == place else row for number, row in enumerate(rows)])
         assert "float64 would round" in cli.error(f"transpose {name}")
@@ -463,3 +460,9 @@ def test_fields_of_types_that_no_collection_has_reach_the_result(cli, served):
     assert cli.ok(search).splitlines()[1] == '0,1,0,0.0,2024-03-05,-1.50,4.7,"{""a"": 1}"'
     cli.ok(f"{search} -o found.parquet")
     assert pq.read_table("found.parquet", columns=table.column_names[1:]) == table.drop(["v"])
+
+
+def test_a_matrix_with_no_columns_as_parquet(cli, served):
+    np.save("x.npy", np.zeros((0, 2)))
+    cli.ok("transpose x.npy -o t.parquet")
+    assert pq.read_table("t.parquet").to_pydict() == {"result": [[], []]}

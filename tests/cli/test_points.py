@@ -35,13 +35,13 @@ def export(name, **options):
 )
 def test_a_mesh_with_colours(name, options):
     export(name, **options)
-    assert Inputs().read(name).tolist() == VERTICES
+    assert Inputs().contents(name).vectors.tolist() == VERTICES
 
 
 @pytest.mark.parametrize("encoding", ["binary", "ascii"])
 def test_a_cloud_with_colours(encoding):
     trimesh.PointCloud(VERTICES, COLOURS).export("c.ply", encoding=encoding)
-    assert Inputs().read("c.ply").tolist() == VERTICES
+    assert Inputs().contents("c.ply").vectors.tolist() == VERTICES
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_cloud_with_colours(encoding):
 )
 def test_as_other_programs_write_them(name, text):
     Path(name).write_bytes(text.encode())
-    assert Inputs().read(name).tolist() == [[500000.125, 2, 3], [4, 5, 6]]
+    assert Inputs().contents(name).vectors.tolist() == [[500000.125, 2, 3], [4, 5, 6]]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_faulty_file_is_refused(cli, name, text, message):
 )
 def test_text_that_is_said_to_be_float32_keeps_its_digits(name, text):
     Path(name).write_text(text.format("4200031.123"))
-    assert Inputs().read(name).tolist() == [[4200031.123, 2, 3]]
+    assert Inputs().contents(name).vectors.tolist() == [[4200031.123, 2, 3]]
 
 
 @pytest.mark.parametrize(("order", "word"), [("<", "little"), (">", "big")])
@@ -107,11 +107,11 @@ def test_a_binary_ply_of_triangles_and_quads(order, word):
     vertices = b"".join(struct.pack(f"{order}B3d", 7, *vertex) for vertex in VERTICES)
     faces = struct.pack(f"{order}B3iB4i", 3, 0, 1, 2, 4, 0, 1, 2, 3)
     Path("m.ply").write_bytes(header + vertices + faces)
-    assert Inputs().read("m.ply").tolist() == VERTICES
+    assert Inputs().contents("m.ply").vectors.tolist() == VERTICES
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "binary", "binary_compressed"])
 def test_a_pcd_cloud_with_intensities(encoding):
     points = np.tile(np.column_stack([VERTICES, range(6)]), (9, 1))
     PointCloud.from_xyzi_points(points).save("c.pcd", Encoding(encoding))
-    assert Inputs().read("c.pcd").tolist() == VERTICES * 9
+    assert Inputs().contents("c.pcd").vectors.tolist() == VERTICES * 9

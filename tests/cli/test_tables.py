@@ -21,7 +21,7 @@ SPACED = CLEAN.replace(",", " ")
 
 def read(text, **options):
     Path("t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Inputs(**options).read("t.csv")
+    return Inputs(**options).contents("t.csv").vectors
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,8 @@ def test_every_spelling_gives_the_same_float64_values(text):
         ("#1,5\n3,6\n", {"columns": "2", "comments": True}, [[6]]),
         ("t,x\n1,5\n# checked\n2,6\n", {"columns": "x"}, [[5], [6]]),
         ('t, x\n  "a, b" , 1\n', {"columns": "x"}, [[1]]),
+        ('t,v\na, "[1, 2]"\n', {}, [[1, 2]]),
+        ('t v\na  "[1, 2]"\n', {}, [[1, 2]]),
         ("id,x\n7,1\n", {"columns": "id,x"}, [[7, 1]]),
         ("index\n7\n", {}, [[7]]),
         ("w,x,y\nthe,1,2\nof,3,4\nsum,0,9\n", {"columns": "x,y"}, [[1, 2], [3, 4], [0, 9]]),
@@ -214,13 +216,17 @@ def test_two_tables_with_their_columns_in_different_orders_need_names():
     Path("a.csv").write_text("x,y\n1,2\n")
     Path("b.csv").write_text("Y,X\n2,1\n")
     inputs = Inputs()
-    inputs.read("a.csv")
+    inputs.contents("a.csv")
     with pytest.raises(
         CommandError, match=r"b\.csv: it has the columns of a\.csv in another order"
     ):
-        inputs.read("b.csv")
+        inputs.contents("b.csv")
     named = Inputs(columns="x,y")
-    assert named.read("a.csv").tolist() == named.read("b.csv").tolist() == [[1, 2]]
+    assert (
+        named.contents("a.csv").vectors.tolist()
+        == named.contents("b.csv").vectors.tolist()
+        == [[1, 2]]
+    )
 
 
 def test_the_decimal_mark_holds_from_one_batch_to_the_next(monkeypatch):
@@ -235,5 +241,5 @@ def test_the_decimal_mark_holds_from_one_batch_to_the_next(monkeypatch):
 )
 def test_an_xyz_file_gives_x_y_and_z(text):
     Path("c.xyz").write_text(text)
-    assert Inputs().read("c.xyz").tolist() == [[1, 2, 3], [4, 5, 6]]
-    assert Inputs(columns="1-").read("c.xyz").size == len(re.findall(r"\d+", text))
+    assert Inputs().contents("c.xyz").vectors.tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert Inputs(columns="1-").contents("c.xyz").vectors.size == len(re.findall(r"\d+", text))

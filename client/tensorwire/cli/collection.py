@@ -9,10 +9,9 @@ from typing import Any
 import click
 import numpy as np
 
-from tensorwire.arguments import WIRE_TYPES
 from tensorwire.cli import files, progress, text
 from tensorwire.cli.command import Job, op_command
-from tensorwire.cli.flags import Command, measure_flags
+from tensorwire.cli.flags import Command, dtype_option, measure_flags, persistent_option
 from tensorwire.cli.formats.source import Contents
 from tensorwire.cli.inputs import Inputs, fields_option, input_flags
 from tensorwire.cli.outputs import Output, output_flags
@@ -31,17 +30,8 @@ ids_argument = click.argument("ids", nargs=-1)
 @name_argument
 @click.option("--dim", type=int, required=True, help="The length of each vector.")
 @measure_flags
-@click.option(
-    "--dtype",
-    type=click.Choice(WIRE_TYPES),
-    metavar="TYPE",
-    help="Of the vectors. By default uint8 for bit_hamming, float64 up to --dim 16, else float32.",
-)
-@click.option(
-    "--persistent/--no-persistent",
-    default=None,
-    help="Whether it survives a restart. By default it does, if the server has a data folder.",
-)
+@dtype_option("By default uint8 for bit_hamming, float64 up to --dim 16, and else float32.")
+@persistent_option
 @click.option("--exist-ok", is_flag=True, help="One with this name and these settings will do.")
 @server_flags
 def create(server: Server, name: str, dim: int, measure: dict[str, Any], **options: Any) -> None:

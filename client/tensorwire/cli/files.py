@@ -44,12 +44,9 @@ FORMATS = {"words": ".vec", "jsonl": ".jsonl"}
 
 def read(argument: str, options: ReadOptions) -> Contents:
     source = _source(argument, options)
-    kind = (
-        source.extension
-        if source.extension in READERS
-        else FORMATS.get(options.format or "", ".csv")
-    )
-    kind = ".parquet" if source.path and source.path.is_dir() else kind
+    kind = ".parquet" if source.path and source.path.is_dir() else source.extension
+    if kind not in READERS:
+        kind = FORMATS.get(options.format or "", ".csv")
     try:
         contents: Contents = pkgutil.resolve_name(f"tensorwire.cli.{READERS[kind]}")(source)
         return contents

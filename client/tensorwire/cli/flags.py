@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import click
 
+from tensorwire.arguments import WIRE_TYPES
 from tensorwire.options import Metric
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -48,6 +49,15 @@ def flag_set(heading: str, argument: str, build: Callable[..., Any], *flags: Fla
     return decorate
 
 
+def dtype_option(text: str) -> Decorator:
+    return click.option("--dtype", type=click.Choice(WIRE_TYPES), metavar="TYPE", help=text)
+
+
+persistent_option = click.option(
+    "--persistent/--no-persistent",
+    default=None,
+    help="Whether it survives a restart. A new name does, if the server has a data folder.",
+)
 measure_flags = flag_set(
     Flag.heading,
     "measure",

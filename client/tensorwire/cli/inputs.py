@@ -19,7 +19,6 @@ from tensorwire.results import StoredTensor
 
 _ROW_LIST = re.compile(r"[0-9]{1,18}(-[0-9]{1,18})?(,[0-9]{1,18}(-[0-9]{1,18})?)*")
 _FIELD_TYPES = ("bool", "int", "float", "string", "timestamp", "string_list")
-_TYPES_HELP = f"NAME=TYPE for a column, with one of {', '.join(_FIELD_TYPES)}."
 
 
 class Inputs:
@@ -32,9 +31,6 @@ class Inputs:
     def load(self, server: Server, argument: str) -> Tensor:
         tensor: Tensor = self.table(server, argument).vectors
         return tensor
-
-    def read(self, argument: str) -> Any:
-        return self.contents(argument).vectors
 
     def table(self, server: Server, argument: str, **options: Any) -> Contents:
         """`contents`, which of a stored tensor are only its vectors."""
@@ -107,7 +103,7 @@ def fields_option(default: str, verb: str) -> Decorator:
 def _types(context: click.Context, parameter: click.Parameter, items: list[str]) -> dict[str, str]:
     types = dict(item.rpartition("=")[::2] for item in items)
     if not all(name and kind in _FIELD_TYPES for name, kind in types.items()):
-        raise click.BadParameter(f"it must be {_TYPES_HELP}")
+        raise click.BadParameter(f"it must be NAME=TYPE, with one of {', '.join(_FIELD_TYPES)}.")
     return types
 
 
@@ -126,5 +122,11 @@ input_flags = flag_set(
     Flag(["--skip-lines"], type=click.IntRange(0), default=0, help="Leave out this many lines."),
     Flag(["--encoding"], default="utf-8", callback=_encoding, metavar="NAME", help="If not UTF-8."),
     Flag(["--date-format"], metavar="FORMAT", help="Of times, as in %d/%m/%Y."),
-    Flag(["--field-type", "field_types"], multiple=True, callback=_types, help=_TYPES_HELP),
+    Flag(
+        ["--field-type", "field_types"],
+        multiple=True,
+        callback=_types,
+        metavar="NAME=TYPE",
+        help=f"A column's type: {', '.join(_FIELD_TYPES)}.",
+    ),
 )

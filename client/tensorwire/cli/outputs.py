@@ -5,7 +5,7 @@ import math
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -76,7 +76,7 @@ class Output:
         elif self.on_screen:
             text.show_columns(columns)
         elif self._delimiter:
-            self._table(text.column_lines(columns, self._delimiter))
+            self._text(text.column_lines(columns, self._delimiter))
         else:
             self._records([columns])
 
@@ -93,7 +93,7 @@ class Output:
         elif self._kind == ".npy":
             self._npy(shape, first.dtype, blocks)
         elif self._delimiter:
-            self._table(itertools.chain.from_iterable(map(text.matrix_lines, blocks)))
+            self._text(line for each in blocks for line in text.matrix_lines(each, self._delimiter))
         else:
             self._records({name: text.as_rows(block)} for block in blocks)
 
@@ -137,15 +137,12 @@ class Output:
 
     def _records(self, parts: Iterable[text.Columns]) -> None:
         if self.is_json:
-            self._text(itertools.chain.from_iterable(map(text.json_lines, parts)))
+            self._text(line for part in parts for line in text.json_lines(part))
             return
         from tensorwire.cli.formats import arrow
 
         with self._replacing() as path:
             arrow.write_parquet(path, parts)
-
-    def _table(self, lines: Iterable[Sequence[str]]) -> None:
-        self._text(self._delimiter.join(cells) + "\n" for cells in lines)
 
     def _text(self, lines: Iterable[str]) -> None:
         if self._path is None:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import click
 import numpy as np
 
-from tensorwire.arguments import WIRE_TYPES
 from tensorwire.casting import cast
 from tensorwire.cli import text
 from tensorwire.cli.command import Job, op_command
-from tensorwire.cli.flags import Command
+from tensorwire.cli.flags import Command, dtype_option, persistent_option
 from tensorwire.cli.inputs import Inputs, input_flags
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.server import Server, server_flags
@@ -25,41 +25,22 @@ version_option = click.option(
 @click.command(cls=Command)
 @name_argument
 @click.argument("source", metavar="INPUT")
-@click.option(
-    "--dtype",
-    type=click.Choice(WIRE_TYPES),
-    metavar="TYPE",
-    help="Store it as this type, such as float32. A text table is otherwise float64.",
-)
-@click.option(
-    "--persistent/--no-persistent",
-    default=None,
-    help="Whether it survives a restart. By default as before, and yes for a new name.",
-)
+@dtype_option("Store it as this type, such as float32. A text table is otherwise float64.")
+@persistent_option
 @version_option
 @input_flags
 @server_flags
-def put(
-    server: Server,
-    inputs: Inputs,
-    name: str,
-    source: str,
-    dtype: str | None,
-    persistent: bool | None,
-    if_version: str | None,
-) -> None:
+def put(server: Server, inputs: Inputs, name: str, source: str, **options: Any) -> None:
     """Store INPUT under NAME, replacing what was there."""
     server.require_store(create=True)
-    if server.private and persistent is False:
+    if server.private and options["persistent"] is False:
         raise CommandError("--no-persistent would lose the tensor when this command ends")
     tensor = inputs.load(server, source)
-    if dtype is not None:
-        if isinstance(tensor, StoredTensor) and tensor.name == name and if_version is None:
-            if_version = tensor.version  # Or a write that comes during the cast would be lost.
+    if dtype := options.pop("dtype"):
+        if isinstance(tensor, StoredTensor) and tensor.name == name and not options["if_version"]:
+            options["if_version"] = tensor.version  # Or a write during the cast would be lost.
         tensor = cast(f"the values of {source}", server.values(tensor), np.dtype(dtype))
-    text.describe(
-        [server.transfer("put", name, tensor, persistent=persistent, if_version=if_version)]
-    )
+    text.describe([server.transfer("put", name, tensor, **options)])
 
 
 @click.command(cls=Command)

@@ -30,6 +30,7 @@ _FORMULA = re.compile(r"'*\s*[-=+@]")
 # Control characters but tab and line feed become _x001B_ and so on, as in Excel's own files.
 _CODE = "_x00(0[0-8B-F]|[189][0-9A-F]|[57]F)_"
 _CONTROL = re.compile(rf"[\x00-\x08\x0b-\x1f\x7f-\x9f]|_(?={_CODE[1:-1]})")
+_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 # Each is a NumPy vector of numbers, a matrix with a row for each cell, or an Arrow column.
 Columns = Mapping[str, Any]
@@ -42,15 +43,14 @@ def as_rows(tensor: Array) -> Array:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def matrix_lines(tensor: Array) -> Iterator[Sequence[str]]:
+def matrix_lines(tensor: Array, delimiter: str) -> Iterator[str]:
     """Each number in the fewest digits that read back as the same value."""
     rows = as_rows(tensor.view(np.uint8) if tensor.dtype == bool else tensor)
-    step = max(CELLS_AT_ONCE // max(rows.shape[1], 1), 1)
-    for start in range(0, len(rows) if rows.size else 0, step):
-        yield from rows[start : start + step].astype(str).tolist()
+    for (block,) in _row_blocks({"": rows}) if rows.size else ():
+        yield from (delimiter.join(cells) + "\n" for cells in block.astype(str).tolist())
 
 
-def column_lines(columns: Columns, delimiter: str) -> Iterator[Sequence[str]]:
+def column_lines(columns: Columns, delimiter: str) -> Iterator[str]:
     # Not by the csv module, which writes empty text and null alike.
     needs_quotes = re.compile(rf'^$|^\s|\s$|["\n{delimiter}]').search
 
@@ -60,10 +60,10 @@ def column_lines(columns: Columns, delimiter: str) -> Iterator[Sequence[str]]:
         text = guarded(text) if isinstance(value, str) else _escaped(text)
         return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
 
-    yield list(map(cell, columns))
+    yield delimiter.join(map(cell, columns)) + "\n"
     for block in _row_blocks(columns):
         cells = (c.astype(str).tolist() if _is_numeric(c) else map(cell, _values(c)) for c in block)
-        yield from zip(*cells, strict=True)
+        yield from (delimiter.join(row) + "\n" for row in zip(*cells, strict=True))
 
 
 def json_lines(columns: Columns) -> Iterator[str]:
@@ -95,9 +95,6 @@ def _values(column: Any) -> list[Any]:
         return list((column.cast("string").cast("float64") if is_float32 else column).to_pylist())
     times = np.datetime_as_string(np.asarray(column), timezone="UTC").tolist()
     return [None if time == "NaT" else re.sub(r"\.0+Z", "Z", time) for time in times]
-
-
-_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def _is_numeric(column: Any) -> bool:

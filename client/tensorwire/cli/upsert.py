@@ -16,7 +16,7 @@ from tensorwire.results import Array
 
 # Of vectors, ids and fields together. Each batch is one write, with one flush of the disk.
 BATCH_BYTES = 16 << 20
-# A field is checked in pieces, since a whole file's text may be more than one array holds.
+# Checks go in pieces, since a whole file may be more than memory or one array holds.
 CHECKED_ROWS = 4096
 
 
@@ -28,6 +28,10 @@ def send(upsert: Any, contents: Contents, first_id: int | None, keep_last: bool)
         raise CommandError(f"from --first-id {first_id}, its ids do not fit 64 bits")
     ids = contents.ids.take(rows) if first_id is None else pa.array(first_id + rows)
     kept = _last_of_each(ids, rows, keep_last)
+    for start in range(0, len(vectors), CHECKED_ROWS):
+        if not (is_finite := np.isfinite(vectors[start : start + CHECKED_ROWS]).all(axis=1)).all():
+            wrong = quoted(ids[start + int(is_finite.argmin())].as_py())
+            raise CommandError(f"the vector of id {wrong} has NaN or infinity")
     for name, column in contents.fields.items():
         if name.startswith("$") or not is_unicode(name):
             raise CommandError(f"no field can be named {quoted(name)}; {labels.LEAVE_OUT}")

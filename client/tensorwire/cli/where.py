@@ -1,6 +1,7 @@
 """``--where``: a collection's filter, written as JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,12 +15,9 @@ _EXAMPLE = """'{"year": {"$gte": 2020}}'"""
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON would keep only the last of a repeated key, and so drop a condition."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise click.BadParameter(f"it has {quoted(key)} twice; join the two with $and.")
-        found[key] = value
-    return found
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise click.BadParameter(f"it has {quoted(repeated[0])} twice; join the two with $and.")
+    return dict(pairs)
 
 
 def _parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:

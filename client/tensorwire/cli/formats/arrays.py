@@ -1,7 +1,6 @@
 """Files of whole arrays: .npy, .npz, .safetensors and HDF5. Nothing is unpickled."""
 
 import math
-import warnings
 import zipfile
 from typing import Any
 
@@ -16,20 +15,10 @@ from tensorwire.results import Array
 
 
 def npy(source: Source) -> Contents:
-    with source.plain_file() as path, path.open("rb") as file:
+    with source.plain_file() as path:
         array = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call,unused-ignore]
-        file.seek(array.offset + array.nbytes)
-        after = file.read(len(np.lib.format.MAGIC_PREFIX))
-    if after == np.lib.format.MAGIC_PREFIX:
-        raise CommandError(
-            f"it holds a second array after one of shape {array.shape}; "
-            "save one array to a file, or several with numpy.savez"
-        )
-    if after:
-        warnings.warn(
-            f"{source.label}: what follows its array of shape {array.shape} is left out",
-            stacklevel=1,
-        )
+        if path.stat().st_size > array.offset + array.nbytes:
+            raise CommandError(f"more follows its array of shape {array.shape}; save it as one")
     return Contents(array)
 
 

@@ -169,9 +169,10 @@ def _numbers(values: Any) -> Array:
 
 def write_parquet(path: Path, parts: Iterable[Mapping[str, Any]]) -> None:
     def column(values: Any) -> Any:
-        is_matrix = isinstance(values, np.ndarray) and values.ndim == 2
-        lists = pa.FixedSizeListArray.from_arrays
-        return lists(values.ravel(), values.shape[1]) if is_matrix else values
+        if getattr(values, "ndim", 1) == 1:
+            return values
+        offsets = np.arange(len(values) + 1) * values.shape[1]
+        return pa.LargeListArray.from_arrays(offsets, values.ravel())
 
     tables = (pa.table({name: column(values) for name, values in part.items()}) for part in parts)
     head = next(tables)

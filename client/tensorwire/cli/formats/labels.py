@@ -69,7 +69,7 @@ def typed(name: str, values: Any, options: ReadOptions, notation: Notation | Non
             column = replace(notation, decimal=decimal).with_points(column)
         return _parsed(column, kind, _PARSERS[kind], nulls, distinct=kind == "float" and not stated)
     except BadValueError as error:
-        fix = LEAVE_OUT if stated else f"or pass --field-type {name}=string, or {name}={kind}"
+        fix = LEAVE_OUT if stated else f"a stated type settles it, as in --field-type {name}=string"
         raise CommandError(f"column {quoted(name)}, row {error.index}: {error}; {fix}") from None
 
 
@@ -171,14 +171,14 @@ def _parsed(
     """Each different cell is parsed once. With ``distinct``, no two may give one number."""
     positions = pc.index_in(column, cells := pc.unique(column))
     values: list[Any] = []
-    spellings: dict[Any, str] = {}
+    seen: dict[str, str] = {}
     for cell in cells.to_pylist():
         try:
             value = None if cell is None or cell in nulls else parse(cell)
-            if not distinct or value is None or spellings.setdefault(value, cell) == cell:
+            if not distinct or value is None or seen.setdefault(str(value), cell) == cell:
                 values.append(value)
                 continue
-            problem = f"would be the same number as {quoted(spellings[value])}"
+            problem = f"would be the same number as {quoted(seen[str(value)])}"
         except (ValueError, OverflowError, SyntaxError):
             problem = f"is not of the type {kind}"
         raise BadValueError(pc.index(positions, len(values)).as_py(), f"{quoted(cell)} {problem}")

@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 # Python would take any character for the T, as in the code 2024-03-01-0001, and drop nanoseconds.
 ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,6}0*)?)?( ?(Z|[-+][\d:]+))?)?"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_WEEKDAY = "((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _DAY = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d"
     rf"|(\d\d?\.?[- /]{_MONTH}|{_MONTH}\.? \d\d?)[.,]?[- /]\d\d(\d\d)?"
 )
 _CLOCK = r"\d\d?:\d\d(?P<seconds>:\d\d)?(?P<fraction>\.\d{1,6})?(?P<half> ?[ap]m)?"
 # What a reader would take for a time, whether or not it can be read in only one way.
-ANY = rf"{ISO}|(?P<day>{_DAY})(,? (?P<clock>{_CLOCK})(?P<zone> [a-z]{{3,4}}| ?[-+][\d:]+)?)?"
+ANY = rf"{ISO}|{_WEEKDAY}(?P<day>{_DAY})(,? (?P<clock>{_CLOCK})(?P<zone> [a-z]+| ?[-+].{{4,5}})?)?"
 # A year of two digits is in none of them, since it leaves the century open.
 DAY_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
 

@@ -44,7 +44,8 @@ def _read(source: Source, dialect: Dialect, records: Iterator[Line]) -> Contents
     found, last = layout.find(sample, dialect, source), sample[-1]
     notation = Notation(source.options.decimal, dialect.delimiter)
     # Programs write tables of lists, so there a space at either end of a cell is part of its text.
-    is_padded = not found.is_list or f"{dialect.delimiter} " in dict(sample)[found.model]
+    has_spaces = f"{dialect.delimiter} " in dict(sample)[found.model] or ' "[' in last[1]
+    is_padded = has_spaces or not found.is_list
 
     def rows() -> Iterator[Line]:
         nonlocal last
@@ -107,7 +108,7 @@ def _columns(rows: list[Line], dialect: Dialect, found: layout.Layout) -> list[A
                 f"line {number} has {len(cells)} cell{'s' * (len(cells) > 1)}, but line "
                 f"{found.model} has {width if any(cells[width:]) else found.size}; pass {fix}"
             )
-    raise CommandError("a quoted cell has a space before it, though the header has none")
+    raise CommandError("a quoted cell has a space before it; remove that, or pad the header too")
 
 
 def _lists(cells: Any, lines: list[int]) -> Any:
