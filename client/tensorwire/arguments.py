@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorwire import frames, list_columns, promotion
+from tensorwire.call import Stored
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array, StoredTensor
 
@@ -47,13 +48,6 @@ class Input:
     """Marks a field as a tensor argument, as the user gave it."""
 
     value: TensorLike | None
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor argument that the server already holds."""
-
-    name: str
 
 
 class Number(np.ndarray[Any, Any]):

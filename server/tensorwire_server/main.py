@@ -1,6 +1,5 @@
 """The ``tensorwire-server`` command."""
 
-import asyncio
 import math
 import os
 import re
@@ -121,7 +120,7 @@ def main(
     try:
         if check:
             sys.exit(_check(settings["backend"], settings["threads"]))
-        sys.exit(asyncio.run(serve(Settings(token=_token(token_file), **settings))))
+        sys.exit(serve(Settings(token=_token(token_file), **settings)))
     except StartupError as error:
         raise click.ClickException(str(error)) from None
 

@@ -12,23 +12,30 @@ class StartupError(Exception):
     """The server cannot start as it is set up. The message says why, and what to do."""
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """Those that mean something without a network."""
+
+    backend: str = "auto"
+    threads: int | None = None
+    memory_limit: int | None = None
+    device_memory_limit: int | None = None
+    max_queue: int = 64
+    data_dir: Path | None = None
+    read_only: bool = False
+    follow: bool = False
+    max_tensors: int = 10_000
+    cluster: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineSettings):
     listen: str
-    backend: str
-    threads: int | None
     warm: bool
-    memory_limit: int | None
-    device_memory_limit: int | None
     max_message_size: int
     max_calls: int
-    max_queue: int
     stall_timeout: float
     grace_period: float
-    data_dir: Path | None
-    read_only: bool
-    follow: bool
-    max_tensors: int
     token: str | None = field(repr=False)
     tokens: Path | None
     tls_cert: Path | None
@@ -37,6 +44,5 @@ class Settings:
     allow_anonymous: bool
     health_listen: str | None
     metrics_listen: str | None
-    cluster: str | None
     # The process whose private server this is.
     parent: int | None

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from tensorwire_server.collection import compaction
-from tensorwire_server.store.ledger import entries
-from tensorwire_server.store.ledger.ledger import Ledger
+from tensorwire_server.collection.ledger import entries
+from tensorwire_server.collection.ledger.ledger import Ledger
 from tests.store.harness import MIB, serving
 from tests.support.servers import eventually
 

@@ -1,6 +1,5 @@
 """The memory budget, its queue and the cap on calls. The shared server has 256 MiB."""
 
-import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +10,9 @@ import pytest
 import tensorwire
 from tensorwire.v1 import compute_pb2, compute_pb2_grpc
 from tensorwire_server.core.budget import Budget, Claim
-from tensorwire_server.engine.admission import Admission
-from tensorwire_server.engine.exchange import Timing
+from tensorwire_server.core.cancellation import Cancellation
+from tensorwire_server.engine.admission import Admission, Reservation
+from tests.support.servers import eventually
 from tests.support.service import (
     MIB,
     SERVING,
@@ -99,23 +99,26 @@ def test_small_calls_pass_the_queue_but_cannot_starve_it(server, client):
 
 
 def test_small_calls_cannot_starve_the_queue_by_keeping_an_attachment_in_use():
-    async def scene():
-        budget, admitted = Budget(1000), []
-        admission, attachment = Admission([budget], 2), Claim(budget)
-        attachment.resize(300)
-        budget.evictable[attachment] = attachment.release
+    budget, admitted = Budget(1000), []
+    admission, attachment = Admission([budget], 2), Claim(budget)
+    attachment.resize(300)
+    budget.evictable[attachment] = attachment.release
 
-        async def call(need):
-            async with admission.admit([need], Timing()):
-                admitted.append(need)
+    def call(need):
+        reservation = Reservation([budget], [need], Cancellation(60))
+        admission.admit(reservation)
+        admitted.append(need)
+        return reservation
 
+    with ThreadPoolExecutor(2) as pool:
         with attachment.retain():
-            calls = asyncio.gather(call(800), call(10))
-            await asyncio.sleep(0.01)
-        await calls
-        return admitted
-
-    assert asyncio.run(scene()) == [800, 10]
+            large = pool.submit(call, 800)
+            eventually(lambda: len(admission.queue) == 1)
+            pool.submit(call, 10)
+            eventually(lambda: len(admission.queue) == 2 or admitted)
+            assert admitted == []
+        assert large.result().claims[0].nbytes == 800
+    assert sorted(admitted, reverse=True) == [800, 10]
 
 
 def test_a_waiting_call_is_refused_once_the_store_leaves_it_no_room(server, client):

@@ -1,8 +1,8 @@
 """A write that is cancelled after its last byte, but before its stream ends, stores nothing."""
 
-import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -11,7 +11,7 @@ import pytest
 
 from tensorwire.v1 import compute_pb2, store_pb2, store_pb2_grpc
 from tensorwire.wire.schema import METHODS
-from tensorwire_server.rpc.exchanges import StreamedCall
+from tensorwire_server.rpc.exchange import Exchange
 from tests.support.service import PATIENCE, operand, plaintext
 
 ROUNDS = 32
@@ -70,18 +70,17 @@ def test_a_write_cancelled_before_its_stream_ends_stores_nothing(server, client,
 
 
 def test_a_cancelled_stream_never_counts_as_received():
-    """In a whole server, a write's trip to a thread usually outlasts the news of a cancellation.
+    """In a whole server, a write's own work usually outlasts the news of a cancellation.
 
     That must not be what saves it, so here nothing follows the receiving.
     """
     requests = [store_pb2.PutRequest(header={"name": "table", "tensor": operand(ROW)})]
     received = []
 
-    async def handle(_, context):
-        call = StreamedCall(METHODS["put"], context, SimpleNamespace(stall_timeout=0))
-        await call.open()
-        await call.receive()
-        received.append(call)
+    def handle(requests, context):
+        exchange = Exchange(METHODS["put"], requests, context, SimpleNamespace(stall_timeout=0))
+        exchange._receive(exchange._open(), execution=None, engine=None)
+        received.append(exchange)
         return b""
 
     def call_from(address):
@@ -91,16 +90,14 @@ def test_a_cancelled_stream_never_counts_as_received():
                 cancel_after_sending(put.future, requests, delay=0.0005 * (round_ % 8))
             put(iter(requests), PATIENCE)
 
-    async def serve():
-        handlers = {"Put": grpc.stream_unary_rpc_method_handler(handle)}
-        service = grpc.method_handlers_generic_handler("tensorwire.v1.StoreService", handlers)
-        server = grpc.aio.server(handlers=[service])
+    handlers = {"Put": grpc.stream_unary_rpc_method_handler(handle)}
+    service = grpc.method_handlers_generic_handler("tensorwire.v1.StoreService", handlers)
+    with ThreadPoolExecutor(8) as threads:
+        server = grpc.server(threads, [service])
         port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
+        server.start()
         try:
-            await asyncio.to_thread(call_from, f"127.0.0.1:{port}")
+            call_from(f"127.0.0.1:{port}")
         finally:
-            await server.stop(None)
-
-    asyncio.run(serve())
+            server.stop(None)
     assert len(received) == 1

@@ -11,7 +11,8 @@ import pytest
 from tensorwire_server.core.attachments import Growing, lengthened, mapped
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget, Claim
-from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import HostPart, Location
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.store import attachments as module

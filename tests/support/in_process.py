@@ -1,12 +1,81 @@
-"""The client's typed methods on a back end in this process, with no gRPC in between."""
+"""The client's typed methods on one plan in this process, with no engine or gRPC in between."""
 
+import itertools
+import math
 import tracemalloc
+from contextlib import contextmanager
 
-from tensorwire.arguments import resolve
+import numpy as np
+
+from tensorwire.arguments import Number, resolve
 from tensorwire.errors import TensorwireError
 from tensorwire.methods.sync_ops import SyncOps
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.context import Context
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.core.gate import Gate
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart, Part
+from tensorwire_server.ops import registry
+
+
+class Planned:
+    """A plan with the values of one call. A `Part` that has attachments counts as stored."""
+
+    def __init__(self, op, fields):
+        self.values = []
+        self.plan = registry.plan(op, self._with_operands(fields))
+
+    def _with_operands(self, value):
+        if isinstance(value, dict):
+            return {name: self._with_operands(item) for name, item in value.items()}
+        weak = isinstance(value, Number)
+        if isinstance(value, np.ndarray):
+            value = HostPart(np.require(value, value.dtype.newbyteorder("="), "CAWE"))
+        if not isinstance(value, Part):
+            return value
+        slot, stored = len(self.values), value.attachments and "stored"
+        self.values.append(value)
+        return Operand(value.shape, value.dtype, slot, value.location, stored, weak)
+
+    def context(self, backend, workspace=None, **options):
+        workspace = workspace or most(self.plan, backend)
+        ctx = Context(backend, workspace.threads, self.values.copy(), **options)
+        ctx.tile_divisor = workspace.tile_divisor
+        return ctx
+
+
+def most(plan, backend):
+    return next(plan.workspaces(backend))
+
+
+def least(plan, backend):
+    return [*plan.workspaces(backend)][-1]
+
+
+@contextmanager
+def running(ctx):
+    """What the engine puts around a plan's ``run``."""
+    try:
+        with ctx.backend.running(), np.errstate(all="ignore"):
+            yield ctx
+    finally:
+        ctx.release_attachments()
+
+
+def gate_asking(cancelled):
+    """A gate whose call counts as cancelled once ``cancelled()``, asked at each check, is true."""
+
+    class Asking(Gate):
+        def pass_through(self):
+            self.cancellation.deadline = -math.inf if cancelled() else math.inf
+            super().pass_through()
+
+    return Asking(Cancellation())
+
+
+def gate_cancelled_after(checks):
+    counter = itertools.count()
+    return gate_asking(lambda: next(counter) >= checks)
 
 
 class InProcess(SyncOps):
@@ -16,50 +85,57 @@ class InProcess(SyncOps):
         self.backend = backend
 
     def _compute(self, op, timeout, /, **fields):
-        plan = self._plan(op, fields)
-        outputs = self._run(op, plan)
-        assert outputs.keys() == plan.outputs.keys()
+        fields = resolve(op, fields)
+        try:
+            planned = self._plan(op, fields)
+            outputs = self._run(op, planned)
+        except TensorwireError as error:
+            raise type(error)(f"{op}: {error}", error.reason) from None
+        assert outputs.keys() == planned.plan.outputs.keys()
         for name, array in outputs.items():
-            spec = plan.outputs[name]
+            spec = planned.plan.outputs[name]
             assert (array.dtype, array.ndim) == (spec.dtype, spec.ndim), name
             assert array.flags.c_contiguous, name
             assert array.nbytes <= spec.nbytes + self.reserved, name
         return outputs
 
     def _plan(self, op, fields):
-        fields = direct.with_operands(resolve(op, fields))
-        try:
-            return registry.plan(op, fields)
-        except TensorwireError as error:
-            raise type(error)(f"{op}: {error}", error.reason) from None
+        return Planned(op, fields)
 
-    def _run(self, op, plan):
-        claims = []
-        ctx = Context(self.backend, plan.threads_on(self.backend), reserve=claims.append)
+    def _workspace(self, plan):
+        return most(plan, self.backend)
+
+    def _run(self, op, planned):
+        claims, ctx = [], planned.context(self.backend, self._workspace(planned.plan))
+        ctx.reserve = ctx.reserve_scratch = claims.append
+        borrowed = ctx.borrowed
+        ctx.borrowed = lambda nbytes: (claims.append(nbytes), borrowed(nbytes))[1]
         try:
-            with direct.running(ctx):
-                return direct.to_host(self.backend, plan.run(ctx))
-        except TensorwireError as error:
-            raise type(error)(f"{op}: {error}", error.reason) from None
+            with running(ctx):
+                outputs = planned.plan.run(ctx)
+                return dict(
+                    zip(outputs, self.backend.all_to_host([*outputs.values()]), strict=True)
+                )
         finally:
             self.reserved = sum(claims)
+            del ctx.borrowed  # It is in a cycle with the context.
 
 
 class Traced(InProcess):
-    """Also holds a CPU back end to its plan's scratch. ``scratch`` is the last call's peak."""
+    """Also holds a CPU back end to its workspace. ``scratch`` is the last call's peak."""
 
     # Python's own objects and NumPy's small buffers, which no plan counts.
     SLACK = 1 << 20
 
-    def _run(self, op, plan):
-        super()._run(op, plan)  # Compiling is not scratch.
+    def _run(self, op, planned):
+        super()._run(op, planned)  # Compiling is not scratch.
         tracemalloc.start()
         try:
-            outputs = super()._run(op, plan)
+            outputs = super()._run(op, planned)
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
         self.scratch = peak - sum(array.nbytes for array in outputs.values())
-        allowed = plan.output_bytes + plan.scratch_on(self.backend) + self.reserved
+        allowed = planned.plan.output_bytes + self._workspace(planned.plan).nbytes + self.reserved
         assert peak <= allowed + self.SLACK, f"{op} took {peak} bytes, and planned {allowed}"
         return outputs

@@ -18,8 +18,6 @@ from tensorwire_server.main import main
 
 
 class Steered(Backend):
-    runs_on_the_loop = False  # A pass that is held would hold up the server.
-
     @contextmanager
     def running(self):
         folder = Path(os.environ["RIG_FOLDER"])

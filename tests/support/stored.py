@@ -1,8 +1,9 @@
 """The typed methods in this process, with each search's corpus treated as a stored tensor."""
 
-from tensorwire.arguments import resolve
+import numpy as np
+
 from tensorwire_server.core.budget import Budget
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.store.attachments import Attachments
 from tests.support.in_process import InProcess, Traced
 
@@ -24,10 +25,8 @@ class StoredCorpus(InProcess):
         return self
 
     def _plan(self, op, fields):
-        operands = direct.with_operands(resolve(op, fields))
-        operands["corpus"].stored = "corpus"
-        operands["corpus"].part.attachments = self.attachments
-        return registry.plan(op, operands)
+        corpus = HostPart(np.require(fields["corpus"], None, "CAWE"), attachments=self.attachments)
+        return super()._plan(op, fields | {"corpus": corpus})
 
 
 class TracedStoredCorpus(StoredCorpus, Traced):

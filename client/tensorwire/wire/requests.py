@@ -7,7 +7,8 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from tensorwire.arguments import Fields, Stored
+from tensorwire.arguments import Fields
+from tensorwire.call import Stored
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array
 from tensorwire.v1.tensor_pb2 import Operand, Tensor

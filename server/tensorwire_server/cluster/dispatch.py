@@ -16,7 +16,7 @@ from tensorwire.errors import TensorwireError, UnavailableError
 from tensorwire_server.cluster.link import Link, Members
 from tensorwire_server.cluster.placement import Placement
 from tensorwire_server.cluster.worker import Equip, Shards, Task
-from tensorwire_server.core.context import CallCancelledError
+from tensorwire_server.core.cancellation import CallCancelledError
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops.search.corpus import Admit
 from tensorwire_server.ops.search.found import Found

@@ -2,31 +2,40 @@
 
 import functools
 import logging
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from distributed import get_worker
 
+from tensorwire.call import Call
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.core.backend import Backend, BackendBrokenError
-from tensorwire_server.core.budget import Budget, Claim
-from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.backend import BackendBrokenError
+from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.cancellation import CallCancelledError, Cancellation
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, KeepRows, Part
-from tensorwire_server.ops import direct
+from tensorwire_server.core.spec import Shape
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.ops.plan import Outputs, Plan, Scratch
+from tensorwire_server.ops.registry import internal
+from tensorwire_server.ops.search.corpus import in_turn
 from tensorwire_server.ops.search.found import Found
-from tensorwire_server.ops.search.plans import plan_in_turn
+from tensorwire_server.ops.search.plans import part_scratch
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sizes import DEFAULT_SIZES, MERGING_BYTES
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store.attachments import Attachments
 
 log = logging.getLogger(__name__)
 
-# Starts a back end and its budgets, given the threads and perhaps a memory limit.
-Equip: TypeAlias = Callable[[int, int | None], tuple[Backend, list[Budget]]]
+# Starts an engine, given the threads and perhaps a memory limit.
+Equip: TypeAlias = Callable[[int, int | None], Engine]
 
 # Past this share of a worker's --memory-limit Dask starts to spill, which would drop shards.
 MEMORY_SHARE = 0.6
@@ -49,7 +58,7 @@ class _Kept:
     Both are attachments, so they are counted, follow appends, and give way when memory is short.
     """
 
-    def __init__(self, budgets: list[Budget]) -> None:
+    def __init__(self, budgets: Sequence[Budget]) -> None:
         self._rows, self._derived = Attachments(budgets[0]), Attachments(budgets[-1])
         for attachments in (self._rows, self._derived):
             weakref.finalize(self, attachments.close)
@@ -78,7 +87,7 @@ class Shards:
         worker = get_worker()
         state = worker.state.tasks[worker.get_current_task()]
         try:
-            return self._search(task, lambda: state.state == "cancelled")
+            return self._search(task, _TaskCancellation(state))
         except CallCancelledError:
             return None
         except BackendBrokenError:
@@ -88,22 +97,68 @@ class Shards:
             refusal = type(error)(f"the worker {worker.address}: {error}", error.reason)
         raise refusal  # Outside the handler, since Dask keeps an error and all its frames.
 
-    def _search(self, task: Task, cancelled: Callable[[], bool]) -> list[Found]:
+    def _search(self, task: Task, cancellation: Cancellation) -> list[Found]:
         with _lock:
-            backend, budgets = _equipment(self._equip)
+            engine = _engine(self._equip)
+            budgets = engine.store.budgets
             self._kept = {rows: self._kept.get(rows) or _Kept(budgets) for rows in task.shards}
             kept = {rows.start: each for rows, each in self._kept.items()}
-        plan = plan_in_turn(task.searches, lambda ctx, shard: kept[shard.start].part(ctx, shard))
-        plan = plan.fitted(backend, budgets[-1].limit)
-        with ExitStack() as stack:
-            claims = [stack.enter_context(Claim(budget)) for budget in budgets]
-            claims[-1].resize(plan.scratch_on(backend))
-            outputs = direct.run(plan, backend, claims, cancelled)
+        largest = max(task.searches, key=lambda search: search.rows)
+        fields = {
+            "shards": [(search, kept[search.corpus.start]) for search in task.searches],
+            "shape": largest.corpus.shape,
+            "file_bytes": largest.corpus.nbytes,
+            "queries": largest.count,
+            "k": largest.k or 1,
+            "candidates": largest.candidate_count,
+        }
+        (outputs,) = engine.run(Call.of(search_shards.__name__, fields), cancellation)
         return [Found(**outputs)] if outputs else []
 
 
+@internal
+def search_shards(
+    shards: Operand, shape: Shape, file_bytes: int, queries: int, k: int, candidates: int
+) -> Plan:
+    """One search in several shards, the largest of which has ``shape``.
+
+    The outputs are the fields of the answer, or none if no row is eligible.
+    """
+
+    def run(ctx: Context) -> Outputs:
+        sizes = DEFAULT_SIZES.divided(ctx.tile_divisor)
+        loaded = (
+            replace(search, corpus=kept.part(ctx, search.corpus), sizes=sizes)
+            for search, kept in shards.value(ctx)
+        )
+        answers = [found.to_device(ctx)._asdict() for found in in_turn(ctx, loaded)]
+        return {name: each for found in answers for name, each in found.items() if each is not None}
+
+    def tiles(divisor: int) -> Scratch:
+        sizes = DEFAULT_SIZES.divided(divisor)
+        return part_scratch(shape, file_bytes, queries, k, candidates, sizes, merges=False)
+
+    return Plan({}, run, queries * k * MERGING_BYTES, tile_scratch=tiles)
+
+
+class _TaskCancellation(Cancellation):
+    """Dask tells a running task nothing, so its state is looked at instead."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+        super().__init__()
+
+    @property
+    def deadline(self) -> float:
+        return -math.inf if self._state.state == "cancelled" else math.inf
+
+    @deadline.setter
+    def deadline(self, value: float) -> None:
+        """Only Dask cancels it."""
+
+
 @functools.cache
-def _equipment(equip: Equip) -> tuple[Backend, list[Budget]]:
+def _engine(equip: Equip) -> Engine:
     worker = get_worker()
     limit = worker.memory_manager.memory_limit
     try:

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorwire_server.collection.ledger import entries
+from tensorwire_server.collection.ledger.ledger import Ledger
+from tensorwire_server.collection.ledger.sizes import width
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.writes import BYTES
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.plan import Plan
+from tensorwire_server.ops.registry import internal
 from tensorwire_server.ops.rules import INT64
-from tensorwire_server.store.ledger import entries
-from tensorwire_server.store.ledger.ledger import Ledger
-from tensorwire_server.store.ledger.sizes import width
 
 # So a collection at rest takes at most a third more than its live rows, and each byte that is
 # written is copied three times, amortised. Less than the least is not worth a write.
@@ -57,26 +58,33 @@ def is_fragmented(state: State) -> bool:
     return ledger.entries > LEAST_ENTRIES + merged + len(ledger.log) // BYTES_PER_ENTRY
 
 
-def compact(state: State, corpus: Operand, drops_dead: bool) -> Plan:
-    """A log of few entries, and the slots that it keeps. Their order stays, and so do all ties."""
+def sizes(state: State, drops_dead: bool) -> dict[str, int]:
+    """The arguments of `new_log` that say how much memory it needs."""
     ledger = state.ledger
-
-    def kept() -> Array:
-        return np.flatnonzero(ledger.live()) if drops_dead else np.arange(ledger.slots)
-
-    sizes = ledger.sizes(kept())
-    count, total, largest = len(sizes), int(sizes.sum()), int(sizes.max(initial=0))
+    each = ledger.sizes(_kept(ledger, drops_dead))
+    count, total, largest = len(each), int(each.sum()), int(each.max(initial=0))
     # There is also the header, and an entry of the dead slots that stay.
     columns = (total // ENTRY_BYTES + 3) * len(ledger.types)
     nbytes = total + COLUMN_HEADER_BYTES * columns + INT64.itemsize * (count - ledger.count)
+    scratch = _scratch(state, min(total, ENTRY_BYTES + largest))
+    return {"count": count, "nbytes": nbytes, "scratch": scratch}
+
+
+@internal
+def new_log(state: Operand, drops_dead: bool, count: int, nbytes: int, scratch: int) -> Plan:
+    """A log of few entries, and the slots that it keeps. Their order stays, and so do all ties."""
 
     def run(ctx: Context) -> dict[str, Any]:
-        slots = kept()
+        ledger = state.value(ctx).ledger
+        slots = _kept(ledger, drops_dead)
         return {"log": entries.joined_within(nbytes, _entries(ctx, ledger, slots)), "slots": slots}
 
     outputs = {"log": Spec((nbytes,), BYTES), "slots": Spec((count,), INT64)}
-    scratch = _scratch(state, min(total, ENTRY_BYTES + largest))
-    return Plan(outputs, run, scratch, corpus=corpus, bounded=("log",), on_host=True)
+    return Plan(outputs, run, scratch, bounded=("log",), on_host=True)
+
+
+def _kept(ledger: Ledger, drops_dead: bool) -> Array:
+    return np.flatnonzero(ledger.live()) if drops_dead else np.arange(ledger.slots)
 
 
 def _entries(ctx: Context, ledger: Ledger, slots: Array) -> Iterator[pa.Buffer]:

@@ -1,78 +1,75 @@
-"""The plans that describe, count and download rows."""
+"""The steps that count and download rows."""
 
-from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.collection.answer import ANSWER, Answer
-from tensorwire_server.collection.sent import SentRows, checked_ids
+from tensorwire_server.collection.ledger import ids as index
+from tensorwire_server.collection.sent import COPIES, SentRows, checked_ids
 from tensorwire_server.collection.state import State
-from tensorwire_server.collection.where import EVERY_ROW, Where
+from tensorwire_server.collection.where import Where, filter_of, filter_scratch
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.plan import Plan
-from tensorwire_server.store.ledger import ids as index
+from tensorwire_server.ops.registry import internal
 
 
-def describe_collection(state: State, corpus: Operand) -> Plan:
-    return _answering(corpus, lambda ctx: Answer(info=state.describe()))
+@internal
+def count_matches(state: Operand, corpus: Operand, where: Operand | None = None) -> Plan:
+    def run(ctx: Context) -> dict[str, Any]:
+        now: State = state.value(ctx)
+        if where is None:
+            return {"count": now.ledger.count}
+        return {"count": int(np.count_nonzero(where.value(ctx).flags(ctx, now)))}
+
+    scratch = filter_scratch(corpus.shape[0], where) if where else 0
+    return Plan({}, run, scratch, reads_in_parts=corpus, on_host=True)
 
 
-def count_rows(state: State, corpus: Operand, where: Where = EVERY_ROW) -> Plan:
-    ledger, where = state.ledger, where.bound(state)
-    if where.condition is None:
-        return _answering(corpus, lambda ctx: Answer(count=ledger.count))
-    return _answering(
-        corpus,
-        lambda ctx: Answer(count=int(np.count_nonzero(where.flags(ctx, ledger)))),
-        where.scratch(ledger),
-    )
-
-
-def get_rows(
-    state: State,
+@internal
+def read_rows(
+    state: Operand,
     corpus: Operand,
-    ids: SentRows | None = None,
-    where: Where = EVERY_ROW,
-    fields: Sequence[str] = (),
-    all_fields: bool = False,
+    fields: Operand,
+    id_bytes: int,
+    ids: Operand | None = None,
+    where: Operand | None = None,
     vectors: bool = False,
     limit: int | None = None,
-    after: pa.Array | None = None,
+    after: Operand | None = None,
 ) -> Plan:
-    ledger, where, names = state.ledger, where.bound(state), state.wanted(fields, all_fields)
     if limit is not None and limit < 0:
         raise InvalidArgumentError(f"limit must be at least 0, got {limit}")
-    if after is not None and len(after) != 1:
-        raise InvalidArgumentError(f"after must be one id, got {len(after):,}")
-    last = None if after is None else checked_ids("after", after, ledger.types)[0]
 
-    def run(ctx: Context) -> Answer:
+    def run(ctx: Context) -> dict[str, Any]:
+        now: State = state.value(ctx)
+        ledger, matching, last = now.ledger, filter_of(ctx, where), None
+        if after is not None:
+            if len(listed := after.value(ctx)) != 1:
+                raise InvalidArgumentError(f"after must be one id, got {len(listed):,}")
+            last = checked_ids("after", listed, ledger.types)[0]
         if ids is None:
-            slots = index.page(ctx, ledger, where.flags(ctx, ledger), last, limit)
+            slots = index.page(ctx, ledger, matching.flags(ctx, now), last, limit)
         else:
-            slots = chosen(ctx, state, ids, where)
+            slots = chosen(ctx, now, ids.value(ctx), matching)
             if limit is not None or last is not None:
                 slots = index.in_order(ctx, ledger, np.unique(slots), last)[:limit]
-        answer = Answer(rows={"rows": state.rows(ctx, slots, names)})
+        outputs: dict[str, Any] = {"rows": now.rows(ctx, slots, fields.value(ctx))}
         if vectors:
-            ctx.reserve(state.vectors.with_rows(len(slots)).nbytes)
-            answer.tensors["vectors"] = corpus.part.read(slots)
-        return answer
+            ctx.reserve(corpus.with_rows(len(slots)).nbytes)
+            outputs["vectors"] = corpus.part(ctx).read(slots)
+        return outputs
 
-    paged = 32 * min(ledger.count, ledger.count if limit is None else limit)
-    return _answering(corpus, run, where.scratch(ledger) + (ids.scratch if ids else paged))
+    slots = corpus.shape[0]
+    listing = COPIES * id_bytes if ids else 32 * min(slots, slots if limit is None else limit)
+    scratch = filter_scratch(slots, where) + listing
+    return Plan({}, run, scratch, reads_in_parts=corpus, on_host=True)
 
 
 def chosen(ctx: Context, state: State, ids: SentRows, where: Where) -> Array:
     """The slots of those of ``ids`` that exist and match, in their order."""
     slots = index.find(ctx, state.ledger, ids.ids(state.ledger.types))
     slots = slots[slots >= 0]
-    return slots if where.condition is None else slots[where.flags(ctx, state.ledger)[slots]]
-
-
-def _answering(corpus: Operand, answer: Callable[[Context], Answer], scratch: int = 0) -> Plan:
-    return Plan({}, lambda ctx: {ANSWER: answer(ctx)}, scratch, corpus=corpus, on_host=True)
+    return slots if where.condition is None else slots[where.flags(ctx, state)[slots]]

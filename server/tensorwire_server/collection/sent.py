@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from tensorwire.collection import limits
 from tensorwire.collection.types import ID, WORDS
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.store.ledger.sizes import value_bytes
+from tensorwire_server.collection.ledger.sizes import value_bytes
 
 # Parsed, as Python's objects, as Arrow's arrays and as an entry of the log.
-_COPIES = 8
+COPIES = 8
 # A float holds every integer up to this.
 _EXACT = 2**53
 
@@ -25,10 +25,6 @@ class SentRows:
     # On the wire.
     nbytes: int
     read: Callable[[], tuple[pa.Array, dict[str, pa.Array]]]
-
-    @property
-    def scratch(self) -> int:
-        return _COPIES * self.nbytes
 
     def ids(self, types: Mapping[str, pa.DataType]) -> pa.Array:
         ids, fields = self.read()

@@ -1,6 +1,7 @@
 """A collection as one call sees it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,20 +12,39 @@ from tensorwire.collection.types import ID, WORDS
 from tensorwire.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
+    NotFoundError,
     Reason,
     ResourceExhaustedError,
+    TensorwireError,
 )
 from tensorwire.results import CollectionInfo
-from tensorwire_server.collection.answer import ROW_COPIES
+from tensorwire_server.collection.ledger.ledger import Ledger
+from tensorwire_server.collection.ledger.sizes import value_bytes
+from tensorwire_server.collection.names import LOG, VECTORS
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.store.ledger.ledger import Ledger
-from tensorwire_server.store.ledger.sizes import value_bytes
-from tensorwire_server.store.names import public
+from tensorwire_server.store.snapshot import Snapshot
+from tensorwire_server.store.store import Store
 from tensorwire_server.store.version import Version
 
 # So few rows cannot be too many, even if they are all the largest one.
 _FEW_ROWS = 128
+# Rows are copied into a message, and that is serialised and perhaps cut into chunks.
+_ROW_COPIES = 4
+
+
+class Columns(dict[str, pa.Array]):
+    """The ids and fields of some rows, as an output."""
+
+    @property
+    def wire_bytes(self) -> int:
+        # A boolean or a null is a bit or nothing here, and a byte on the wire.
+        return sum([each.get_total_buffer_size() + 2 * len(each) for each in self.values()])
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that they take until they are sent."""
+        return _ROW_COPIES * self.wire_bytes
 
 
 @dataclass(frozen=True)
@@ -34,17 +54,9 @@ class State:
     vectors: Spec
     persistent: bool
 
-    @staticmethod
-    def of(log: Version, vectors: Version) -> "State":
-        name, ledger, part = public(log.name), log.ledger, vectors.part
-        assert ledger is not None
-        if part.ndim != 2 or part.shape[0] != ledger.slots:
-            raise FailedPreconditionError(
-                f"the two files of the collection {name!r} are not from the same moment; restore "
-                "both from a backup, or delete it",
-                Reason.DAMAGED_FILE,
-            )
-        return State(name, ledger, Spec(part.shape, part.dtype), log.file is not None)
+    @property
+    def metric(self) -> str:
+        return self.ledger.distance.metric
 
     @property
     def dim(self) -> int:
@@ -83,15 +95,15 @@ class State:
             self.type_of(name)
         return names
 
-    def rows(self, ctx: Context, slots: Array, fields: Sequence[str]) -> dict[str, pa.Array]:
+    def rows(self, ctx: Context, slots: Array, fields: Sequence[str]) -> Columns:
         """The ids and ``fields`` of ``slots``. Their size is known before any is repeated."""
         names, take = [ID, *fields], self.ledger.take
         if len(slots) <= _FEW_ROWS:
-            columns = {name: take(name, slots) for name in names}
+            columns = Columns({name: take(name, slots) for name in names})
             _reserve(ctx, sum([each.get_total_buffer_size() for each in columns.values()]))
             return columns
         distinct, places = np.unique(slots, return_inverse=True)
-        repeats, columns, total = np.bincount(places), {}, 0
+        repeats, columns, total = np.bincount(places), Columns(), 0
         for name in names:
             ctx.check()
             try:
@@ -104,10 +116,63 @@ class State:
         return columns
 
 
+def look_up(name: str, snapshot: Snapshot) -> State:
+    with snapshot.store.lock:  # Both as they are at one moment.
+        log, vectors = snapshot.find(name + LOG), snapshot.find(name + VECTORS)
+    if log is None or vectors is None:
+        raise _missing(name, snapshot)
+    ledger, part = log.index, vectors.part
+    assert isinstance(ledger, Ledger)
+    if part.ndim != 2 or part.shape[0] != ledger.slots:
+        raise FailedPreconditionError(
+            f"the two files of the collection {name!r} are not from the same moment; restore "
+            "both from a backup, or delete it",
+            Reason.DAMAGED_FILE,
+        )
+    return State(name, ledger, Spec(part.shape, part.dtype), log.file is not None)
+
+
+def describe_all(store: Store) -> list[CollectionInfo]:
+    """Like a tensor, a collection that is damaged is left out, and tells its users why."""
+    with store.lock:
+        names = [each.removesuffix(LOG) for each in store.versions if each.endswith(LOG)]
+    found = []
+    for name in sorted(names):
+        with suppress(TensorwireError):
+            found.append(look_up(name, Snapshot(store)).describe())
+    return found
+
+
+def read_ledger(log: Version, earlier: Version | None) -> Ledger:
+    known = earlier.index if earlier else None
+    try:
+        if log.part.ndim != 1 or log.part.dtype != np.uint8:
+            raise ValueError(f"it holds {log.part.dtype} of shape {log.part.shape}")
+        return Ledger.of(log.part.read(), known if isinstance(known, Ledger) else None)
+    except (ValueError, LookupError, OSError, TypeError) as error:
+        raise FailedPreconditionError(
+            f"{log.name!r} is not the log of a collection: {error}", Reason.DAMAGED_FILE
+        ) from None
+
+
+def _missing(name: str, snapshot: Snapshot) -> TensorwireError:
+    lost = [each for each in (name + VECTORS, name + LOG) if snapshot.find(each) is None]
+    for each in lost:
+        if each in snapshot.store.unusable:
+            return snapshot.store.missing(each)
+    if len(lost) == 2:
+        return NotFoundError(f"no collection is named {name!r}")
+    return FailedPreconditionError(
+        f"the collection {name!r} has lost its file {lost[0]}.npy; restore it from a backup, or "
+        "delete the collection",
+        Reason.DAMAGED_FILE,
+    )
+
+
 def _reserve(ctx: Context, nbytes: int, earlier: int = 0) -> None:
     if earlier + nbytes > MAX_ROWS_BYTES:
         raise _too_large()
-    ctx.reserve(ROW_COPIES * nbytes)
+    ctx.reserve(_ROW_COPIES * nbytes)
 
 
 def _too_large() -> ResourceExhaustedError:

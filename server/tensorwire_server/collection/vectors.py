@@ -5,8 +5,9 @@ import numpy as np
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import Part
-from tensorwire_server.core.spec import Array, DType
+from tensorwire_server.core.spec import DType, Spec
+from tensorwire_server.ops.plan import Plan
+from tensorwire_server.ops.registry import internal
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
 
 # So few features are usually coordinates, which need every digit and take little room. More are
@@ -29,7 +30,7 @@ def check_finite(ctx: Context, name: str, vectors: Operand) -> None:
         return
     tiles = ctx.tiles(vectors.shape[0], vectors.block_rows) if vectors.ndim == 2 else [None]
     for tile in tiles:
-        block = np.atleast_2d(vectors.part.read(tile))
+        block = np.atleast_2d(vectors.part(ctx).read(tile))
         if not (finite := np.isfinite(block)).all():
             row, column = np.unravel_index(finite.argmin(), block.shape)
             raise InvalidArgumentError(
@@ -43,12 +44,8 @@ def differ_in_sign_only(metric: str, given: DType, stored: DType) -> bool:
     return metric == "bit_hamming" and {given.name, stored.name} == {"int8", "uint8"}
 
 
-class SameBits(Part):
-    """Another part's bytes, read as a type of the same size."""
-
-    def __init__(self, part: Part, dtype: DType) -> None:
-        super().__init__(part)
-        self.dtype, self.location, self._part = dtype, part.location, part
-
-    def read(self, rows: slice | Array | None = None) -> Array:
-        return self._part.read(rows).view(self.dtype)
+@internal
+def reinterpret(x: Operand, dtype: str) -> Plan:
+    """The same bytes, as another type of the same size."""
+    outputs = {"result": Spec(x.shape, np.dtype(dtype))}
+    return Plan(outputs, lambda ctx: {"result": x.host(ctx).view(dtype)}, on_host=True)

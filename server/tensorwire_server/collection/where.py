@@ -10,12 +10,14 @@ import pyarrow.compute as pc
 
 from tensorwire.collection.types import ID, WORDS
 from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.collection.ledger.entries import SLOT
+from tensorwire_server.collection.ledger.ledger import KEPT_MASKS, Mask
 from tensorwire_server.collection.sent import as_type, shown
 from tensorwire_server.collection.state import State
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Array
-from tensorwire_server.store.ledger.entries import SLOT
-from tensorwire_server.store.ledger.ledger import KEPT_MASKS, Ledger, Mask
 
 # Rows are scanned this many at a time, so that a call can stop and its scratch stays small.
 SCANNED_ROWS = 1 << 17
@@ -122,36 +124,37 @@ class Where:
     # Equal only for filters that are the same.
     key: Hashable = None
 
-    def bound(self, state: State) -> "Where":
-        return replace(self, condition=self.condition.bound(state)) if self.condition else self
+    def flags(self, ctx: Context, state: State) -> Array:
+        return self.mask(ctx, state).array
 
-    def scratch(self, ledger: Ledger) -> int:
-        return 2 * ledger.slots + 32 * min(ledger.slots, SCANNED_ROWS) * bool(self.condition)
-
-    def flags(self, ctx: Context, ledger: Ledger) -> Array:
+    def mask(self, ctx: Context, state: State) -> HostPart:
         """For each slot, whether it is live and matches. It is kept, so it must not be changed.
 
         Only the entries that came since this filter was last used are scanned.
         """
+        ledger = state.ledger
         masks = ledger.masks
         known = masks.get(self.key)
         if known is not None and known.entries > ledger.entries:
-            return self._extended(ctx, ledger, None)  # A later state has taken its place.
+            return HostPart(self._extended(ctx, state, None))  # A later state has its place.
         if known is None or known.entries < ledger.entries:
-            known = Mask(self._extended(ctx, ledger, known), ledger.entries, len(ledger.updates))
+            flags = HostPart(self._extended(ctx, state, known))
+            known = Mask(flags, ledger.entries, len(ledger.updates))
         masks.pop(self.key, None)
         masks[self.key] = known
         for key in list(masks)[:-KEPT_MASKS]:
             masks.pop(key, None)
         return known.flags
 
-    def _extended(self, ctx: Context, ledger: Ledger, known: Mask | None) -> Array:
-        if (condition := self.condition) is None:
+    def _extended(self, ctx: Context, state: State, known: Mask | None) -> Array:
+        ledger = state.ledger
+        if self.condition is None:
             return ledger.live()
+        condition = self.condition.bound(state)
         flags = np.empty(ledger.slots, bool)
-        scanned = 0 if known is None else len(known.flags)
+        scanned = 0 if known is None else known.flags.size
         if known is not None:
-            flags[:scanned] = known.flags
+            flags[:scanned] = known.flags.array
 
         def scan(rows: slice, slots: Array | None) -> Array:
             @functools.cache
@@ -181,3 +184,11 @@ def _tiles(start: int, stop: int) -> list[slice]:
 
 
 EVERY_ROW = Where()
+
+
+def filter_of(ctx: Context, where: Operand | None) -> Where:
+    return EVERY_ROW if where is None else where.value(ctx)
+
+
+def filter_scratch(slots: int, where: Operand | None) -> int:
+    return 2 * slots + (32 * min(slots, SCANNED_ROWS) if where else 0)

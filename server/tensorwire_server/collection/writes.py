@@ -1,4 +1,4 @@
-"""The plans that make a write's entries. The engine then appends those, as it would any rows."""
+"""The steps that make a write's entries. The store then appends those, as it would any rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,32 +10,30 @@ import pyarrow.compute as pc
 from tensorwire.collection.limits import MAX_DIM
 from tensorwire.collection.types import ID
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensorwire_server.collection.answer import ANSWER, Answer
+from tensorwire_server.collection.ledger import entries
+from tensorwire_server.collection.ledger import ids as index
+from tensorwire_server.collection.ledger.ledger import SLOT_BYTES
 from tensorwire_server.collection.reads import chosen
-from tensorwire_server.collection.sent import SentRows
+from tensorwire_server.collection.sent import COPIES
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.vectors import (
-    SameBits,
     check_finite,
     default_dtype,
-    differ_in_sign_only,
 )
-from tensorwire_server.collection.where import EVERY_ROW, Where
+from tensorwire_server.collection.where import filter_of, filter_scratch
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.plan import Plan
+from tensorwire_server.ops.registry import internal
 from tensorwire_server.ops.search.plans import knn
-from tensorwire_server.store.ledger import entries
-from tensorwire_server.store.ledger import ids as index
-from tensorwire_server.store.ledger.ledger import SLOT_BYTES
 
 BYTES = np.dtype(np.uint8)
 # An entry's schema and padding, with few fields.
 _ENTRY_BYTES = 2048
 
 
-def create_collection(
+def new_tensors(
     state: State | None,
     dim: int,
     metric: str = "minkowski",
@@ -43,7 +41,8 @@ def create_collection(
     dtype: str | None = None,
     persistent: bool | None = None,
     exist_ok: bool = False,
-) -> Plan:
+) -> tuple[Array, Array]:
+    """The log and the vectors of a new collection. For one that exists and will do, no rows."""
     if not 1 <= dim <= MAX_DIM:
         raise InvalidArgumentError(f"dim must be from 1 to {MAX_DIM:,}, got {dim}")
     unstated = default_dtype(metric, dim) if state is None else state.vectors.dtype
@@ -64,23 +63,24 @@ def create_collection(
                 raise FailedPreconditionError(
                     f"the collection {has.name!r} exists with {name} {own}, and not {asked}"
                 )
-    knn(Operand.of(vectors), 1, metric=metric, p=p)  # It refuses what could not be searched.
-    made = {"log": entries.joined(log), "vectors": vectors}
-    outputs = {name: Spec(each.shape, each.dtype) for name, each in made.items()}
-    return Plan(outputs, lambda ctx: made, on_host=True)
+    # It refuses what could not be searched.
+    knn(Operand(vectors.shape, vectors.dtype), 1, metric=metric, p=p)
+    return entries.joined(log), vectors
 
 
-def upsert_rows(state: State, corpus: Operand, rows: SentRows, vectors: Operand) -> Plan:
-    ledger, dtype = state.ledger, state.vectors.dtype
-    if vectors.ndim != 2 or vectors.shape[1] != state.dim:
+@internal
+def upsert_entries(
+    state: Operand, rows: Operand, row_bytes: int, vectors: Operand, dim: int, collection: str
+) -> Plan:
+    if vectors.ndim != 2 or vectors.shape[1] != dim:
         raise InvalidArgumentError(
-            f"vectors must have shape (N, {state.dim}), the dim of {state.name!r}, "
-            f"got {vectors.shape}"
+            f"vectors must have shape (N, {dim}), the dim of {collection!r}, got {vectors.shape}"
         )
     count = vectors.shape[0]
 
     def run(ctx: Context) -> dict[str, Any]:
-        ids, fields = rows.checked(ledger.types)
+        ledger = state.value(ctx).ledger
+        ids, fields = rows.value(ctx).checked(ledger.types)
         if len(ids) != count:
             raise InvalidArgumentError(
                 f"vectors must have a row for each of the {len(ids):,} ids, got {count:,}"
@@ -88,56 +88,55 @@ def upsert_rows(state: State, corpus: Operand, rows: SentRows, vectors: Operand)
         if not count:
             return _log([])
         check_finite(ctx, "vectors", vectors)
-        if differ_in_sign_only(ledger.distance.metric, vectors.dtype, dtype):
-            # For the step that appends them, which has the same operand.
-            vectors.dtype, vectors.parts = dtype, [SameBits(vectors.part, dtype)]
         replaced = index.find(ctx, ledger, ids)
         repeated = np.flatnonzero(~_is_last(ids))
         dead = np.concatenate([np.unique(replaced[replaced >= 0]), ledger.slots + repeated])
         return _log([entries.rows({ID: ids, **fields}), *_dead(dead)])
 
     # With the indexes that the ledger will have for these rows.
-    scratch = rows.scratch + 2 * SLOT_BYTES * count + vectors.block_bytes
-    return _appending(corpus, run, rows.nbytes + 8 * count, scratch)
+    scratch = COPIES * row_bytes + 2 * SLOT_BYTES * count + vectors.block_bytes
+    return _appending(run, row_bytes + 8 * count, scratch, vectors)
 
 
-def update_rows(state: State, corpus: Operand, rows: SentRows) -> Plan:
-    ledger = state.ledger
-
+@internal
+def update_entries(state: Operand, rows: Operand, row_bytes: int) -> Plan:
     def run(ctx: Context) -> dict[str, Any]:
-        ids, fields = rows.checked(ledger.types)
+        now: State = state.value(ctx)
+        ledger = now.ledger
+        ids, fields = rows.value(ctx).checked(ledger.types)
         slots = index.find(ctx, ledger, ids)
         if len(missing := np.flatnonzero(slots < 0)):
             raise NotFoundError(
-                f"{state.name!r} has no row with the id {ids[missing[0]].as_py()!r:.100}"
+                f"{now.name!r} has no row with the id {ids[missing[0]].as_py()!r:.100}"
             )
         if not (len(ids) and fields):
             return _log([])
         # The entry has the whole rows, so that a filter can test it by itself.
-        kept = state.rows(ctx, slots, [name for name in ledger.fields if name not in fields])
+        kept = now.rows(ctx, slots, [name for name in ledger.fields if name not in fields])
         del kept[ID]
         return _log([entries.updates(slots, kept | fields)])
 
-    return _appending(corpus, run, rows.nbytes, rows.scratch)
+    return _appending(run, row_bytes, COPIES * row_bytes)
 
 
-def delete_rows(
-    state: State, corpus: Operand, ids: SentRows | None = None, where: Where = EVERY_ROW
+@internal
+def delete_entries(
+    state: Operand,
+    corpus: Operand,
+    id_bytes: int,
+    ids: Operand | None = None,
+    where: Operand | None = None,
 ) -> Plan:
-    ledger, where = state.ledger, where.bound(state)
-    # An empty filter is more likely a program's mistake than a wish to lose every row.
-    if ids is None and (where.condition is None or where.condition.settled()):
-        raise InvalidArgumentError("ids or a where with a condition is required")
-
     def run(ctx: Context) -> dict[str, Any]:
+        now, matching = state.value(ctx), filter_of(ctx, where)
         if ids is None:
-            slots = np.flatnonzero(where.flags(ctx, ledger))
+            slots = np.flatnonzero(matching.flags(ctx, now))
         else:
-            slots = np.unique(chosen(ctx, state, ids, where))
+            slots = np.unique(chosen(ctx, now, ids.value(ctx), matching))
         ctx.reserve(3 * slots.nbytes)
-        return _log(_dead(slots)) | {ANSWER: Answer(count=len(slots))}
+        return _log(_dead(slots)) | {"count": len(slots)}
 
-    return _appending(corpus, run, 0, where.scratch(ledger) + (ids.scratch if ids else 0))
+    return _appending(run, 0, filter_scratch(corpus.shape[0], where) + COPIES * id_bytes, corpus)
 
 
 def _is_last(ids: pa.Array) -> Array:
@@ -158,8 +157,11 @@ def _log(new: list[pa.Buffer]) -> dict[str, Any]:
 
 
 def _appending(
-    corpus: Operand, run: Callable[[Context], dict[str, Any]], nbytes: int, scratch: int
+    run: Callable[[Context], dict[str, Any]],
+    nbytes: int,
+    scratch: int,
+    in_parts: Operand | None = None,
 ) -> Plan:
     """``nbytes`` is a guess. The append is planned again once the entries are made."""
     outputs = {"log": Spec((nbytes + _ENTRY_BYTES,), BYTES)}
-    return Plan(outputs, run, scratch, corpus=corpus, bounded=outputs, on_host=True)
+    return Plan(outputs, run, scratch, reads_in_parts=in_parts, bounded=outputs, on_host=True)

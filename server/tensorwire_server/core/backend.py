@@ -1,7 +1,7 @@
 """A back end: where arrays live, and which kernels run on them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tensorwire_server.core.threads import Threads
 
 # A paused call keeps its kernel threads, so the pool has enough for this many calls at once.
 CALLS_WITH_HELPERS = 16
+_NOTHING = nullcontext()
 
 
 class Backend:
@@ -20,8 +21,6 @@ class Backend:
     xp: Any = np
     # The bytes of device memory, or None where arrays are in host memory.
     device_memory: int | None = None
-    # Whether the event loop may run a brief op itself. A GPU's is a wait, however brief.
-    runs_on_the_loop = True
     # Why a GPU that is present is not in use, if that is so.
     gpu_failure = ""
 
@@ -45,10 +44,13 @@ class Backend:
     def synchronize(self) -> None:
         """Waits for the work that this thread's call has queued, so that other calls can see it."""
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Surrounds one call, on the thread that runs it."""
-        yield
+    def running(self) -> AbstractContextManager[None]:
+        """Surrounds a call's computing, on the thread that does it."""
+        return _NOTHING
+
+    def close(self) -> None:
+        """Ends its threads, once no call is running."""
+        self.threads.close()
 
 
 class BackendBrokenError(RuntimeError):

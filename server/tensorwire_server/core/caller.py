@@ -26,3 +26,6 @@ class Caller:
     def check_may_write(self) -> None:
         if not self.may_write:
             raise PermissionDeniedError("the token has the role 'read', and may not write")
+
+
+ANYONE = Caller()

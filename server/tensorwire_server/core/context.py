@@ -1,25 +1,19 @@
-"""What a running op is given: its back end, its threads, and the word to pause or stop."""
+"""What a running op is given: its operands' values, its share of the machine, and the word to
+pause or stop."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Self, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.spec import Array, Spec
 
 T = TypeVar("T")
-
-# For calls that no scheduler knows of.
-_ALWAYS_OPEN = Gate()
-
-
-class CallCancelledError(Exception):
-    """Nobody waits for this call's result any more."""
 
 
 class Context:
@@ -29,71 +23,58 @@ class Context:
         self,
         backend: Backend,
         threads: int,
-        cancelled: Callable[[], bool] = lambda: False,
-        reserve: Callable[[int], None] = lambda nbytes: None,
+        values: list[Any] | None = None,
+        claims: Sequence[Claim] = (),
         gate: Gate | None = None,
     ) -> None:
         self.backend = backend
         self.xp: Any = backend.xp
+        # By `Operand.slot`: a `Part` for each tensor, and any other input as it is.
+        self.values = values or []
+        # The next three follow from the workspace that the running step was granted.
         self.threads = threads
-        # Claims bytes for a result whose size only the data can tell, or raises
-        # ResourceExhaustedError. Any thread may call it.
-        self.reserve = reserve
-        # The same for bytes that never leave the back end's memory.
-        self.reserve_scratch = reserve
-        # Closed when the op ends, to let go of the attachments that it used.
-        self.cleanup = ExitStack()
-        # Without attachments a call is slower, and leaves their memory to its results.
-        self.attaches = True
-        # An op whose plan was made smaller divides the size of its tiles by this.
+        # An op that can work in smaller tiles divides their size by this.
         self.tile_divisor = 1
-        self._budget: Budget | None = None
-        self._cancelled = cancelled
-        self._gate = gate or _ALWAYS_OPEN
+        # Whether it may spend free memory on speed, for attachments and `borrowed` scratch.
+        self.may_borrow = True
+        # The attachments in use, each with a hold on its claim.
+        self.attached: list[tuple[Claim, object]] = []
+        self.gate = gate or Gate(Cancellation())
+        # Call it between tiles, on any thread, but never with a lock that another call needs.
+        self.check = self.gate.pass_through
+        # The call's claims on the host's memory and, with a GPU, on the device's.
+        self._claims = claims
 
-    def claiming(self, claims: Sequence[Claim]) -> Self:
-        """Takes what the op reserves from ``claims``: the host's and, with a GPU, the device's."""
+    def reserve(self, nbytes: int) -> None:
+        """Claims bytes for a result whose size only the data can tell, or raises."""
+        for claim in self._claims:
+            claim.grow(nbytes)
 
-        def grow(nbytes: int, among: Sequence[Claim] = claims) -> None:
-            for claim in among:
-                claim.grow(nbytes)
-
-        self.reserve, self.reserve_scratch = grow, lambda nbytes: grow(nbytes, claims[-1:])
-        self._budget = claims[-1].budget if claims else None
-        return self
-
-    @property
-    def free_bytes(self) -> int:
-        """What `reserve_scratch` could have now, with nothing evicted."""
-        return self._budget.limit - self._budget.used if self._budget else sys.maxsize
+    def reserve_scratch(self, nbytes: int) -> None:
+        """`reserve`, for bytes that never leave the back end's memory."""
+        for claim in self._claims[-1:]:
+            claim.grow(nbytes)
 
     @contextmanager
     def borrowed(self, nbytes: int) -> Iterator[bool]:
         """Scratch that the op can do without, for the length of a block. Tells if it was had."""
-        if not self.attaches:
-            yield False
-        elif self._budget is None:
-            self.reserve_scratch(nbytes)
-            yield True
-        else:
-            with Claim(self._budget) as claim:
+        if self.may_borrow and self._claims:
+            with Claim(self._claims[-1].budget) as claim:
                 yield claim.try_resize(nbytes)
+        else:
+            yield self.may_borrow
 
-    def check(self) -> None:
-        """Pauses while other calls have the cores, and stops the op if its call was cancelled.
-
-        Any of the call's threads may come here, but none with a lock that another call needs.
-        """
-        self._gate.pass_through()
-        if self._cancelled():
-            raise CallCancelledError
+    def release_attachments(self) -> None:
+        """Lets the budget take them back. A GPU must have finished reading them."""
+        while self.attached:
+            self.attached.pop()[0].release()
 
     def unscheduled(self) -> AbstractContextManager[None]:
         """Inside, the call never pauses, and no other pauses for it.
 
         This is for waiting on something else, and for work that other calls may be waiting on.
         """
-        return self._gate.exempt()
+        return self.gate.exempt()
 
     def tiles(self, count: int, size: int) -> Iterator[slice]:
         """``range(count)`` in slices of ``size``, with a `check` before each."""
@@ -106,9 +87,9 @@ class Context:
 
         Where the tiling decides the order of a sum, ``size`` must not depend on ``threads``.
         """
-
-        # With one thread, this may be inside a tile that is counted already.
-        in_progress = self._gate.tiles if self.threads > 1 else []
+        if self.threads == 1 or count <= size:
+            return [work(tile) for tile in self.tiles(count, size)]
+        in_progress = self.gate.tiles
 
         def run(task: int) -> T:
             in_progress.append(None)

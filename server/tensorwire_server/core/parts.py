@@ -71,13 +71,13 @@ class Part(Spec, ABC):
 
     def attachment(self, ctx: Context, recipe: Recipe[A]) -> A | None:
         """What ``recipe`` derives from stored rows. None if they are not, or memory is short."""
-        if self.attachments is None or not ctx.attaches:
+        if self.attachments is None or not ctx.may_borrow:
             return None
         return self.attachments.get(ctx, recipe, self)
 
     def some_attachment(self, ctx: Context, recipe: Recipe[A], most: int) -> tuple[A, int] | None:
         """`attachment` with a bound on the work: see `Attachments.get_some`."""
-        if self.attachments is None or not ctx.attaches:
+        if self.attachments is None or not ctx.may_borrow:
             return None
         return self.attachments.get_some(ctx, recipe, self, most)
 

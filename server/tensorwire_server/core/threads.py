@@ -19,6 +19,9 @@ class Threads:
         self.count = count
         self._helpers = ThreadPoolExecutor(max(count - 1, 1) * callers, "tensorwire-kernel")
 
+    def close(self) -> None:
+        self._helpers.shutdown()
+
     def map(self, work: Callable[[int], T], tasks: int, threads: int) -> list[T]:
         """``[work(0), ..., work(tasks - 1)]``, computed on up to ``threads`` threads."""
         if min(tasks, threads) <= 1:

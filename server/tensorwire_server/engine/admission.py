@@ -1,120 +1,125 @@
 """Lets a call in once its memory is reserved: at once, after a bounded queue, or never."""
 
-import asyncio
-import time
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+import threading
+from collections.abc import Sequence
 
 from tensorwire.errors import Reason, ResourceExhaustedError, UnavailableError
 from tensorwire_server.core.budget import Budget, Claim
-from tensorwire_server.engine.exchange import Timing
+from tensorwire_server.core.cancellation import Cancellation
 
 # The queue is first come, first served, so that a large call is not starved. A call that needs no
 # more than this share of the limit may pass it, if that leaves room for the first in line.
 SMALL_SHARE = 1 / 64
 
 
-@dataclass(eq=False)
-class _Ticket:
-    wants: list[tuple[Claim, int]]
-    admitted: "asyncio.Future[None]"
+class Reservation:
+    """A call's claim on each budget, and the bytes that it needs of each to start."""
+
+    __slots__ = ("cancellation", "claims", "needs", "waits")
+
+    def __init__(
+        self, budgets: Sequence[Budget], needs: Sequence[int], cancellation: Cancellation
+    ) -> None:
+        self.claims, self.needs = list(map(Claim, budgets)), needs
+        self.cancellation = cancellation
+        self.waits = False
 
     def check_possible(self) -> None:
-        for claim, nbytes in self.wants:
+        for claim, nbytes in zip(self.claims, self.needs, strict=True):
             claim.budget.check_possible(nbytes)
 
     def try_claim(self) -> bool:
-        """All budgets or none. Only the loop takes two locks, so it cannot deadlock."""
-        (first, _), (last, _) = self.wants[0], self.wants[-1]
-        with first.budget.lock, last.budget.lock:
-            if not all(
-                claim.budget.make_room(nbytes, can_wait=True) for claim, nbytes in self.wants
-            ):
-                return False
-            return all(claim.try_resize(nbytes) for claim, nbytes in self.wants)
-
-    def need(self, budget: Budget) -> int:
-        return sum(nbytes for claim, nbytes in self.wants if claim.budget is budget)
+        """All budgets or none. Nothing else holds two of their locks, so it cannot deadlock."""
+        claims, needs = self.claims, self.needs
+        with claims[0].budget.lock, claims[-1].budget.lock:
+            for claim, nbytes in zip(claims, needs, strict=True):
+                if nbytes and not claim.budget.make_room(nbytes, can_wait=True):
+                    return False
+            for claim, nbytes in zip(claims, needs, strict=True):
+                claim.budget.used += nbytes
+                claim.nbytes = nbytes
+        return True
 
 
 class Admission:
-    """For the host's budget and, with a GPU, the device's. Make it on the event loop."""
+    """For the host's budget and, with a GPU, the device's."""
 
     def __init__(self, budgets: Sequence[Budget], max_queue: int) -> None:
         self.budgets = budgets
-        self.queue: deque[_Ticket] = deque()
+        self.queue: list[Reservation] = []
         # The running calls that passed the queue.
-        self._passed: set[_Ticket] = set()
+        self._passed: set[Reservation] = set()
         self._max_queue = max_queue
-        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
         for budget in budgets:
             budget.on_release = self._wake
 
-    @asynccontextmanager
-    async def admit(self, needs: Sequence[int], timing: Timing) -> AsyncIterator[list[Claim]]:
-        """A claim of ``needs[i]`` bytes on budget ``i``, for as many as are given."""
-        wants = [(Claim(budget), need) for budget, need in zip(self.budgets, needs, strict=False)]
-        ticket = _Ticket(wants, self._loop.create_future())
-        try:
-            ticket.check_possible()
-            if not self._try_admit(ticket, self.queue[0] if self.queue else None):
-                await self._wait(ticket, timing)
-            yield [claim for claim, _ in wants]
-        finally:
-            self._passed.discard(ticket)
-            for claim, _ in wants:
-                claim.release()
+    def try_admit(self, reservation: Reservation) -> bool:
+        return not self.queue and reservation.try_claim()
 
-    def _try_admit(self, ticket: _Ticket, first: _Ticket | None) -> bool:
-        """``first`` is the first in line, if ``ticket`` would have to pass it."""
+    def admit(self, reservation: Reservation) -> None:
+        """Waits for the memory. Whether or not it raises, `release` the reservation at the end."""
+        reservation.check_possible()
+        with self._lock:
+            if self._try_pass(reservation, self.queue[0] if self.queue else None):
+                return
+            if len(self.queue) >= self._max_queue:
+                raise UnavailableError(
+                    f"memory is in use and {len(self.queue)} calls are waiting for it; try again",
+                    Reason.SERVER_BUSY,
+                )
+            reservation.waits = True
+            self.queue.append(reservation)
+        try:
+            reservation.cancellation.wait_until(lambda: self._advance(reservation))
+        finally:
+            with self._lock:
+                if reservation.waits:
+                    self.queue.remove(reservation)
+            self._wake()
+
+    def release(self, reservation: Reservation) -> None:
+        self._passed.discard(reservation)
+        for claim in reservation.claims:
+            claim.try_resize(0)
+
+    def _try_pass(self, reservation: Reservation, first: Reservation | None) -> bool:
+        """``first`` is the first in line, if ``reservation`` would have to pass it."""
         if first is None:
-            return ticket.try_claim()
-        for budget in self.budgets:
-            need = ticket.need(budget)
-            promised = sum(other.need(budget) for other in (first, *self._passed))
+            return reservation.try_claim()
+        for number, budget in enumerate(self.budgets):
+            promised = sum(other.needs[number] for other in (first, *self._passed))
             with budget.lock:  # Passing calls could take turns to keep an attachment in use.
                 kept = {claim for claim in budget.evictable if claim.holders > 1} | budget.costly
                 promised += sum(claim.nbytes for claim in kept)
             room = min(budget.limit * SMALL_SHARE, budget.limit - budget.stored - promised)
-            if need > max(room, 0):
+            if reservation.needs[number] > max(room, 0):
                 return False
-        if admitted := ticket.try_claim():
-            self._passed.add(ticket)
+        if admitted := reservation.try_claim():
+            self._passed.add(reservation)
         return admitted
 
-    async def _wait(self, ticket: _Ticket, timing: Timing) -> None:
-        if len(self.queue) >= self._max_queue:
-            raise UnavailableError(
-                f"memory is in use and {len(self.queue)} calls are waiting for it; try again",
-                Reason.SERVER_BUSY,
-            )
-        start = time.perf_counter()
-        self.queue.append(ticket)
-        self._wake()  # A worker may have released memory while the queue was still empty.
-        try:
-            await ticket.admitted
-        finally:
-            timing.queued += time.perf_counter() - start
-            if ticket in self.queue:
-                self.queue.remove(ticket)
-                self._wake()
-
     def _wake(self) -> None:
-        if self.queue:
-            self._loop.call_soon_threadsafe(self._drain)
+        """The first in line works the queue for all, as whoever frees memory may hold locks."""
+        for first in self.queue[:1]:
+            first.cancellation.wake()
 
-    def _drain(self) -> None:
-        first = None
-        for ticket in [ticket for ticket in self.queue if not ticket.admitted.done()]:
-            try:
-                ticket.check_possible()
-            except ResourceExhaustedError as error:
-                ticket.admitted.set_exception(error)
-            else:
-                if not self._try_admit(ticket, first):
-                    first = first or ticket
+    def _advance(self, own: Reservation) -> bool:
+        """Lets in all that now fit. Tells whether ``own`` is in, or raises if it never will be."""
+        with self._lock:
+            if own.waits:
+                own.check_possible()
+            first = None
+            for each in self.queue.copy():
+                try:
+                    each.check_possible()
+                except ResourceExhaustedError:
+                    each.cancellation.wake()  # To find that out for itself.
                     continue
-                ticket.admitted.set_result(None)
-            self.queue.remove(ticket)
+                if self._try_pass(each, first):
+                    self.queue.remove(each)
+                    each.waits = False
+                    each.cancellation.wake()
+                else:
+                    first = first or each
+            return not own.waits

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tensorwire.arguments import Fields
+from tensorwire.call import Call
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops import direct, registry, sized_calls
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.ops import registry, sized_calls
 
 # Floats may differ by this share of an output's largest value, by item size. Each back end is
 # within 1e-5 of the truth in float32. Everything else must be equal.
@@ -18,23 +20,23 @@ TOLERANCES = {2: 0.0, 4: 2e-5, 8: 1e-11}
 
 def check(backend: Backend, report: Callable[[str], object] = print) -> bool:
     """Reports a line for each op, and tells whether all agree."""
-    reference = Backend("numpy", backend.threads.count)
+    engines = Engine(backend), Engine(Backend("numpy", backend.threads.count))
     calls: dict[str, list[Fields]] = defaultdict(list)
     for op, fields in itertools.chain(registry.examples(), sized_calls.calls()):
         calls[op].append(fields)
     report(f"checking {backend.name} ({backend.device}) against NumPy")
     agreed = True
     for op in sorted(registry.planners()):
-        problems = [_problem(backend, reference, op, fields) for fields in calls[op]]
+        problems = [_problem(engines, op, fields) for fields in calls[op]]
         problem = next(filter(None, problems), None) if problems else "no call checks it"
         report(f"{op}: FAILED: {problem}" if problem else f"{op}: ok in {len(problems)} calls")
         agreed &= not problem
     return agreed
 
 
-def _problem(backend: Backend, reference: Backend, op: str, fields: Fields) -> str | None:
+def _problem(engines: tuple[Engine, Engine], op: str, fields: Fields) -> str | None:
     try:
-        found = _difference(direct.call(backend, op, fields), direct.call(reference, op, fields))
+        found = _difference(*(engine.run(Call.of(op, fields))[0] for engine in engines))
     except Exception as error:
         found = f"{type(error).__name__}: {error}"
     return found and f"{found}, for {_described(fields)}"

@@ -1,36 +1,69 @@
-"""Holds the steps of a call to its caller's role and prefix, and logs what they delete."""
+"""Holds the names in a call to the rule for names and to the caller's role and prefix."""
 
 import logging
 
-from tensorwire_server.engine.exchange import Exchange
-from tensorwire_server.store.names import public
+from tensorwire.call import Call, Input, Stored
+from tensorwire.errors import TensorwireError
+from tensorwire_server.collection import names as collections
+from tensorwire_server.core.caller import Caller
+from tensorwire_server.engine import expansion
+from tensorwire_server.engine.planner import name_step, references
+from tensorwire_server.store.names import check_name
+from tensorwire_server.store.writes import WRITES
 
 log = logging.getLogger(__name__)
 
+_WRITES = {*WRITES, *collections.WRITES}
+_OF_THE_STORE = {*_WRITES, *expansion.EXPANDED}
+_DELETES = ("delete", "delete_collection", "delete_rows")
 
-def check(exchange: Exchange) -> None:
-    """Comes before any look at the store, so a refusal does not tell whether a name exists."""
-    caller = exchange.caller
-    if caller.may_write and not caller.prefix:
-        return
-    for step in exchange.steps:
-        with step:
-            if step.write:
+
+def check(call: Call, caller: Caller) -> bool:
+    """Tells whether the call uses the store at all.
+
+    It comes before any look at the store, so a refusal does not tell whether a name exists.
+    """
+    uses_store = False
+    for number, (op, arguments) in enumerate(call.steps):
+        if op not in _OF_THE_STORE:
+            continue
+        uses_store = True
+        try:
+            if op in _WRITES:
                 caller.check_may_write()
-                caller.check_name(public(step.write.name))
-            for operand in step.operands:
-                if operand.stored is not None:
-                    caller.check_name(public(operand.stored))
+            if op not in expansion.LISTINGS:
+                kind = "collection" if op in collections.CALLS else "tensor"
+                check_name(name := _name(op, arguments), of=kind)
+                caller.check_name(name)
+        except TensorwireError as error:
+            name_step(error, number if call.name == "pipeline" else None, op)
+            raise
+    for slot, value in enumerate(call.inputs):
+        if type(value) is Stored:
+            uses_store = True
+            try:
+                check_name(value.name)
+                caller.check_name(value.name)
+            except TensorwireError as error:
+                name_first_user(error, call, slot)
+                raise
+    return uses_store
 
 
-def log_deletes(exchange: Exchange) -> None:
+def name_first_user(error: TensorwireError, call: Call, slot: int) -> None:
+    """Puts the first step of a pipeline that takes an input in front of an error about it."""
+    for number, step in enumerate(call.steps if call.name == "pipeline" else ()):
+        if Input(slot) in references(step.arguments):
+            name_step(error, number, step.op)
+            return
+
+
+def log_deletes(call: Call, caller: Caller) -> None:
     """Comes before the commit, so that neither a crash nor a cancellation can hide a delete."""
-    if exchange.caller.label is None:
-        return
-    deleted = {
-        public(step.write.name)
-        for step in exchange.steps
-        if step.write and (step.op == "delete" or exchange.name.startswith("delete"))
-    }
-    for name in sorted(deleted):
-        log.info("token %r deletes: %s: %r", exchange.caller.label, exchange.name, name)
+    if caller.label is not None:
+        for name in sorted({_name(*step) for step in call.steps if step.op in _DELETES}):
+            log.info("token %r deletes: %s: %r", caller.label, call.name, name)
+
+
+def _name(op: str, arguments: tuple[tuple[str, object], ...]) -> str:
+    return str(dict(arguments).get("collection" if op in collections.CALLS else "name", ""))

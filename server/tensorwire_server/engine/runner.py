@@ -1,141 +1,219 @@
-"""Runs a call's planned steps in order, on one thread, and stages its writes."""
+"""Runs a program's steps in order, on the caller's thread, and stages its writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from tensorwire.call import ALL, Result
 from tensorwire.errors import Reason, TensorwireError
-from tensorwire_server.collection.answer import ANSWER
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.core.spec import Spec
-from tensorwire_server.engine.exchange import Output, Result
-from tensorwire_server.engine.planner import BACK_END, HOST, Planned, Planner
-from tensorwire_server.engine.steps import Step
-from tensorwire_server.ops import direct
-from tensorwire_server.ops.plan import Plan
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import DevicePart, HostPart, Location, Part
+from tensorwire_server.engine import planner
+from tensorwire_server.engine.planner import BACK_END, HOST, LinkedStep, PlannedStep
+from tensorwire_server.engine.program import Grant, Program, kept_bytes
+from tensorwire_server.engine.scheduler import Scheduler
+from tensorwire_server.engine.sharing import SharedPasses
+from tensorwire_server.ops.plan import Workspace
 from tensorwire_server.store.transaction import Transaction
 
 _SHORT_OF_MEMORY = (Reason.MEMORY_LIMIT, Reason.SERVER_BUSY)
 
 
 class Runner:
+    """One call's run. Values stay on the back end until their last use."""
+
+    # Set once the back end is in use, which it is not for a call that only reads or writes.
+    _running: AbstractContextManager[None] | None = None
+    # Whether a length that the values decided has made the grant out of date.
+    _diverged = False
+    # What the staged writes hold, and how much of it they have moved into claims of their own.
+    _written = _moved = 0
+
     def __init__(
         self,
-        steps: Sequence[Step],
-        planner: Planner,
-        transaction: Transaction,
+        ctx: Context,
         claims: Sequence[Claim],
+        transaction: Transaction | None,
+        scheduler: Scheduler,
+        passes: SharedPasses,
     ) -> None:
-        self._steps, self._planner = steps, planner
-        self._transaction, self._claims = transaction, claims
-        self._memory = planner.timeline()
-        self._admitted = [claim.nbytes for claim in claims]
-        # What the staged writes have taken out of the host's claim, into claims of their own.
-        self._staged_bytes = 0
+        self._ctx, self._claims, self._transaction = ctx, claims, transaction
+        self._scheduler, self._passes = scheduler, passes
 
-    def run(self, ctx: Context) -> dict[Output, Result]:
-        """Gives what is wanted, on the host. All else stays on the back end until its last use."""
-        results: dict[Output, Result] = {}
-        as_planned = True
-        for number, step in enumerate(self._steps):
-            ctx.check()
-            with step:
-                if not as_planned or step not in self._planner.planned:
-                    self._fit(ctx, step)
-                outputs = self._run_step(ctx, step)
-                wanted = self._hand_on(ctx, step, outputs)
-            results.update((Output(number, name), value) for name, value in wanted.items())
-            if step is not self._steps[-1]:
-                planned = self._planner.planned[step]
-                made = {n: Spec(outputs[n].shape, outputs[n].dtype) for n in planned.plan.outputs}
-                as_planned &= all(made[n].shape == o.shape for n, o in planned.plan.outputs.items())
-                self._memory.add(step, planned, made)
-            del outputs
-            for operand in step.last_uses:
-                operand.release()
-        return results
-
-    def _fit(self, ctx: Context, step: Step) -> None:
-        """Plans a step again, now that values have decided a length, and claims what it needs.
-
-        What earlier steps claimed beyond the admitted bytes goes back, unless it is still in use.
-        """
-        staged = [self._staged_bytes, 0][: len(self._claims)]
-        claim = self._claims[BACK_END]
-        others = claim.budget.used - claim.nbytes - staged[BACK_END]
-        room = claim.budget.limit - others - self._memory.held(BACK_END)
-        needs = self._memory.during(step, self._plan_again(step, room))
-        for claim, need, admitted, taken in zip(
-            self._claims, needs, self._admitted, staged, strict=True
-        ):
-            claim.budget.check_possible(need)
-            nbytes = max(need - taken, min(claim.nbytes, admitted - taken), 0)
-            if not claim.try_resize(nbytes):
-                _let_go_of_attachments(ctx)
-                claim.resize(nbytes)
-
-    def _run_step(self, ctx: Context, step: Step) -> dict[str, Any]:
-        planned = self._planner.planned[step]
-        for operand in planned.to_read:
-            operand.hold(operand.part.read())
-        if step.write:
-            ctx.threads = planned.plan.threads_on(ctx.backend)
-            claim = self._claims[HOST]
-            before = claim.nbytes
-            stored = self._transaction.stage(ctx, step.write, claim, self._memory.written)
-            self._staged_bytes += before - claim.nbytes
-            return {"stored": stored} if stored else {}
-        claimed = [claim.nbytes for claim in self._claims]
+    def run(self, program: Program, grant: Grant) -> Result:
+        ctx, values = self._ctx, self._ctx.values
+        self._program, self._grant = program, grant
+        self._result: Result = []
+        self._scheduler.enter(ctx.gate)
         try:
-            return _outputs(ctx, step, planned.plan)
+            with np.errstate(all="ignore"):  # NaN and infinity are results here.
+                for stage, workspace in zip(program.stages, grant.workspaces, strict=True):
+                    step = stage.step
+                    try:
+                        self._run_step(step, stage.planned, workspace)
+                    except TensorwireError as error:
+                        planner.name_step(error, step.number, step.op)
+                        raise
+                    for slot in step.last_uses:
+                        values[slot] = None
+        except BaseException as error:
+            self._finish(type(error), error, error.__traceback__)
+            raise
+        self._finish(None, None, None)
+        return self._result
+
+    def _finish(self, *exception: Any) -> None:
+        """The back end may turn an error into one of ours."""
+        try:
+            if self._running is not None:
+                self._running.__exit__(*exception)
+        finally:
+            self._ctx.release_attachments()
+            self._scheduler.leave(self._ctx.gate)
+
+    def _run_step(
+        self, step: LinkedStep, planned: PlannedStep | None, workspace: Workspace | None
+    ) -> None:
+        ctx, values = self._ctx, self._ctx.values
+        ctx.check()
+        if planned is None or not self._holds(planned):
+            planned, self._diverged = self._plan_again(step), True
+        if workspace is None or self._diverged:
+            workspace = self._claim_for(step, planned)
+        _, ctx.threads, ctx.tile_divisor = workspace
+        for operand in planned.to_read:
+            values[operand.slot] = HostPart(operand.host(ctx))
+        if planned.write:
+            outputs = self._stage(planned, workspace)
+        elif planned.plan.sharing is None:
+            outputs = self._compute(step, planned)
+        else:
+            sharing = planned.plan.sharing
+            others = [id(values[o.slot]) for o in planned.operands if o is not sharing.own]
+            key = step.op, sharing.key, ctx.threads, ctx.tile_divisor, *others
+            outputs = self._passes.run(
+                key, ctx, sharing, lambda: self._compute(step, planned), self._start_computing
+            )
+        self._hand_on(step, planned, outputs)
+
+    def _holds(self, planned: PlannedStep) -> bool:
+        """Whether the plan suits what the earlier steps gave."""
+        values = self._ctx.values
+        return all(planned.holds_for(operand, values[operand.slot]) for operand in planned.passed)
+
+    def _start_computing(self) -> None:
+        if self._running is None:
+            ctx = self._ctx
+            on_cpu = ctx.backend.device_memory is None
+            running = ctx.backend.running() if on_cpu else self._scheduler.on_gpu(ctx)
+            running.__enter__()
+            self._running = running
+
+    def _compute(self, step: LinkedStep, planned: PlannedStep) -> Mapping[str, Any]:
+        ctx, plan = self._ctx, planned.plan
+        if not plan.on_host:
+            self._start_computing()
+        try:
+            return plan.run(ctx)
         except TensorwireError as error:
-            if error.reason not in _SHORT_OF_MEMORY or not step.is_op:
+            if error.reason not in _SHORT_OF_MEMORY or plan.on_host:
                 raise
         # A result whose size only the values tell may lack just the room that this call spends on
-        # speed. So it runs once more, with the least scratch and no attachment.
-        _let_go_of_attachments(ctx)
-        ctx.attaches = False
-        least = self._plan_again(step, room=0)
-        for budget, claim in enumerate(self._claims):
-            claim.resize(claimed[budget] - planned.needs[budget] + least.needs[budget])
-        return _outputs(ctx, step, least.plan)
+        # speed. So its grant falls to the least that it can run in.
+        self._release_attachments()
+        ctx.may_borrow, self._diverged = False, True
+        _, ctx.threads, ctx.tile_divisor = self._claim_for(step, planned)
+        return plan.run(ctx)
 
-    def _plan_again(self, step: Step, room: int) -> Planned:
-        states = {step.write.name: self._transaction.state(step.write.name)} if step.write else {}
-        planned = self._planner.plan_step(step, states, room, self._memory)
-        self._planner.planned[step] = planned
-        return planned
+    def _stage(self, planned: PlannedStep, workspace: Workspace) -> Mapping[str, Any]:
+        assert self._transaction is not None
+        assert planned.write is not None
+        claim = self._claims[HOST]
+        before = claim.nbytes
+        stored = self._transaction.stage(self._ctx, planned.write, claim, self._written)
+        self._written += workspace.nbytes + kept_bytes(planned)
+        self._moved += before - claim.nbytes
+        return {"stored": stored} if stored else {}
 
-    def _hand_on(self, ctx: Context, step: Step, outputs: dict[str, Any]) -> dict[str, Result]:
-        """Gives later steps their operands, and the caller what it wants."""
-        on_device = self._planner.planned[step].on_gpu
-        for name, operand in step.passed_on.items():
-            operand.shape = outputs[name].shape
-            if on_device:
-                operand.parts = [DevicePart(outputs[name], ctx.backend)]
+    def _hand_on(self, step: LinkedStep, planned: PlannedStep, given: Mapping[str, Any]) -> None:
+        """Gives later steps their operands, and the caller what it wants, on the host."""
+        ctx, values, outputs = self._ctx, self._ctx.values, dict(given)
+        for name, value in given.items():
+            if isinstance(value, np.ndarray):
+                # A view of an operand could outlive the snapshot, or be stored under two names.
+                for operand in planned.operands:
+                    part = values[operand.slot]
+                    if isinstance(part, HostPart) and np.may_share_memory(value, part.array):
+                        outputs[name] = value.copy()
+        for name, slot in step.gives.items():
+            if isinstance(value := outputs[name], Part):
+                values[slot] = value
+            elif planned.on_gpu:
+                values[slot] = DevicePart(ctx.backend.xp.asarray(value), ctx.backend)
             else:
-                operand.hold(outputs[name])
-        wanted = {name: value for name, value in outputs.items() if step.is_wanted(name)}
-        if on_device and ANSWER not in wanted:
-            wanted |= direct.to_host(ctx.backend, wanted)
-        return wanted
+                values[slot] = HostPart(value)
+        if ALL not in step.wanted:
+            outputs = {name: value for name, value in outputs.items() if name in step.wanted}
+        if not planned.plan.on_host and self._running is not None:
+            outputs = dict(zip(outputs, ctx.backend.all_to_host([*outputs.values()]), strict=True))
+        if step.number is None and self._result:
+            self._result[0] |= outputs
+        else:
+            self._result.append(outputs)
 
+    def _plan_again(self, step: LinkedStep) -> PlannedStep:
+        """With the real shapes of what the earlier steps gave."""
+        values, inputs = self._ctx.values, self._program.inputs
+        operands = {}
+        for slot in step.takes.values():
+            if slot < len(inputs) and inputs[slot].stored is None:
+                operands[slot] = inputs[slot]
+            else:
+                part = values[slot]
+                stored = inputs[slot].stored if slot < len(inputs) else None
+                operands[slot] = Operand(part.shape, part.dtype, slot, part.location, stored)
+        return planner.plan_step(step, operands, self._ctx.backend)
 
-def _let_go_of_attachments(ctx: Context) -> None:
-    """The budget can then take back those that this call has used."""
-    ctx.backend.synchronize()
-    ctx.cleanup.close()
+    def _claim_for(self, step: LinkedStep, planned: PlannedStep) -> Workspace:
+        """Grants a step its workspace from what is free now, and claims all that it needs.
 
+        What earlier steps claimed beyond the first grant goes back, unless it is still in use.
+        """
+        ctx, claims, needs = self._ctx, self._claims, planned.needs.copy()
+        results = [v for outputs in self._result for v in outputs.values() if hasattr(v, "nbytes")]
+        returned = planner.nbytes(results)
+        coming = planner.nbytes([s for n, s in planned.plan.outputs.items() if step.is_wanted(n)])
+        needs[HOST] += returned + self._written
+        needs[HOST] += planner.wire_bytes(self._program.sent_bytes + returned + coming)
+        for part in ctx.values:
+            # Stored tensors have attachments, and claims of their own.
+            if isinstance(part, HostPart | DevicePart) and part.attachments is None:
+                is_result = any(part.array is result for result in results)
+                needs[BACK_END if part.location is Location.DEVICE else HOST] += (
+                    0 if is_result else part.nbytes
+                )
+        moved = [self._moved, 0]
+        if planned.write and self._transaction:
+            state = self._transaction.state(planned.write.name)
+            _, nbytes = self._transaction.plan(planned.write, state, self._written)
+            workspace = Workspace(nbytes, ctx.backend.threads.count, 1)
+        else:
+            claim = claims[BACK_END]
+            others = claim.budget.used - claim.nbytes - moved[len(claims) - 1]
+            workspace = planned.grant((claim.budget.limit - others - needs[-1]) * ctx.may_borrow)
+        needs[BACK_END if planned.on_gpu else HOST] += workspace.nbytes
+        for claim, need, granted, own in zip(claims, needs, self._grant.needs, moved, strict=False):
+            claim.budget.check_possible(need)
+            kept = min(claim.nbytes, granted - own) * ctx.may_borrow
+            if not claim.try_resize(nbytes := max(need - own, kept, 0)):
+                self._release_attachments()
+                claim.resize(nbytes)
+        return workspace
 
-def _outputs(ctx: Context, step: Step, plan: Plan) -> dict[str, Any]:
-    ctx.threads = plan.threads_on(ctx.backend)
-    outputs = dict(plan.run(ctx))
-    # A view of an operand could outlive the snapshot, or be stored under two names.
-    arrays = [each.host for each in step.operands if each.part.location is Location.HOST]
-    for name, value in outputs.items():
-        if isinstance(value, np.ndarray) and any(np.may_share_memory(value, a) for a in arrays):
-            outputs[name] = value.copy()
-    return outputs
+    def _release_attachments(self) -> None:
+        self._ctx.backend.synchronize()
+        self._ctx.release_attachments()

@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from tensorwire.arguments import Fields
+from tensorwire.call import Call
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dtypes import TYPES
 from tensorwire_server.core.indices import check_range
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops import cuda_kernels, direct, registry, sized_calls
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.ops import cuda_kernels, registry, sized_calls
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store import rows
 
@@ -87,14 +89,15 @@ def _self_check(backend: Backend) -> None:
         ),
         "matmul": ({"x": x, "y": y, "transpose_y": True}, "result", x @ y.T),
     }
+    engine = Engine(backend)
     for op, (fields, output, expected) in checks.items():
-        if not np.allclose(direct.call(backend, op, fields)[output], expected, 1e-5, 1e-4):
+        if not np.allclose(engine.run(Call.of(op, fields))[0][output], expected, 1e-5, 1e-4):
             raise ArithmeticError(f"{op} disagrees with NumPy")
 
 
 def warm(backend: Backend, stopping: Callable[[], bool]) -> None:
     """Compiles every kernel, or loads it from the cache."""
-    calls = registry.examples()
+    engine, calls = Engine(backend), registry.examples()
     if isinstance(backend, CudaBackend):
         # Some of its kernels serve only calls that are too large to be examples.
         for variant in cuda_kernels.variants():
@@ -107,7 +110,7 @@ def warm(backend: Backend, stopping: Callable[[], bool]) -> None:
     for op, fields in calls:
         if stopping():
             return
-        direct.call(backend, op, fields)
+        engine.run(Call.of(op, fields))
     rows.warm(Context(backend, 1))
 
 

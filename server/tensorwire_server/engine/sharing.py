@@ -1,86 +1,120 @@
 """Lets concurrent queries on one corpus share a pass over it.
 
 There is no timer. A query that finds no pass running starts one at once, and those that arrive
-during a pass go together in the next.
+during a pass go together in the next, which the first of them runs on its own thread.
 """
 
-import asyncio
-from collections.abc import Hashable
+import contextlib
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorwire.errors import TensorwireError
-from tensorwire_server.core.context import CallCancelledError, Context
-from tensorwire_server.core.waiting import outlast
-from tensorwire_server.engine.exchange import Output
-from tensorwire_server.engine.workers import Job, Results, Workers
-from tensorwire_server.ops.plan import Plan, Sharing
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.core.context import Context
+from tensorwire_server.ops.plan import Outputs, Sharing
 
 # By this many, the pass is bound by arithmetic and not by memory, and more would only add delay.
-MAX_RIDERS = 64
+MAX_CALLS_IN_A_PASS = 64
 
 
 @dataclass(eq=False)
-class _Rider:
-    job: Job
-    plan: Plan
+class _Pass:
+    calls: "list[_WaitingCall]"
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass(eq=False)
+class _WaitingCall:
+    ctx: Context
     sharing: Sharing[Any]
-    # None sends the job to run by itself.
-    outputs: "asyncio.Future[Results | None]" = field(default_factory=asyncio.Future)
+    # The pass that it was put in, if any yet.
+    joined: _Pass | None = None
+    outputs: Outputs | None = None
+
+    def leads(self) -> bool:
+        return self.joined is not None and self.joined.calls[:1] == [self]
+
+    def may_go_on(self) -> bool:
+        return self.leads() or (self.joined is not None and self.joined.ended.is_set())
 
 
 class SharedPasses:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        # A key is here while a pass runs for it, with the riders of the next.
-        self._waiting: dict[Hashable, list[_Rider]] = {}
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # A key is here while a pass runs for it, with the calls that wait for the next.
+        self._waiting: dict[Hashable, list[_WaitingCall]] = {}
 
-    async def run(self, key: Hashable, job: Job, plan: Plan) -> Results:
-        assert plan.sharing is not None
-        key, rider = (key, plan.sharing.key), _Rider(job, plan, plan.sharing)
-        if key in self._waiting:
-            self._waiting[key].append(rider)
-        else:
-            self._waiting[key] = [rider]
-            self._depart(key)
+    def run(
+        self,
+        key: Hashable,
+        ctx: Context,
+        sharing: Sharing[Any],
+        run_alone: Callable[[], Outputs],
+        start_computing: Callable[[], None],
+    ) -> Outputs:
+        """The call's outputs, from a pass of its own or from a shared one."""
+        with self._lock:
+            if (waiting := self._waiting.get(key)) is None:
+                self._waiting[key] = []
+            else:
+                waiting.append(call := _WaitingCall(ctx, sharing))
+        if waiting is None:
+            try:
+                return run_alone()
+            finally:
+                self._start_pass(key)
+        shared = self._wait(call, waiting)
+        if call.leads():
+            try:
+                if len(shared.calls) == 1:
+                    return run_alone()
+                start_computing()
+                # One call's refusal is not the others', so after one each runs alone.
+                with contextlib.suppress(TensorwireError):
+                    _run_together(ctx, shared.calls)
+            finally:
+                self._start_pass(key)
+                shared.ended.set()
+                while shared.calls:  # Emptied, or the calls' arrays would be in a cycle.
+                    shared.calls.pop().ctx.gate.cancellation.wake()
+        ctx.check()
+        return run_alone() if call.outputs is None else call.outputs
 
-        def cancel() -> None:
-            self._workers.stop(job)
-            if rider in self._waiting.get(key, ()):
-                self._waiting[key].remove(rider)
-                rider.outputs.cancel()
+    def _wait(self, call: _WaitingCall, waiting: list[_WaitingCall]) -> _Pass:
+        """Until the call is to run its pass, or another has. A pass needs its calls' memory to
+        the end, so one that is cancelled can leave only before it has joined one."""
+        with call.ctx.unscheduled():
+            try:
+                call.ctx.gate.cancellation.wait_until(call.may_go_on)
+            except CallCancelledError:
+                with self._lock:
+                    if call.joined is None:
+                        waiting.remove(call)
+                        raise
+                if not call.leads():
+                    call.joined.ended.wait()
+        assert call.joined is not None
+        return call.joined
 
-        outputs = await outlast(rider.outputs, cancel)
-        return await self._workers.run(job) if outputs is None else outputs
+    def _start_pass(self, key: Hashable) -> None:
+        with self._lock:
+            if not (waiting := self._waiting[key]):
+                del self._waiting[key]
+                return
+            shared, waiting[:MAX_CALLS_IN_A_PASS] = _Pass(waiting[:MAX_CALLS_IN_A_PASS]), []
+            for call in shared.calls:
+                call.joined = shared
+            shared.calls[0].ctx.gate.cancellation.wake()
 
-    def _depart(self, key: Hashable) -> None:
-        waiting = self._waiting[key]
-        if not waiting:
-            del self._waiting[key]
-            return
-        riders, waiting[:MAX_RIDERS] = waiting[:MAX_RIDERS], []
-        jobs = [rider.job for rider in riders]
 
-        def run(ctx: Context) -> list[Results]:
-            if len(jobs) == 1:
-                return [jobs[0].run(ctx)]
-            ctx.threads = min(rider.plan.threads_on(ctx.backend) for rider in riders)
-            answers = riders[0].sharing.run(ctx, [rider.sharing.member for rider in riders])
-            return [{Output(0, name): array for name, array in each.items()} for each in answers]
-
-        def arrive(done: "asyncio.Future[list[Results]]") -> None:
-            self._depart(key)
-            error = CallCancelledError() if done.cancelled() else done.exception()
-            for seat, rider in enumerate(riders):
-                if error is None:
-                    rider.outputs.set_result(done.result()[seat])
-                elif isinstance(error, TensorwireError) and len(riders) > 1:
-                    rider.outputs.set_result(None)  # One rider's refusal is not the others'.
-                else:
-                    rider.outputs.set_exception(error)
-
-        ended = self._workers.start(jobs, run)
-        if ended.done():
-            arrive(ended)
-        else:
-            ended.add_done_callback(arrive)
+def _run_together(ctx: Context, calls: list[_WaitingCall]) -> None:
+    gate, own = ctx.gate, ctx.gate.calls
+    gate.calls = [call.ctx.gate.cancellation for call in calls]
+    try:
+        members = [(call.sharing.member, call.sharing.own.host(call.ctx)) for call in calls]
+        for call, outputs in zip(calls, calls[0].sharing.run(ctx, members), strict=True):
+            call.outputs = outputs
+    finally:
+        gate.calls = own

@@ -28,7 +28,7 @@ def check_exact(ctx: Context, dtype: DType, **operands: Operand | None) -> None:
     """Refuses an operand that has an integer which ``dtype`` does not hold."""
     for name, operand in operands.items():
         if operand is not None and may_change(operand.dtype, dtype):
-            check_part(ctx, dtype, name, operand.part)
+            check_part(ctx, dtype, name, operand.part(ctx))
 
 
 def check_part(ctx: Context, dtype: DType, name: str, part: Part) -> None:

@@ -1,8 +1,8 @@
 """A plan: what an op will need and give, known from shapes alone, and how to run it."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
@@ -10,30 +10,55 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
 
 Outputs: TypeAlias = Mapping[str, Array]
-Smaller: TypeAlias = Callable[[], "Plan"] | None
 Member = TypeVar("Member")
 
 # On a machine with many cores, an op uses fewer of them rather than more scratch than this.
 MAX_THREAD_SCRATCH = 160 << 20
-# Taking `Plan.smaller` up to this many times costs less time than losing a thread does.
-CHEAP_SHRINKS = 2
+# Tiles that are any smaller would spend their time in Python.
+TILE_DIVISORS = (1, 2, 4, 8, 16, 32, 64)
+
+
+class TileScratch(TypedDict):
+    """For each thread on the CPU, and once on a GPU."""
+
+    thread_scratch: int
+    gpu_scratch: int
+
+
+class Scratch(TileScratch):
+    """With what any back end needs once."""
+
+    scratch: int
+
+
+class Workspace(NamedTuple):
+    """An amount of scratch, and the threads and tiles that an op runs with in it."""
+
+    nbytes: int
+    threads: int
+    tile_divisor: int
 
 
 @dataclass(frozen=True)
 class Sharing(Generic[Member]):
-    """Lets concurrent calls of one op, on the same stored tensors, run as a single pass."""
+    """Lets concurrent calls that differ only in one operand run as a single pass."""
 
-    # Only calls with equal keys share a pass.
+    # Only calls with equal keys, and the very same values for their other operands, share a pass.
     key: Hashable
-    # What this call brings to the pass.
+    own: Operand
     member: Member
-    # Gives each member's outputs on the host, within the sum of their plans' scratch.
-    run: Callable[[Context, Sequence[Member]], Sequence[Mapping[str, Any]]]
+    # Takes each call's member and the values of its own operand. Gives each one's outputs on the
+    # host, within the sum of their workspaces. The context is the first call's.
+    run: Callable[[Context, Sequence[tuple[Member, Array]]], Sequence[Outputs]]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One call of an op, for any back end. Sizes are upper bounds, in bytes."""
+    """An op with its scalar arguments and its operands' specs, for any back end.
+
+    Plans are cached and shared, so ``run`` takes all values from its context, and keeps nothing.
+    Sizes are upper bounds, in bytes.
+    """
 
     # By the name of the response's field. Where values decide a length, its largest.
     outputs: Mapping[str, Spec]
@@ -44,51 +69,43 @@ class Plan:
     # More of it, for each thread on the CPU, or once on a GPU.
     thread_scratch: int = 0
     gpu_scratch: int = 0
+    # And more, for an op that divides its tiles by ``ctx.tile_divisor``: a function of that.
+    tile_scratch: Callable[[int], TileScratch | Scratch] | None = None
     sharing: Sharing[Any] | None = None
-    # An operand that the op reads through its parts, wherever those lie. Any other is brought
-    # into memory whole.
-    corpus: Operand | None = None
+    # An operand that the op reads wherever it lies. Any other is brought into memory whole.
+    reads_in_parts: Operand | None = None
     # The outputs whose length the values decide.
     bounded: Collection[str] = ()
+    # Operands whose first axis may have other lengths than planned, as after an append, with the
+    # numbers of elements for which the plan still holds.
+    tolerates: Mapping[Operand, range] = field(default_factory=dict)
     # Whether the outputs are made a block at a time as they are sent, and so are never whole.
     streams: bool = False
     # Whether it works on the host, on one thread, whatever the back end is.
     on_host: bool = False
-    max_threads: int | None = None
-    # The same call with smaller tiles, for when memory is short.
-    smaller: Smaller = None
-    # By back end, the memory to leave for an attachment that is worth more than tiles and threads.
-    spare: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def output_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.outputs.values())
 
-    def threads_on(self, backend: Backend) -> int:
-        affordable = MAX_THREAD_SCRATCH // max(self.thread_scratch, 1)
-        return max(1, min(self.max_threads or backend.threads.count, affordable))
+    def workspaces(self, backend: Backend) -> Iterator[Workspace]:
+        """From the most that helps to the least that it can run in.
 
-    def scratch_on(self, backend: Backend) -> int:
-        if backend.device_memory is not None:
-            return self.scratch + self.gpu_scratch
-        return self.scratch + self.thread_scratch * self.threads_on(backend)
+        The tiles shrink first, and then the threads become fewer.
+        """
+        on_gpu = backend.device_memory is not None
+        for divisor in TILE_DIVISORS if self.tile_scratch else (1,):
+            tiles: Mapping[str, Any] = self.tile_scratch(divisor) if self.tile_scratch else {}
+            once = self.scratch + tiles.get("scratch", 0)
+            each = self.thread_scratch + tiles.get("thread_scratch", 0)
+            threads = max(1, min(backend.threads.count, MAX_THREAD_SCRATCH // max(each, 1)))
+            if on_gpu:
+                once, each = once + self.gpu_scratch + tiles.get("gpu_scratch", 0), 0
+            yield Workspace(once + threads * each, threads, divisor)
+        for fewer in range(threads - 1 if each else 0, 0, -1):
+            yield Workspace(once + fewer * each, fewer, divisor)
 
-    def fitted(self, backend: Backend, room: int) -> "Plan":
-        """With smaller tiles and fewer threads, until its scratch fits or neither is left."""
-        if spare := self.spare.get(backend.name):
-            sparing = self._fitted(backend, room - spare)
-            if sparing.scratch_on(backend) <= room - spare:
-                return sparing
-        return self._fitted(backend, room)
 
-    def _fitted(self, backend: Backend, room: int) -> "Plan":
-        plan, shrunk = self, 0
-        while plan.scratch_on(backend) > room:
-            threads = plan.threads_on(backend) if plan.thread_scratch else 1
-            if plan.smaller is not None and (shrunk < CHEAP_SHRINKS or threads == 1):
-                plan, shrunk = plan.smaller(), shrunk + 1
-            elif threads > 1:
-                plan = replace(plan, max_threads=threads - 1)
-            else:
-                break
-        return plan
+def with_headroom(rows: int) -> int:
+    """The rows to plan for, so that one plan serves a stored tensor through many appends."""
+    return rows + rows // 8 + 256

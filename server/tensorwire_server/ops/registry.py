@@ -12,9 +12,11 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server import ops
 from tensorwire_server.ops.plan import Plan
 
+T = TypeVar("T")
 Planner = TypeVar("Planner", bound=Callable[..., Plan])
 
 _planners: dict[str, Callable[..., Plan]] = {}
+_internal: dict[str, Callable[..., Plan]] = {}
 
 
 def op(planner: Planner) -> Planner:
@@ -24,6 +26,12 @@ def op(planner: Planner) -> Planner:
     enum, a dict for a nested message. A field that is unset takes the parameter's default.
     """
     _planners[planner.__name__] = planner
+    return planner
+
+
+def internal(planner: Planner) -> Planner:
+    """`op`, for a step that has no RPC, and that only the server itself puts in a call."""
+    _internal[planner.__name__] = planner
     return planner
 
 
@@ -47,17 +55,17 @@ def examples() -> Iterator[tuple[str, Fields]]:
 
 
 @functools.cache
-def _required(planner: Callable[..., Plan]) -> list[str]:
+def _required(planner: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(planner).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
 
 
 def plan(name: str, fields: Mapping[str, Any]) -> Plan:
     """Plans one call, or refuses it."""
-    return call(planners()[name], fields)
+    return call(_internal.get(name) or planners()[name], fields)
 
 
-def call(planner: Callable[..., Plan], fields: Mapping[str, Any]) -> Plan:
+def call(planner: Callable[..., T], fields: Mapping[str, Any]) -> T:
     for parameter in _required(planner):
         if parameter not in fields:
             raise InvalidArgumentError(f"{parameter} is required")

@@ -50,8 +50,8 @@ def checked_indices(ctx: Context, name: str, indices: Operand, count: int) -> Ar
 
     They are checked where they lie, so at most their extremes come back from a GPU.
     """
-    on_device = indices.part.location is Location.DEVICE
-    values = (indices.load(ctx) if on_device else indices.host).reshape(-1)
+    on_device = indices.location is Location.DEVICE
+    values = (indices.load(ctx) if on_device else indices.host(ctx)).reshape(-1)
     for tile in ctx.tiles(values.size, max(values.size, 1) if on_device else CONVERTED_TILE):
         check_range(name, values[tile], count)
     return indices.load(ctx, INT64)

@@ -10,8 +10,7 @@ import numpy as np
 from tensorwire.arguments import Fields
 from tensorwire_server.core.attachments import Recipe, Source
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import KeepRows
+from tensorwire_server.core.parts import HostPart, KeepRows
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.examples import Unkept
 
@@ -37,7 +36,7 @@ def _normal(rng: np.random.Generator, dtype: type, *shape: int) -> Array:
 
 def _searches(normal: "partial[Array]") -> Iterator[tuple[str, Fields]]:
     corpus, queries, points = normal(33_001, 128), normal(130, 128), normal(4, 1500, 3)
-    stored = Operand.of(corpus, Unkept())
+    stored = HostPart(corpus, attachments=Unkept())
     groups = {"groups": np.arange(1500) % 7, "mask": np.arange(1500) % 5 > 0}
     for metric in ("minkowski", "cosine", "neg_dot"):
         for count in (1, 17):
@@ -45,7 +44,10 @@ def _searches(normal: "partial[Array]") -> Iterator[tuple[str, Fields]]:
         yield "knn", {"queries": queries[:5], "corpus": corpus, "k": 10, "metric": metric}
     yield "knn", {"queries": queries, "corpus": corpus, "k": 3}
     yield "knn", {"queries": queries[:2], "corpus": stored, "k": 1500}
-    yield "knn", {"queries": queries[:2], "corpus": Operand.of(corpus, _NoRoomForRows()), "k": 10}
+    yield (
+        "knn",
+        {"queries": queries[:2], "corpus": HostPart(corpus, attachments=_NoRoomForRows()), "k": 10},
+    )
     yield "knn", {"queries": queries[:3], "corpus": corpus, "k": 10, "p": 1.0}
     for p in (0.0, 3.0, np.inf):
         yield "knn", {"queries": queries.round(), "corpus": corpus[:300].round(), "k": 3, "p": p}

@@ -8,12 +8,11 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import TypeAlias, TypedDict, TypeVar
+from typing import TypeAlias, TypeVar
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Shape
-from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.plan import TileScratch
 
 Tile: TypeAlias = tuple[slice, ...]
 T = TypeVar("T")
@@ -29,8 +28,6 @@ MIN_SHARE = 1 << 18
 # A thread takes a share: some neighbouring tiles. Shares are few and long, because two threads that
 # write to one fresh huge page both wait for it to be cleared.
 SHARES = 8
-# Tiles that are shrunk more than this many times would spend their time in Python.
-MAX_DIVISOR = 64
 
 
 class Tiling:
@@ -61,42 +58,12 @@ class Tiling:
         return tile
 
 
-class TileScratch(TypedDict):
-    thread_scratch: int
-    gpu_scratch: int
-
-
-class Scratch(TileScratch):
-    """The fields of a `Plan` that say how much memory it needs."""
-
-    scratch: int
-
-
 def tile_scratch(size: int, width: int, cpu_bytes: int, gpu_bytes: int) -> TileScratch:
     """A plan's fields for a pass over ``size`` elements, given a tile's bytes per element."""
     return {
         "thread_scratch": min(size, max(width, COPIED_TILE)) * cpu_bytes,
         "gpu_scratch": min(size, max(width, GPU_COPIED_TILE)) * gpu_bytes,
     }
-
-
-def shrinkable(plan: Plan, needs: Callable[[int], TileScratch], divisor: int = 1) -> Plan:
-    """``plan`` with the scratch of its tiles, and with smaller tiles for when memory is short.
-
-    Its ``run`` divides their size by ``ctx.tile_divisor``, and ``needs(divisor)`` is their scratch.
-    """
-
-    def run(ctx: Context) -> Outputs:
-        ctx.tile_divisor = divisor
-        try:
-            return plan.run(ctx)
-        finally:
-            ctx.tile_divisor = 1
-
-    smaller = functools.partial(shrinkable, plan, needs, 4 * divisor)
-    return replace(
-        plan, run=run, smaller=smaller if divisor < MAX_DIVISOR else None, **needs(divisor)
-    )
 
 
 def around(shape: Shape, axis: int) -> tuple[int, int, int]:

@@ -46,7 +46,7 @@ class Address:
             return self.host == "localhost"
 
     def bind(
-        self, server: grpc.aio.Server, credentials: grpc.ServerCredentials | None = None
+        self, server: grpc.Server, credentials: grpc.ServerCredentials | None = None
     ) -> "Address":
         """Gives the address with the port that was picked for a 0."""
         try:

@@ -1,6 +1,7 @@
 """The messages of collections: rows and filters coming in, and answers going out."""
 
 import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,12 @@ from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.results import CollectionInfo
 from tensorwire.v1 import collection_pb2, compute_pb2
 from tensorwire.wire import columns, tensors
+from tensorwire.wire.columns import write_rows as write_rows
 from tensorwire.wire.schema import enum_numbers, enum_words
 from tensorwire.wire.tensors import malformed
-from tensorwire_server.collection.answer import Answer
 from tensorwire_server.collection.sent import SentRows
 from tensorwire_server.collection.where import Condition, Where
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import Array
+from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
 
 _OPERATORS = enum_words(collection_pb2.FilterOperator.DESCRIPTOR)
@@ -31,10 +31,16 @@ def column(label: str, message: collection_pb2.Column) -> pa.Array:
     return columns.read_column(label, message)
 
 
-def rows(name: str, message: collection_pb2.Rows, packed: Operand | None) -> SentRows:
+def rows(name: str, message: collection_pb2.Rows) -> SentRows:
     refuse_unknown_fields(message)
-    if packed is None:
-        return SentRows(message.ByteSize(), lambda: _read(name, message))
+    return SentRows(message.ByteSize(), lambda: _read(name, message))
+
+
+def packed_rows(
+    name: str, message: collection_pb2.Rows, packed: Spec | Array, take: Callable[[], Array]
+) -> SentRows:
+    """``take`` gives the packed bytes, once they have come."""
+    refuse_unknown_fields(message)
     if message.HasField("ids") or message.fields or packed.ndim != 1 or packed.dtype != np.uint8:
         raise malformed(f"{name} must have columns, or else be packed as a list of uint8")
     if packed.nbytes > limits.MAX_ROWS_BYTES:
@@ -42,7 +48,7 @@ def rows(name: str, message: collection_pb2.Rows, packed: Operand | None) -> Sen
             f"{name} may take {limits.MAX_ROWS_BYTES:,} bytes, got {packed.nbytes:,}"
         )
     return SentRows(
-        packed.nbytes, lambda: _read(name, parse(collection_pb2.Rows, packed.host.tobytes()))
+        packed.nbytes, lambda: _read(name, parse(collection_pb2.Rows, take().tobytes()))
     )
 
 
@@ -101,18 +107,12 @@ def describe(message: Any, info: CollectionInfo) -> None:
         message.fields.add(name=name, type=_TYPES[word])
 
 
-def fill(body: Any, answer: Answer, may_pack: bool) -> list[tuple[Any, Array]]:
-    """Writes all but the tensors. Gives each of those with the message that is to hold it."""
-    if answer.count is not None:
-        body.count = answer.count
-    if answer.info is not None:
-        describe(body.info, answer.info)
-    rest = [(getattr(body, name), array) for name, array in answer.tensors.items()]
-    packs = may_pack and answer.row_bytes > tensors.INLINE_BYTES
-    for name, table in answer.rows.items():
-        message = collection_pb2.Rows() if packs else getattr(body, name)
-        columns.write_rows(message, table)
-        if packs:
-            packed = np.frombuffer(message.SerializeToString(), np.uint8)
-            rest.append((getattr(body, name).packed, packed))
-    return rest
+def pages(listed: list[CollectionInfo]) -> Iterator[collection_pb2.ListCollectionsResponse]:
+    for info in listed:
+        describe((page := collection_pb2.ListCollectionsResponse()).info, info)
+        yield page
+
+
+def packed(table: Mapping[str, pa.Array]) -> Array:
+    write_rows(message := collection_pb2.Rows(), table)
+    return np.frombuffer(message.SerializeToString(), np.uint8)

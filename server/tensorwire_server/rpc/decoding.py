@@ -1,19 +1,21 @@
-"""Reads any request into plain fields, by its descriptor, and refuses what it does not know."""
+"""Reads any request into a `Call`, by its descriptor, and refuses what it does not know."""
 
 import functools
 from typing import Any
 
 from google.protobuf.message import Message
 
-from tensorwire.errors import InvalidArgumentError
+from tensorwire.arguments import Number
+from tensorwire.call import Arguments, Call, Input, Output, Step, Stored
+from tensorwire.errors import InvalidArgumentError, TensorwireError
 from tensorwire.v1 import collection_pb2, compute_pb2, tensor_pb2
 from tensorwire.wire import tensors
 from tensorwire.wire.schema import MAX_STEPS, enum_words
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.engine.steps import ALL, Step
+from tensorwire_server.core.spec import Array
+from tensorwire_server.engine.planner import name_step
 from tensorwire_server.rpc.parsing import refuse_unknown_fields
-from tensorwire_server.store.names import check_name
 
 # The most inputs that a pipeline may have, and the most outputs that it may want.
 _MAX_LISTED = 4096
@@ -24,28 +26,37 @@ _OF_COLLECTIONS = (collection_pb2.Rows, collection_pb2.Filter, collection_pb2.Co
 def _zero_defaults(descriptor: Any) -> dict[str, Any]:
     """Protobuf leaves out a plain number that is 0, yet ``radius=0`` is as good as any other."""
     plain = [field for field in descriptor.fields if not (field.has_presence or field.enum_type)]
-    return {f.name: f.default_value for f in plain if isinstance(f.default_value, int | float)}
+    numbers = {f.name: f.default_value for f in plain if isinstance(f.default_value, int | float)}
+    numbers.pop("reply_as_values", None)
+    return numbers
 
 
 class Decoded:
-    """A request as steps with plain fields, and the operands that come with it."""
+    """A request as a `Call`. An input whose bytes are still to come is an `Operand`."""
 
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.sent: list[Operand] = []
-        # Those of `sent` whose bytes are still to come, by stream id.
-        self.streamed: dict[int, Operand] = {}
-        self.reply_as_values = False
-        self._inputs: list[Operand] = []
-
-    def decode(self, name: str, request: Any) -> None:
-        self.reply_as_values = getattr(request, "reply_as_values", False)
+    def __init__(self, name: str, request: Any) -> None:
+        self.reply_as_values: bool = getattr(request, "reply_as_values", False)
+        # The numbers of the inputs that are still to come, by stream id.
+        self.streamed: dict[int, int] = {}
+        self._inputs: list[Any] = []
+        self._steps: list[Step] = []
+        # A pipeline's own inputs.
+        self._listed: list[Input] | None = None
+        # A collection's packed rows, by the number of their input.
+        self._packed: dict[int, Array] = {}
         if name == "pipeline":
-            self._pipeline(request)
+            wanted = self._pipeline(request)
+            self.call = Call(name, tuple(self._steps), self._inputs, wanted, owns_arrays=True)
         else:
-            self._add(Step(name, wanted={ALL}), request)
+            step = Step(name, self._message(request))
+            self.call = Call(name, (step,), self._inputs, owns_arrays=True)
 
-    def _pipeline(self, request: compute_pb2.PipelineRequest) -> None:
+    def arrived(self, stream_id: int, array: Array) -> None:
+        self._inputs[number := self.streamed[stream_id]] = array
+        if number in self._packed:
+            self._packed[number] = array
+
+    def _pipeline(self, request: compute_pb2.PipelineRequest) -> tuple[Output, ...]:
         refuse_unknown_fields(request)
         for field, limit in (
             ("steps", MAX_STEPS),
@@ -56,51 +67,45 @@ class Decoded:
                 raise InvalidArgumentError(
                     f"{field} may have at most {limit:,} entries, got {count:,}"
                 )
-        self._inputs = [self._sent(f"input {i}", each) for i, each in enumerate(request.inputs)]
+        self._listed = [self._sent(f"input {i}", each) for i, each in enumerate(request.inputs)]
         for number, message in enumerate(request.steps):
-            with (step := Step("unknown", number)):
-                step.op, body = _chosen(message, "kind")
-                if step.op == "op":
-                    step.op, body = _chosen(body, "part")
-                if step.op in ("chunk", "pipeline"):
+            op = "unknown"
+            try:
+                op, body = _chosen(message, "kind")
+                if op == "op":
+                    op, body = _chosen(body, "part")
+                if op in ("chunk", "pipeline"):
                     raise malformed("a step must be an op, a read or a write")
                 if getattr(body, "reply_as_values", False):
                     raise malformed("reply_as_values belongs to the pipeline, not to a step")
-                self._add(step, body)
-        for output in request.wanted:
-            self._giver("wanted", output, len(self.steps)).wanted.add(output.name)
+                self._steps.append(Step(op, self._message(body)))
+            except TensorwireError as error:
+                name_step(error, number, op)
+                raise
+        return tuple(self._output("wanted", output) for output in request.wanted)
 
-    def _add(self, step: Step, request: Message) -> None:
-        self.steps.append(step)
-        step.fields = self._message(request)
-        step.fields.pop("reply_as_values", None)
-        # Here, since the store itself also takes the names of a collection's tensors.
-        for name in [each.stored for each in step.operands] + [getattr(request, "name", None)]:
-            if name is not None:
-                check_name(name)
-        if hasattr(request, "collection"):
-            step.collection = step.fields.pop("collection", "")
-
-    def _message(self, message: Message) -> dict[str, Any]:
+    def _message(self, message: Message) -> Arguments:
         refuse_unknown_fields(message)
-        fields = dict(_zero_defaults(message.DESCRIPTOR))
+        fields = _zero_defaults(message.DESCRIPTOR).copy()
         for field, value in message.ListFields():
-            fields[field.name] = self._value(field, value)
-        return fields
+            if field.name != "reply_as_values":
+                fields[field.name] = self._value(field, value)
+        return Arguments(fields.items())
 
     def _value(self, field: Any, value: Any) -> Any:
         if isinstance(value, tensor_pb2.Operand):
-            self.steps[-1].operands.append(operand := self._operand(field.name, value))
-            return operand
+            return self._operand(field.name, value)
         if isinstance(value, _OF_COLLECTIONS):
-            return self._of_collection(field.name, value)
+            return self._input(self._of_collection(field.name, value))
         if isinstance(value, Message):
             return self._message(value)
         if field.enum_type is not None:
             if value not in enum_words(field.enum_type):
                 raise malformed(f"{field.name} must be a known {field.enum_type.name}, got {value}")
             return enum_words(field.enum_type)[value]
-        return value if isinstance(value, str | int | float) else tuple(value)
+        if isinstance(value, float):
+            return value + 0.0  # As in `as_arguments`.
+        return value if isinstance(value, str | int) else tuple(value)
 
     def _of_collection(self, name: str, message: Any) -> Any:
         from tensorwire_server.rpc import collections  # With it comes Arrow, which takes a while.
@@ -109,58 +114,59 @@ class Decoded:
             return collections.where(message)
         if isinstance(message, collection_pb2.Column):
             return collections.column(name, message)
-        packed = self._sent(name, message.packed) if message.HasField("packed") else None
-        if packed is not None:
-            self.steps[-1].operands.append(packed)
-        return collections.rows(name, message, packed)
+        if not message.HasField("packed"):
+            return collections.rows(name, message)
+        number, packed = self._sent(name, message.packed).number, self._packed
+        packed[number] = self._inputs[number]
+        return collections.packed_rows(name, message, packed[number], lambda: packed.pop(number))
 
-    def _operand(self, name: str, message: tensor_pb2.Operand) -> Operand:
+    def _operand(self, name: str, message: tensor_pb2.Operand) -> Input | Output:
         refuse_unknown_fields(message)
         source = message.WhichOneof("source")
-        if source == "stored":
-            return Operand.named(message.stored)
         if source == "tensor":
             return self._sent(name, message.tensor)
+        if source == "stored":
+            return self._input(Stored(message.stored))
         if source is None:
             raise malformed(f"{name} must have a tensor or the name of a stored one, got neither")
-        if (number := self.steps[-1].number) is None:
+        if self._listed is None:
             raise malformed(f"{name} may be an {source} only in a pipeline")
         if source == "output":
-            passed_on = self._giver(name, message.output, number).passed_on
-            return passed_on.setdefault(message.output.name, Operand.named())
-        if message.input >= len(self._inputs):
+            return self._output(name, message.output)
+        if message.input >= len(self._listed):
             raise InvalidArgumentError(
-                f"{name} must be one of the {len(self._inputs)} inputs, got input {message.input}"
+                f"{name} must be one of the {len(self._listed)} inputs, got input {message.input}"
             )
-        return self._inputs[message.input]
+        return self._listed[message.input]
 
-    def _giver(self, name: str, output: tensor_pb2.StepOutput, before: int) -> Step:
+    def _output(self, name: str, output: tensor_pb2.StepOutput) -> Output:
         refuse_unknown_fields(output)
-        if output.step >= before:
+        if output.step >= len(self._steps):
             raise InvalidArgumentError(
-                f"{name} must come from one of the first {before} steps, got step {output.step}"
+                f"{name} must come from one of the first {len(self._steps)} steps, "
+                f"got step {output.step}"
             )
-        return self.steps[output.step]
+        return Output(output.step, output.name)
 
-    def _sent(self, name: str, tensor: tensor_pb2.Tensor) -> Operand:
+    def _sent(self, name: str, tensor: tensor_pb2.Tensor) -> Input:
         refuse_unknown_fields(tensor)
-        operand = Operand(*tensors.read_spec(name, tensor), weak=tensor.weak)
+        shape, dtype = tensors.read_spec(name, tensor)
         if not tensor.stream_id:
-            operand.hold(tensors.read_inline(name, tensor, operand.shape, operand.dtype))
-        elif tensor.data or tensor.values:
+            array = tensors.read_inline(name, tensor, shape, dtype)
+            return self._input(array.view(Number) if tensor.weak else array)
+        if tensor.data or tensor.values:
             raise malformed(f"{name} must have elements or a stream_id, got both")
-        elif (first := self.streamed.setdefault(tensor.stream_id, operand)) is not operand:
-            if (first.shape, first.dtype, first.weak) != (
-                operand.shape,
-                operand.dtype,
-                operand.weak,
-            ):
-                raise malformed(
-                    f"{name} must be like the other tensor of stream {tensor.stream_id}"
-                )
-            return first
-        self.sent.append(operand)
-        return operand
+        if tensor.stream_id not in self.streamed:
+            self.streamed[tensor.stream_id] = len(self._inputs)
+            return self._input(Operand(shape, dtype, weak=tensor.weak))
+        first = self._inputs[number := self.streamed[tensor.stream_id]]
+        if (first.shape, first.dtype, first.weak) != (shape, dtype, tensor.weak):
+            raise malformed(f"{name} must be like the other tensor of stream {tensor.stream_id}")
+        return Input(number)
+
+    def _input(self, value: Any) -> Input:
+        self._inputs.append(value)
+        return Input(len(self._inputs) - 1)
 
 
 def _chosen(message: Message, oneof: str) -> tuple[str, Any]:

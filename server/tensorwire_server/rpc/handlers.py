@@ -1,25 +1,23 @@
 """What surrounds every call: the cap on open calls, status codes, metrics and the log."""
 
-import asyncio
 import functools
 import logging
+import threading
+import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from tensorwire.errors import (
-    InternalError,
-    PermissionDeniedError,
-    Reason,
-    ResourceExhaustedError,
-    TensorwireError,
-    UnavailableError,
-)
-from tensorwire.wire.schema import METHODS, REASON_TRAILER, Method
+from tensorwire.errors import PermissionDeniedError, Reason, UnavailableError
+from tensorwire.wire.schema import METHODS, Method
 from tensorwire_server.core.backend import BackendBrokenError
-from tensorwire_server.rpc.services import Route
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.engine.engine import Engine, public_error
+from tensorwire_server.rpc import stalls
+from tensorwire_server.rpc.exchange import Exchange
+from tensorwire_server.rpc.stalls import Download
 from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings
 
@@ -28,32 +26,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Error text is metadata, where a character may take 12 bytes and 8 KiB change the status.
-MAX_ERROR_CHARS = 600
 # A client's clock starts first, so it cancels an expired call just before the server's runs out.
 _DEADLINE_SLACK_SECONDS = 0.05
-
-
-async def abort(context: Any, error: TensorwireError) -> None:
-    """Ends the call with ``error``. The handler must then return."""
-    trailers = ((REASON_TRAILER, str(error.reason)),)
-    try:
-        await context.abort(grpc.StatusCode[error.code], str(error)[:MAX_ERROR_CHARS], trailers)
-    except grpc.aio.AbortError as aborted:
-        # gRPC keeps this and raises it again. With our frames in it, the request would be in a
-        # cycle, and hold memory outside the budget until the next full collection.
-        aborted.__traceback__ = None
-    except grpc.aio.BaseError:
-        raise asyncio.CancelledError from None  # The client has gone, which is no fault to log.
-
-
-def _has_expired(context: Any) -> bool:
-    left: float | None = context.time_remaining()
-    return left is not None and left < _DEADLINE_SLACK_SECONDS
+_DRAIN_POLL_SECONDS = 0.01
 
 
 class Handlers(grpc.GenericRpcHandler):
-    """Serves all services.
+    """Serves all services. No RPC needs code of its own: the engine runs them all.
 
     Every RPC is registered as taking a stream of raw bytes. Clients see no difference, but no
     body is read before its call is let in, and one that does not parse gets a proper status.
@@ -61,81 +40,102 @@ class Handlers(grpc.GenericRpcHandler):
 
     def __init__(
         self,
-        routes: Mapping[str, Route],
+        engine: Engine,
         settings: Settings,
         tokens: Tokens | None,
         metrics: "Metrics | None",
         on_broken: Callable[[], None],
     ) -> None:
-        self._settings = settings
-        self._tokens = tokens
-        self._metrics = metrics
-        self._on_broken = on_broken
+        self._engine, self._settings, self._tokens = engine, settings, tokens
+        self._metrics, self._on_broken = metrics, on_broken
         # gRPC's own cap would also turn health checks away.
-        self._open: set[Any] = set()
+        self._open: set[Exchange] = set()
+        self._downloads: set[Download] = set()
         if metrics:
             metrics.open_calls.set_function(self._open.__len__)
-        self._by_path: dict[str, Any] = {}
-        for method in METHODS.values():
-            serve: Any = functools.partial(self._serve, method, routes[method.name])
-            self._by_path[method.path] = (
-                grpc.stream_stream_rpc_method_handler(serve)
+        if settings.stall_timeout:
+            watched = self._open, self._downloads, settings.stall_timeout
+            threading.Thread(target=stalls.watch, args=watched, daemon=True).start()
+        self._by_path: dict[str, Any] = {
+            method.path: (
+                grpc.stream_stream_rpc_method_handler(functools.partial(self._stream, method))
                 if method.streams_reply
-                else grpc.stream_unary_rpc_method_handler(serve)
+                else grpc.stream_unary_rpc_method_handler(functools.partial(self._answer, method))
             )
+            for method in METHODS.values()
+        }
 
     def service(self, handler_call_details: Any) -> Any:
         return self._by_path.get(handler_call_details.method)
 
-    async def outwait(self) -> None:
-        """Waits for the calls that are open now to end."""
-        if self._open:
-            await asyncio.wait(self._open.copy())
+    def outwait(self, deadline: float) -> None:
+        """Waits for the calls that are open now to end, until a time of `time.monotonic`."""
+        calls = self._open.copy()
+        while not calls.isdisjoint(self._open.copy()) and time.monotonic() < deadline:
+            time.sleep(_DRAIN_POLL_SECONDS)
 
-    async def _serve(self, method: Method, route: Route, _: Any, context: Any) -> bytes | None:
-        form, respond = route
-        call = form(method, context, self._settings)
-        status = "CANCELLED"
-        self._open.add(task := asyncio.current_task())
+    def _answer(self, method: Method, requests: Iterator[bytes], context: Any) -> bytes:
+        exchange = Exchange(method, requests, context, self._settings)
+        if not context.add_callback(exchange.cancellation.cancel):
+            exchange.cancellation.cancel()
+        return b"".join(self._serve(exchange))
+
+    def _stream(self, method: Method, requests: Iterator[bytes], context: Any) -> Download:
+        exchange = Exchange(method, requests, context, self._settings)
+        self._downloads.add(download := Download(exchange, self._serve(exchange)))
+
+        def end() -> None:
+            self._downloads.discard(download)
+            exchange.cancellation.cancel()
+            download.abandon()
+
+        if not context.add_callback(end):
+            end()
+        return download
+
+    def _serve(self, exchange: Exchange) -> Generator[bytes, None, None]:
+        """The messages of the reply, or none and an error's status."""
+        status, context, sending = "OK", exchange.context, False
+        self._open.add(exchange)
         try:
             if self._tokens:
-                call.caller = self._tokens.caller(context.invocation_metadata())
+                exchange.caller = self._tokens.caller(context.invocation_metadata())
             if len(self._open) > self._settings.max_calls:
                 raise UnavailableError(
                     f"{self._settings.max_calls} calls are open; try again", Reason.SERVER_BUSY
                 )
-            await call.open()
-            await respond(call)
-            data = None if method.streams_reply else call.response.SerializeToString()
-            call.bytes_out += len(data or b"")
-            status = "OK"
-            return data
-        except (Exception, asyncio.CancelledError) as cause:
-            gone = isinstance(cause, asyncio.CancelledError | grpc.aio.BaseError)
-            error = None if gone else self._error_for(call.name, cause)
+            yield from exchange.replies(self._engine)
+        except (Exception, GeneratorExit) as cause:
+            sending = isinstance(cause, GeneratorExit)
+            status = self._fail(exchange, exchange.stall or cause)
             # Its frames hold the call's arrays, and may be in a cycle that is collected late.
             traceback.clear_frames(cause.__traceback__)
-            if error is None:
-                status = "DEADLINE_EXCEEDED" if _has_expired(context) else status
-                raise asyncio.CancelledError from None
-            status = error.code
-            if isinstance(error, PermissionDeniedError):
-                log.warning("token %r is refused: %s", call.caller.label, error)
         finally:
-            self._open.remove(task)
             if self._metrics:
-                self._metrics.record(call, status)
-            log.debug("%s: %s in %.1f ms", call.name, status, 1e3 * call.timing.computing)
-        await abort(context, error)
-        return None
+                self._metrics.record(exchange, status)
+            if log.isEnabledFor(logging.DEBUG):
+                seconds = exchange.execution.computing if exchange.execution else 0
+                log.debug("%s: %s in %.1f ms", exchange.name, status, 1e3 * seconds)
+            self._open.remove(exchange)
+        if status != "OK" and not sending:
+            if not context.is_active():
+                stalls.leave_ended_call(context)
+            context.abort(context.code(), context.details().decode())
 
-    def _error_for(self, op: str, cause: BaseException) -> TensorwireError:
-        if isinstance(cause, TensorwireError):
-            return type(cause)(f"{op}: {cause}", cause.reason)
-        log.error("%s failed", op, exc_info=cause)
-        if isinstance(cause, MemoryError):
-            return ResourceExhaustedError(f"{op}: the machine is out of memory")
+    def _fail(self, exchange: Exchange, cause: BaseException) -> str:
+        """Sets the call's status, and gives its name."""
+        context = exchange.context
+        if isinstance(cause, CallCancelledError | grpc.RpcError) or not isinstance(
+            cause, Exception
+        ):
+            context.set_code(grpc.StatusCode.CANCELLED)
+            context.set_details("the call was cancelled")
+            expired = context.time_remaining() < _DEADLINE_SLACK_SECONDS
+            return "DEADLINE_EXCEEDED" if expired else "CANCELLED"
+        error = public_error(exchange.name, cause)
+        stalls.set_status(context, error)
         if isinstance(cause, BackendBrokenError):
             self._on_broken()
-            return UnavailableError(f"{op}: the device has failed, and the server is stopping")
-        return InternalError(f"{op}: internal error; the server's log has the details")
+        if isinstance(error, PermissionDeniedError):
+            log.warning("token %r is refused: %s", exchange.caller.label, error)
+        return error.code

@@ -18,7 +18,7 @@ from prometheus_client import (
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine.admission import Admission
 from tensorwire_server.rpc.addresses import Address
-from tensorwire_server.rpc.exchanges import Call
+from tensorwire_server.rpc.exchange import Exchange
 from tensorwire_server.settings import StartupError
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Metrics:
         self._steps = counter("pipeline_steps", "Steps of finished pipelines.", ["op", "status"])
         self._received = counter("received_bytes", "Bytes of request messages.")
         self._sent = counter("sent_bytes", "Bytes of response messages.")
-        self._queued = seconds("queue_seconds", "Waits for memory and a worker.", ["op"])
+        self._queued = seconds("queue_seconds", "Waits for memory.", ["op"])
         self._computing = seconds("compute_seconds", "Time in kernels.", ["op"])
         self.open_calls = gauge("open_calls", "Calls in flight.")
         running = gauge(
@@ -64,15 +64,16 @@ class Metrics:
             raise StartupError(f"cannot listen on {address}: {error.strerror}") from None
         log.info("metrics on %s", Address(address.host, http.server_port))
 
-    def record(self, call: Call, status: str) -> None:
+    def record(self, call: Exchange, status: str) -> None:
         self.count(call.name, status)
-        for step in call.steps if call.name == "pipeline" else ():
-            self._steps.labels(step.op, status).inc()
+        for op in call.ops:
+            self._steps.labels(op, status).inc()
         self._received.inc(call.bytes_in)
         self._sent.inc(call.bytes_out)
-        self._queued.labels(call.name).observe(call.timing.queued)
-        if call.timing.computing:
-            self._computing.labels(call.name).observe(call.timing.computing)
+        execution = call.execution
+        self._queued.labels(call.name).observe(execution.queued if execution else 0)
+        if execution and execution.computing:
+            self._computing.labels(call.name).observe(execution.computing)
 
     def count(self, op: str, status: str) -> None:
         self._calls.labels(op, status).inc()

@@ -1,6 +1,7 @@
 """Who may call: the bearer token, TLS, and the rule for addresses beyond loopback."""
 
 import ssl
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -9,7 +10,7 @@ from grpc_health.v1 import health
 from tensorwire.errors import UnauthenticatedError
 from tensorwire.wire.schema import METHODS
 from tensorwire_server.rpc.addresses import Address
-from tensorwire_server.rpc.handlers import abort
+from tensorwire_server.rpc.stalls import set_status
 from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings, StartupError
 
@@ -52,27 +53,28 @@ def credentials(settings: Settings) -> grpc.ServerCredentials | None:
     )
 
 
-class TokenCheck(grpc.aio.ServerInterceptor):
+class TokenCheck(grpc.ServerInterceptor):
     """Turns a call away on its headers, before any of its body is read. Only health is exempt."""
 
     def __init__(self, tokens: Tokens, metrics: "Metrics | None") -> None:
         self._tokens = tokens
         self._metrics = metrics
 
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         path = handler_call_details.method
         if not path.startswith(f"/{health.SERVICE_NAME}/"):
             try:
                 self._tokens.caller(handler_call_details.invocation_metadata)
             except UnauthenticatedError as error:
                 return self._refusal(path, str(error))
-        return await continuation(handler_call_details)
+        return continuation(handler_call_details)
 
     def _refusal(self, path: str, problem: str) -> Any:
         if self._metrics:
             self._metrics.count(_NAMES.get(path, "other"), UnauthenticatedError.code)
 
-        async def refuse(_: Any, context: Any) -> None:
-            await abort(context, UnauthenticatedError(problem))
+        def refuse(_: Any, context: Any) -> Iterator[bytes]:
+            set_status(context, UnauthenticatedError(problem))
+            return iter(())
 
         return grpc.stream_stream_rpc_method_handler(refuse)

@@ -1,30 +1,30 @@
 """Puts the server together, runs it, and drains it."""
 
-import asyncio
 import contextlib
 import logging
 import os
+import queue
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from tensorwire.private_server import READY
 from tensorwire.wire.chunks import MAX_CHUNK_BYTES
 from tensorwire.wire.schema import COLLECTION_SERVICE, COMPUTE_SERVICE, STORE_SERVICE
+from tensorwire_server.assembly import assemble_in_own_process
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.admission import Admission
-from tensorwire_server.engine.assembly import assemble
 from tensorwire_server.rpc import security
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import Handlers
-from tensorwire_server.rpc.services import routes
 from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings
 
@@ -35,8 +35,12 @@ log = logging.getLogger(__name__)
 
 _SERVICES = (COMPUTE_SERVICE, STORE_SERVICE, COLLECTION_SERVICE)
 _PARENT_POLL_SECONDS = 0.25
+_SIGNAL_POLL_SECONDS = 0.05
 # For the last replies to leave, once their handlers have returned.
 _FLUSH_SECONDS = 1.0
+# Each call has a thread, made when it is needed. The spare ones turn calls away, and wait on
+# downloads that have stalled.
+_THREADS_PER_CALL, _SPARE_THREADS = 4, 64
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
@@ -57,86 +61,114 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
     ]
 
 
-async def serve(settings: Settings) -> int:
+def serve(settings: Settings) -> int:
     """Serves until a signal or a broken device, and gives the exit status."""
     address = Address.parse("--listen", settings.listen)
     security.check_exposure(address, settings)
     credentials = security.credentials(settings)
     tokens = Tokens(settings.token, settings.tokens) if settings.token or settings.tokens else None
-    loop = asyncio.get_running_loop()
-    stopped: asyncio.Future[int] = loop.create_future()
-
-    def stop(status: int) -> None:
-        if not stopped.done():
-            stopped.set_result(status)
-
+    stopped: queue.SimpleQueue[int] = queue.SimpleQueue()  # A signal handler may put in it.
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop, 0)
+        signal.signal(number, lambda *_: stopped.put(0))
     if tokens and settings.tokens:
-        loop.add_signal_handler(signal.SIGHUP, tokens.reload)
+        signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=tokens.reload).start())
     if settings.parent is not None:
         threading.Thread(target=_follow, args=(settings.parent, address), daemon=True).start()
 
-    built = assemble(settings)
-    metrics = _metrics_port(settings, built.admission, built.backend)
-    handlers = Handlers(routes(built.engine), settings, tokens, metrics, lambda: stop(1))
-    checks = [security.TokenCheck(tokens, metrics)] if tokens else []
-    server = grpc.aio.server(handlers=[handlers], interceptors=checks, options=_options(settings))
-    reflection.enable_server_reflection(
-        (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+    engine = assemble_in_own_process(settings)
+    backend = engine.backend
+    metrics = _metrics_port(settings, engine.admission, backend)
+    handlers = Handlers(engine, settings, tokens, metrics, lambda: stopped.put(1))
+    checks: list[grpc.ServerInterceptor] = [security.TokenCheck(tokens, metrics)] if tokens else []
+    threads = ThreadPoolExecutor(_THREADS_PER_CALL * settings.max_calls + _SPARE_THREADS, "call")
+    server = grpc.server(threads, [handlers], checks, _options(settings))
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(  # type: ignore[no-untyped-call]
+        _Reflection(), server
     )
     address = address.bind(server, credentials)
     servers = [server, *_health_port(settings)]
 
-    probe = health.aio.HealthServicer()
-    await _set_health(probe, health_pb2.HealthCheckResponse.NOT_SERVING)
+    probe = _Health()
+    _set_health(probe, health_pb2.HealthCheckResponse.NOT_SERVING)
     for each in servers:
         health_pb2_grpc.add_HealthServicer_to_server(probe, each)
-        await each.start()
+        each.start()
     if settings.warm:
-        await asyncio.to_thread(selection.warm, built.backend, stopped.done)
-    if not stopped.done():
-        await _set_health(probe, health_pb2.HealthCheckResponse.SERVING)
-        log.info("serving on %s with %s (%s)", address, built.backend.name, built.backend.device)
+        selection.warm(backend, lambda: not stopped.empty())
+    if stopped.empty():
+        _set_health(probe, health_pb2.HealthCheckResponse.SERVING)
+        log.info("serving on %s with %s (%s)", address, backend.name, backend.device)
         if settings.parent is not None:
             print(READY, flush=True)
 
-    status = await stopped
+    status = _wait(stopped)
     log.info("stopping: calls in flight have %g seconds", settings.grace_period)
-    await probe.enter_graceful_shutdown()
-    await _drain(servers, handlers, settings.grace_period, healthy=status == 0)
+    probe.enter_graceful_shutdown()
+    _drain(servers, handlers, settings.grace_period, healthy=status == 0)
     return status
 
 
-async def _drain(
-    servers: list[grpc.aio.Server], handlers: Handlers, seconds: float, healthy: bool
-) -> None:
+def _wait(stopped: "queue.SimpleQueue[int]") -> int:
+    """A signal may go to any thread, and its handler runs only once the main one wakes."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return stopped.get(timeout=_SIGNAL_POLL_SECONDS)
+
+
+def _drain(servers: list[grpc.Server], handlers: Handlers, seconds: float, healthy: bool) -> None:
     """Finishes the calls in flight, then closes the port and finishes those that came meanwhile.
 
     The port stays open at first so that health can be read there, and so that a client which
     has yet to hear of it gets answers.
     """
-    closing = []
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            if healthy:
-                await handlers.outwait()
-            # This alone would wait out the whole period for a client that watches health.
-            closing.append(asyncio.create_task(servers[0].stop(seconds)))
-            await handlers.outwait()
-    await asyncio.gather(*closing, *(each.stop(_FLUSH_SECONDS) for each in servers))
+    deadline = time.monotonic() + seconds
+    if healthy:
+        handlers.outwait(deadline)
+    # This alone would wait out the whole period for a client that watches health.
+    servers[0].stop(seconds + _FLUSH_SECONDS)
+    handlers.outwait(deadline)
+    for closed in [each.stop(_FLUSH_SECONDS) for each in servers]:
+        closed.wait()
 
 
-async def _set_health(probe: health.aio.HealthServicer, status: Any) -> None:
+class _Health(health.HealthServicer):
+    """On threads of its own, so that it and the calls can never starve each other."""
+
+    _THREADS = ThreadPoolExecutor(_SPARE_THREADS, "health")
+
+    def __init__(self) -> None:
+        super().__init__(experimental_thread_pool=self._THREADS)
+
+    def Check(self, request: Any, context: Any) -> Any:  # noqa: N802
+        return super().Check(request, context)
+
+    Check.experimental_thread_pool = _THREADS  # type: ignore[attr-defined]
+
+
+class _Reflection(reflection.ReflectionServicer):
+    """Likewise, as a client may keep its stream open for as long as it likes."""
+
+    def __init__(self) -> None:
+        super().__init__((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME))
+
+    def ServerReflectionInfo(self, request_iterator: Any, context: Any) -> Any:  # noqa: N802
+        return super().ServerReflectionInfo(request_iterator, context)
+
+    ServerReflectionInfo.experimental_thread_pool = ThreadPoolExecutor(  # type: ignore[attr-defined]
+        _SPARE_THREADS, "reflection"
+    )
+
+
+def _set_health(probe: health.HealthServicer, status: Any) -> None:
     for service in ("", *_SERVICES):
-        await probe.set(service, status)
+        probe.set(service, status)
 
 
-def _health_port(settings: Settings) -> list[grpc.aio.Server]:
+def _health_port(settings: Settings) -> list[grpc.Server]:
     if settings.health_listen is None:
         return []
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 4096)]
-    server = grpc.aio.server(options=options)
+    server = grpc.server(ThreadPoolExecutor(1), options=options)
     log.info("health on %s", Address.parse("--health-listen", settings.health_listen).bind(server))
     return [server]
 

@@ -169,9 +169,8 @@ class Attachments:
             budget.costly.add(entry.claim)
         budget.evictable.pop(entry.claim, None)
         budget.evictable[entry.claim] = lambda: self._drop(recipe)
-        ctx.cleanup.enter_context(entry.claim.retain())
-        # A GPU may still be reading the arrays when the op has let go of them.
-        ctx.cleanup.callback(lambda: entry)
+        # With the entry, since a GPU may still be reading its arrays when the op has let go.
+        ctx.attached.append((entry.claim.retain(), entry))
 
     def _update(self, ctx: Context, entry: _Entry, part: Source, most: int) -> None:
         """A cancelled update leaves its rows marked as they were, for the next call to redo."""

@@ -1,7 +1,7 @@
 """Brings the data folder's files into the store: at start, and as a replica follows."""
 
-import asyncio
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -61,12 +61,11 @@ class Loader:
         self._replica.advance()
         log.info("tensors from the data folder: %d", len(self._store.versions))
 
-    async def follow(self) -> None:
+    def follow(self, stop: threading.Event) -> None:
         complaint = ""
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
+        while not stop.wait(POLL_SECONDS):
             try:
-                await self.catch_up()
+                self.catch_up()
             except Exception as error:  # Or it would serve old rows for good, without a word.
                 if complaint != (complaint := str(error)):
                     expected = isinstance(error, TensorwireError)
@@ -76,24 +75,19 @@ class Loader:
                     log.info("caught up with the writer")
                 complaint = ""
 
-    async def catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Publishes all that has changed at once. If it raises, nothing new is published."""
         store = self._store
-
-        def look() -> dict[str, Found]:
-            lost = {n for n, v in store.versions.items() if v.file and v.file.inode.changed}
-            failed = {n for n, error in store.unusable.items() if error.reason not in _LASTING}
-            found = self._replica.changes([*store.versions, *store.unusable], lost | failed)
-            # Until a lost file has a successor, its users are told to try again.
-            waiting = {name for name in lost if isinstance(found[name], TensorwireError)}
-            return {n: f for n, f in found.items() if n not in waiting and not self._has(n, f)}
-
-        news = await store.in_thread(look)
+        lost = {n for n, v in store.versions.items() if v.file and v.file.inode.changed}
+        failed = {n for n, error in store.unusable.items() if error.reason not in _LASTING}
+        found = self._replica.changes([*store.versions, *store.unusable], lost | failed)
+        # Until a lost file has a successor, its users are told to try again.
+        waiting = {name for name in lost if isinstance(found[name], TensorwireError)}
+        news = {n: f for n, f in found.items() if n not in waiting and not self._has(n, f)}
         for name in self._in_the_way(news):
-            store.set_aside(name, UnavailableError(f"this replica has to catch up on {name!r}"))
+            store.publish({name: UnavailableError(f"this replica has to catch up on {name!r}")})
         with closing(Buffers(store.budgets)) as buffers:
-            outcomes = await store.in_thread(lambda: self._read(news, buffers, starting=False))
-            self._publish(outcomes, buffers)
+            self._publish(self._read(news, buffers, starting=False), buffers)
         self._replica.advance()
 
     def _in_the_way(self, news: dict[str, Found]) -> list[str]:
@@ -166,19 +160,18 @@ class Loader:
         return _Load(file, None, buffers.adopt(mappings.empty(spec), claim)), need
 
     def _publish(self, outcomes: dict[str, _Outcome], buffers: Buffers) -> None:
-        """With no await in it, so that no call sees half."""
-        store = self._store
-        buffers.keep_growth()
+        news: dict[str, Version | TensorwireError | None] = {}
         for name, outcome in outcomes.items():
             if isinstance(outcome, _Load):
                 file = outcome.file
-                part = outcome.resident or store.file_part(name, file)
-                store.publish(name, Version(name, part, file, file.seal.version))
+                part = outcome.resident or self._store.file_part(name, file)
+                news[name] = Version(name, part, file, file.seal.version)
             elif outcome is None:
-                store.publish(name, None)
+                news[name] = None
             else:
-                error = type(outcome)(f"{name!r} is not loaded: {outcome}", outcome.reason)
-                store.set_aside(name, error)
+                news[name] = type(outcome)(f"{name!r} is not loaded: {outcome}", outcome.reason)
+        buffers.keep_growth()
+        self._store.publish(news)
 
 
 def _in_order(found: dict[str, Found]) -> list[str]:

@@ -5,9 +5,8 @@ import re
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.names import NAME, NAME_RULE
 
-# A collection is stored as two tensors. Their names end so, and no caller's can.
-VECTORS, LOG = "@vectors", "@log"
-STORED_NAME = re.compile(f"{NAME.pattern}({VECTORS}|{LOG})?")
+# The server keeps tensors of its own under names with a suffix, which no caller's name can have.
+STORED_NAME = re.compile(f"{NAME.pattern}(@[a-z]+)?")
 
 
 def check_name(name: str, of: str = "tensor") -> None:
@@ -16,10 +15,6 @@ def check_name(name: str, of: str = "tensor") -> None:
         raise InvalidArgumentError(f"a {of}'s name {NAME_RULE}, got {name!r:.150}")
 
 
-def public(name: str) -> str:
-    """The name that callers know it by: a tensor's own, or that of its collection."""
-    return name.partition("@")[0]
-
-
-def is_of_collection(name: str) -> bool:
+def is_internal(name: str) -> bool:
+    """Such a tensor is neither listed nor sharded."""
     return "@" in name

@@ -10,8 +10,7 @@ from tensorwire.casting import cast, check_addressable, implicit_cast
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
-from tensorwire_server.core.indices import check_row_numbers, row_numbers, stable_order
-from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.indices import check_row_numbers, stable_order
 from tensorwire_server.core.spec import Array, Shape, Spec
 
 # Bounds on the temporaries for an index, and for a term that array code sums: 8-byte copies.
@@ -42,11 +41,6 @@ def check_broadcasts(values: Spec, shape: Shape) -> None:
     pairs = zip(values.shape[::-1], shape[::-1], strict=False)
     if values.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
         raise InvalidArgumentError(f"values must broadcast to shape {shape}, got {values.shape}")
-
-
-def checked(indices: Operand, rows: int) -> Array:
-    """``indices`` as int64 row numbers."""
-    return row_numbers("indices", indices.host, rows)
 
 
 class Update(NamedTuple):

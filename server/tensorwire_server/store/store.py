@@ -1,12 +1,13 @@
 """The current version of each name, and who may read or write it now."""
 
-import asyncio
 import copy
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
-from typing import Protocol, TypeVar
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol
 
 from tensorwire.errors import (
     FailedPreconditionError,
@@ -18,24 +19,20 @@ from tensorwire.errors import (
 from tensorwire.results import StoredTensor
 from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.parts import Part
 from tensorwire_server.core.spec import BLOCK_BYTES, Spec
-from tensorwire_server.core.waiting import outlast
 from tensorwire_server.store.access import Access
 from tensorwire_server.store.attachments import Attachments
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.disk.folder import Folder
-from tensorwire_server.store.names import LOG, VECTORS, is_of_collection, public
+from tensorwire_server.store.names import is_internal
 from tensorwire_server.store.parts import FilePart, Resident
-from tensorwire_server.store.version import Version
+from tensorwire_server.store.version import Indexer, Version
 from tensorwire_server.store.writes import Staged, State, Write
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-# They mostly wait for the disk, and a write in memory should not queue behind a few that do.
-THREADS = 16
 # Whenever this share of the budget has been stored or freed, the heap's free pages go back to the
 # system. Large tensors have mappings of their own, which could not use those pages.
 TRIM_SHARE = 1 / 64
@@ -55,15 +52,16 @@ class Cluster(Protocol):
 
 
 class Store:
-    """For the event loop alone. What takes time runs on threads of its own."""
+    """Any thread may use it. A call reads through a `Snapshot`, and writes in a `Transaction`."""
 
     def __init__(
         self,
         budgets: Sequence[Budget],
-        folder: Folder | None,
-        cluster: Cluster | None,
-        read_only: bool,
-        max_tensors: int,
+        folder: Folder | None = None,
+        cluster: Cluster | None = None,
+        read_only: bool = False,
+        max_tensors: int = 10_000,
+        indexer: Indexer = lambda new, old: None,
     ) -> None:
         # Tensors are in the host's memory, and attachments in the back end's.
         self.budgets, self._budget = budgets, budgets[0]
@@ -71,16 +69,23 @@ class Store:
         self._cluster = cluster
         self._read_only = read_only
         self._max_tensors = max_tensors
+        self._indexer = indexer
+        # Held to change the versions, and to read several as they are at one moment.
+        self.lock = threading.RLock()
         self.versions: dict[str, Version] = {}
         # Names whose files gave no tensor, each with what its users are told.
         self.unusable: dict[str, TensorwireError] = {}
         # Names whose first write is under way.
         self._arriving: set[str] = set()
-        self._readers, self._writers = Access(), Access()
-        self._threads = ThreadPoolExecutor(THREADS, "tensorwire-store")
+        self.readers, self._writers = Access(), Access()
+        self._trimmer = ThreadPoolExecutor(1, "tensorwire-trim")
         self._turnover = 0
-        # What all ledgers take beside their logs.
-        self._ledgers = Claim(self._budget)
+        self._indexes = Claim(self._budget)
+
+    def close(self) -> None:
+        """Gives back its memory, once no call is running."""
+        self.publish(dict.fromkeys(self.versions))
+        self._trimmer.shutdown()
 
     @property
     def has_folder(self) -> bool:
@@ -97,37 +102,22 @@ class Store:
             raise FailedPreconditionError("persistent=True needs a server with --data-dir")
 
     def describe_all(self) -> list[StoredTensor]:
-        return [
-            self.versions[name].describe()
-            for name in sorted(self.versions)
-            if not is_of_collection(name)
-        ]
+        with self.lock:
+            versions = self.versions.copy()
+        return [versions[name].describe() for name in sorted(versions) if not is_internal(name)]
 
-    def current(self, name: str) -> Version:
-        """The version to plan with. Its values may be used only through `reading`."""
-        if name not in self.versions:
-            self._check_usable(name)
-            raise self._missing(name)
-        return self.versions[name]
-
-    @asynccontextmanager
-    async def reading(self, names: Collection[str]) -> AsyncIterator[dict[str, Version]]:
-        """The current versions of those of ``names`` that exist, which stay whole meanwhile."""
-        async with self._readers.hold(names, alone=False):
-            with ExitStack() as claims:
-                versions = {name: self.versions[name] for name in names if name in self.versions}
-                for version in versions.values():
-                    if isinstance(version.part, Resident):
-                        claims.enter_context(version.part.claim.retain())
-                claims.callback(versions.clear)  # Or the caller would keep what no claim covers.
-                yield versions
+    def missing(self, name: str) -> TensorwireError:
+        """What a user of a name with no tensor is told."""
+        # A copy, since an error that is raised keeps its call's frames.
+        unusable = copy.copy(self.unusable.get(name))
+        return unusable or NotFoundError(f"no tensor is stored as {name!r}")
 
     def check(self, write: Write) -> None:
         """Refuses a write that cannot succeed as things stand, whatever its tensors are."""
         if self._read_only:
             raise FailedPreconditionError("the server is read-only", Reason.READ_ONLY)
-        if not write.replaces or write.if_version is not None:
-            self._check_usable(write.name)
+        if write.name in self.unusable and (not write.replaces or write.if_version is not None):
+            raise self.missing(write.name)
         current = self.versions.get(write.name)
         if write.if_version not in (None, current.token if current else ""):
             state = f"is at version {current.token!r}" if current else "does not exist"
@@ -138,29 +128,28 @@ class Store:
         if write.creates and current is None:
             self._check_room_for({write.name})
 
-    @asynccontextmanager
-    async def turn(self, writes: Sequence[Write]) -> AsyncIterator[None]:
+    @contextmanager
+    def turn(self, writes: Sequence[Write], cancellation: Cancellation) -> Iterator[None]:
         """Keeps other writes off these names, and off names that differ from them only in case,
         which some file systems treat as one."""
-        async with self._writers.hold([write.name.lower() for write in writes], alone=True):
-            new = {write.name for write in writes if write.creates} - self.versions.keys()
-            if new:
-                self._check_room_for(new)
-            self._arriving |= new
-            try:
-                yield
-            finally:
-                self._arriving -= new
-
-    def without_readers(self, names: Collection[str]) -> AbstractAsyncContextManager[None]:
-        """Waits for the calls that are reading ``names``, and makes later ones wait."""
-        return self._readers.hold(names, alone=True)
+        hold = self._writers.acquire({write.name.lower() for write in writes}, True, cancellation)
+        arriving: set[str] = set()
+        try:
+            with self.lock:
+                if new := {write.name for write in writes if write.creates} - self.versions.keys():
+                    self._check_room_for(new)
+                self._arriving |= (arriving := new)
+            yield
+        finally:
+            with self.lock:
+                self._arriving -= arriving
+            self._writers.release(hold)
 
     def unchanged(self, name: str) -> Staged:
         """A name as a transaction finds it."""
-        if name not in self.versions:
+        if (version := self.versions.get(name)) is None:
             return Staged(State(persistent=name in self.unusable))
-        part, file = self.versions[name].part, self.versions[name].file
+        part, file = version.part, version.file
         resident = part if isinstance(part, Resident) else None
         state = State(Spec(part.shape, part.dtype), file is not None, in_file=resident is None)
         return Staged(state.held_by(resident) if resident else state, resident, file)
@@ -176,12 +165,12 @@ class Store:
             return False
         # What memory the matrices leave must be enough to download one from its file.
         headroom = min(STREAM_BYTES + 2 * BLOCK_BYTES, self._budget.limit // 2)
-        is_sharded = self._cluster is not None and not is_of_collection(name)
+        is_sharded = self._cluster is not None and not is_internal(name)
         return is_sharded or not fits(need, free) or need > max(free - headroom, 0)
 
     def file_part(self, name: str, file: TensorFile) -> Part:
         """For the next version of ``name``. The attachments go on through appends."""
-        if self._cluster and not is_of_collection(name):
+        if self._cluster and not is_internal(name):
             return self._cluster.part(file, file.spec)
         old = self.versions.get(name)
         grew = old is not None and _same_file(old.file, file)
@@ -195,26 +184,42 @@ class Store:
         part = self.versions[name].part if name in self.versions else None
         return isinstance(part, FilePart) and (bool(self._cluster) or part.file.inode.fd is None)
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        """For copies and the disk. Once it has begun, ``work`` ends before its caller does."""
-        return await outlast(asyncio.get_running_loop().run_in_executor(self._threads, work))
+    def publish(self, news: Mapping[str, Version | TensorwireError | None]) -> None:
+        """Gives names their next versions, all at one moment. None removes a name.
 
-    def publish(self, name: str, new: Version | None) -> None:
-        if new is not None and name.endswith(LOG):
-            try:
-                new = new.with_ledger(self.versions.get(name))
-            except FailedPreconditionError as error:
-                return self.set_aside(name, error)
-        self.unusable.pop(name, None)
+        An error sets it aside: its file stays as it is, until a put or a delete says otherwise.
+        """
+        indexed = {name: self._indexed(new) for name, new in news.items()}
+        with self.lock:
+            for name, new in indexed.items():
+                self._replace(name, new if isinstance(new, Version) else None)
+                earlier = self.unusable.pop(name, None)
+                if isinstance(new, TensorwireError):
+                    self.unusable[name] = new
+                    if str(new) != str(earlier):
+                        log.warning("%s", new)
+        self._budget.on_release()  # A waiting call may now never fit, and should be told.
+
+    def _indexed(self, new: Version | TensorwireError | None) -> Version | TensorwireError | None:
+        if not isinstance(new, Version):
+            return new
+        try:
+            index = self._indexer(new, self.versions.get(new.name))
+        except TensorwireError as error:
+            return copy.copy(error)
+        return new if index is None else replace(new, index=index)
+
+    def _replace(self, name: str, new: Version | None) -> None:
         self._arriving.discard(name)
-        old = self.versions.pop(name, None)
-        stored = self._budget.stored
-        if new is not None:
+        old, stored = self.versions.get(name), self._budget.stored
+        if new is None:
+            self.versions.pop(name, None)
+        else:
             self.versions[name] = new
             if isinstance(new.part, Resident):
                 new.part.claim.retain()
-        indexes = _ledger_bytes(new) - _ledger_bytes(old)
-        self._ledgers.insist(self._ledgers.nbytes + indexes)
+        indexes = _index_bytes(new) - _index_bytes(old)
+        self._indexes.insist(self._indexes.nbytes + indexes)
         self._budget.stored = stored + _bytes_of(new) - _bytes_of(old) + indexes
         if old is not None:
             attachments = old.part.attachments
@@ -225,32 +230,6 @@ class Store:
             elif self._cluster and old.file and not (new and _same_file(new.file, old.file)):
                 self._cluster.forget(old.file)
         self._count_turnover(abs(self._budget.stored - stored))
-        self._budget.on_release()  # A waiting call may now never fit, and should be told.
-        return None
-
-    def set_aside(self, name: str, error: TensorwireError) -> None:
-        """Leaves the name's file as it is, until a put or a delete says otherwise."""
-        if str(error) != str(self.unusable.get(name)):
-            log.warning("%s", error)
-        self.publish(name, None)
-        self.unusable[name] = error
-
-    def _missing(self, name: str) -> TensorwireError:
-        if not is_of_collection(name):
-            return NotFoundError(f"no tensor is stored as {name!r}")
-        collection = public(name)
-        if not any(collection + end in self.versions for end in (LOG, VECTORS)):
-            return NotFoundError(f"no collection is named {collection!r}")
-        return FailedPreconditionError(
-            f"the collection {collection!r} has lost its file {name}.npy; restore it from a "
-            "backup, or delete the collection",
-            Reason.DAMAGED_FILE,
-        )
-
-    def _check_usable(self, name: str) -> None:
-        if name in self.unusable:
-            # A copy, since an error that is raised keeps its call's frames.
-            raise copy.copy(self.unusable[name])
 
     def check_count(self, count: int) -> None:
         if count > self._max_tensors:
@@ -260,13 +239,14 @@ class Store:
             )
 
     def _check_room_for(self, new: set[str]) -> None:
-        self.check_count(len(self.versions) + len(self._arriving | new))
+        with self.lock:
+            self.check_count(len(self.versions) + len(self._arriving | new))
 
     def _count_turnover(self, nbytes: int) -> None:
         self._turnover += nbytes
         if self._turnover > min(TRIM_SHARE * self._budget.limit, MAX_UNTRIMMED_BYTES):
             self._turnover = 0
-            self._threads.submit(mappings.trim_heap)
+            self._trimmer.submit(mappings.trim_heap)
 
 
 def fits(need: int, free: int) -> bool:
@@ -278,8 +258,8 @@ def _bytes_of(version: Version | None) -> int:
     return version.part.buffer.nbytes if version and isinstance(version.part, Resident) else 0
 
 
-def _ledger_bytes(version: Version | None) -> int:
-    return version.ledger.nbytes if version and version.ledger else 0
+def _index_bytes(version: Version | None) -> int:
+    return version.index.nbytes if version and version.index else 0
 
 
 def _same_file(one: TensorFile | None, other: TensorFile) -> bool:

@@ -1,35 +1,33 @@
-"""One call's use of the store: it reads one snapshot, and its writes commit together or never."""
+"""One call's writes, which commit together or never."""
 
-import asyncio
 import copy
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import StoredTensor
 from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.core.waiting import outlast
 from tensorwire_server.store.buffers import Buffers
 from tensorwire_server.store.disk.changes import Change, Extend, Remove, Replace
 from tensorwire_server.store.disk.drafts import Draft, can_grow, new_version
-from tensorwire_server.store.disk.files import TensorFile, lineage
+from tensorwire_server.store.disk.files import lineage
 from tensorwire_server.store.disk.folder import InDoubtError
 from tensorwire_server.store.parts import FilePart
+from tensorwire_server.store.snapshot import Snapshot
 from tensorwire_server.store.store import Store, fits
 from tensorwire_server.store.version import Version
 from tensorwire_server.store.writes import Staged, State, Unsaved, Write
 
 
 class Transaction:
-    """`stage` runs on the call's thread, and all else on the event loop. Close it at the end."""
+    """Its writes are planned, staged where no reader sees them, and committed. Then close it."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.has_folder = store, store.has_folder
-        # The versions that it reads, between `begin` and `commit`.
-        self.snapshot: dict[str, Version] = {}
-        self._reading = AsyncExitStack()
+        self._turn = ExitStack()
         self._staged: dict[str, Staged] = {}
         # The memory and the new files that it has made. A commit keeps those that it needs.
         self.buffers, self._drafts = Buffers(store.budgets), ExitStack()
@@ -37,7 +35,6 @@ class Transaction:
         self._free = store.free_bytes
         # How much of that goes to the writes before the one that is being planned.
         self._written = 0
-        self._has_drafts = False
 
     def stays_in_file(self, name: str, spec: Spec, need: int) -> bool:
         self.store.check_has_folder()
@@ -48,28 +45,17 @@ class Transaction:
 
     def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
         """A file that may become ``name``'s. It waits for the disk."""
-        self._has_drafts = True
         self.store.folder.check_room(name, spec)
         return self._drafts.enter_context(closing(self.store.folder.draft(name, spec, version)))
 
-    @asynccontextmanager
-    async def begin(self, reads: Collection[str], writes: Sequence[Write]) -> AsyncIterator[None]:
-        """Takes its turn on all that it writes at once, and only then its snapshot.
+    def begin(self, writes: Sequence[Write], cancellation: Cancellation) -> None:
+        """Takes its turn on all that it writes at once. Take the snapshot only after this.
 
         So no write is lost between a read and a commit, and no two transactions deadlock.
         """
-        async with self._reading, AsyncExitStack() as turn:
-            if writes:
-                await turn.enter_async_context(self.store.turn(writes))
-            if reads:
-                self.snapshot = await self._reading.enter_async_context(self.store.reading(reads))
-            self._staged = {write.name: self.store.unchanged(write.name) for write in writes}
-            self._free = self.store.free_bytes
-            try:
-                yield
-            finally:
-                self.buffers.close()
-                self._staged.clear()
+        self._turn.enter_context(self.store.turn(writes, cancellation))
+        self._staged = {write.name: self.store.unchanged(write.name) for write in writes}
+        self._free = self.store.free_bytes
 
     def state(self, name: str) -> State:
         """After the writes that are staged so far."""
@@ -90,27 +76,26 @@ class Transaction:
             return None
         return StoredTensor(write.name, spec.shape, spec.dtype, state.persistent, new.token)
 
-    async def commit(self) -> None:
+    def commit(self, snapshot: Snapshot, cancellation: Cancellation) -> None:
         """Lets go of the snapshot first: two that waited for each other's reads would deadlock."""
         store, staged = self.store, self._staged
-        before = {name: store.unchanged(name) for name in staged}
-        changes: list[Change] = []
-        if any(each.state.persistent for each in (*before.values(), *staged.values())):
-            changes = await store.in_thread(lambda: self._changes(before))
-        await self._reading.aclose()
+        changes = self._changes({name: store.unchanged(name) for name in staged})
+        snapshot.release()
         disturbed = {
             c.name for c in changes if type(c) is not Extend and store.needs_its_path(c.name)
         }
         disturbed |= {name for name in staged if staged[name].patch is not None}
-        async with store.without_readers(disturbed):
-            if changes or disturbed:
-                await outlast(asyncio.ensure_future(self._apply(changes)))
-            else:
-                self._publish({})
+        hold = store.readers.acquire(disturbed, True, cancellation)
+        try:
+            cancellation.check()  # The last time that a write can be called off.
+            self._apply(changes)
+        finally:
+            store.readers.release(hold)
 
-    async def close(self) -> None:
-        if self._has_drafts:
-            await self.store.in_thread(self._drafts.close)
+    def close(self) -> None:
+        with self._drafts, self._turn:
+            self.buffers.close()
+            self._staged.clear()
 
     def _changes(self, before: dict[str, Staged]) -> list[Change]:
         """Writes the new files, which may be copies of tensors in the snapshot."""
@@ -138,31 +123,24 @@ class Transaction:
         draft.fill(_blocks(parts))
         return Replace(name, draft)
 
-    async def _apply(self, changes: list[Change]) -> None:
-        def write() -> dict[str, TensorFile | None]:
-            files = self.store.folder.commit(changes) if changes else {}
-            for name, new in self._staged.items():
-                if new.state.in_file and (file := files[name]):
-                    file.hold()
-                if new.patch is not None and new.resident is not None:
-                    new.resident.overwrite(new.patch)
-            return files
-
+    def _apply(self, changes: list[Change]) -> None:
         try:
-            self._publish(await self.store.in_thread(write))
+            files = self.store.folder.commit(changes) if changes else {}
         except InDoubtError as error:
             refusal = FailedPreconditionError(str(error), error.reason)
-            for change in changes:
-                self.store.set_aside(change.name, refusal)
+            self.store.publish({change.name: refusal for change in changes})
             raise copy.copy(refusal) from None
-
-    def _publish(self, files: dict[str, TensorFile | None]) -> None:
-        """With no await in it, so that no call sees half."""
-        self.buffers.keep_growth()
+        versions = {}
         for name, new in self._staged.items():
             file = files.get(name)
+            if new.state.in_file and file:
+                file.hold()
+            if new.patch is not None and new.resident is not None:
+                new.resident.overwrite(new.patch)
             part = new.resident or (self.store.file_part(name, file) if file else None)
-            self.store.publish(name, Version(name, part, file, new.token) if part else None)
+            versions[name] = Version(name, part, file, new.token) if part else None
+        self.buffers.keep_growth()
+        self.store.publish(versions)
 
 
 def _next_version(new: Staged) -> str:

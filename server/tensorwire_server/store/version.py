@@ -1,17 +1,19 @@
 """One state of a stored tensor."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
-import numpy as np
-
-from tensorwire.errors import FailedPreconditionError, Reason
 from tensorwire.results import StoredTensor
 from tensorwire_server.core.parts import Part
 from tensorwire_server.store.disk.files import TensorFile
 
-if TYPE_CHECKING:
-    from tensorwire_server.store.ledger.ledger import Ledger
+
+class Index(Protocol):
+    """What a layer above has read out of a tensor. The store counts it, and never drops it."""
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -21,23 +23,13 @@ class Version:
     # For a persistent tensor, whether or not its rows are also in memory.
     file: TensorFile | None
     token: str
-    # For the log of a collection, what it says.
-    ledger: "Ledger | None" = None
-
-    def with_ledger(self, earlier: "Version | None") -> "Version":
-        from tensorwire_server.store.ledger.ledger import Ledger  # Arrow is slow to import.
-
-        try:
-            if self.part.ndim != 1 or self.part.dtype != np.uint8:
-                raise ValueError(f"it holds {self.part.dtype} of shape {self.part.shape}")
-            return replace(
-                self, ledger=Ledger.of(self.part.read(), earlier.ledger if earlier else None)
-            )
-        except (ValueError, LookupError, OSError, TypeError) as error:
-            raise FailedPreconditionError(
-                f"{self.name!r} is not the log of a collection: {error}", Reason.DAMAGED_FILE
-            ) from None
+    index: Index | None = None
 
     def describe(self) -> StoredTensor:
         persistent = self.file is not None
         return StoredTensor(self.name, self.part.shape, self.part.dtype, persistent, self.token)
+
+
+# Given a new version and the name's last, gives the new one's index, if it has one. If it raises a
+# `TensorwireError`, the name is set aside.
+Indexer: TypeAlias = Callable[[Version, Version | None], Index | None]

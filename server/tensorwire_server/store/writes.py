@@ -10,6 +10,7 @@ from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, Not
 from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.indices import row_numbers
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
@@ -158,13 +159,13 @@ class Put(Write):
         return State(spec, persistent, False, spec.nbytes, spec.nbytes), tensor.copy_bytes
 
     def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
-        part = self.tensor.part
+        part = self.tensor.part(ctx)
         if isinstance(part, Uploaded):
             return Staged(state, saved=part.draft)
         if state.in_file:
             on_device = part.location is Location.DEVICE
             return Staged(state, unsaved=[HostPart(part.read()) if on_device else part])
-        resident = space.buffers.adopt(self.tensor.private_array(), claim)
+        resident = space.buffers.adopt(self.tensor.private_array(ctx), claim)
         return Staged(state.held_by(resident), resident, unsaved=[resident])
 
 
@@ -187,7 +188,7 @@ class Keep(Write):
         return State(spec, state.persistent, False, spec.nbytes, spec.nbytes), spec.nbytes + scratch
 
     def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
-        picked = Picked(self.tensor.part, self.rows.host)
+        picked = Picked(self.tensor.part(ctx), self.rows.host(ctx))
         if state.in_file or state.spec is None:
             return Staged(state, unsaved=[picked])
         unfilled = array = mappings.empty(state.spec)
@@ -258,14 +259,14 @@ class Append(Write):
             return self._as_put().stage(ctx, old, state, space, claim)
         values, dtype = self.values, state.spec.dtype
         if state.in_file or old.resident is None:
-            source = values.part if self._is_on_disk else HostPart(values.private_array())
+            source = values.part(ctx) if self._is_on_disk else HostPart(values.private_array(ctx))
             if not self._is_on_disk:
                 Cast(source, dtype).check()  # Now, so that the error names its step.
             return Staged(state, saved=old.saved, unsaved=[*old.unsaved, Cast(source, dtype)])
         resident = space.buffers.extend(old.resident, state.spec.shape[0], claim)
         added = resident.array[old.resident.shape[0] :]
         unfilled = added.reshape(-1)
-        for piece in Cast(values.part, dtype).blocks():
+        for piece in Cast(values.part(ctx), dtype).blocks():
             unfilled[: piece.size], unfilled = piece, unfilled[piece.size :]
         unsaved = [*old.unsaved, HostPart(added)]
         return replace(old, state=state.held_by(resident), resident=resident, unsaved=unsaved)
@@ -300,10 +301,10 @@ class _RowUpdate(Write):
     def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
         assert old.resident is not None
         table = old.resident.array
-        indices = rows.checked(self.indices, len(table))
+        indices = row_numbers("indices", self.indices.host(ctx), len(table))
         if not indices.size or not table.size:
             return replace(old)
-        update = rows.Update.of(indices, self.values.host, table.shape[1:])
+        update = rows.Update.of(indices, self.values.host(ctx), table.shape[1:])
         patch = self._patch(ctx, table, old.patch, update)
         return replace(old, patch=patch if old.patch is None else old.patch.then(patch))
 
@@ -353,4 +354,5 @@ WRITES: dict[str, type[Write]] = {
     "set_rows": SetRows,
     "add_to_rows": AddToRows,
     "delete": Delete,
+    "keep": Keep,
 }

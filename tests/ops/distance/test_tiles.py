@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.distance.metric import Metric

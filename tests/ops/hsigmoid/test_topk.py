@@ -8,7 +8,8 @@ import pytest
 from tensorwire import InvalidArgumentError, Paths
 from tensorwire.huffman import huffman_paths
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.core.context import Context
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.hsigmoid import topk, tree
 from tests.ops.bit_code import reference

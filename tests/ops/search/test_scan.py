@@ -8,7 +8,8 @@ pytest.importorskip("tensorwire_server.backends.cpu.jit")
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.search import sorting

@@ -10,7 +10,8 @@ pytest.importorskip("tensorwire_server.backends.cpu.jit")
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget, Claim
-from tensorwire_server.core.context import CallCancelledError, Context
+from tensorwire_server.core.cancellation import CallCancelledError
+from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops.search.cpu.tree import (
     build_on_numba,

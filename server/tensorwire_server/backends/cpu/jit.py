@@ -17,7 +17,6 @@ from numba.core import event
 
 from tensorwire.paths import user_path
 from tensorwire_server.backends.cpu.kernel_cache import KernelCache
-from tensorwire_server.core.waiting import must_not_wait
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -107,16 +106,6 @@ class _ShareTheGil(event.Listener):  # type: ignore[misc]
         sys.setswitchinterval(self._intervals.pop())
 
 
-class _KeepOffTheLoop(event.Listener):  # type: ignore[misc]
-    """Compiling a kernel, or loading one from the cache, would hold up every call."""
-
-    def on_start(self, locking: Any) -> None:
-        if must_not_wait.get():
-            raise BlockingIOError("a kernel is not ready")
-
-    def on_end(self, locking: Any) -> None:
-        pass
-
-
-event.register("numba:compiler_lock", _KeepOffTheLoop())
-event.register("numba:compile", _ShareTheGil())
+def share_the_gil_while_compiling() -> None:
+    """For a process that is all ours: it changes the interpreter's switch interval."""
+    event.register("numba:compile", _ShareTheGil())

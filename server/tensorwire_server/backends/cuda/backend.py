@@ -12,8 +12,6 @@ from tensorwire_server.core.spec import Array
 class CudaBackend(Backend, ABC):
     """A back end whose arrays are in device memory, and whose work is queued in order."""
 
-    runs_on_the_loop = False
-
     def __init__(self, xp: Any, device: str, memory: int, processors: int) -> None:
         # A call's stream belongs to its thread, so `Context.parallel` must not leave that thread.
         super().__init__("cuda", threads=1)

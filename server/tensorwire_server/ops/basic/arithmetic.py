@@ -11,8 +11,9 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.basic import conversion
 from tensorwire_server.ops.exact_integers import check_exact, holds_all
+from tensorwire_server.ops.plan import Scratch
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64, INT64, converted_bytes
-from tensorwire_server.ops.streaming import Scratch, Tile, cut, stream, tile_scratch
+from tensorwire_server.ops.streaming import Tile, cut, stream, tile_scratch
 
 _NOUNS = {"add": "sum", "subtract": "difference", "multiply": "product"}
 # The float64 estimate of an integer result, its distance from that result, and a mask.
@@ -27,7 +28,7 @@ def scratch(x: Spec, y: Spec, result: Spec) -> Scratch:
 
 
 def combine(ctx: Context, x: Operand, y: Operand, how: str, result: Spec) -> Array:
-    out, dtype = ctx.empty(result), _working_type(x, y, result.dtype)
+    out, dtype = ctx.empty(result), _working_type(ctx, x, y, result.dtype)
     if dtype.kind == "f":
         check_exact(ctx, dtype, x=x, y=y)
     shape, function = result.shape or (1,), getattr(ctx.xp, how)
@@ -62,12 +63,12 @@ def check_overflow(xp: Any, noun: str, wrapped: Array, estimate: Array) -> None:
         )
 
 
-def _working_type(x: Operand, y: Operand, result: DType) -> DType:
+def _working_type(ctx: Context, x: Operand, y: Operand, result: DType) -> DType:
     """A plain integer does not widen the result, yet is not rounded to it before it is used."""
     if result == FLOAT32:
         for operand in (x, y):
             plain = operand.weak and operand.dtype.kind != "f" and operand.size
-            if plain and not holds_all(result, operand.host):
+            if plain and not holds_all(result, operand.host(ctx)):
                 return FLOAT64
     return result
 
@@ -79,6 +80,6 @@ def _narrows(source: DType, target: DType) -> bool:
 def _loaded(ctx: Context, name: str, operand: Operand, dtype: DType) -> Array:
     """The operand in a type that converts to ``dtype`` with no check."""
     if operand.weak:  # It came with the request, so it is on the host.
-        return ctx.backend.to_device(casting.cast(name, operand.host, dtype))
+        return ctx.backend.to_device(casting.cast(name, operand.host(ctx), dtype))
     values = operand.load(ctx)
     return conversion.cast(ctx, name, values, dtype) if _narrows(values.dtype, dtype) else values

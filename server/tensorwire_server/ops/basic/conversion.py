@@ -8,14 +8,8 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Spec
-from tensorwire_server.ops.streaming import (
-    COPIED_TILE,
-    GPU_COPIED_TILE,
-    Tile,
-    TileScratch,
-    stream,
-    tile_scratch,
-)
+from tensorwire_server.ops.plan import TileScratch
+from tensorwire_server.ops.streaming import COPIED_TILE, GPU_COPIED_TILE, Tile, stream, tile_scratch
 
 # The masks that find a value which does not fit.
 BYTES_PER_ELEMENT = 4

@@ -33,10 +33,10 @@ def take(ctx: Context, x: Operand, indices: Operand, axis: int) -> Array:
     out = ctx.empty(Spec((outer, indices.size, inner), x.dtype))
     if out.size == 0:
         return out
-    if len(x.parts) > 1 or x.part.location not in (Location.HOST, Location.DEVICE):
+    if x.part(ctx).location not in (Location.HOST, Location.DEVICE):
         _read_rows(ctx, x, ctx.backend.to_host(picks), out[0])
     elif inner > LONG_SLICE and ctx.backend.device_memory is None:
-        _copy_long_slices(ctx, x.host.reshape(outer, count, inner), picks, out)
+        _copy_long_slices(ctx, x.host(ctx).reshape(outer, count, inner), picks, out)
     else:
         gather(ctx, x.load(ctx).reshape(outer, count, inner), picks, out)
     return out
@@ -69,8 +69,5 @@ def _bytes_per_read_row(x: Spec) -> int:
 def _read_rows(ctx: Context, x: Operand, rows: Array, out: Array) -> None:
     """Reads only the rows that are wanted, of a tensor that may be larger than memory."""
     for tile in ctx.tiles(len(rows), max(READ_BYTES // _bytes_per_read_row(x), 1)):
-        for part in x.parts:
-            own = rows[tile] - part.start
-            if (places := np.flatnonzero((own >= 0) & (own < part.shape[0]))).size:
-                values = part.read(own[places]).reshape(len(places), -1)
-                out[tile][ctx.backend.to_device(places)] = ctx.backend.to_device(values)
+        values = x.part(ctx).read(rows[tile])
+        out[tile] = ctx.backend.to_device(values.reshape(len(values), -1))

@@ -18,7 +18,7 @@ from tensorwire_server.ops.basic import arithmetic, conversion, gather, reductio
 from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import around, shrinkable
+from tensorwire_server.ops.streaming import around
 
 
 @op
@@ -33,7 +33,7 @@ def take(x: Operand, indices: Operand, axis: int = 0) -> Plan:
     return Plan(
         {"result": result},
         run,
-        corpus=x if axis == 0 else None,
+        reads_in_parts=x if axis == 0 else None,
         scratch=gather.scratch(x, indices, axis),
     )
 
@@ -53,8 +53,8 @@ def topk(x: Operand, k: int, axis: int = -1, largest: bool = False) -> Plan:
         values, indices = selection.top(ctx, x.load(ctx).reshape(layout), k, largest)
         return {"values": values.reshape(shape), "indices": indices.reshape(shape)}
 
-    plan = Plan(outputs, run, selection.scratch(layout, k))
-    return shrinkable(plan, functools.partial(selection.tile_scratch, layout, k))
+    tiles = functools.partial(selection.tile_scratch, layout, k)
+    return Plan(outputs, run, selection.scratch(layout, k), tile_scratch=tiles)
 
 
 @op

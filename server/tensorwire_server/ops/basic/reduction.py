@@ -14,8 +14,9 @@ from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops.basic.arithmetic import BYTES_PER_CHECK, check_overflow
 from tensorwire_server.ops.basic.segments import segments_in
+from tensorwire_server.ops.plan import Scratch
 from tensorwire_server.ops.rules import FLOAT64, INT64
-from tensorwire_server.ops.streaming import Scratch, Tile, stream, tile_scratch
+from tensorwire_server.ops.streaming import Tile, stream, tile_scratch
 
 Fold: TypeAlias = Literal["sum", "min", "max"]
 

@@ -12,9 +12,10 @@ from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, Shape, Spec
 from tensorwire_server.ops import sorting
 from tensorwire_server.ops.basic.segments import segments_in
+from tensorwire_server.ops.plan import TileScratch
 from tensorwire_server.ops.rules import INT64
 from tensorwire_server.ops.sorting import sort_keys, sort_rows
-from tensorwire_server.ops.streaming import TileScratch, Tiling
+from tensorwire_server.ops.streaming import Tiling
 
 # In elements. A tile takes some milliseconds even if all of it is sorted.
 TILE, GPU_TILE = 1 << 17, 1 << 24

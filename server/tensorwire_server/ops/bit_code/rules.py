@@ -9,8 +9,8 @@ from tensorwire_server.ops import sorting
 from tensorwire_server.ops.bit_code.by_node import SUM_TILE, by_node_scratch
 from tensorwire_server.ops.bit_code.codes import Code
 from tensorwire_server.ops.bit_code.steps import CPU_TILE, STEP_COST, TILE_COPIES
-from tensorwire_server.ops.plan import Outputs, Plan
-from tensorwire_server.ops.streaming import GPU_COPIED_TILE, TileScratch, shrinkable
+from tensorwire_server.ops.plan import Outputs, Plan, TileScratch
+from tensorwire_server.ops.streaming import GPU_COPIED_TILE
 
 
 def feature_count(x: Spec, weight: Spec | None = None, code: Code | None = None) -> int:
@@ -62,4 +62,4 @@ def plan_along(
 
     if sorts:
         scratch += by_node_scratch(code.size, max(features, 1), dtype)
-    return shrinkable(Plan(outputs, run, code.scratch + scratch, bounded=bounded), needs)
+    return Plan(outputs, run, code.scratch + scratch, bounded=bounded, tile_scratch=needs)

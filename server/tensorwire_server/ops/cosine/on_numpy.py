@@ -8,7 +8,8 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.streaming import TileScratch, tile_scratch
+from tensorwire_server.ops.plan import TileScratch
+from tensorwire_server.ops.streaming import tile_scratch
 
 # Rows are scaled by at most this power of two, so that the factor is a normal number itself.
 MAX_SHIFT = 1000

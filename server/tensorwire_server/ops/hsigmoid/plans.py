@@ -16,10 +16,9 @@ from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.hsigmoid import on_numpy, topk_on_numpy
 from tensorwire_server.ops.hsigmoid.topk import Model, TopkSize
 from tensorwire_server.ops.hsigmoid.tree import CompleteTree, parse_tree
-from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.plan import Outputs, Plan, TileScratch
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, converted_bytes, float_type
-from tensorwire_server.ops.streaming import TileScratch, shrinkable
 
 
 @op
@@ -136,7 +135,7 @@ def hsigmoid_topk(
             "gpu_scratch": size.gpu_scratch + widened,
         }
 
-    return shrinkable(Plan(outputs, run, source.scratch), needs)
+    return Plan(outputs, run, source.scratch, tile_scratch=needs)
 
 
 def _shallowest(ctx: Context, size: TopkSize, log_probs: Array, labels: Array) -> None:

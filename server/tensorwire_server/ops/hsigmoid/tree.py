@@ -68,8 +68,8 @@ class TabledTree:
     def load(self, ctx: Context) -> Tree:
         # The tree is kept as an attachment of the table of nodes. The table of bits gets an empty
         # one, only so that a write to it is noticed too.
-        of_nodes = self.table.attachment(ctx, _KeepTree(self.nodes))
-        of_bits = self.bits.attachment(ctx, _KeepTree(0))
+        of_nodes = self.table.part(ctx).attachment(ctx, _KeepTree(self.nodes))
+        of_bits = self.bits.part(ctx).attachment(ctx, _KeepTree(0))
         if of_nodes is None or of_bits is None:
             return _derive(ctx, self.table, self.bits, self.nodes)
         key, kept = (of_nodes.token, of_bits.token, self.classes), of_nodes.tree
@@ -117,9 +117,11 @@ def _derive(ctx: Context, table: Operand, bits: Operand, nodes: int) -> Tree:
     """
     classes, width = table.shape
     # Tables that an earlier step left on a GPU are checked there, and all others on the host.
-    on_device = Location.DEVICE in (table.part.location, bits.part.location)
+    on_device = Location.DEVICE in (table.location, bits.location)
     xp = ctx.xp if on_device else np
-    all_nodes, all_bits = (each.load(ctx) if on_device else each.host for each in (table, bits))
+    all_nodes, all_bits = (
+        each.load(ctx) if on_device else each.host(ctx) for each in (table, bits)
+    )
     children = xp.full(2 * nodes, ABSENT, np.int64)
     # Labels count from the front, and the negative vertices of nodes from the back.
     above = xp.full(classes + nodes, ABSENT, np.int64)

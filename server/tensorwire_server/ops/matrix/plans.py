@@ -12,10 +12,9 @@ from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.matrix import product, quantized, weight_only
 from tensorwire_server.ops.matrix import transpose as transposing
 from tensorwire_server.ops.matrix.factors import Factor, code_type
-from tensorwire_server.ops.plan import Outputs, Plan
+from tensorwire_server.ops.plan import Outputs, Plan, TileScratch
 from tensorwire_server.ops.quantization import passes
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import TileScratch, shrinkable
 
 
 @op
@@ -113,7 +112,7 @@ def matmul(
         quantized.check_depth(depth, codes, given)
     if codes is not None or given:
         whole = sum(factor.scratch(codes, each_vector=given) for factor in factors)
-    return shrinkable(Plan({"result": result}, run, whole), needs)
+    return Plan({"result": result}, run, whole, tile_scratch=needs)
 
 
 def _permutation(x: Spec, axes: Sequence[int] | None) -> Shape:

@@ -10,7 +10,8 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape
-from tensorwire_server.ops.streaming import Tile, TileScratch, Tiling, cut
+from tensorwire_server.ops.plan import TileScratch
+from tensorwire_server.ops.streaming import Tile, Tiling, cut
 
 # A tile's cost is its multiply-adds, and this many for each element that it reads or writes.
 COST_PER_ELEMENT = 32

@@ -13,15 +13,10 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
+from tensorwire_server.ops.plan import TileScratch
 from tensorwire_server.ops.quantization import on_numpy
 from tensorwire_server.ops.rules import FLOAT32
-from tensorwire_server.ops.streaming import (
-    DIRECT_TILE,
-    Tile,
-    TileScratch,
-    stream,
-    tile_scratch,
-)
+from tensorwire_server.ops.streaming import DIRECT_TILE, Tile, stream, tile_scratch
 
 CODE_TYPES = ("int16", "int8")
 # A tile in float32, and the array code's steps from there, also for as many limits.

@@ -25,7 +25,9 @@ class Arguments:
     corpus: Operand
     queries: Operand | None
     metric: Metric
-    filter: Filter
+    mask: Operand | None = None
+    include: Operand | None = None
+    exclude: Operand | None = None
     groups: Operand | None = None
     query_groups: Operand | None = None
     candidates: Operand | None = None
@@ -45,6 +47,10 @@ class Arguments:
         return math.prod(self.axes)
 
     @property
+    def filtered(self) -> bool:
+        return bool(self.mask or self.include or self.exclude)
+
+    @property
     def uneven(self) -> bool:
         """Whether queries may differ in how many rows are eligible."""
         return bool(self.groups or self.candidates or self.lengths)
@@ -57,15 +63,16 @@ class Arguments:
     @property
     def choices(self) -> int:
         """The most rows that a query can have to choose from."""
-        listed = [self.filter.include.size] if self.filter.include else []
+        listed = [self.include.size] if self.include else []
         listed += self.candidates.shape[-1:] if self.candidates else []
-        return max(min([self.filter.rows - (self.queries is None), *listed]), 0)
+        return max(min([self.corpus.shape[-2] - (self.queries is None), *listed]), 0)
 
-    @property
-    def scratch(self) -> int:
-        """For `search`: the filter, and the other row numbers as int64."""
+    def scratch(self, rows: int) -> int:
+        """For `search` in so many rows: flags for each, and lists as int64, sorted and cut."""
+        listed = sum(each.size for each in (self.include, self.exclude) if each)
         numbers = (self.groups, self.query_groups, self.candidates, self.lengths)
-        return self.filter.scratch + sum(10 * each.size for each in numbers if each)
+        flags = 2 * rows if self.mask else 0
+        return flags + 40 * listed + sum(10 * each.size for each in numbers if each)
 
     def check_shapes(self) -> None:
         if self.batched:
@@ -86,7 +93,7 @@ class Arguments:
             raise InvalidArgumentError(
                 f"lengths goes only with a corpus of shape (B, N, M), got {self.corpus.shape}"
             )
-        self.filter.check_shapes()
+        self._check_filter(rows)
         if self.query_groups and not self.groups:
             raise InvalidArgumentError("query_groups needs groups, which has one for each row")
         if self.groups and queries and not self.query_groups:
@@ -108,6 +115,19 @@ class Arguments:
                     f"candidates must have shape {wanted}, got {self.candidates.shape}"
                 )
 
+    def _check_filter(self, rows: int) -> None:
+        if self.mask is not None:
+            check_shape("mask", self.mask, (rows,))
+            if self.mask.dtype.kind != "b" and rows:
+                raise InvalidArgumentError(f"mask must hold booleans, got {self.mask.dtype}")
+        for name, listed in (("include", self.include), ("exclude", self.exclude)):
+            if listed is not None:
+                check_row_numbers(name, listed)
+                if listed.ndim > 1:
+                    raise InvalidArgumentError(
+                        f"{name} must be a list of row numbers, got shape {listed.shape}"
+                    )
+
     def _check_batch(self) -> None:
         batch, _, features = self.corpus.shape
         queries = self.queries
@@ -116,7 +136,7 @@ class Arguments:
                 f"queries must have shape ({batch}, Q, {features}) to match the corpus, "
                 f"got {queries.shape}"
             )
-        if not self.filter.absent or self.groups or self.query_groups or self.candidates:
+        if self.filtered or self.groups or self.query_groups or self.candidates:
             raise InvalidArgumentError(
                 f"a batch of corpora, of shape {self.corpus.shape}, takes no filter but lengths"
             )
@@ -124,30 +144,40 @@ class Arguments:
             check_shape("lengths", self.lengths, (batch,))
             check_row_numbers("lengths", self.lengths)
 
-    def search(self, ctx: Context, sizes: Sizes) -> tuple[Corpus, Search]:
-        """Checks the values. The search has no ``k`` and no limits yet."""
-        corpus = Corpus(self.corpus.parts)
-        whole: Part = corpus if len(corpus.parts) > 1 else corpus.parts[0]
-        queries = whole if self.queries is None else self.queries.part
-        groups = self.groups.host.astype(np.int64, copy=False) if self.groups else None
+    def search(
+        self, ctx: Context, sizes: Sizes, queries: Part | None = None
+    ) -> tuple[Corpus, Search]:
+        """Checks the values. The search has no ``k`` and no limits yet.
+
+        ``queries`` is a matrix that stands in for the call's own.
+        """
+        whole = self.corpus.part(ctx)
+        corpus = whole if isinstance(whole, Corpus) else Corpus([whole])
+        rows = whole.shape[-2]
+        if self.mask is not None:  # A plan outlasts appends, to the corpus or to the mask.
+            check_shape("mask", self.mask.part(ctx), (rows,))
+        if queries is None:
+            queries = whole if self.queries is None else self.queries.part(ctx)
+        eligible = [o.host(ctx) if o else None for o in (self.mask, self.include, self.exclude)]
+        groups = self.groups.host(ctx).astype(np.int64, copy=False) if self.groups else None
         return corpus, Search(
             corpus=whole,
-            queries=queries if self.axes else _as_matrix(ctx, queries),
+            queries=queries if queries.ndim > 1 else _as_matrix(ctx, queries),
             metric=self.metric,
-            filter=self.filter.evaluated(),
+            filter=Filter.of(rows, *eligible),
             k=None,
             first_query=0 if self.queries is None else None,
             groups=groups,
-            query_groups=groups if self.queries is None else self._query_groups(),
+            query_groups=groups if self.queries is None else self._query_groups(ctx),
             candidates=self._candidates(ctx),
-            lengths=self._lengths() if self.batched else None,
+            lengths=self._lengths(ctx) if self.batched else None,
             sizes=sizes,
         )
 
-    def _query_groups(self) -> Array | None:
+    def _query_groups(self, ctx: Context) -> Array | None:
         if self.groups is None or self.query_groups is None:
             return None
-        both = self.groups.host, self.query_groups.host
+        both = self.groups.host(ctx), self.query_groups.host(ctx)
         # As int64, a uint64 past its range would be taken for a negative number.
         huge = any(each.dtype == np.uint64 and int(each.max(initial=0)) >> 63 for each in both)
         if huge and any(each.min(initial=0) < 0 for each in both):
@@ -158,7 +188,7 @@ class Arguments:
         if self.candidates is None:
             return None
         width = self.width
-        rows = row_numbers("candidates", self.candidates.host, self.filter.rows)
+        rows = row_numbers("candidates", self.candidates.host(ctx), self.corpus.shape[-2])
         rows = rows.reshape(self.count, width)
         for block in ctx.tiles(self.count if width > 1 else 0, MOVE_STEP // (2 * width + 1) + 1):
             ordered = np.sort(rows[block], axis=1)
@@ -168,11 +198,11 @@ class Arguments:
                 )
         return rows
 
-    def _lengths(self) -> Array:
+    def _lengths(self, ctx: Context) -> Array:
         batch, rows, _ = self.corpus.shape
         if self.lengths is None:
             return np.full(batch * bool(self.count), rows)
-        return row_numbers("lengths", self.lengths.host, rows + 1)
+        return row_numbers("lengths", self.lengths.host(ctx), rows + 1)
 
 
 def _as_matrix(ctx: Context, vector: Part) -> Part:

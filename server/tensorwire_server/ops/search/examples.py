@@ -7,7 +7,6 @@ import numpy as np
 from tensorwire.arguments import Fields
 from tensorwire_server.core.attachments import A, Recipe, Source
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, RowReader
 from tensorwire_server.core.spec import Array
 
@@ -44,8 +43,8 @@ def examples() -> Iterator[tuple[str, Fields]]:
     rng = np.random.default_rng(0)
     for dtype in (np.float32, np.float64):
         corpus = rng.standard_normal((600, 24)).astype(dtype)
-        stored = Operand(corpus.shape, corpus.dtype, parts=[_InFile(corpus, 0, Unkept())])
-        long = Operand.of(corpus.repeat(8, axis=0), Unkept())
+        stored = _InFile(corpus, 0, Unkept())
+        long = HostPart(corpus.repeat(8, axis=0), attachments=Unkept())
         queries = rng.standard_normal((8, 24)).astype(dtype)
         for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}

@@ -1,117 +1,62 @@
 """Which rows of a corpus are eligible, for all queries alike."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.core.indices import check_row_numbers, row_numbers
-from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.indices import row_numbers
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.rules import check_shape
 
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """Of ``rows`` rows, those that ``mask`` marks and ``include`` lists, and ``exclude`` does not.
-
-    Filters made of the same stored tensors are equal, which is known as soon as a call is planned.
-    To ask which rows are eligible, first take it `evaluated`.
-    """
+    """Of ``rows`` rows, those that a mask marks, or that one sorted list includes or excludes."""
 
     rows: int
-    mask: Operand | None = None
-    include: Operand | None = None
-    exclude: Operand | None = None
+    mask: Array | None = None
+    include: Array | None = None
+    exclude: Array | None = None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Filter) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    @property
-    def _key(self) -> Hashable:
-        return self.rows, *(each and (each.stored or each) for each in self._operands)
-
-    @property
-    def _operands(self) -> tuple[Operand | None, ...]:
-        return self.mask, self.include, self.exclude
+    @staticmethod
+    def of(rows: int, mask: Array | None, include: Array | None, exclude: Array | None) -> "Filter":
+        """The rows that pass all three, as a caller gave them. Checks the values."""
+        mask = None if mask is None else mask.astype(bool, copy=False)
+        exclude = None if exclude is None else _sorted("exclude", exclude, rows)
+        if include is not None:
+            listed = _sorted("include", include, rows)
+            if exclude is not None:
+                listed = listed[~_among(listed, exclude)]
+            return Filter(rows, include=listed if mask is None else listed[mask[listed]])
+        if exclude is None or not len(exclude):
+            return Filter(rows, mask)
+        if mask is None:
+            return Filter(rows, exclude=exclude)
+        mask = mask.copy()
+        mask[exclude] = False
+        return Filter(rows, mask)
 
     @property
     def absent(self) -> bool:
-        return not any(self._operands)
-
-    @property
-    def stored(self) -> bool:
-        """Whether none of it came with the call, so that other calls can have the same."""
-        return all(each.stored for each in self._operands if each)
-
-    @property
-    def scratch(self) -> int:
-        """A flag for each row, and each list as int64 while it is sorted and cut."""
-        listed = sum(each.size for each in (self.include, self.exclude) if each)
-        return 40 * listed + (2 * self.rows if self.mask else 0)
-
-    def check_shapes(self) -> None:
-        if self.mask is not None:
-            check_shape("mask", self.mask, (self.rows,))
-            if self.mask.dtype.kind != "b" and self.rows:
-                raise InvalidArgumentError(f"mask must hold booleans, got {self.mask.dtype}")
-        for name, listed in (("include", self.include), ("exclude", self.exclude)):
-            if listed is not None:
-                check_row_numbers(name, listed)
-                if listed.ndim > 1:
-                    raise InvalidArgumentError(
-                        f"{name} must be a list of row numbers, got shape {listed.shape}"
-                    )
-
-    def evaluated(self) -> "Filter":
-        """The same rows as one mask, or one sorted list of distinct rows. Checks the values."""
-        if self.absent:
-            return self
-        mask = self.mask.host.astype(bool, copy=False) if self.mask else None
-        exclude = self._sorted("exclude", self.exclude) if self.exclude else None
-        if self.include is not None:
-            include = self._sorted("include", self.include)
-            if exclude is not None:
-                include = include[~_among(include, exclude)]
-            return _of(self.rows, include=include if mask is None else include[mask[include]])
-        if exclude is None or not len(exclude):
-            return _of(self.rows, mask=mask)
-        if mask is None:
-            return _of(self.rows, exclude=exclude)
-        mask = mask.copy()
-        mask[exclude] = False
-        return _of(self.rows, mask=mask)
-
-    def _sorted(self, name: str, listed: Operand) -> Array:
-        rows = row_numbers(name, listed.host, self.rows).ravel()
-        if (rows[1:] > rows[:-1]).all():
-            return rows
-        rows = np.sort(rows)
-        distinct: Array = rows[np.append(True, rows[1:] > rows[:-1])]
-        return distinct
+        return self.mask is None and self.include is None and self.exclude is None
 
     @cached_property
     def count(self) -> int:
         """The number of eligible rows."""
-        if self.mask:
-            return int(np.count_nonzero(self.mask.host))
-        if self.include:
-            return self.include.size
-        return self.rows - (self.exclude.size if self.exclude else 0)
+        if self.mask is not None:
+            return int(np.count_nonzero(self.mask))
+        if self.include is not None:
+            return len(self.include)
+        return self.rows - (0 if self.exclude is None else len(self.exclude))
 
     def flags(self) -> Array | None:
         """A boolean for each row, or None if there is no filter."""
-        listed = self.include or self.exclude
+        listed = self.exclude if self.include is None else self.include
         if listed is None:
-            return self.mask.host if self.mask else None
+            return self.mask
         flags = np.full(self.rows, listed is self.exclude)
-        flags[listed.host] = listed is self.include
+        flags[listed] = listed is self.include
         return flags
 
     def bits(self) -> Array:
@@ -121,51 +66,54 @@ class Filter:
 
     def numbers(self) -> Array:
         """The eligible rows, in order."""
-        if self.include:
-            return self.include.host
+        if self.include is not None:
+            return self.include
         flags = self.flags()
         return np.arange(self.rows) if flags is None else np.flatnonzero(flags)
 
     def admits(self, rows: Array) -> Array:
         """Whether each of ``rows`` is eligible."""
-        if self.include:
-            return _among(rows, self.include.host)
-        if self.exclude:
-            return ~_among(rows, self.exclude.host)
-        return self.mask.host[rows] if self.mask else np.ones(rows.shape, bool)
+        if self.include is not None:
+            return _among(rows, self.include)
+        if self.exclude is not None:
+            return ~_among(rows, self.exclude)
+        return np.ones(rows.shape, bool) if self.mask is None else self.mask[rows]
 
     def cut(self, rows: slice) -> "Filter":
         """For a range of the rows, numbered from its first."""
         if rows.stop - rows.start == self.rows:
             return self
 
-        def between(listed: Operand) -> Array:
-            first, last = np.searchsorted(listed.host, [rows.start, rows.stop])
-            shifted: Array = listed.host[first:last] - rows.start
+        def between(listed: Array | None) -> Array | None:
+            if listed is None:
+                return None
+            first, last = np.searchsorted(listed, [rows.start, rows.stop])
+            shifted: Array = listed[first:last] - rows.start
             return shifted
 
-        return _of(
-            rows.stop - rows.start,
-            mask=self.mask.host[rows] if self.mask else None,
-            include=between(self.include) if self.include else None,
-            exclude=between(self.exclude) if self.exclude else None,
-        )
+        mask = None if self.mask is None else self.mask[rows]
+        return Filter(rows.stop - rows.start, mask, between(self.include), between(self.exclude))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A mask travels to a worker as bits."""
-        lists = (each and each.host for each in (self.include, self.exclude))
-        return _unpacked, (self.rows, self.mask and self.bits(), *lists)
-
-
-def _of(rows: int, **arrays: Array | None) -> Filter:
-    return Filter(rows, **{name: Operand.of(a) for name, a in arrays.items() if a is not None})
+        bits = None if self.mask is None else self.bits()
+        return _unpacked, (self.rows, bits, self.include, self.exclude)
 
 
 def _unpacked(
     rows: int, bits: Array | None, include: Array | None, exclude: Array | None
 ) -> Filter:
     mask = None if bits is None else np.unpackbits(bits, count=rows, bitorder="little").view(bool)
-    return _of(rows, mask=mask, include=include, exclude=exclude)
+    return Filter(rows, mask, include, exclude)
+
+
+def _sorted(name: str, listed: Array, count: int) -> Array:
+    rows = row_numbers(name, listed, count).ravel()
+    if (rows[1:] > rows[:-1]).all():
+        return rows
+    rows = np.sort(rows)
+    distinct: Array = rows[np.append(True, rows[1:] > rows[:-1])]
+    return distinct
 
 
 def _among(rows: Array, ordered: Array) -> Array:

@@ -2,31 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import Location, Part
+from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Shape, Spec
-from tensorwire_server.ops.direct import to_host
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.exact_integers import may_change
-from tensorwire_server.ops.plan import Outputs, Plan, Sharing, Smaller
+from tensorwire_server.ops.plan import Outputs, Plan, Scratch, Sharing, with_headroom
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
-from tensorwire_server.ops.search import bounds, kernels
+from tensorwire_server.ops.search import kernels
 from tensorwire_server.ops.search.arguments import Arguments
-from tensorwire_server.ops.search.corpus import in_turn
-from tensorwire_server.ops.search.cuda import screens
 from tensorwire_server.ops.search.cuda.searches import search_scratch
-from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import Found
-from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import (
     BIT_SIZES,
     DEFAULT_SIZES,
@@ -34,7 +28,6 @@ from tensorwire_server.ops.search.sizes import (
     MERGING_BYTES,
     Sizes,
     capacity,
-    compact_bytes,
     query_bytes,
 )
 
@@ -42,14 +35,6 @@ from tensorwire_server.ops.search.sizes import (
 MAX_SHARING_QUERIES = 16
 # Calls with up to this many share only with each other, and so never wait for a long pass.
 FEW_QUERIES = 4
-
-
-class Scratch(NamedTuple):
-    """The three kinds of a `Plan`."""
-
-    shared: int
-    thread: int
-    gpu: int
 
 
 @op
@@ -72,42 +57,58 @@ def knn(
         raise InvalidArgumentError(
             f"corpus must have shape (N, M), or (B, N, M) for a batch, got {corpus.shape}"
         )
-    eligible = Filter(corpus.shape[-2], mask, include, exclude)
-    call = Arguments(corpus, queries, distance, eligible, groups, query_groups, candidates, lengths)
+    call = Arguments(
+        corpus, queries, distance, mask, include, exclude, groups, query_groups, candidates, lengths
+    )
     call.check_shapes()
     if k < 1:
         raise InvalidArgumentError(f"k must be at least 1, got {k}")
+    rows = _planned_rows(call) if k <= corpus.shape[-2] else corpus.shape[-2]
     k = min(k, call.choices)
     shape = (*call.axes, k)
     outputs = {"distances": Spec(shape, float_type(corpus)), "indices": Spec(shape, INT64)}
-
-    def planned(sizes: Sizes, smaller: Smaller) -> Plan:
-        scratch = _scratch(call, k, sizes)
-        # Cutting off the columns that no query fills takes a copy.
-        cut = sum(spec.nbytes for spec in outputs.values()) if call.uneven else 0
-        return Plan(
-            outputs,
-            lambda ctx: _neighbors(ctx, call, k, sizes),
-            scratch=call.scratch + scratch.shared + cut,
-            thread_scratch=scratch.thread,
-            gpu_scratch=scratch.gpu,
-            sharing=_sharing(call, k, sizes),
-            corpus=None if call.batched else corpus,
-            bounded=outputs if call.uneven or not eligible.absent else (),
-            smaller=smaller,
-            spare=_spare(call),
-        )
-
-    return _shrinking(planned, BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
+    # Cutting off the columns that no query fills takes a copy.
+    cut = sum(spec.nbytes for spec in outputs.values()) if call.uneven else 0
+    return Plan(
+        outputs,
+        lambda ctx: _neighbors(ctx, call, k),
+        scratch=call.scratch(rows) + cut,
+        tile_scratch=functools.partial(_scratch, call, rows, k, False),
+        sharing=_sharing(call, k),
+        reads_in_parts=None if call.batched else corpus,
+        bounded=outputs if call.uneven or call.filtered else (),
+        tolerates=_tolerated(call, rows),
+    )
 
 
-def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
-    corpus, search = call.search(ctx, sizes)
+def _planned_rows(call: Arguments) -> int:
+    """More than a stored corpus has, unless other shapes depend on its length."""
+    corpus = call.corpus
+    may_grow = corpus.stored and corpus.size and call.queries and not (call.uneven or call.batched)
+    return with_headroom(corpus.shape[0]) if may_grow else corpus.shape[-2]
+
+
+def _tolerated(call: Arguments, rows: int) -> dict[Operand, range]:
+    """The sizes that go with a corpus of up to ``rows`` rows."""
+    now, features = call.corpus.shape[-2:]
+    if rows == now:
+        return {}
+    tolerated = {call.corpus: range(now * features, rows * features + 1)}
+    return tolerated | ({call.mask: range(now, rows + 1)} if call.mask else {})
+
+
+def _sizes(metric: Metric, tile_divisor: int) -> Sizes:
+    return (BIT_SIZES if metric.of_bits else DEFAULT_SIZES).divided(tile_divisor)
+
+
+def _neighbors(ctx: Context, call: Arguments, k: int, queries: Part | None = None) -> Outputs:
+    corpus, search = call.search(ctx, _sizes(call.metric, ctx.tile_divisor), queries)
+    axes = call.axes if queries is None else queries.shape[:1]
     # With candidates or groups, a query's own row may not be among the eligible ones anyway.
     own_row = call.queries is None and not call.uneven
     k = min(k, max(search.filter.count - own_row, 0))
     if not call.count * k:
-        shape = (*call.axes, k)
+        shape = (*axes, k)
         found = Found(ctx.empty(Spec(shape, search.dtype)), ctx.empty(Spec(shape, INT64)))
     elif call.batched:
         found = kernels.nearest_in_batch(ctx, replace(search, k=k).checked(ctx))
@@ -115,40 +116,36 @@ def _neighbors(ctx: Context, call: Arguments, k: int, sizes: Sizes) -> Outputs:
         found = corpus.nearest(ctx, replace(search, k=k))
     if call.uneven and found.indices.size:
         found = kernels.pad(ctx, found, search.rows)
-    shape = (*call.axes, found.indices.shape[-1])
+    shape = (*axes, found.indices.shape[-1])
     return {"distances": found.distances.reshape(shape), "indices": found.indices.reshape(shape)}
 
 
-def _sharing(call: Arguments, k: int, sizes: Sizes) -> Sharing[tuple[Arguments, int]] | None:
-    """Calls can share a pass when all but their queries and ``k`` is stored, and the same."""
-    corpus = call.corpus
-    if not (corpus.stored and call.filter.stored and call.queries) or call.uneven or call.batched:
+def _sharing(call: Arguments, k: int) -> Sharing[tuple[Arguments, int]] | None:
+    """Calls can share a pass when all but their queries and ``k`` is the same."""
+    if not (call.corpus.stored and call.queries) or call.uneven or call.batched:
         return None
     if not (0 < call.count <= MAX_SHARING_QUERIES and 0 < k <= MAX_SHARING_K):
         return None
     if may_change(call.queries.dtype, FLOAT64) and not call.metric.of_bits:
-        return None  # Such queries may be refused, which must not fail the other calls.
-
-    def run(ctx: Context, members: Sequence[tuple[Arguments, int]]) -> list[Outputs]:
-        return _shared_neighbors(ctx, members, sizes)
-
+        return None  # In a pass they would become floats before they are checked.
     # With k within a factor of 2 of the largest, a member's own scratch covers its share.
-    key = corpus.stored, call.filter, call.metric, capacity(k), sizes, call.count <= FEW_QUERIES
-    return Sharing(key, (call, k), run)
+    key = call.metric, capacity(k), call.count <= FEW_QUERIES
+    return Sharing(key, call.queries, (call, k), _shared_neighbors)
 
 
 def _shared_neighbors(
-    ctx: Context, members: Sequence[tuple[Arguments, int]], sizes: Sizes
+    ctx: Context, members: Sequence[tuple[tuple[Arguments, int], Array]]
 ) -> list[Outputs]:
     """An answer depends on no other query, and is a prefix of that for a larger ``k``."""
-    rows = [np.atleast_2d(call.queries.host) for call, _ in members if call.queries]
-    first = members[0][0]
+    calls = [member for member, _ in members]
+    first = calls[0][0]
     dtype = first.corpus.dtype if first.metric.of_bits else FLOAT64
-    together = replace(first, queries=Operand.of(np.concatenate(rows, dtype=dtype)))
-    found = to_host(ctx.backend, _neighbors(ctx, together, max(k for _, k in members), sizes))
+    together = np.concatenate([np.atleast_2d(queries) for _, queries in members], dtype=dtype)
+    outputs = _neighbors(ctx, first, max(k for _, k in calls), HostPart(together))
+    found = dict(zip(outputs, ctx.backend.all_to_host([*outputs.values()]), strict=True))
     answers: list[Outputs] = []
     start = 0
-    for call, k in members:
+    for call, k in calls:
         own = slice(start, start + call.count) if call.axes else start
         answers.append({name: array[own, :k].copy() for name, array in found.items()})
         start += call.count
@@ -173,8 +170,7 @@ def radius_search(
     distance = Metric.parse(metric, p)
     if corpus.ndim != 2:
         raise InvalidArgumentError(f"corpus must have shape (N, M), got {corpus.shape}")
-    eligible = Filter(corpus.shape[0], mask, include, exclude)
-    call = Arguments(corpus, queries, distance, eligible, groups, query_groups)
+    call = Arguments(corpus, queries, distance, mask, include, exclude, groups, query_groups)
     call.check_shapes()
     if math.isnan(radius):
         raise InvalidArgumentError(f"radius must be a number, got {radius}")
@@ -192,98 +188,43 @@ def radius_search(
         "offsets": Spec((call.count + 1,), INT64),
     }
 
-    def run(ctx: Context, sizes: Sizes) -> Outputs:
-        parts, search = call.search(ctx, sizes)
-        limits: Array = np.full(call.count, radius if radii is None else radii.host, np.float64)
+    def run(ctx: Context) -> Outputs:
+        parts, search = call.search(ctx, _sizes(distance, ctx.tile_divisor))
+        given = radius if radii is None else radii.host(ctx)
+        limits: Array = np.full(call.count, given, np.float64)
         if np.isnan(limits).any():
             raise InvalidArgumentError("radius must be a number, got nan")
         if not call.count * search.filter.count:
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
         return parts.within(ctx, replace(search, k=k, limits=limits))._asdict()
 
-    def planned(sizes: Sizes, smaller: Smaller) -> Plan:
-        scratch = _scratch(call, k or min(corpus.shape[0], 1), sizes, merges=bool(k))
-        return Plan(
-            outputs,
-            lambda ctx: run(ctx, sizes),
-            # With each query's radius, and its counts of matches.
-            scratch=call.scratch + scratch.shared + 32 * call.count,
-            thread_scratch=scratch.thread,
-            gpu_scratch=scratch.gpu,
-            corpus=corpus,
-            bounded=("distances", "indices"),
-            smaller=smaller,
-            spare=_spare(call),
-        )
-
-    return _shrinking(planned, BIT_SIZES if distance.of_bits else DEFAULT_SIZES)
-
-
-def plan_in_turn(searches: Sequence[Search], load: Callable[[Context, Part], Part]) -> Plan:
-    """For a worker: one search in several parts, each of which it is to ``load`` first.
-
-    The outputs are the fields of the answer, or none if no row is eligible.
-    """
-    largest = max(searches, key=lambda search: search.rows)
-
-    def run(ctx: Context, sizes: Sizes) -> Outputs:
-        loaded = (replace(each, corpus=load(ctx, each.corpus), sizes=sizes) for each in searches)
-        answers = [found.to_device(ctx)._asdict() for found in in_turn(ctx, loaded)]
-        return {
-            name: array for each in answers for name, array in each.items() if array is not None
-        }
-
-    def planned(sizes: Sizes, smaller: Smaller) -> Plan:
-        count, k, width = largest.count, largest.k or 1, largest.candidate_count
-        part = largest.corpus
-        scratch = _part_scratch(part.shape, _file_bytes(part), count, k, width, sizes, merges=False)
-        return Plan(
-            {},
-            lambda ctx: run(ctx, sizes),
-            scratch=scratch.shared + count * k * MERGING_BYTES,
-            thread_scratch=scratch.thread,
-            gpu_scratch=scratch.gpu,
-            smaller=smaller,
-        )
-
-    return _shrinking(planned, DEFAULT_SIZES)
-
-
-def _shrinking(planned: Callable[[Sizes, Smaller], Plan], sizes: Sizes) -> Plan:
-    """A ``planned`` that named itself would be in a cycle, and keep its tensors after the call."""
-    return planned(sizes, None if sizes.least else lambda: _shrinking(planned, sizes.halved()))
-
-
-def _spare(call: Arguments) -> dict[str, int]:
-    """Without its compact copy, each search reads a whole file, or uploads a whole corpus."""
-    corpus = call.corpus
-    if call.batched or bounds.region(call.metric) is None:
-        return {}
-    if corpus.location is Location.FILE:
-        return {"numba": compact_bytes(*corpus.shape)}
-    if corpus.stored and corpus.location is Location.HOST:
-        return {"cuda": screens.compact_bytes(corpus)}
-    return {}
-
-
-def _scratch(call: Arguments, k: int, sizes: Sizes, merges: bool = False) -> Scratch:
-    """For keeping ``k`` rows for each query."""
-    corpus = call.corpus
-    # A cluster's answers are claimed once the number of its workers is known.
-    if not call.count * k or (corpus.location is Location.CLUSTER and not call.batched):
-        return Scratch(0, 0, 0)
-    merges |= corpus.location is Location.FILE and not call.batched
-    return _part_scratch(
-        corpus.shape, _file_bytes(corpus), call.count, k, call.width, sizes, merges=merges
+    rows = _planned_rows(call) if k == max_neighbors else corpus.shape[0]
+    return Plan(
+        outputs,
+        run,
+        # With each query's radius, and its counts of matches.
+        scratch=call.scratch(rows) + 32 * call.count,
+        tile_scratch=functools.partial(_scratch, call, rows, k or min(rows, 1), bool(k)),
+        reads_in_parts=corpus,
+        bounded=("distances", "indices"),
+        tolerates=_tolerated(call, rows),
     )
 
 
-def _file_bytes(part: Operand | Part) -> int:
-    return part.nbytes if part.location is Location.FILE else 0
+def _scratch(call: Arguments, rows: int, k: int, merges: bool, tile_divisor: int) -> Scratch:
+    """For keeping ``k`` of ``rows`` rows for each query."""
+    corpus, sizes = call.corpus, _sizes(call.metric, tile_divisor)
+    # A cluster's answers are claimed once the number of its workers is known.
+    if not call.count * k or (corpus.location is Location.CLUSTER and not call.batched):
+        return Scratch(scratch=0, thread_scratch=0, gpu_scratch=0)
+    in_file = corpus.location is Location.FILE
+    planned = Spec((*corpus.shape[:-2], rows, corpus.shape[-1]), corpus.dtype)
+    merges |= in_file and not call.batched
+    file_bytes = planned.nbytes * in_file
+    return part_scratch(planned.shape, file_bytes, call.count, k, call.width, sizes, merges=merges)
 
 
-@functools.lru_cache(maxsize=256)  # Working it out is a twentieth of a small search.
-def _part_scratch(
+def part_scratch(
     shape: Shape, file_bytes: int, queries: int, k: int, width: int, sizes: Sizes, *, merges: bool
 ) -> Scratch:
     """For keeping ``k`` rows of a part for each query, perhaps among ``width`` candidates."""
@@ -294,4 +235,5 @@ def _part_scratch(
     outside += min(file_bytes, max(sizes.part_bytes, file_bytes // max(rows, 1)))
     shared = sizes.shared_scratch(queries, rows, query_bytes(features, k, width))
     gpu = max(search_scratch(sizes, shape, queries, k, width) - shared, 0)
-    return Scratch(outside + shared, sizes.thread_scratch(queries, rows, features), gpu)
+    each = sizes.thread_scratch(queries, rows, features)
+    return Scratch(scratch=outside + shared, thread_scratch=each, gpu_scratch=gpu)

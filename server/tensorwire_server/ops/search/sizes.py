@@ -37,7 +37,7 @@ def compact_bytes(rows: int, features: int) -> int:
 
 @dataclass(frozen=True)
 class Sizes:
-    """The defaults are for speed. A call that is short of memory takes them `halved`."""
+    """The defaults are for speed. A call that is short of memory takes them `divided`."""
 
     # Queries travel in blocks. Each block reads the corpus once, so a larger one saves reading and
     # converting, until its queries no longer fit in the caches.
@@ -62,13 +62,9 @@ class Sizes:
     # values or in their answers. That bounds the memory, and what a lost worker costs.
     round_bytes: int = 4 << 20
 
-    @property
-    def least(self) -> bool:
-        """Whether a block is as small as a panel, where the fixed costs are all that is left."""
-        return self.block_queries <= PANEL
-
-    def halved(self) -> "Sizes":
-        return Sizes(*(size // 2 for size in astuple(self)))
+    def divided(self, divisor: int) -> "Sizes":
+        """By the largest divisor, a block is as small as a panel."""
+        return self if divisor == 1 else Sizes(*(size // divisor for size in astuple(self)))
 
     def shared_scratch(self, queries: int, rows: int, each: int) -> int:
         """For the blocks in progress, at ``each`` bytes a query, and the order of the panels."""

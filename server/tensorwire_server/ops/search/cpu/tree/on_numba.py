@@ -7,7 +7,6 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
-from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.tree import costs, on_numpy
@@ -145,7 +144,7 @@ def _by_kept_tree(ctx: Context, scan: Scanner, search: Search, built: Built) -> 
         rest = replace(
             search,
             corpus=HostPart(search.corpus.read(), search.corpus.start),
-            filter=Filter(search.rows, include=Operand.of(rows)),
+            filter=Filter(search.rows, include=rows),
         )
         if search.k is not None:
             limits = np.fmin(search.limits_of(slice(0, search.count)), found.distances[:, -1])

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tensorwire_server.collection.ledger.entries import Entry
 from tensorwire_server.core.spec import Array
-from tensorwire_server.store.ledger.entries import Entry
 
 # Up to this many rows are quicker to slice out one by one than to hand to Arrow's `take`.
 _FEW_ROWS = 32

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorwire.collection.types import ID
+from tensorwire_server.collection.ledger.ledger import Ledger
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
-from tensorwire_server.store.ledger.ledger import Ledger
 
 # Ids are hashed this many at a time, and a page looks at as many slots at a time.
 _STEP = 1 << 14

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection.types import ID
+from tensorwire_server.collection.ledger import entries
+from tensorwire_server.collection.ledger.entries import SLOT, Entry, Kind
+from tensorwire_server.collection.ledger.records import Records
+from tensorwire_server.collection.ledger.runs import Runs
+from tensorwire_server.collection.ledger.sizes import value_bytes, width
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Array
-from tensorwire_server.store.ledger import entries
-from tensorwire_server.store.ledger.entries import SLOT, Entry, Kind
-from tensorwire_server.store.ledger.records import Records
-from tensorwire_server.store.ledger.runs import Runs
-from tensorwire_server.store.ledger.sizes import value_bytes, width
 
 # The masks of so many filters are kept, at a byte for each slot.
 KEPT_MASKS = 8
@@ -30,7 +31,7 @@ _NEVER = np.iinfo(np.int32).max
 class Mask:
     """The slots that matched a filter in one state, from which a later state's follow cheaply."""
 
-    flags: Array
+    flags: HostPart
     entries: int
     updates: int
 

@@ -13,9 +13,6 @@ from tensorwire_server.core.spec import Array, Spec
 
 SLOT = "$slot"
 
-# Arrow's own allocator would keep what it frees, outside the budget.
-pa.set_memory_pool(pa.system_memory_pool())
-
 
 class Kind(StrEnum):
     # The first entry. It has no rows, and its columns give the types so far.

@@ -1,0 +1,107 @@
+"""Builds an engine from the settings."""
+
+import gc
+import os
+import threading
+from contextlib import ExitStack
+
+from threadpoolctl import threadpool_limits
+
+from tensorwire_server.backends.cpu import machine
+from tensorwire_server.collection.names import LOG
+from tensorwire_server.core.budget import Budget
+from tensorwire_server.engine import selection
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, EngineSettings, StartupError
+from tensorwire_server.store.disk.files import Role
+from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.loading import Loader
+from tensorwire_server.store.store import Cluster, Store
+from tensorwire_server.store.version import Index, Version
+
+
+def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHARE) -> Engine:
+    """It leaves the process's own settings alone. Closing the engine undoes all that it does."""
+    if settings.follow and not (settings.read_only and settings.data_dir):
+        raise StartupError("--follow needs --read-only and --data-dir")
+    with ExitStack() as opened:
+        cluster, folder = _cluster(settings), None
+        if settings.data_dir is not None and not settings.read_only:
+            folder = Folder(settings.data_dir)
+            opened.callback(folder.close)
+        backend = selection.select(settings.backend, settings.threads or machine.cpu_count())
+        opened.callback(backend.close)
+        budgets = [Budget(settings.memory_limit or int(machine.memory_bytes() * memory_share))]
+        if backend.device_memory is not None:
+            limit = settings.device_memory_limit or int(backend.device_memory * memory_share)
+            budgets.append(Budget(limit, "device memory"))
+        store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors, _index)
+        opened.callback(store.close)
+        if settings.data_dir is not None:
+            role = Role.FOLLOWER if settings.follow else Role.WRITER if folder else Role.READER
+            loader = Loader(store, settings.data_dir, role)
+            loader.load()
+            if settings.follow:
+                _follow(loader, opened)
+        return Engine(backend, store, settings.max_queue, opened.pop_all())
+
+
+def assemble_in_own_process(settings: EngineSettings) -> Engine:
+    """`assemble`, for a process that does nothing else, and so is tuned for the engine."""
+    machine.tune_allocator()
+    # Arrow's own allocator would keep what it frees, outside the budget.
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
+    # Ops spread their matrix products over the engine's threads, and BLAS's own would compete.
+    threadpool_limits(1, "blas")
+    # A back end's libraries stay for good. Searching them for cycles would only pause calls.
+    gc.disable()
+    try:
+        engine = assemble(settings)
+    finally:
+        gc.freeze()
+        gc.enable()
+    if engine.backend.name == "numba":
+        from tensorwire_server.backends.cpu.jit import share_the_gil_while_compiling
+
+        share_the_gil_while_compiling()
+    return engine
+
+
+def _index(new: Version, old: Version | None) -> Index | None:
+    """Each version of a collection's log has a ledger."""
+    if not new.name.endswith(LOG):
+        return None
+    from tensorwire_server.collection.state import read_ledger  # Arrow is slow to import.
+
+    return read_ledger(new, old)
+
+
+def _follow(loader: Loader, opened: ExitStack) -> None:
+    stop = threading.Event()
+    thread = threading.Thread(
+        target=loader.follow, args=(stop,), name="tensorwire-replica", daemon=True
+    )
+    thread.start()
+    opened.callback(thread.join)
+    opened.callback(stop.set)
+
+
+def _equip_worker(threads: int, memory_limit: int | None) -> Engine:
+    """Runs on a Dask worker, whose hardware need not be the server's."""
+    name = os.environ.get("TENSORWIRE_BACKEND") or "auto"
+    if name not in ("auto", *selection.CANDIDATES):
+        raise StartupError(f"TENSORWIRE_BACKEND must name a back end, got {name!r}")
+    settings = EngineSettings(backend=name, threads=threads, memory_limit=memory_limit)
+    return assemble_in_own_process(settings)
+
+
+def _cluster(settings: EngineSettings) -> Cluster | None:
+    if settings.cluster is None:
+        return None
+    if settings.data_dir is None:
+        raise StartupError("--cluster needs --data-dir, the folder that the workers read")
+    try:
+        from tensorwire_server.cluster.part import DaskCluster
+    except ImportError as error:
+        raise StartupError(f"--cluster needs the extra [dask] ({error})") from None
+    return DaskCluster(settings.cluster, _equip_worker)

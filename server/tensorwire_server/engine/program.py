@@ -1,0 +1,200 @@
+"""A program: the plans of a call's steps, for any call with those steps and such inputs."""
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorwire.call import Call
+from tensorwire.errors import InvalidArgumentError, TensorwireError
+from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Location
+from tensorwire_server.core.spec import Spec
+from tensorwire_server.engine import planner
+from tensorwire_server.engine.planner import BACK_END, HOST, LinkedStep, PlannedStep
+from tensorwire_server.ops.plan import Workspace
+from tensorwire_server.store.transaction import Transaction
+from tensorwire_server.store.writes import WRITES, Write
+
+# The cache holds programs with this many steps and inputs in all, at a few kilobytes each.
+MAX_CACHED_SIZE = 2048
+
+
+class Grant(NamedTuple):
+    """The memory that one call of a program runs in."""
+
+    # Its peak on each budget.
+    needs: list[int]
+    # For each step that is planned. That of a write is what it holds until the commit.
+    workspaces: list[Workspace | None]
+
+
+@dataclass(eq=False)
+class Stage:
+    step: LinkedStep
+    # None if only the values can tell whether it fits its operands.
+    planned: PlannedStep | None
+    exact: bool
+    # What the call needs on each budget during the step, less workspaces and staged writes.
+    needs: list[int]
+
+
+class Program:
+    """It depends on no value, no budget and no state of the store, but for its inputs' specs."""
+
+    def __init__(self, call: Call, inputs: Sequence[Operand], backend: Backend) -> None:
+        self.inputs = inputs
+        sent = [operand for operand in inputs if operand.stored is None]
+        steps = planner.link(call, [operand.slot for operand in sent if call.owns_arrays])
+        self.slots = len(inputs) + sum(len(step.gives) for step in steps)
+        self.stages: list[Stage] = []
+        # The outputs that go back to the caller, as far as they are planned.
+        self.results: list[Spec] = []
+        # The bytes of each value that is still needed, with its budget.
+        live = {o.slot: (HOST, o.nbytes) for o in sent if o.location is Location.HOST}
+        held = [sum(nbytes for _, nbytes in live.values()), 0][
+            : 1 + (backend.device_memory is not None)
+        ]
+        self._least = held.copy()
+        for step, (planned, exact) in zip(
+            steps, planner.plan_steps(steps, inputs, backend), strict=True
+        ):
+            own = planned.needs if planned else [0] * len(held)
+            needs = [before + more for before, more in zip(held, own, strict=True)]
+            self.stages.append(Stage(step, planned, exact, needs))
+            for name, spec in planned.plan.outputs.items() if planned else ():
+                if step.is_wanted(name):  # A result stays until the call ends.
+                    self.results.append(spec)
+                    held[HOST] += spec.nbytes
+                on_gpu = planned is not None and planned.on_gpu
+                if name in step.gives and (on_gpu or not step.is_wanted(name)):
+                    budget = BACK_END if on_gpu else HOST
+                    live[step.gives[name]] = budget, spec.nbytes
+                    held[budget] += spec.nbytes
+            for slot in step.last_uses:
+                budget, nbytes = live.pop(slot, (HOST, 0))
+                held[budget] -= 0 if budget == HOST and slot in step.expendable else nbytes
+        self.sent_bytes = planner.nbytes(sent)
+        self._wire = planner.wire_bytes(self.sent_bytes + planner.nbytes(self.results))
+        # Known even for a write that is not planned: the turn is taken before any step runs.
+        self.writes = [_write(stage) for stage in self.stages if stage.step.op in WRITES]
+        # For each stored input, the steps that take it.
+        self._stored = [
+            (operand, [s for s in self.stages if operand.slot in s.step.takes.values()])
+            for operand in inputs
+            if operand.stored is not None
+        ]
+        # With so many bytes free or more, every step gets the most workspace that helps it.
+        self._ample, self._full_grant = 0, Grant([], [])
+        if not self.writes:
+            self._full_grant = self._grant(1 << 200, None)
+            most = max([each.nbytes for each in self._full_grant.workspaces if each], default=0)
+            self._ample = self._full_grant.needs[BACK_END] + int(most / planner.WORKSPACE_SHARE)
+
+    @property
+    def size(self) -> int:
+        return len(self.stages) + len(self.inputs)
+
+    def holds_for(self, values: Sequence[Any]) -> bool:
+        """Whether it suits these stored tensors, whose lengths are no part of its key."""
+        for operand, stages in self._stored:
+            if (value := values[operand.slot]).shape != operand.shape:
+                for stage in stages:
+                    if stage.planned and not stage.planned.holds_for(operand, value):
+                        return False
+        return True
+
+    def grant(self, budgets: Sequence[Budget], transaction: Transaction | None) -> Grant:
+        """For a call as things stand now. It also checks the writes against the store."""
+        free = budgets[BACK_END].limit - budgets[BACK_END].stored
+        if transaction is None and free >= self._ample:
+            return self._full_grant
+        return self._grant(free, transaction)
+
+    def check_addressable(self) -> None:
+        for stage in self.stages:
+            if stage.planned:
+                planner.check_outputs_addressable(stage.step, stage.planned)
+
+    def _grant(self, free: int, transaction: Transaction | None) -> Grant:
+        peaks, workspaces = self._least.copy(), list[Workspace | None]()
+        writes = _Writes(transaction, self.writes) if transaction else None
+        for stage in self.stages:
+            needs, planned = stage.needs.copy(), stage.planned
+            if writes and stage.step.op in WRITES:
+                workspace = writes.plan(stage)
+            else:
+                wire = self._wire if len(needs) == 1 else 0
+                staged = writes.held if writes and len(needs) == 1 else 0
+                left = free - needs[BACK_END] - wire - staged
+                workspace = planned.grant(left) if planned else None
+                if planned and workspace:
+                    needs[BACK_END if planned.on_gpu else HOST] += workspace.nbytes
+            needs[HOST] += writes.held if writes else 0
+            peaks = list(map(max, peaks, needs))
+            workspaces.append(workspace)
+        peaks[HOST] += self._wire
+        return Grant(peaks, workspaces)
+
+
+class _Writes:
+    """Plans a call's writes in turn, each on the state that the earlier ones leave."""
+
+    def __init__(self, transaction: Transaction, writes: Sequence[Write]) -> None:
+        self._transaction, self._writes = transaction, iter(writes)
+        self._states = {write.name: transaction.state(write.name) for write in writes}
+        # Names whose shapes are only bounds, or unknown.
+        self._inexact: set[str] = set()
+        # The bytes that the writes hold until the commit: their own, and the operands they keep.
+        self.held = self._kept = 0
+
+    def plan(self, stage: Stage) -> Workspace | None:
+        write, planned, states = next(self._writes), stage.planned, self._states
+        name, workspace = write.name, None
+        if not stage.exact:
+            self._inexact.add(name)
+        try:
+            self._transaction.store.check(write)
+            if (state := states.pop(name, None)) and planned:
+                states[name], nbytes = self._transaction.plan(write, state, self.held + self._kept)
+                self.held += nbytes
+                self._kept += kept_bytes(planned)
+                workspace = Workspace(nbytes, planned.backend.threads.count, 1)
+        except TensorwireError as error:
+            if name not in self._inexact or not isinstance(error, InvalidArgumentError):
+                planner.name_step(error, stage.step.number, stage.step.op)
+                raise
+        return workspace
+
+
+def kept_bytes(planned: PlannedStep) -> int:
+    """Of a write's operands, what it may keep until the commit."""
+    return sum([o.nbytes for o in planned.operands if o.expendable and o.location is Location.HOST])
+
+
+def _write(stage: Stage) -> Write:
+    if stage.planned and stage.planned.write:
+        return stage.planned.write
+    return planner.unplanned_write(stage.step)
+
+
+class ProgramCache:
+    """The programs of recent calls. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._programs: dict[Hashable, Program] = {}
+        self._size = 0
+        self._lock = threading.Lock()
+        self.get = self._programs.get
+
+    def put(self, key: Hashable, program: Program) -> None:
+        """The oldest go first. Tracking use would cost each call more than a plan now and then."""
+        with self._lock:
+            if (outgrown := self._programs.pop(key, None)) is not None:
+                self._size -= outgrown.size
+            self._programs[key] = program
+            self._size += program.size
+            while self._size > MAX_CACHED_SIZE:
+                self._size -= self._programs.pop(next(iter(self._programs))).size

@@ -1,0 +1,57 @@
+"""The versions that one call reads."""
+
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.cancellation import Cancellation
+from tensorwire_server.store.access import Hold
+from tensorwire_server.store.parts import Resident
+from tensorwire_server.store.store import Store
+from tensorwire_server.store.version import Version
+
+
+class Snapshot:
+    """A call first looks names up, to be planned. It may use their values only once it `take`s
+    the snapshot, which it does after any upload, so that a slow one never holds up a write."""
+
+    __slots__ = ("_claims", "_hold", "_versions", "store")
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        # Every name that was looked up, with None for one that had no tensor.
+        self._versions: dict[str, Version | None] = {}
+        self._hold: Hold | None = None
+        self._claims: list[Claim] = []
+
+    def find(self, name: str) -> Version | None:
+        """It gives the same for a name each time, until the snapshot is taken."""
+        if name not in self._versions:
+            self._versions[name] = self.store.versions.get(name)
+        return self._versions[name]
+
+    def get(self, name: str) -> Version:
+        if (version := self._versions.get(name) or self.find(name)) is None:
+            raise self.store.missing(name)
+        return version
+
+    def forget(self) -> None:
+        """Before a wait, so that a tensor that is replaced meanwhile can give its memory back."""
+        self._versions = dict.fromkeys(self._versions)
+
+    def take(self, cancellation: Cancellation) -> bool:
+        """Moves to the current versions, which stay whole until `release`. Tells if any changed."""
+        store, versions, changed = self.store, self._versions, False
+        self._hold = store.readers.acquire(tuple(versions), False, cancellation)
+        with store.lock:
+            for name, seen in versions.items():
+                versions[name] = version = store.versions.get(name)
+                changed |= version is not seen
+                if version is not None and isinstance(version.part, Resident):
+                    self._claims.append(version.part.claim.retain())
+        return changed
+
+    def release(self) -> None:
+        self._versions.clear()
+        while self._claims:
+            self._claims.pop().release()
+        if self._hold is not None:
+            hold, self._hold = self._hold, None
+            self.store.readers.release(hold)
