@@ -6,8 +6,8 @@ adds a byte to ``passes`` for each. The emulated GPU lists its downloads' bytes 
 a line for each wait.
 """
 
+import itertools
 import os
-import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,11 +17,16 @@ from tensorwire_server.engine.selection import CANDIDATES
 from tensorwire_server.main import main
 
 
+SELF_CHECKS = 2
+
+
 class Steered(Backend):
+    _runs = itertools.count()
+
     @contextmanager
     def running(self):
         folder = Path(os.environ["RIG_FOLDER"])
-        if threading.current_thread() is not threading.main_thread():  # Not the self-check.
+        if next(self._runs) >= SELF_CHECKS:
             with (folder / "passes").open("ab", buffering=0) as passes:
                 passes.write(b".")
                 holds = [folder / "hold", folder / f"hold-{passes.tell()}"]

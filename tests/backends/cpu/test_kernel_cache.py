@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tensorwire_server.backends.cpu import jit
@@ -62,6 +63,31 @@ def test_a_full_disk_fails_no_call_and_leaves_no_file(restart, tmp_path, monkeyp
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
     assert restart(2) == (4, False)
     assert files(tmp_path) == []
+
+
+SOURCE = """
+def helper(x, step={default}):
+    return x * {literal} + FACTOR + step + TABLE[1]
+helper, FACTOR, TABLE = inline(helper), {constant}, np.array([0, {entry}])
+def beside():
+    return {unrelated}
+def kernel(x):
+    return helper(x)
+"""
+
+
+@pytest.mark.parametrize("edited", ["default", "literal", "constant", "entry", "unrelated"])
+def test_a_kernel_compiles_again_after_just_the_edits_that_reach_it(tmp_path, monkeypatch, edited):
+    def run(**edit):
+        numbers = {"default": 1, "literal": 1, "constant": 1, "entry": 1, "unrelated": 1} | edit
+        exec(SOURCE.format(**numbers), module := {"inline": jit.inline, "np": np, "__name__": "m"})
+        kernel = jit.jit(module["kernel"])
+        return kernel(1), bool(kernel.stats.cache_hits)
+
+    monkeypatch.setattr(jit, "_cache_folder", lambda: tmp_path)
+    monkeypatch.setitem(sys.modules, "m", sys.modules[__name__])
+    assert [run(), run()] == [(4, False), (4, True)]
+    assert run(**{edited: 2}) == ((4, True) if edited == "unrelated" else (5, False))
 
 
 def test_the_same_source_in_another_folder_finds_its_kernels(tmp_path):

@@ -1,10 +1,8 @@
 """Compiles Numba kernels, and caches them on disk without ever serving a stale one."""
 
 import functools
-import hashlib
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -22,11 +20,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 log = logging.getLogger(__name__)
 
-_ROOT = Path(__file__).parents[3]
-# Of the data model in `core`, only the codes of the element types are compiled into kernels.
-_IMPORT = re.compile(
-    r"^from (tensorwire_server(?!\.core\.(?!dtypes))[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE
-)
 # Division by zero gives IEEE results, and costs no branch.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 # How long the compiler may keep the GIL from a thread that asks for it.
@@ -36,11 +29,7 @@ _COMPILING_SWITCH_SECONDS = 0.0002
 def jit(function: F) -> F:
     """A serial kernel that releases the GIL and keeps to IEEE arithmetic, in the written order."""
     kernel = numba.njit(function, **_OPTIONS)
-    if (folder := _cache_folder()) is not None:
-        # Numba misses edits to a kernel's helpers, so each state of the source has a folder.
-        source = Path(sys.modules[function.__module__].__file__ or "")
-        # Where cache=True would put Numba's own.
-        kernel._cache = KernelCache(function, folder / _fingerprint(source))
+    kernel._cache = KernelCache(kernel, _cache_folder())  # Where cache=True would put Numba's own.
     return cast(F, kernel)
 
 
@@ -70,22 +59,6 @@ def _cache_folder() -> Path | None:
         log.warning("kernels compile at every start; set NUMBA_CACHE_DIR to keep them (%s)", error)
         return None
     return folder
-
-
-@functools.cache
-def _fingerprint(source: Path) -> str:
-    """A digest of ``source``, of the server's modules that it imports, and of theirs."""
-    digest = hashlib.sha256(repr(numba.config.BOUNDSCHECK).encode())
-    files = [source]
-    for file in files:
-        text = file.read_text("utf-8")
-        digest.update(text.encode())
-        for module, names in _IMPORT.findall(text):
-            path = _ROOT.joinpath(*module.split("."))
-            for stem in (path, *(path / name for name in re.findall(r"\w+", names))):
-                if (imported := stem.with_suffix(".py")).exists() and imported not in files:
-                    files.append(imported)
-    return digest.hexdigest()[:16]
 
 
 class _ShareTheGil(event.Listener):  # type: ignore[misc]

@@ -19,21 +19,28 @@ from typing import Any
 import numba
 from numba.core import caching, serialize
 
+from tensorwire_server.backends.cpu.fingerprint import fingerprint
+
 log = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
-    """In ``folder``, wherever the source lies, so that a new environment finds its kernels."""
+    """In ``folder``, wherever the source lies, so that a new environment finds its kernels.
 
-    def __init__(self, function: Any, folder: Path) -> None:
+    Without a folder, it keeps nothing.
+    """
+
+    def __init__(self, kernel: Any, folder: Path | None) -> None:
         # Numba's own __init__ takes the folder from the source's path and from global settings.
-        self._py_func = function
-        self._impl = _Serializer(function)
-        line, python = function.__code__.co_firstlineno, sys.implementation.cache_tag
-        self._cache_file = _Files(folder, f"{function.__name__}-{line}.{python}")
-        self.enable()
+        self._kernel, self._py_func = kernel, kernel.py_func
+        self._impl = _Serializer(self._py_func)
+        self._cache_file = _Files(folder or Path(), self._py_func.__name__)
+        self._enabled = folder is not None
+
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        return signature, codegen.magic_tuple(), fingerprint(self._kernel)
 
     @property
     def cache_path(self) -> str:
@@ -47,7 +54,7 @@ class KernelCache(caching.FunctionCache):  # type: ignore[misc]
         return kernel
 
     def save_overload(self, signature: Any, kernel: Any) -> None:
-        if self._impl.check_cachable(kernel):
+        if self._enabled and self._impl.check_cachable(kernel):
             key = self._index_key(signature, kernel.codegen)
             self._cache_file.save(key, self._impl.reduce(kernel))
 
@@ -61,7 +68,7 @@ class _Serializer(caching.CompileResultCacheImpl):  # type: ignore[misc]
 
 
 class _Files:
-    """One function's kernels. A key is a signature, a CPU and a hash of the function's code."""
+    """One function's kernels. A key is a signature, a CPU and the function's fingerprint."""
 
     def __init__(self, folder: Path, function: str) -> None:
         self.folder = folder
@@ -84,7 +91,6 @@ class _Files:
         body = serialize.dumps((key, kernel))
         partial = self.folder / f"{secrets.token_hex(8)}.tmp"
         try:
-            self.folder.mkdir(exist_ok=True)
             partial.write_bytes(hashlib.sha256(body).digest() + body)
             partial.replace(self._path(key))
         except OSError as error:
@@ -93,5 +99,5 @@ class _Files:
                 partial.unlink()
 
     def _path(self, key: Any) -> Path:
-        digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((numba.__version__, sys.version, key)).encode()).hexdigest()
         return self.folder / f"{self._function}.{digest[:16]}.kernel"

@@ -9,9 +9,11 @@ from pathlib import Path
 
 # glibc gives each chunk of a stream fresh pages unless it may keep a few: faulting them in costs
 # more than the copy. Anything larger still goes straight back to the system.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _KEEP_FREE_BYTES = 32 << 20
 _LARGEST_FROM_HEAP = 8 << 20
+# Each arena keeps free memory of its own, and calls come on ever other threads.
+_ARENAS = 2
 
 
 def _cgroup_words(root: Path, controller: str, file: str) -> Iterator[list[str]]:
@@ -53,3 +55,4 @@ def tune_allocator() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, _KEEP_FREE_BYTES)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+        mallopt(_M_ARENA_MAX, _ARENAS)
