@@ -9,6 +9,7 @@ import pytest
 from tensorwire_server.collection import compaction
 from tensorwire_server.collection.ledger import entries
 from tensorwire_server.collection.ledger.ledger import Ledger
+from tensorwire_server.core.operand import Operand
 from tests.store.harness import MIB, serving
 from tests.support.servers import eventually
 
@@ -72,7 +73,8 @@ def test_a_compacted_log_of_many_null_fields_is_not_compacted_again():
     log = [entries.header(entries.Distance("cosine", None), types)]
     log.append(entries.rows({"$id": pa.array(np.arange(300_000))}))
     state = SimpleNamespace(ledger=Ledger.of(entries.joined(log), None))
-    made = compaction.compact(state, None, True).run(SimpleNamespace(check=bool))
+    plan = compaction.new_log(Operand((0,), None), True, **compaction.sizes(state, True))
+    made = plan.run(SimpleNamespace(check=bool, values=[state]))
     state.ledger = Ledger.of(made["log"], None)
     assert state.ledger.count == 300_000
     assert not compaction.is_fragmented(state)

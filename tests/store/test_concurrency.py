@@ -1,12 +1,14 @@
 """Calls that overlap each see one whole version, and lose no write."""
 
-import asyncio
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tensorwire import FailedPreconditionError
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.store.access import Access
 from tests.store.harness import assert_same, serving
 from tests.support.servers import eventually
@@ -133,23 +135,30 @@ def test_a_broken_upload_changes_nothing(client):
 
 
 def test_a_reader_of_two_names_is_not_starved():
-    async def scene():
-        access, updates = Access(), 0
+    access, updates = Access(), 0
 
-        async def update(name):
-            nonlocal updates
-            for _ in range(50):
-                async with access.hold([name], alone=True):
-                    await asyncio.sleep(0)
-                    updates += 1
+    def update(name):
+        nonlocal updates
+        for _ in range(50):
+            hold = access.acquire([name], True, Cancellation(60))
+            with counting:
+                updates += 1
+            access.release(hold)
 
-        updaters = [asyncio.create_task(update(name)) for name in "aabb"]
-        await asyncio.sleep(0)
-        async with access.hold("ab", alone=False):
-            waited_for = updates
-            await asyncio.sleep(0.01)
-            assert updates == waited_for
-        await asyncio.gather(*updaters)
+    def read():
+        hold = access.acquire("ab", False, Cancellation(60))
+        waited_for = updates
+        time.sleep(0.01)
+        assert updates == waited_for
+        access.release(hold)
         return waited_for
 
-    assert asyncio.run(scene()) == 4
+    counting, first = threading.Lock(), access.acquire("ab", True, Cancellation())
+    with ThreadPoolExecutor(5) as pool:
+        for name in "aabb":
+            pool.submit(update, name)
+        eventually(lambda: sum(map(len, access._lines.values())) == 6)
+        reader = pool.submit(read)
+        eventually(lambda: sum(map(len, access._lines.values())) == 8)
+        access.release(first)
+    assert reader.result() == 4

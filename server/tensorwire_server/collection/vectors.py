@@ -5,7 +5,8 @@ import numpy as np
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.spec import DType, Spec
+from tensorwire_server.core.parts import Location, Part
+from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.plan import Plan
 from tensorwire_server.ops.registry import internal
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
@@ -47,5 +48,22 @@ def differ_in_sign_only(metric: str, given: DType, stored: DType) -> bool:
 @internal
 def reinterpret(x: Operand, dtype: str) -> Plan:
     """The same bytes, as another type of the same size."""
-    outputs = {"result": Spec(x.shape, np.dtype(dtype))}
-    return Plan(outputs, lambda ctx: {"result": x.host(ctx).view(dtype)}, on_host=True)
+    if x.location is Location.HOST:
+        outputs = {"result": Spec(x.shape, np.dtype(dtype))}
+        return Plan(outputs, lambda ctx: {"result": x.host(ctx).view(dtype)}, on_host=True)
+    # Rows in a file stay there, and so count as none until the next step sees them.
+    outputs = {"result": Spec((0, *x.shape[1:]), np.dtype(dtype))}
+
+    def run(ctx: Context) -> dict[str, Part]:
+        return {"result": _SameBits(x.part(ctx), np.dtype(dtype))}
+
+    return Plan(outputs, run, reads_in_parts=x, bounded=outputs, on_host=True)
+
+
+class _SameBits(Part):
+    def __init__(self, part: Part, dtype: DType) -> None:
+        super().__init__(part)
+        self.dtype, self.location, self._part = dtype, part.location, part
+
+    def read(self, rows: slice | Array | None = None) -> Array:
+        return self._part.read(rows).view(self.dtype)
