@@ -61,7 +61,7 @@ def _arrow_column(column: Any) -> Array:
 
     if list_columns.is_arrow_list(column.type):
         return list_columns.from_arrow(column)
-    list_columns.refuse_nulls(column, 0)
+    list_columns.refuse_nulls(column)
     if pa.types.is_struct(column.type):
         return _matrix([field.name for field in column.type], column.flatten(), len(column))
     return np.asarray(column)

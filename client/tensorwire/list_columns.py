@@ -16,32 +16,28 @@ def is_arrow_list(kind: Any) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def refuse_nulls(column: Any, first_row: int) -> None:
+def refuse_nulls(column: Any) -> None:
     if column.null_count:
-        raise ValueError(f"row {first_row + np.argmax(np.asarray(column.is_null()))} is null")
+        raise ValueError(f"row {np.argmax(np.asarray(column.is_null()))} is null")
 
 
-def from_arrow(column: Any, first_row: int = 0, width: int | None = None) -> Array:
-    """A view of the column's memory, if that is in one piece.
-
-    For a batch of a longer column, ``first_row`` is its place and ``width`` that of row 0.
-    """
+def from_arrow(column: Any) -> Array:
+    """A view of the column's memory, if that is in one piece."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    refuse_nulls(column, first_row)
+    refuse_nulls(column)
     lengths = np.asarray(pc.list_value_length(column))
-    if width is None:
-        width = int(lengths[0]) if len(lengths) else getattr(column.type, "list_size", 0)
+    width = int(lengths[0]) if len(lengths) else getattr(column.type, "list_size", 0)
     if (ragged := lengths != width).any():
         row = int(ragged.argmax())
-        raise ValueError(f"row {first_row + row} has length {lengths[row]}, but row 0 has {width}")
+        raise ValueError(f"row {row} has length {lengths[row]}, but row 0 has {width}")
     values, shape = pc.list_flatten(column), [width]
     while isinstance(values.type, pa.FixedSizeListType) and not values.null_count:
         values, shape = pc.list_flatten(values), [*shape, values.type.list_size]
     if values.null_count:
         row = pc.index(values.is_null(), True).as_py() // math.prod(shape)
-        raise ValueError(f"row {first_row + row} holds a null")
+        raise ValueError(f"row {row} holds a null")
     if is_arrow_list(values.type):
         raise ValueError("its rows are lists of lists, not of numbers")
     return np.asarray(values).reshape(len(column), *shape)

@@ -189,3 +189,10 @@ def test_nan_in_a_later_batch_is_refused_by_id_before_any_is_sent(refusal, docs)
     Path("x.csv").write_text("id,x,y\na,0,0\nb,0,nan\n")
     assert refusal("upsert docs x.csv") == "x.csv: the vector of id 'b' has NaN or infinity"
     assert docs.count() == 0
+
+
+def test_a_header_in_capitals_fills_the_fields_that_exist(run, docs):
+    run(table(["old"]))
+    Path("x.csv").write_text('ID,V,Y\n0,"[0, 0]",new\n')
+    run("upsert docs x.csv")
+    assert (docs.info().fields, stored(docs)[1]) == ({"y": "string"}, ["new"])

@@ -76,7 +76,7 @@ def test_a_file_cut_short_anywhere_is_refused_by_name(cli, kind):
         ("transpose two.npz:a -o no/out.npy", "no/out.npy: it cannot be written: No such file"),
         ("knn two.npz:a -o out.npy", "out.npy: a .npy file holds one tensor"),
         ("knn two.npz:a -k many", "'many' is not a valid integer. See 'tensorwire knn --help'."),
-        ("transpose t.csv --encoding hex", "'hex' is no text encoding"),
+        ("transpose - --encoding hex", "'hex' is not a text encoding"),
         (["transpose", "two\nlines\x1b[2J.npy"], r"two\nlines\x1b[2J.npy: no such file"),
     ],
 )

@@ -78,6 +78,7 @@ def test_as_other_programs_write_them(name, text):
         ("m.obj", "v 1 2 3\nv 4 5", "line 2: '4 5' is not x, y and z"),
         ("m.obj", "f 1 2 3\n", "it holds no rows"),
         ("c.pcd", PCD.format(3) + "1 2 3 0\n4 5 6 0\n", "it states 3 points, but holds 2"),
+        ("c.pcd", PCD.format(3).replace("ascii", "binary_compressed"), "it cannot be read as .pcd"),
         ("c.pcd", "1 2 3\n", "it cannot be read as .pcd"),
         ("c.pts", "3\n1 2 3\n", "it states 3 lines, but holds 1"),
     ],

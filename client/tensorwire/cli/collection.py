@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from tensorwire.cli.flags import Command, dtype_option, measure_flags, persisten
 from tensorwire.cli.formats.source import Contents
 from tensorwire.cli.inputs import Inputs, fields_option, input_flags
 from tensorwire.cli.outputs import Output, output_flags
-from tensorwire.cli.problem import CommandError, naming, quoted
+from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.search import write
 from tensorwire.cli.server import Server, server_flags
 from tensorwire.cli.where import where_option, with_times
@@ -76,17 +75,19 @@ def upsert_file(server: Server, inputs: Inputs, name: str, source: str, **option
     types = {**info.fields, **{text.column_name(n): t for n, t in info.fields.items()}}
     types = {n: t for n, t in {**types, id: info.id_type}.items() if t not in (None, "null")}
     contents = inputs.table(server, source, id=id, fields=options["fields"], stored_types=types)
-    contents = replace(contents, vectors=np.atleast_2d(server.values(contents.vectors)))
-    with naming(files.label(source)):
+    vectors = np.atleast_2d(server.values(contents.vectors))
+    try:
         if id is not None and contents.ids is None:
             raise CommandError(
                 f"it has no column {quoted(id)}; name the ids with --id, or number the rows with "
                 "--first-id. For pandas' index, pass --id index"
             )
-        if (shape := contents.vectors.shape)[1:] != (info.dim,):
+        if (shape := vectors.shape)[1:] != (info.dim,):
             raise CommandError(f"its vectors have shape {shape}, but {name!r} has dim {info.dim}")
         call = partial(found.upsert, timeout=server.timeout)
-        upsert.send(call, contents, first_id, options["keep_last"])
+        upsert.send(call, contents._replace(vectors=vectors), first_id, options["keep_last"])
+    except CommandError as error:
+        raise CommandError(f"{files.label(source)}: {error}") from None
     _describe([found.info(timeout=server.timeout)])
 
 
@@ -104,7 +105,7 @@ def search(job: Job, name: str, queries: str | None, id: str | None, **options: 
     Without QUERIES, those rows search each other.
     """
     job.output.require_several("ids and distances")
-    asked = job.inputs.table(job.server, queries, id=id) if queries else Contents(None)
+    asked = Contents(None) if queries is None else job.inputs.table(job.server, queries, id=id)
     if id is not None and asked.ids is None:
         raise CommandError(f"--id: the queries have no column named {quoted(id)}")
     found, info = _open(job.server, name)

@@ -1,8 +1,7 @@
 """Declares a command that reads tensors, calls a server and writes a result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -13,8 +12,7 @@ from tensorwire.cli.outputs import Output, output_flags
 from tensorwire.cli.server import Server, Tensor, server_flags
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     server: Server
     inputs: Inputs
     output: Output

@@ -4,23 +4,12 @@ import errno
 import pkgutil
 import re
 import tempfile
-import zipfile
-import zlib
-from tokenize import TokenError
-
-import safetensors
 
 from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.formats.source import Contents, Source
 from tensorwire.cli.problem import CommandError
 from tensorwire.paths import user_path
 
-# What the libraries raise for a file that is damaged, cut short, or of another format.
-UNREADABLE = (
-    *(ValueError, TypeError, AttributeError, OverflowError, EOFError, TokenError, RuntimeError),
-    *(LookupError, OSError, re.error, zipfile.BadZipFile, zlib.error),
-    safetensors.SafetensorError,
-)
 _MEMBER = re.compile(r"(.*\.(?:npz|safetensors|hdf5|h5)(?:\.gz)?):/?(.+)", re.IGNORECASE)
 
 # By name, so that a command which reads no table does not wait for Arrow to load.
@@ -54,11 +43,11 @@ def read(argument: str, options: ReadOptions) -> Contents:
         problem = str(error)
     except ModuleNotFoundError as error:
         problem = f"reading {kind} needs {error.name}: pip install 'tensorwire[formats]'"
-    except UNREADABLE as error:
+    except Exception as error:  # Each library has its own errors for a damaged file.
         problem = f"it cannot be read as {kind}{'.gz' * source.compressed}: {error}"
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             problem = f"{tempfile.gettempdir()} has no room to unpack it; set TMPDIR"
-        elif isinstance(error, OSError) and error.filename:
+        elif isinstance(error, MemoryError) or (isinstance(error, OSError) and error.filename):
             raise
     raise CommandError(f"{source.label}: {problem}")
 

@@ -40,10 +40,8 @@ def flag_set(heading: str, argument: str, build: Callable[..., Any], *flags: Fla
             built = build(**{str(flag.name): values.pop(str(flag.name)) for flag in flags})
             return command(**values, **{argument: built})
 
-        vars(gathered)["__click_params__"] = [
-            *vars(command).get("__click_params__", []),
-            *flags[::-1],
-        ]
+        earlier = vars(command).get("__click_params__", [])
+        vars(gathered)["__click_params__"] = [*earlier, *flags[::-1]]
         return gathered
 
     return decorate

@@ -1,7 +1,6 @@
 """Turns an argument into a tensor: a file, a member of one, standard input or a stored name."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -45,7 +44,7 @@ class Inputs:
     def contents(self, argument: str, **options: Any) -> Contents:
         """A file, or standard input. ``options`` are those that only this command has."""
         with progress.bar("reading"):
-            contents = files.read(argument, replace(self._options, **options))
+            contents = files.read(argument, self._options._replace(**options))
         source = files.label(argument)
         if self._options.columns is not None and not contents.names:
             progress.say(f"note: {source}: --columns does not apply to it, so all of it is read")
@@ -54,7 +53,7 @@ class Inputs:
             if names != theirs and sorted(names) == sorted(theirs) and not self._options.columns:
                 problem = f"it has the columns of {other} in another order"
                 raise CommandError(f"{source}: {problem}; name them with --columns")
-        return replace(contents, vectors=as_array(source, "it", contents.vectors))
+        return contents._replace(vectors=as_array(source, "it", contents.vectors))
 
     def vector(self, server: Server, argument: str, dtype: type) -> Tensor:
         """A mask or row numbers, which a table may hold in one row or one column."""
@@ -80,14 +79,6 @@ class Inputs:
                 raise CommandError(f"rows {item} do not run upwards within the {count} rows")
             spans.append(np.arange(int(first), int(last or first) + 1))
         return np.concatenate(spans)
-
-
-def _encoding(context: click.Context, parameter: click.Parameter, name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise click.BadParameter(f"{quoted(name)} is no text encoding.") from None
-    return ReadOptions.encoding if name.lower() in ("utf8", "utf-8") else name
 
 
 def _names(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...] | None:
@@ -120,7 +111,7 @@ input_flags = flag_set(
     Flag(["--comments/--no-comments"], default=None, help="Whether # starts a comment."),
     Flag(["--skip-missing"], is_flag=True, help="Leave out the rows whose vector is null."),
     Flag(["--skip-lines"], type=click.IntRange(0), default=0, help="Leave out this many lines."),
-    Flag(["--encoding"], default="utf-8", callback=_encoding, metavar="NAME", help="If not UTF-8."),
+    Flag(["--encoding"], default="utf-8", metavar="NAME", help="If not UTF-8."),
     Flag(["--date-format"], metavar="FORMAT", help="Of times, as in %d/%m/%Y."),
     Flag(
         ["--field-type", "field_types"],

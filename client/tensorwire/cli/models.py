@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire.cli import files, progress, text
+from tensorwire.cli import progress, text
 from tensorwire.cli.command import Job
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.safetensors_file import CODES, FLOATS, Entry, Reader, Writer, decode, encode
@@ -46,7 +46,7 @@ def open_model(argument: str) -> Reader | None:
         return None
     try:
         return Reader(path)
-    except files.UNREADABLE as error:
+    except Exception as error:
         raise CommandError(f"{argument}: it cannot be read as .safetensors: {error}") from None
 
 

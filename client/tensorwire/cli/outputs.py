@@ -168,14 +168,6 @@ class Output:
             raise CommandError(f"{self._path}: it cannot be written: {error.strerror}") from None
 
 
-output_flags = flag_set(
-    Flag.heading,
-    "output",
-    Output,
-    Flag(
-        ["-o", "--output", "path"],
-        type=UserPath(path_type=Path),
-        help=f"The file to write: {', '.join(KINDS)}. @NAME stores the result on the server. "
-        "By default a table, or CSV into a pipe.",
-    ),
-)
+_HELP = f"A file of {', '.join(KINDS)}, or @NAME to store it. By default a table, or CSV in a pipe."
+_FLAG = Flag(["-o", "--output", "path"], type=UserPath(path_type=Path), help=_HELP)
+output_flags = flag_set(Flag.heading, "output", Output, _FLAG)

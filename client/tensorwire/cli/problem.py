@@ -1,21 +1,11 @@
 """The error that the command line shows as one line."""
 
 import reprlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 
 class CommandError(Exception):
     """The command cannot go on. The message says why, and what to do."""
-
-
-@contextmanager
-def naming(source: str) -> Iterator[None]:
-    """Puts the input's name before the message of an error."""
-    try:
-        yield
-    except CommandError as error:
-        raise CommandError(f"{source}: {error}") from None
 
 
 def quoted(text: object) -> str:

@@ -64,8 +64,8 @@ def radius_search(job: Job, radius: float, **rest: Any) -> None:
 def _search(job: Job, op: str, limit: float, queries: str, corpus: str | None, **rest: Any) -> None:
     id, fields, filters = rest.pop("id"), rest.pop("fields"), rest.pop("filters")
     job.output.require_several("distances and indices", storable=id is None and fields == ())
-    asked = job.inputs.table(job.server, queries, id=id) if corpus else None
-    rows = job.inputs.table(job.server, corpus or queries, id=id, fields=fields)
+    asked = None if corpus is None else job.inputs.table(job.server, queries, id=id)
+    rows = job.inputs.table(job.server, queries if corpus is None else corpus, id=id, fields=fields)
     first = asked or rows
     if id is not None and first.ids is None and rows.ids is None:
         raise CommandError(f"--id: no input has a column named {quoted(id)}")

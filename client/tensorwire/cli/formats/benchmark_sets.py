@@ -11,11 +11,9 @@ _TYPES |= {".fbin": "<f4", ".i8bin": "i1", ".u8bin": "u1"}
 
 def vecs(source: Source) -> Contents:
     """Each row is its length in 32 bits, and then its values."""
-    with source.plain_file() as path:
+    with source.plain_file() as path, path.open("rb") as file:
         size, dtype = path.stat().st_size, _TYPES[source.extension]
-        if size < 4:
-            raise CommandError(f"it has only {size} bytes")
-        width = int(np.fromfile(path, "<u4", 1)[0])
+        width = int.from_bytes(file.read(4), "little")
         row_bytes = 4 + width * np.dtype(dtype).itemsize
         if not width or size % row_bytes:
             raise CommandError(
@@ -32,11 +30,9 @@ def vecs(source: Source) -> Contents:
 
 def bin_file(source: Source) -> Contents:
     """The numbers of rows and of columns in 32 bits each, and then the values."""
-    with source.plain_file() as path:
+    with source.plain_file() as path, path.open("rb") as file:
         size, dtype = path.stat().st_size, _TYPES[source.extension]
-        if size < 8:
-            raise CommandError(f"it has only {size} bytes")
-        count, width = np.fromfile(path, "<u4", 2).tolist()
+        count, width = (int.from_bytes(file.read(4), "little") for _ in range(2))
         if size != (needed := 8 + count * width * np.dtype(dtype).itemsize):
             raise CommandError(
                 f"its header states {count:,} rows of length {width:,}, which take "

@@ -3,7 +3,6 @@
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from tensorwire.cli.formats.batches import Row, gather, of_rows
@@ -29,7 +28,7 @@ def read(source: Source) -> Contents:
             names = options.label_columns(list(record), [vector, TYPES_KEY])
             yield Row(line, values, {name: record[key] for name, key in names.items()})
 
-    return gather(replace(source, options=replace(options, stored_types=types)), of_rows(rows()))
+    return gather(source.with_options(stored_types=types), of_rows(rows()))
 
 
 def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:

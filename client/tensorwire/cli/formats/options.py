@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorwire.cli.problem import CommandError, listed, quoted
 
@@ -14,8 +14,7 @@ DECIMAL_MARKS = {"point": ".", "comma": ","}
 _PANDAS_INDEX = re.compile(r"|__index_level_\d+__")
 
 
-@dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(NamedTuple):
     """None leaves the matter to the file."""
 
     format: str | None = None
@@ -27,14 +26,14 @@ class ReadOptions:
     comments: bool | None = None
     skip_lines: int = 0
     skip_missing: bool = False
-    encoding: str = "utf-8-sig"
+    encoding: str = "utf-8"
     id: str | None = None
     # The columns to read beside the vectors and ids. None is all the others.
     fields: tuple[str, ...] | None = ()
     date_format: str | None = None
     # By column: the types of ``--field-type``, and those that the collection has already.
-    field_types: Mapping[str, str] = field(default_factory=dict)
-    stored_types: Mapping[str, str] = field(default_factory=dict)
+    field_types: Mapping[str, str] = {}
+    stored_types: Mapping[str, str] = {}
 
     @property
     def picked(self) -> list[str]:

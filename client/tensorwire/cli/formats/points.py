@@ -8,7 +8,6 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -34,8 +33,8 @@ def ply(source: Source) -> Contents:
         later = sum(map(int, re.findall(r"\nelement \S+ +(\d+)", header[5] or "")))
         dtype = np.dtype([(name, _PLY_TYPES.get(kind, kind)) for kind, name in properties])
         if header[1] == "ascii":
-            options = replace(source.options, skip_lines=header[0].count("\n"), encoding="latin-1")
-            vertices = _vertices(_words(replace(source, options=options)), count, later)
+            body = source.with_options(skip_lines=header[0].count("\n"), encoding="latin-1")
+            vertices = _vertices(_words(body), count, later)
             return _points(source, vertices, [list(dtype.names or ()).index(a) for a in "xyz"])
         # A face takes a byte at least.
         if header.end() + count * dtype.itemsize + later > path.stat().st_size:

@@ -8,9 +8,8 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -28,21 +27,19 @@ SAMPLE_LINES = 1000
 Line = tuple[int, str]
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     # An array, or for an input like @NAME a stored tensor.
     vectors: Any
     # Ids and fields are Arrow columns, with a value for each row of the file.
     ids: Any = None
-    fields: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Any] = {}
     # Of the vectors' columns, if the file is a table.
     names: Sequence[str] = ()
     # The file's row of each vector, if ``--skip-missing`` left some out.
     rows: Array | None = None
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     # For messages: the argument as it was typed.
     label: str
     # None is standard input.
@@ -63,7 +60,7 @@ class Source:
     def lines(self, *, blank: bool = False) -> Iterator[Line]:
         """The lines after ``--skip-lines``, each with the line end that it has."""
         opener: Any = gzip.open if self.compressed else click.open_file
-        encoding = self.options.encoding
+        encoding = re.sub(r"(?i)^utf-?8$", "utf-8-sig", self.options.encoding)
         try:
             with io.TextIOWrapper(opener(self.path or "-", "rb"), encoding, newline="") as text:
                 lines = itertools.islice(enumerate(text, 1), self.options.skip_lines, None)
@@ -73,6 +70,9 @@ class Source:
                 raise CommandError("it is binary, and its extension names no such format") from None
             name = encoding.removesuffix("-sig").upper()
             raise CommandError(f"it is not {name} text; pass --encoding, such as cp1252") from None
+
+    def with_options(self, **changes: Any) -> "Source":
+        return self._replace(options=self.options._replace(**changes))
 
     @contextmanager
     def plain_file(self) -> Iterator[Path]:

@@ -6,7 +6,6 @@ Nothing is quoted and nothing is a comment, since ``"`` and ``#`` are words.
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tensorwire.cli.formats.batches import Row, gather, of_rows
 from tensorwire.cli.formats.numbers import number, of_cells
@@ -28,7 +27,7 @@ def read(source: Source) -> Contents:
         lines = itertools.chain([first], lines)
     if not width:
         raise CommandError(f"line {first[0]} is not a word and then numbers")
-    source = replace(source, options=replace(source.options, id="word"))
+    source = source.with_options(id="word")
     contents = gather(source, of_rows(_rows(lines, width, counted=bool(counts))), of_cells)
     if counts and len(contents.vectors) != int(counts[1]):
         raise CommandError(

@@ -118,10 +118,10 @@ def _refuse_unsure_start(rows: list[Record], has_title: bool, guessed_comma: boo
 
 
 def _names(header: Record, options: ReadOptions) -> list[str]:
-    """A name that an option has in another letter case is spelled as there."""
-    names = list(map(unguarded, header.cells))
-    spellings = {name.casefold(): name for name in options.named if name not in names}
-    return [n if n in options.named else spellings.get(n.casefold(), n) for n in names]
+    """A name that an option or the collection has in another letter case is spelled as there."""
+    names, known = list(map(unguarded, header.cells)), [*options.stored_types, *options.named]
+    spellings = {name.casefold(): name for name in known if name and name not in names}
+    return [name if name in known else spellings.get(name.casefold(), name) for name in names]
 
 
 def _vectors(names: list[str], rows: list[Record], source: Source) -> tuple[list[int], bool]:

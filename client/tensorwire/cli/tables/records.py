@@ -75,7 +75,7 @@ class Dialect:
         for number, text in lines:
             if '"' in text and not self._record.fullmatch(text):
                 if is_comment(text) and text.count('"') % 2 == 0:
-                    text = text.replace('"', "")
+                    text = "#"  # It can only be a comment.
                 elif text.count('"') % 2 and not (self.delimiter == " " and text[:2] == '" '):
                     for _, more in lines:
                         text += more
