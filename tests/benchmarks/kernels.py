@@ -1,55 +1,44 @@
-"""The typed methods straight on a back end, with nothing of the transport or the engine."""
+"""The typed methods on an engine in this process, with no transport."""
 
 from tensorwire.arguments import resolve
+from tensorwire.call import Call, Stored
 from tensorwire.methods.sync_ops import SyncOps
-from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.engine.engine import Engine
 
 
 class Kernels(SyncOps):
-    """The ``stored`` arrays keep what ops derive from them."""
+    """Where one of the ``stored`` arrays is an argument, the engine takes it from its store."""
 
     def __init__(self, backend, stored=()):
-        self.backend = backend
-        self._stored = {}
-        for array in stored:
-            self._stored[_identity(array)] = Operand.of(array)
+        self.engine = Engine(backend)
+        self._arrays = list(stored)
+        self._names = {_identity(array): f"t{i}" for i, array in enumerate(self._arrays)}
         self.forget()
 
     def forget(self):
-        """Drops all that was derived. The next call makes the whole of what it needs."""
-        for operand in self._stored.values():
-            operand.part.attachments = _Attachments()
+        """Stores the arrays anew, which drops all that was derived from them."""
+        for array in self._arrays:
+            call = Call.of("put", {"name": self._names[_identity(array)], "tensor": array})
+            call.owns_arrays = True  # Nothing writes to them, so the store needs no copy.
+            self.engine.run(call)
+
+    def close(self):
+        self.engine.close()
+        self.engine.store.close()
 
     def _compute(self, op, timeout, /, **fields):
-        plan = registry.plan(op, direct.with_operands(self._with_stored(resolve(op, fields))))
-        ctx = Context(self.backend, plan.threads_on(self.backend))
-        with direct.running(ctx):
-            return dict(plan.run(ctx))
+        return self._run(Call.of(op, self._with_stored(resolve(op, fields))))[0]
+
+    def _run(self, call):
+        return self.engine.run(call)
 
     def _with_stored(self, value):
         if isinstance(value, dict):
             return {name: self._with_stored(item) for name, item in value.items()}
-        if hasattr(value, "__array_interface__"):
-            return self._stored.get(_identity(value), value)
+        if hasattr(value, "__array_interface__") and _identity(value) in self._names:
+            return Stored(self._names[_identity(value)])
         return value
 
 
 def _identity(array):
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
-
-
-class _Attachments:
-    def __init__(self):
-        self._made = {}
-
-    def get(self, ctx, recipe, part):
-        if recipe not in self._made:
-            attachment = recipe.allocate(ctx, part, part.shape[0])
-            attachment.fill(ctx, part, slice(0, part.shape[0]))
-            self._made[recipe] = attachment
-        return self._made[recipe]
-
-    def get_some(self, ctx, recipe, part, most):
-        return self.get(ctx, recipe, part), part.shape[0]

@@ -5,10 +5,9 @@ import pytest
 
 from tensorwire import ClassCode, Paths, Quantized, SimpleCode, huffman_paths
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.ops import direct, sorting
-from tests.support.in_process import InProcess, Traced
+from tensorwire_server.core.parts import DevicePart
+from tensorwire_server.ops import sorting
+from tests.support.in_process import InProcess, Traced, least
 
 RNG = np.random.default_rng(7)
 X, WEIGHT = RNG.standard_normal((600, 128), np.float32), RNG.standard_normal((999, 128), np.float32)
@@ -51,9 +50,9 @@ class Squeezed(Traced):
 
     SLACK = 256 << 10
 
-    def _plan(self, op, fields):
-        self.plan = super()._plan(op, fields).fitted(self.backend, 0)
-        return self.plan
+    def _workspace(self, plan):
+        self.plan = plan
+        return least(plan, self.backend)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
@@ -61,7 +60,7 @@ class Squeezed(Traced):
 def test_a_small_call_fits_a_small_budget(backend, name):
     ops = Squeezed(Backend(backend, 16))
     result = CALLS[name](ops)
-    assert ops.plan.scratch_on(ops.backend) < 4 << 20
+    assert least(ops.plan, ops.backend).nbytes < 4 << 20
     assert_same_bits(result, CALLS[name](InProcess(ops.backend)))
     shapes = sorted(array.shape for array in arrays(result))
     exact = shapes == sorted(spec.shape for spec in ops.plan.outputs.values())
@@ -80,11 +79,9 @@ def test_operands_on_the_device_stay_there(ops, monkeypatch, name):
             raise AssertionError("an earlier step's result was downloaded")
 
     def from_an_earlier_step(array):
-        operand = Operand(array.shape, array.dtype, location=Location.DEVICE)
-        operand.parts = [OnDevice(ops.backend.to_device(array), ops.backend)]
-        return operand
+        return OnDevice(ops.backend.to_device(array), ops.backend)
 
-    monkeypatch.setattr(direct.Operand, "of", from_an_earlier_step)
+    monkeypatch.setattr("tests.support.in_process.HostPart", from_an_earlier_step)
     assert_same_bits(CALLS[name](ops), expected)
 
 

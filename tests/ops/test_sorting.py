@@ -6,6 +6,7 @@ import pytest
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.ops import sorting
+from tests.support.in_process import gate_asking
 
 TILE = 64
 KEYS = {
@@ -28,7 +29,7 @@ def test_it_is_stable_and_sorts_little_between_two_checks(rng, monkeypatch, kind
 
     monkeypatch.setattr(sorting, "TILE", TILE)
     monkeypatch.setattr(sorting, "sort_rows", counting)
-    ctx = Context(Backend("numpy", 1), 1, cancelled=lambda: bool(sorted_since_check.append(0)))
+    ctx = Context(Backend("numpy", 1), 1, gate=gate_asking(lambda: sorted_since_check.append(0)))
     in_order, places = sorting.stable_sort(ctx, keys)
     np.testing.assert_array_equal(places, keys.argsort(kind="stable"))
     np.testing.assert_array_equal(in_order, keys[places], strict=True)

@@ -17,6 +17,7 @@ from tensorwire_server.core.parts import HostPart, Location
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.store import attachments as module
 from tensorwire_server.store.attachments import Attachments
+from tests.support.in_process import gate_asking, running
 
 BACKEND = Backend("numpy", 1)
 
@@ -55,8 +56,8 @@ class DoublingInPlace(Doubling):
 
 def use_some(attachments, tensor, most, cancelled=lambda: False):
     """Gives the attachment, and how many rows it has ready."""
-    ctx = Context(BACKEND, 1, cancelled)
-    with ctx.cleanup:
+    ctx = Context(BACKEND, 1, gate=gate_asking(cancelled))
+    with running(ctx):
         some = attachments.get_some(ctx, DoublingInPlace(), HostPart(tensor), most)
     if some is not None:
         np.testing.assert_array_equal(some[0].values[: some[1]], 2 * tensor[: some[1]])
@@ -64,8 +65,8 @@ def use_some(attachments, tensor, most, cancelled=lambda: False):
 
 
 def use(attachments, tensor, cancelled=lambda: False):
-    ctx = Context(BACKEND, 1, cancelled)
-    with ctx.cleanup:
+    ctx = Context(BACKEND, 1, gate=gate_asking(cancelled))
+    with running(ctx):
         doubled = attachments.get(ctx, Doubling(), HostPart(tensor))
     if doubled is not None:
         np.testing.assert_array_equal(doubled.values[: len(tensor)], 2 * tensor)
@@ -132,7 +133,7 @@ def test_a_mapped_array_is_lengthened_where_it_is_until_its_reserve_ends():
     moved = lengthened(ctx, array, 65 << 10)
     assert (len(moved), np.shares_memory(array, moved)) == (65 << 10, False)
     np.testing.assert_array_equal(moved[: len(array)], array)
-    assert lengthened(ctx.claiming([Claim(Budget(1000))]), array, 65 << 10) is None
+    assert lengthened(Context(BACKEND, 1, claims=[Claim(Budget(1000))]), array, 65 << 10) is None
 
 
 def test_an_update_refreshes_only_its_rows(rng):
@@ -173,7 +174,7 @@ def test_only_an_idle_attachment_gives_way(rng):
     budget, tensor = Budget(1000), rng.random(100)
     attachments, call = Attachments(budget), Claim(budget)
     ctx = Context(BACKEND, 1)
-    with ctx.cleanup:
+    with running(ctx):
         first = attachments.get(ctx, Doubling(), HostPart(tensor))
         assert not call.try_resize(500)
     assert call.try_resize(500)
@@ -185,7 +186,7 @@ def test_only_an_idle_attachment_gives_way(rng):
 def test_a_closed_attachment_is_counted_until_its_call_ends(rng):
     budget, tensor = Budget(1000), rng.random(100)
     attachments, ctx = Attachments(budget), Context(BACKEND, 1)
-    with ctx.cleanup:
+    with running(ctx):
         attachments.get(ctx, Doubling(), HostPart(tensor))
         attachments.close()
         assert budget.used == 800
@@ -202,7 +203,7 @@ def test_an_outgrown_attachment_takes_the_room_that_there_is(rng):
 def test_a_call_that_can_wait_spares_what_came_from_a_file(rng):
     budget, file = Budget(1000), HostPart(rng.random(100))
     file.location, ctx, other = Location.FILE, Context(BACKEND, 1), Claim(budget)
-    with ctx.cleanup:
+    with running(ctx):
         Attachments(budget).get(ctx, Doubling(), file)
     other.resize(150)
     assert not budget.make_room(200, can_wait=True)

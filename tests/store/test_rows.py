@@ -9,6 +9,7 @@ from tensorwire import InvalidArgumentError
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.store import rows, writes
 from tensorwire_server.store.parts import Resident
@@ -65,7 +66,9 @@ def test_updates_need_no_more_than_they_plan(ctx, rng, kind, stored, sent, shape
         writes.State(Spec(shape, table.dtype)), Resident(table, table, None, None)
     )
     numbers = rng.permutation(shape[0]).reshape(indices)
-    write = kind(indices=Operand.of(numbers), values=Operand.of(np.ones(values, sent)))
+    ctx.values = [HostPart(numbers), HostPart(np.ones(values, sent))]
+    operands = [Operand(part.shape, part.dtype, slot) for slot, part in enumerate(ctx.values)]
+    write = kind(indices=operands[0], values=operands[1])
     state, planned = write.plan(staged.state, None)
     tracemalloc.start()
     try:

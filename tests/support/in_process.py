@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensorwire.arguments import Number, resolve
+from tensorwire.call import Call
 from tensorwire.errors import TensorwireError
 from tensorwire.methods.sync_ops import SyncOps
 from tensorwire_server.core.cancellation import Cancellation
@@ -15,6 +16,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Part
+from tensorwire_server.engine.engine import Engine
 from tensorwire_server.ops import registry
 
 
@@ -42,6 +44,19 @@ class Planned:
         ctx = Context(backend, workspace.threads, self.values.copy(), **options)
         ctx.tile_divisor = workspace.tile_divisor
         return ctx
+
+    def run(self, backend, **options):
+        with running(self.context(backend, **options)) as ctx:
+            return self.plan.run(ctx)
+
+
+def call_engine(backend, op, fields):
+    """The outputs of one call, with its fields as any client may send them."""
+    engine = Engine(backend)
+    try:
+        return engine.run(Call.of(op, fields))[0]
+    finally:
+        engine.close()
 
 
 def most(plan, backend):

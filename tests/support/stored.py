@@ -8,6 +8,11 @@ from tensorwire_server.store.attachments import Attachments
 from tests.support.in_process import InProcess, Traced
 
 
+def stored(array, limit=1 << 40):
+    """An operand that keeps what is derived from it."""
+    return HostPart(array, attachments=Attachments(Budget(limit)))
+
+
 class StoredCorpus(InProcess):
     """What a search derives from its corpus is kept until `forget`, as the store would keep it.
 

@@ -12,13 +12,12 @@ import pytest
 
 from tensorwire import InvalidArgumentError
 from tensorwire_server.core.budget import Budget
-from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.ops import cuda_kernels, direct, registry, sized_calls
+from tensorwire_server.core.parts import DevicePart, HostPart
+from tensorwire_server.ops import cuda_kernels, registry, sized_calls
 from tensorwire_server.store.attachments import Attachments
 from tests.backends.cuda.emulator.arrays import DeviceArray
 from tests.backends.cuda.emulator.backend import EmulatedBackend
+from tests.support.in_process import Planned, call_engine, running
 
 MIB = 1 << 20
 # Linux's MAP_NORESERVE, without which it refuses a mapping that is larger than memory.
@@ -61,7 +60,7 @@ class Counting(EmulatedBackend):
 
     def of(self, op, **fields):
         self.counts = collections.Counter()
-        direct.call(self, op, fields)
+        self.all_to_host([*Planned(op, fields).run(self).values()])
         return self.counts
 
 
@@ -77,9 +76,7 @@ def card(monkeypatch):
 
 
 def stored(shape, room=1 << 40):
-    operand = Operand.of(untouched(shape), Attachments(Budget(room)))
-    operand.stored = "name"
-    return operand
+    return HostPart(untouched(shape), attachments=Attachments(Budget(room)))
 
 
 @pytest.mark.parametrize(
@@ -98,10 +95,11 @@ def test_a_shared_pass_takes_the_launches_and_the_wait_of_one_search(card):
     search = {"corpus": stored((10**6, 128)), "k": 10}
     card.of("knn", queries=untouched((16, 128)), **search)
     alone = card.of("knn", queries=untouched((16, 128)), **search)
-    sharing = registry.plan("knn", {"queries": Operand.of(untouched(128)), **search}).sharing
+    planned = Planned("knn", {"queries": untouched(128), **search})
+    sharing = planned.plan.sharing
     card.counts = collections.Counter()
-    with direct.running(ctx := Context(card, 1)):
-        answers = sharing.run(ctx, [sharing.member] * 16)
+    with running(planned.context(card)) as ctx:
+        answers = sharing.run(ctx, [(sharing.member, untouched(128))] * 16)
     assert (card.counts["launches"], card.counts["waits"]) == (alone["launches"], 1)
     assert {type(array) for answer in answers for array in answer.values()} == {np.ndarray}
 
@@ -127,16 +125,14 @@ def test_a_batch_of_clouds_shares_its_launches(card):
 @pytest.mark.parametrize("shape", [(64,), (5, 64)])
 def test_operands_on_the_device_stay_there(card, shape):
     def on_device(shape):
-        array = DeviceArray(untouched(shape))
-        parts = [DevicePart(array, card)]
-        return Operand(shape, array.dtype, location=Location.DEVICE, parts=parts)
+        return DevicePart(DeviceArray(untouched(shape)), card)
 
     counts = card.of("knn", queries=on_device(shape), corpus=on_device((10**6, 64)), k=10)
     assert (counts["waits"], counts["uploaded"]) == (1, 0)
 
 
 def test_one_tensor_as_two_operands_is_uploaded_once(card):
-    z = Operand.of(untouched((500, 64)))
+    z = HostPart(untouched((500, 64)))
     assert card.of("cdist", x=z, y=z)["uploaded"] == z.nbytes
 
 
@@ -157,7 +153,7 @@ def test_the_calls_of_check_reach_every_variant_of_every_kernel(card):
 
     for op, fields in (*registry.examples(), *sized_calls.calls()):
         if op == "hsigmoid_topk" or "groups" in fields:  # What a kernel finds decides the next.
-            direct.call(Running(reverse=False), op, fields)
+            call_engine(Running(reverse=False), op, fields)
         else:
             with contextlib.suppress(InvalidArgumentError):  # For values that no kernel wrote.
                 card.of(op, **fields)

@@ -14,15 +14,15 @@ import pytest
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.core.backend import BackendBrokenError
-from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.ops import cuda_kernels, direct
+from tensorwire_server.ops import cuda_kernels
 from tensorwire_server.ops.hsigmoid.tree import TabledTree
-from tensorwire_server.store.attachments import Attachments
 from tests.backends.cuda import lazy_cupy
 from tests.backends.cuda.backends import cuda_backend
 from tests.backends.cuda.test_emulator import COPY
+from tests.support.in_process import running
+from tests.support.stored import stored
 
 STAGE = 1000
 
@@ -135,27 +135,25 @@ def test_concurrent_calls_have_streams_of_their_own_and_later_calls_reuse_them(l
     assert stream_of_a_call() is first
 
 
-def stored(array):
-    operand = Operand.of(array)
-    operand.stored, operand.part.attachments = "name", Attachments(Budget(1 << 20))
-    return operand
-
-
 def test_a_deleted_tensor_outlives_the_work_that_reads_it(lazy):
     """Its memory goes back on the stream that took it, which does not wait for this call's."""
-    operand, alive = stored(np.arange(9)), []
-    with direct.running(ctx := Context(lazy, 1)):
-        memory = weakref.ref(operand.load(ctx).base)
+    part, alive = stored(np.arange(9)), []
+    with running(ctx := Context(lazy, 1)):
+        memory = weakref.ref(part.load(ctx).base)
         queue(lazy, lambda: alive.append(memory() is not None))
-        operand.part.attachments.close()
+        part.attachments.close()
     assert alive == [True]
     assert memory() is None
 
 
 def test_what_other_calls_can_see_has_arrived(lazy):
     """Their streams do not wait for this call's."""
-    paths = {"path_table": stored(np.array([[0], [0]])), "path_code": stored(np.array([[1], [0]]))}
-    with direct.running(ctx := Context(lazy, 1)):
+    values = [stored(np.array([[0], [0]])), stored(np.array([[1], [0]]))]
+    paths = {
+        name: Operand((2, 1), values[slot].dtype, slot, stored=name)
+        for slot, name in enumerate(("path_table", "path_code"))
+    }
+    with running(ctx := Context(lazy, 1, values)):
         assert TabledTree(paths, 1).load(ctx).children.tolist() == [1, 0]
 
 

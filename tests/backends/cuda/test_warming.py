@@ -10,11 +10,9 @@ import pytest
 
 import tensorwire
 from tensorwire_server.core.dtypes import TYPES
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.ops import direct
+from tensorwire_server.core.parts import DevicePart
 from tests.backends.cuda.backends import cuda_backend
-from tests.support.in_process import InProcess
+from tests.support.in_process import InProcess, Planned
 from tests.support.stored import StoredCorpus
 
 SIZES = (1, 2, 3, 127, 128, 129, 1025, 20_000)
@@ -56,9 +54,7 @@ def calls(ops, count, dtype):
 
 def take_nearest(backend, x, y):
     indices = backend.to_device(InProcess(backend).knn(x, y, 1).indices)
-    parts = [DevicePart(indices, backend)]
-    on_device = Operand(indices.shape, indices.dtype, location=Location.DEVICE, parts=parts)
-    direct.call(backend, "take", {"x": y, "indices": on_device})
+    Planned("take", {"x": y, "indices": DevicePart(indices, backend)}).run(backend)
 
 
 def calls_of_any_type(backend, dtype):

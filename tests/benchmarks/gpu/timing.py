@@ -3,63 +3,48 @@
 import collections
 import statistics
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 
-from tensorwire.arguments import resolve
-from tensorwire.methods.sync_ops import SyncOps
-from tensorwire_server.core.budget import Budget
-from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import DevicePart, Location
-from tensorwire_server.ops import direct, registry
-from tensorwire_server.store.attachments import Attachments
+from tensorwire.call import Call, Output, Step, as_arguments
+from tests.benchmarks.kernels import Kernels
 
 OURS = "ours"
 # Turns in rotation spread any drift of the card's clock evenly over the contenders.
 ROUNDS, TURN_SECONDS = 3, 0.04
 
 
-class Stored(SyncOps):
-    """The typed methods on ``arrays`` as stored tensors. Results stay on the device."""
+# The outputs of the steps that `Recording.chain` can take, if they are not one "result".
+_OUTPUTS = {"knn": ("distances", "indices")}
+
+
+class Recording(Kernels):
+    """Keeps the calls that it makes, to make them again with their results left on the device."""
 
     def __init__(self, backend, arrays):
-        self.backend = backend
-        budget = Budget(backend.device_memory)
-        self._stored = {_identity(x): Operand.of(x, Attachments(budget)) for x in arrays}
+        super().__init__(backend, arrays)
+        self.calls = []
 
-    def close(self):
-        for operand in self._stored.values():
-            operand.part.attachments.close()
-
-    def chain(self, steps):
-        """Runs ``steps(step)`` as a pipeline would: in one call, with its values on the device."""
+    def chain(self, build):
+        """Runs the steps that ``build(step)`` adds as one pipeline, for the output it gives."""
+        steps, inputs = [], []
 
         def step(op, **fields):
-            plan = registry.plan(op, self._with_stored(fields))
-            return [on_device(array) for array in plan.run(ctx).values()]
+            steps.append(Step(op, as_arguments(self._with_stored(fields), inputs)))
+            return [Output(len(steps) - 1, name) for name in _OUTPUTS.get(op, ("result",))]
 
-        def on_device(array):
-            parts = [DevicePart(array, self.backend)]
-            return Operand(array.shape, array.dtype, location=Location.DEVICE, parts=parts)
+        last = build(step)
+        return self._run(Call("pipeline", tuple(steps), inputs, (last,)))[last.step][last.name]
 
-        with direct.running(ctx := Context(self.backend, 1)):
-            return steps(step).load(ctx)
+    def replay(self):
+        for call in self.calls:
+            self.engine.run(call)
 
-    def _compute(self, op, timeout, /, **fields):
-        plan = registry.plan(op, direct.with_operands(self._with_stored(resolve(op, fields))))
-        with direct.running(ctx := Context(self.backend, 1)):
-            return dict(plan.run(ctx))
-
-    def _with_stored(self, value):
-        if isinstance(value, dict):
-            return {name: self._with_stored(item) for name, item in value.items()}
-        return self._stored.get(_identity(value), value) if hasattr(value, "ctypes") else value
-
-
-def _identity(array):
-    return array.ctypes.data, array.shape
+    def _run(self, call):
+        self.calls.append(replace(call, wanted=()))
+        return super()._run(call)
 
 
 def seconds(call):
@@ -115,21 +100,21 @@ def run(row, backend, draw, *, rounds=ROUNDS, profile=False):
     first_input = next(iter(tensors.values()))
     d = SimpleNamespace(**tensors)
     stored = SimpleNamespace(**{name: x.cpu().numpy() for name, x in tensors.items()})
-    ops = Stored(backend, vars(stored).values())
-    calls = {OURS: lambda: row.ours(ops, stored)}
+    ops, results = Recording(backend, vars(stored).values()), []
+    calls = {OURS: ops.replay}
     calls |= {name: prepare(d) for name, (prepare, _) in row.peers.items()}
 
     def error(name):
-        result = calls[name]()
+        result = results[0] if name == OURS else calls[name]()
         outputs = result if isinstance(result, tuple | list) else [result]
         if name == OURS:
-            outputs = [torch.from_numpy(backend.to_host(x)).to(first_input.device) for x in outputs]
+            outputs = [torch.from_numpy(x).to(first_input.device) for x in outputs]
         return row.error(d, *outputs)
 
     try:
         return {
             # It uploads the inputs, derives what is kept of them, and compiles.
-            "first call": seconds(calls[OURS]),
+            "first call": seconds(lambda: results.append(row.ours(ops, stored))),
             "errors": {name: error(name) for name in calls},
             "seconds": race(calls, rounds),
             "targets": {name: target for name, (_, target) in row.peers.items()},

@@ -1,7 +1,6 @@
 """`take` and `reshape`, which only move values."""
 
 import re
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,11 +8,10 @@ import pytest
 import tensorwire
 from tensorwire import InvalidArgumentError
 from tensorwire.arguments import WIRE_TYPES
-from tensorwire_server.core.context import Context
-from tensorwire_server.core.operand import CONVERTED_TILE, Operand
+from tensorwire_server.core.operand import CONVERTED_TILE
 from tensorwire_server.core.parts import Location, Part
-from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.basic import gather
+from tests.support.in_process import Planned
 
 
 def any_bits(rng, shape, dtype):
@@ -69,8 +67,8 @@ class OnlyRows(Part):
 
     location = Location.FILE
 
-    def __init__(self, array, start):
-        super().__init__(array, start)
+    def __init__(self, array):
+        super().__init__(array)
         self.array, self.rows_read = array, 0
 
     def read(self, rows=None):
@@ -78,18 +76,16 @@ class OnlyRows(Part):
         return self.array[rows]
 
 
-@pytest.mark.parametrize("cuts", [(0, 50), (0, 20, 50)])
 @pytest.mark.parametrize("ops", ["numba", "emulated"], indirect=True)
-def test_take_reads_only_its_rows_from_a_file(ops, rng, monkeypatch, cuts):
+def test_take_reads_only_its_rows_from_a_file(ops, rng, monkeypatch):
     monkeypatch.setattr(gather, "READ_BYTES", 1000)
     table, indices = any_bits(rng, (50, 2, 3), np.float32), rng.integers(0, 50, (6, 5))
-    x = Operand(table.shape, table.dtype, stored="table", location=Location.FILE)
-    x.parts = [OnlyRows(table[a:b], a) for a, b in pairwise(cuts)]
-    plan = registry.plan("take", {"x": x, "indices": Operand.of(indices)})
-    with direct.running(ctx := Context(ops.backend, 1)):
-        result = direct.to_host(ops.backend, plan.run(ctx))["result"]
+    x = OnlyRows(table)
+    result = ops.backend.to_host(
+        Planned("take", {"x": x, "indices": indices}).run(ops.backend)["result"]
+    )
     assert_same_bits(result, table[indices])
-    assert sum(part.rows_read for part in x.parts) == indices.size
+    assert x.rows_read == indices.size
 
 
 def test_reshape(ops, rng):

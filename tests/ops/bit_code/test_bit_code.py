@@ -5,12 +5,11 @@ import pytest
 
 from tensorwire import ClassCode, CustomCode, InvalidArgumentError, Paths, SimpleCode
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.bit_code import plans, steps
 from tensorwire_server.ops.bit_code.by_node import SUM_TILE
 from tests.ops.bit_code import reference
 from tests.ops.bit_code.reference import KINDS, assert_close, random_code
-from tests.support.in_process import InProcess, Traced
+from tests.support.in_process import InProcess, Planned, Traced, call_engine
 
 F32, F64 = np.float32, np.float64
 
@@ -178,7 +177,7 @@ def test_same_bits_with_any_threads_and_within_the_planned_scratch(cpu_ops, rng)
 def planned(op, code, **shapes):
     """The plan alone: the zeros are never touched."""
     fields = {name: np.zeros(shape, F32) for name, shape in shapes.items()}
-    return registry.plan(op, direct.with_operands(fields | {"code": code}))
+    return Planned(op, fields | {"code": code}).plan
 
 
 def test_a_sparse_result_is_not_planned_as_a_row_for_every_step():
@@ -264,4 +263,4 @@ def test_refuses_a_vec_that_does_not_fit(ops, code, vec, message):
 )
 def test_names_what_another_client_left_out(code, message):
     with pytest.raises(InvalidArgumentError, match=message):
-        direct.call(Backend("numpy", 1), "bit_code_sub", {"code": code, "tmat": GOOD["tmat"]})
+        call_engine(Backend("numpy", 1), "bit_code_sub", {"code": code, "tmat": GOOD["tmat"]})

@@ -6,18 +6,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
-from tensorwire_server.ops import direct
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import centred_tiles
 from tests.conftest import in_process
-from tests.support.in_process import InProcess, Traced
+from tests.support.in_process import InProcess, Traced, running
 
 each_metric = pytest.mark.parametrize("metric", ["minkowski", "sqeuclidean"])
 
 
 def is_centred(x, y, metric="minkowski"):
     ctx, out = Context(in_process("numba").backend, 1), np.empty((len(x), len(y)), np.float32)
-    with direct.running(ctx):
+    with running(ctx):
         return centred_tiles(ctx, Metric(metric), x, y, out) is not None
 
 

@@ -12,6 +12,7 @@ from tensorwire_server.ops.distance import grad_on_cuda, on_cuda
 from tests.conftest import in_process
 from tests.ops.distance import reference
 from tests.support.device_traced import DeviceTraced
+from tests.support.in_process import most
 
 PRODUCT_METRICS = [{"p": 2}, {"metric": "sqeuclidean"}, {"metric": "cosine"}, {"metric": "neg_dot"}]
 METRICS = [*PRODUCT_METRICS, *({"p": p} for p in (1, 1.7, math.inf))]
@@ -186,4 +187,4 @@ def test_scratch_is_bounded(dtype, shape):
     for metric in METRICS:
         for op, more in (("cdist", {}), ("cdist_grad", {"grad": grad})):
             plan = registry.plan(op, {"x": x, "y": x, **metric, **more})
-            assert plan.scratch_on(in_process("emulated").backend) <= 256 << 20
+            assert most(plan, in_process("emulated").backend).nbytes <= 256 << 20

@@ -8,14 +8,14 @@ from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.cancellation import CallCancelledError
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.ops import registry
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.tile_on_numpy import fill_tile, relative_error
 from tensorwire_server.ops.distance.tiling import BLOCK_ELEMENTS, PairTiling, rows_of
 from tests.ops.distance import reference
 from tests.ops.distance.test_distance import NORMS, both_floats, each
 from tests.ops.distance.test_grad import SOME, operands
-from tests.support.in_process import InProcess, Traced
+from tests.support.in_process import InProcess, Planned, Traced, gate_cancelled_after, most, running
 
 
 def test_tiles_cover_every_pair_once_within_their_limits(rng):
@@ -47,7 +47,7 @@ def test_a_tile_keeps_its_error_bound_and_its_columns(cpu_ops, rng, measure, dty
         )
         wide = np.full((rows, len(y) + 3), -7, dtype)
         ctx = Context(cpu_ops.backend, 1)
-        with direct.running(ctx):
+        with running(ctx):
             fill_tile(ctx, metric, x, y, wide[:, 1:-2])
         assert (wide[:, [0, -2, -1]] == -7).all()
         exact, bound = (
@@ -113,7 +113,7 @@ def test_a_wider_type_claims_its_own_scratch(cpu_ops, rng, dtype):
 def test_a_small_call_plans_little_scratch():
     x, grad = (Operand(shape, np.dtype("f4")) for shape in [(16, 8), (16, 16)])
     for op, fields in [("cdist", {"x": x, "y": x}), ("cdist_grad", {"x": x, "y": x, "grad": grad})]:
-        assert registry.plan(op, fields).scratch_on(Backend("numpy", 1)) < 1 << 18
+        assert most(registry.plan(op, fields), Backend("numpy", 1)).nbytes < 1 << 18
 
 
 @pytest.mark.parametrize("threads", [1, 2, 64])
@@ -125,7 +125,7 @@ def test_large_calls_plan_little_scratch(threads, x_shape, y_shape):
         Operand(s, np.dtype("f4")) for s in (x_shape, y_shape, (*x_shape[:-1], y_shape[-2]))
     )
     for op, fields in [("cdist", {"x": x, "y": y}), ("cdist_grad", {"x": x, "y": y, "grad": grad})]:
-        assert registry.plan(op, fields).scratch_on(Backend("numpy", threads)) <= 256 << 20
+        assert most(registry.plan(op, fields), Backend("numpy", threads)).nbytes <= 256 << 20
 
 
 @pytest.mark.slow
@@ -142,11 +142,8 @@ def test_a_cancelled_call_stops_between_tiles(cpu_ops, rng, op):
     fields = dict(zip(("x", "y", "grad"), operands(rng, (1000, 8), (1000, 8)), strict=True))
     if op == "cdist":
         del fields["grad"]
-    plan = registry.plan(op, direct.with_operands(fields))
-    answers = iter([False] * 3)
-    ctx = Context(cpu_ops.backend, 1, cancelled=lambda: next(answers, True))
-    with pytest.raises(CallCancelledError), direct.running(ctx):
-        plan.run(ctx)
+    with pytest.raises(CallCancelledError):
+        Planned(op, fields).run(Backend(cpu_ops.backend.name, 1), gate=gate_cancelled_after(2))
 
 
 @both_floats

@@ -9,11 +9,9 @@ from tensorwire import InvalidArgumentError, Paths
 from tensorwire.huffman import huffman_paths
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.cancellation import CallCancelledError
-from tensorwire_server.core.context import Context
-from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.hsigmoid import topk, tree
 from tests.ops.bit_code import reference
-from tests.support.in_process import InProcess, Traced
+from tests.support.in_process import InProcess, Planned, Traced, gate_cancelled_after
 
 F32, F64 = np.float32, np.float64
 
@@ -173,21 +171,20 @@ def test_a_tree_without_parameters_needs_no_search(ops, dtype):
 def plan_for_a_vast_tree(bias):
     """With no features, a weight of any number of rows is empty."""
     fields = {"x": np.ones((1, 0), F32), "weight": np.ones((2**22 - 1, 0), F32), "bias": bias}
-    return registry.plan("hsigmoid_topk", direct.with_operands(fields) | {"num_classes": 2**22})
+    return Planned("hsigmoid_topk", fields | {"num_classes": 2**22})
 
 
 @pytest.mark.parametrize("peaked", [True, False])
 def test_pruning_and_cancelling(cpu_ops, monkeypatch, peaked):
     """Scoring every class would look for cancellation thousands of times."""
     monkeypatch.setattr("tensorwire_server.ops.hsigmoid.topk_on_numba.ROUND", 1 << 14)
-    looks = itertools.count()
-    ctx = Context(cpu_ops.backend, 1, cancelled=lambda: next(looks) > 100)
+    gate = gate_cancelled_after(101)
     plan = plan_for_a_vast_tree(np.full(2**22 - 1, 5.0 * peaked, F32))
     if peaked:
-        assert plan.run(ctx)["labels"].tolist() == [[2**22 - 1]]
+        assert plan.run(cpu_ops.backend, gate=gate)["labels"].tolist() == [[2**22 - 1]]
     else:
         with pytest.raises(CallCancelledError):
-            plan.run(ctx)
+            plan.run(cpu_ops.backend, gate=gate)
 
 
 def test_a_stored_tree_follows_writes_to_either_table(client, rng):
@@ -224,11 +221,13 @@ def test_a_stored_tree_is_read_once():
             return self.setdefault(recipe, recipe.allocate(ctx, tensor, tensor.shape[0]))
 
     paths = huffman_paths([1, 2, 4])._asdict()
-    fields = direct.with_operands({"x": np.ones((1, 1)), "weight": np.ones((2, 1)), "paths": paths})
-    for operand in fields["paths"].values():
-        operand.part.attachments = Kept()
+    planned = Planned(
+        "hsigmoid_topk", {"x": np.ones((1, 1)), "weight": np.ones((2, 1)), "paths": paths}
+    )
+    for part in planned.values[2:]:
+        part.attachments = Kept()
     for _ in range(2):
-        result = registry.plan("hsigmoid_topk", fields).run(Context(Backend("numpy", 1), 1))
+        result = planned.run(Backend("numpy", 1))
         assert result["labels"].tolist() == [[2]]
         paths["path_table"][...] = -1  # Behind the store's back, so a second reading would fail.
 

@@ -6,9 +6,8 @@ from numpy.testing import assert_array_equal
 
 from tensorwire import InvalidArgumentError
 from tensorwire_server.core.backend import Backend
-from tensorwire_server.ops import direct
 from tests.ops.quantization import reference
-from tests.support.in_process import Traced
+from tests.support.in_process import Traced, call_engine
 
 CODES = ["int16", "int8"]
 POSITIVE = [0, 1e-45, 3e-41, 1.1e-38, 1.2e-38, 1e-36, 9e-35, 4e-34, 0.5, 3, 127, 32767, 3e38]
@@ -171,7 +170,7 @@ def test_refusals(ops, op, arguments, message):
 
 def test_refuses_a_code_type_from_another_client():
     with pytest.raises(InvalidArgumentError, match="dtype must be int16 or int8, got 'int32'"):
-        direct.call(Backend("numpy", 1), "quantize", {"x": np.ones(1), "dtype": "int32"})
+        call_engine(Backend("numpy", 1), "quantize", {"x": np.ones(1), "dtype": "int32"})
 
 
 def test_the_largest_value_is_found_anywhere_in_a_long_row(cpu_ops):

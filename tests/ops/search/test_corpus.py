@@ -1,17 +1,15 @@
-"""A corpus of several parts, or in a file, gives the bits that one array gives."""
+"""A corpus in a file gives the bits that one array gives."""
 
 import pickle
 
 import numpy as np
 import pytest
 
-from tensorwire.arguments import resolve
 from tensorwire_server.core.budget import Budget
-from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location
-from tensorwire_server.ops import direct, registry
 from tensorwire_server.ops.search import kernels
 from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.sizes import Sizes
 from tensorwire_server.store.attachments import Attachments
 from tests.conftest import in_process
 from tests.ops.search.reference import COSINE, EUCLIDEAN, HARD_DATA, NEG_DOT, assert_same
@@ -31,38 +29,33 @@ class InFile(HostPart):
         return values
 
 
-class InParts(InProcess):
-    """Gives each search ``parts`` as its corpus, and halves its sizes ``shrinks`` times."""
+class WithCorpus(InProcess):
+    """Gives each search ``part`` as its corpus, and halves its sizes ``shrinks`` times."""
 
-    def __init__(self, backend, parts, shrinks=0):
+    def __init__(self, backend, part, shrinks=0):
         super().__init__(backend)
-        self.parts, self.shrinks = parts, shrinks
+        self.part, self.shrinks = part, shrinks
 
     def _plan(self, op, fields):
-        operands = direct.with_operands(resolve(op, fields))
-        operands["corpus"].parts, operands["corpus"].location = self.parts, self.parts[0].location
-        plan = registry.plan(op, operands)
-        for _ in range(self.shrinks):
-            plan = plan.smaller()
-        return plan
+        return super()._plan(op, fields | {"corpus": self.part})
+
+    def _workspace(self, plan):
+        return [*plan.workspaces(self.backend)][self.shrinks]
 
 
-class TracedInParts(InParts, Traced):
+class TracedWithCorpus(WithCorpus, Traced):
     pass
-
-
-def cut(corpus, *ends):
-    bounds = zip((0, *ends), (*ends, len(corpus)), strict=True)
-    return [HostPart(corpus[start:stop], start) for start, stop in bounds]
 
 
 @pytest.mark.parametrize(
     "target", ["numpy", "numba", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
-def test_parts_with_any_filters(rng, target):
+def test_a_file_with_any_filters(rng, monkeypatch, target):
     corpus = grid(rng, 24, 3)
-    for parts in (cut(corpus, 1, 1, 17), [InFile(corpus)]):
-        check_random_searches(InParts(in_process(target).backend, parts), rng, corpus, times=5)
+    ops = WithCorpus(in_process(target).backend, InFile(corpus))
+    for rows in (7, 24):
+        monkeypatch.setattr(Sizes, "part_rows", lambda self, row_bytes, rows=rows: rows)
+        check_random_searches(ops, rng, corpus, times=5)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "tied", "drifting", "not-finite"])
@@ -70,7 +63,7 @@ def test_parts_with_any_filters(rng, target):
 def test_a_file_has_the_bits_of_an_array(cpu_ops, rng, kind, budget):
     """At the least sizes it streams in three parts, and a self-search takes two rounds."""
     corpus = HARD_DATA[kind](rng, (3000, 50)).astype(np.float32)
-    ops = InParts(cpu_ops.backend, [InFile(corpus, 0, Attachments(Budget(budget)))], shrinks=6)
+    ops = WithCorpus(cpu_ops.backend, InFile(corpus, 0, Attachments(Budget(budget))), shrinks=6)
     for metric in (EUCLIDEAN, COSINE, NEG_DOT, {"p": 1}):
         call = corpus[::700], corpus, int(rng.choice([1, 70, 2000]))
         nearest = cpu_ops.knn(*call, **metric)
@@ -78,7 +71,7 @@ def test_a_file_has_the_bits_of_an_array(cpu_ops, rng, kind, budget):
         call = corpus[::700], corpus, np.nan_to_num(nearest.distances[:, -1])
         assert_same(ops.radius_search(*call, **metric), cpu_ops.radius_search(*call, **metric))
     few = corpus[:200]
-    ops.parts = [InFile(few, 0, Attachments(Budget(budget)))]
+    ops.part = InFile(few, 0, Attachments(Budget(budget)))
     assert_same(ops.knn(None, few, 3), cpu_ops.knn(None, few, 3))
 
 
@@ -87,7 +80,8 @@ def test_each_part_starts_from_the_limits_of_those_before(rng, monkeypatch):
     one, nearest, limits = in_process("numpy"), kernels.nearest, []
     expected = [one.knn(queries, corpus[:rows], 3).distances[:, -1] for rows in (20, 40)]
     monkeypatch.setattr(kernels, "nearest", lambda c, s: limits.append(s.limits) or nearest(c, s))
-    InParts(one.backend, cut(corpus, 20, 40)).knn(queries, corpus, 3)
+    monkeypatch.setattr(Sizes, "part_rows", lambda self, row_bytes: 20)
+    WithCorpus(one.backend, InFile(corpus)).knn(queries, corpus, 3)
     assert limits[0] is None
     np.testing.assert_array_equal(limits[1:], expected)
 
@@ -98,7 +92,7 @@ def test_only_survivors_and_chosen_rows_are_read(rng):
 
     def rows_read(target, **options):
         before = file.rows_read
-        InParts(in_process(target).backend, [file]).knn(corpus[:2], corpus, 3, **options)
+        WithCorpus(in_process(target).backend, file).knn(corpus[:2], corpus, 3, **options)
         return file.rows_read - before
 
     assert rows_read("numba") > 20_000  # This makes the compact copy.
@@ -113,7 +107,7 @@ def test_only_survivors_and_chosen_rows_are_read(rng):
 @pytest.mark.parametrize("place", [HostPart, InFile])
 def test_smaller_sizes_keep_to_their_scratch(cpu_ops, rng, place, count, k, shrinks):
     corpus = rng.standard_normal((30_000 if count == 1 else 2000, 64), np.float32)
-    ops = TracedInParts(cpu_ops.backend, [place(corpus)], shrinks)
+    ops = TracedWithCorpus(cpu_ops.backend, place(corpus), shrinks)
     assert_same(ops.knn(corpus[:count], corpus, k), cpu_ops.knn(corpus[:count], corpus, k))
 
 
@@ -126,11 +120,9 @@ def test_a_filter_gives_the_same_rows_in_every_form(rng):
         (exclude, ~np.isin(numbers, exclude)),
     ]
     for chosen in np.ndindex(2, 2, 2):
-        operands = (
-            Operand.of(form[0]) if on else None for form, on in zip(forms, chosen, strict=True)
-        )
+        given = (form[0] if on else None for form, on in zip(forms, chosen, strict=True))
         flags = np.all([form[1] | (not on) for form, on in zip(forms, chosen, strict=True)], axis=0)
-        eligible = pickle.loads(pickle.dumps(Filter(50, *operands).evaluated().cut(slice(9, 42))))
+        eligible = pickle.loads(pickle.dumps(Filter.of(50, *given).cut(slice(9, 42))))
         flags = flags[9:42]
         assert eligible.count == flags.sum()
         assert_same(

@@ -25,6 +25,7 @@ from tests.ops.search.reference import (
     metric_id,
 )
 from tests.support.device_traced import DeviceTraced
+from tests.support.in_process import most
 from tests.support.stored import StoredCorpus
 
 CHEAPEST = screens.cheapest
@@ -275,4 +276,4 @@ def test_scratch(rng, metric, queries, rows, features):
 def test_scratch_is_bounded(queries, features, k):
     x, y = (Operand((rows, features), np.dtype("f4")) for rows in (queries, 10**7))
     plan = registry.plan("knn", {"queries": x, "corpus": y, "k": k})
-    assert plan.scratch_on(in_process("emulated").backend) <= 256 << 20
+    assert most(plan, in_process("emulated").backend).nbytes <= 256 << 20

@@ -6,12 +6,14 @@ import pytest
 # The GPU tests are collected without the packages that this needs.
 pytest.importorskip("tensorwire_server.backends.cpu.jit")
 
+from tensorwire.call import Call, Stored
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.cancellation import CallCancelledError
-from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.ops import direct, registry
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.engine.sharing import SharedPasses
+from tensorwire_server.ops import registry
 from tensorwire_server.ops.search import sorting
 from tensorwire_server.ops.search.cpu import searches
 from tensorwire_server.ops.search.cpu.panels import visiting_order
@@ -27,8 +29,8 @@ from tests.ops.search.reference import (
     assert_same,
     metric_id,
 )
-from tests.support.in_process import InProcess, Traced
-from tests.support.stored import StoredCorpus, TracedStoredCorpus
+from tests.support.in_process import InProcess, Planned, Traced, gate_cancelled_after, most, running
+from tests.support.stored import StoredCorpus, TracedStoredCorpus, stored
 
 pytestmark = pytest.mark.usefixtures("no_tree")
 
@@ -37,25 +39,11 @@ def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def stored(array, name="corpus"):
-    operand = Operand.of(array)
-    operand.stored = name
-    return operand
-
-
-def run(backend, work, **options):
-    ctx = Context(backend, 2, **options)
-    with direct.running(ctx):
-        return work(ctx)
-
-
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 255, 256, 257, 1025, 5000])
 def test_the_visiting_order_has_each_eligible_row_once(rng, rows):
     keep = rng.random(rows) < 0.05
     assert sorted(visiting_order(Filter(rows)).rows()) == list(range(rows))
-    assert sorted(visiting_order(Filter(rows, Operand.of(keep))).rows()) == list(
-        np.flatnonzero(keep)
-    )
+    assert sorted(visiting_order(Filter(rows, keep)).rows()) == list(np.flatnonzero(keep))
 
 
 @pytest.mark.parametrize("metric", METRICS, ids=metric_id)
@@ -164,7 +152,7 @@ def test_a_narrow_corpus_is_never_widened_whole(cpu_ops, rng):
 def test_a_huge_search_plans_for_bounded_scratch(threads, features, k):
     queries, corpus = (Operand((rows, features), np.dtype("f4")) for rows in (10**4, 10**6))
     plan = registry.plan("knn", {"queries": queries, "corpus": corpus, "k": k})
-    assert plan.scratch_on(Backend("numba", threads)) <= 256 << 20
+    assert most(plan, Backend("numba", threads)).nbytes <= 256 << 20
 
 
 @pytest.mark.slow
@@ -176,8 +164,7 @@ def test_ten_thousand_queries_in_a_million_rows(rng):
 
 
 def test_matches_stop_at_the_memory_budget(cpu_ops):
-    corpus = Operand.of(np.zeros((100_000, 1), np.float32))
-    plan = registry.plan("radius_search", {"corpus": corpus, "radius": 1.0})
+    planned = Planned("radius_search", {"corpus": np.zeros((100_000, 1), "f4"), "radius": 1.0})
     claims = []
 
     def reserve(nbytes):
@@ -185,48 +172,57 @@ def test_matches_stop_at_the_memory_budget(cpu_ops):
         if sum(claims) > 8 << 20:
             raise ResourceExhaustedError("full")
 
-    with pytest.raises(ResourceExhaustedError):
-        run(cpu_ops.backend, plan.run, reserve=reserve)
+    ctx = planned.context(cpu_ops.backend)
+    ctx.reserve = reserve
+    with pytest.raises(ResourceExhaustedError), running(ctx):
+        planned.plan.run(ctx)
     assert sum(claims) < 16 << 20
 
 
 def test_a_cancelled_search_stops(cpu_ops):
     """It would take hours to finish."""
-    plan = registry.plan("knn", {"corpus": Operand.of(np.zeros((10**6, 1), np.float32)), "k": 1})
-    checks = iter(range(20))
+    planned = Planned("knn", {"corpus": np.zeros((10**6, 1), np.float32), "k": 1})
     with pytest.raises(CallCancelledError):
-        run(cpu_ops.backend, plan.run, cancelled=lambda: next(checks, None) is None)
+        planned.run(cpu_ops.backend, gate=gate_cancelled_after(20))
 
 
 def test_a_shared_pass_gives_each_call_its_own_answer(cpu_ops, rng):
     corpus, mask = normal(rng, 900, 8), rng.random(900) < 0.5
-    common = {"corpus": stored(corpus), "mask": stored(mask, "mask"), "metric": "cosine"}
+    common = {"corpus": stored(corpus), "mask": stored(mask), "metric": "cosine"}
     calls = [
         (normal(rng, 8), 3),
         (rng.standard_normal((4, 8)), 16),
         (rng.integers(-9, 9, (1, 8), np.int8), 1),
     ]
-    shares = [
-        registry.plan("knn", {"queries": Operand.of(queries), "k": k, **common}).sharing
-        for queries, k in calls
-    ]
+    plans = [Planned("knn", {"queries": queries, "k": k, **common}) for queries, k in calls]
+    shares = [planned.plan.sharing for planned in plans]
     assert len({share.key for share in shares}) == 1
-    answers = run(cpu_ops.backend, lambda ctx: shares[0].run(ctx, [s.member for s in shares]))
+    with running(plans[0].context(cpu_ops.backend)) as ctx:
+        members = [(share.member, call[0]) for share, call in zip(shares, calls, strict=True)]
+        answers = shares[0].run(ctx, members)
     for (queries, k), answer in zip(calls, answers, strict=True):
         assert_same(answer.values(), cpu_ops.knn(queries, corpus, k, mask=mask, metric="cosine"))
 
 
-def test_only_calls_that_differ_in_queries_and_k_share_a_pass():
-    rows, mask = np.zeros((500, 2)), np.ones(500, bool)
+def test_only_calls_that_differ_in_queries_and_k_share_a_pass(monkeypatch):
+    rows, keys, run = np.zeros((500, 2)), [], SharedPasses.run
+    monkeypatch.setattr(SharedPasses, "run", lambda *a: keys.append(a[1]) or run(*a))
+    engine = Engine(Backend("numpy", 1))
+    tensors = {"corpus": rows, "other": rows, "a": rows[:, 0] == 0, "b": rows[:, 0] == 0}
+    for name, tensor in (tensors | {"list": np.arange(500)}).items():
+        engine.run(Call.of("put", {"name": name, "tensor": tensor}))
 
-    def sharing(**fields):
-        call = {"corpus": stored(rows), "queries": Operand.of(rows[0]), "k": 1}
-        return registry.plan("knn", call | fields).sharing
+    def key(**fields):
+        keys.clear()
+        engine.run(
+            Call.of("knn", {"corpus": Stored("corpus"), "queries": rows[0], "k": 1} | fields)
+        )
+        return keys[0] if keys else None
 
-    others = [{}, {"p": 1}, COSINE, {"corpus": stored(rows, "other")}, {"k": 100}]
-    others += [{"mask": stored(mask, "a")}, {"mask": stored(mask, "b")}]
-    others += [{"exclude": stored(np.arange(500), "a")}]
-    assert len({sharing(**fields).key for fields in others}) == len(others)
-    for name, array in {"corpus": rows, "queries": rows, "mask": mask}.items():
-        assert sharing(**{name: Operand.of(array)}) is None
-    assert sharing(k=500) is sharing(queries=None) is None
+    assert key() == key(queries=rows[:3] + 1, k=5) is not None
+    others = [{}, {"p": 1}, COSINE, {"corpus": Stored("other")}, {"k": 100}]
+    others += [{"mask": Stored("a")}, {"mask": Stored("b")}, {"exclude": Stored("list")}]
+    others += [{"mask": tensors["a"]}]
+    assert len({key(**fields) for fields in others} - {None}) == len(others)
+    assert key(corpus=rows) is key(queries=rows) is key(k=500) is key(queries=None) is None
+    engine.close()

@@ -5,6 +5,7 @@ import pytest
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.ops.search.sorting import SORT_STEP, Lists, sort
+from tests.support.in_process import gate_asking
 
 DISTANCES = {
     "even": lambda rng, n: rng.standard_normal(n),
@@ -44,6 +45,6 @@ def test_little_is_sorted_between_two_checks(cpu_ops, rng, sizes):
         moved.append(np.count_nonzero(seen != lists.entries))
         seen[:] = lists.entries
 
-    sort(Context(cpu_ops.backend, 1, look), lists)
+    sort(Context(cpu_ops.backend, 1, gate=gate_asking(look)), lists)
     look()
     assert max(moved[:-1]) <= 2 * SORT_STEP < sum(moved[:-1])

@@ -24,8 +24,8 @@ from tensorwire_server.ops.search.cpu.tree.kept import KeepTree
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.store.attachments import Attachments
 from tests.ops.search.reference import HARD_DATA, assert_nearest, assert_same, metric_id
-from tests.ops.search.test_corpus import InFile, InParts
-from tests.support.in_process import InProcess, Traced
+from tests.ops.search.test_corpus import InFile, WithCorpus
+from tests.support.in_process import InProcess, Traced, gate_cancelled_after
 from tests.support.stored import StoredCorpus
 
 NUMBA = Backend("numba", 2)
@@ -265,7 +265,7 @@ def test_when_a_tree_is_built_for_one_call(trees, rng, count, features, options,
 
 def test_each_piece_of_a_file_gets_a_tree_for_many_queries(trees, rng):
     corpus = rng.standard_normal((200_000, 3), np.float32).round(2)
-    ops = InParts(NUMBA, [InFile(corpus, 0, Attachments(Budget(1 << 30)))], shrinks=3)
+    ops = WithCorpus(NUMBA, InFile(corpus, 0, Attachments(Budget(1 << 30))), shrinks=3)
     ops.knn(corpus[:2], corpus, 3)
     assert not trees
     assert_same(ops.knn(corpus[:600], corpus, 3), scanned("knn", corpus[:600], corpus, 3))
@@ -323,7 +323,7 @@ def test_no_data_makes_a_query_visit_much_of_the_tree(rng, monkeypatch, kind):
 def test_a_cancelled_build_leaves_the_corpus_searchable(rng, monkeypatch):
     corpus, ops = rng.standard_normal((20_000, 2)), StoredCorpus(NUMBA)
     with monkeypatch.context() as patch:
-        patch.setattr(on_numba, "build", lambda *a: Context(NUMBA, 1, lambda: True).check())
+        patch.setattr(on_numba, "build", lambda *a: gate_cancelled_after(0).pass_through())
         with pytest.raises(CallCancelledError):
             ops.knn(None, corpus, 1)
     assert_same(ops.knn(corpus[:500], corpus, 2), scanned("knn", corpus[:500], corpus, 2))
@@ -344,9 +344,9 @@ def test_the_scan_serves_when_memory_is_short(trees, rng, limit, expected):
     budget, corpus = Budget(limit), rng.standard_normal((20_000, 2))
 
     class Budgeted(InProcess):
-        def _run(self, op, plan):
+        def _run(self, op, planned):
             self.reserved = 0
-            return plan.run(Context(NUMBA, 1).claiming([Claim(budget)]))
+            return planned.run(NUMBA, claims=[Claim(budget)])
 
     assert Budgeted(NUMBA).knn(corpus[:999], corpus, 1).indices[:, 0].tolist() == list(range(999))
     assert (trees, budget.used) == (expected, 0)

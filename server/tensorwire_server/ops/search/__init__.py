@@ -1,7 +1,7 @@
 """Exact search: `knn` and `radius_search`.
 
     plans       check a call, and turn it into a `Search` (request, filter, sizes)
-    corpus      takes it to each part of the corpus, and merges what they have `Found`
+    corpus      takes it to memory, a file or a cluster, and merges what the parts have `Found`
     kernels     search one part, with cpu/ or cuda/
 
 A kernel goes through its part tile by tile, in three steps:

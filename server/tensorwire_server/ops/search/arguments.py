@@ -13,7 +13,6 @@ from tensorwire_server.core.parts import DevicePart, HostPart, Part
 from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.rules import check_shape
-from tensorwire_server.ops.search.corpus import Corpus
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import Sizes
@@ -144,15 +143,12 @@ class Arguments:
             check_shape("lengths", self.lengths, (batch,))
             check_row_numbers("lengths", self.lengths)
 
-    def search(
-        self, ctx: Context, sizes: Sizes, queries: Part | None = None
-    ) -> tuple[Corpus, Search]:
+    def search(self, ctx: Context, sizes: Sizes, queries: Part | None = None) -> Search:
         """Checks the values. The search has no ``k`` and no limits yet.
 
         ``queries`` is a matrix that stands in for the call's own.
         """
         whole = self.corpus.part(ctx)
-        corpus = whole if isinstance(whole, Corpus) else Corpus([whole])
         rows = whole.shape[-2]
         if self.mask is not None:  # A plan outlasts appends, to the corpus or to the mask.
             check_shape("mask", self.mask.part(ctx), (rows,))
@@ -160,7 +156,7 @@ class Arguments:
             queries = whole if self.queries is None else self.queries.part(ctx)
         eligible = [o.host(ctx) if o else None for o in (self.mask, self.include, self.exclude)]
         groups = self.groups.host(ctx).astype(np.int64, copy=False) if self.groups else None
-        return corpus, Search(
+        return Search(
             corpus=whole,
             queries=queries if queries.ndim > 1 else _as_matrix(ctx, queries),
             metric=self.metric,

@@ -1,18 +1,18 @@
-"""A corpus is a list of parts. A search goes to each, and their answers are merged.
+"""Takes a search to its corpus, wherever that lies, and merges the answers of its parts.
 
-Parts on this machine take turns, so that each starts from the limits that the earlier ones reached.
+The parts of a file take turns, so that each starts from the limits that the earlier ones reached.
 The workers of a cluster all search at the same time.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import HostPart, Location, Part
-from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.core.parts import HostPart, Location
+from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import kernels
 from tensorwire_server.ops.search.cpu.searches import reads_few_rows
 from tensorwire_server.ops.search.found import Found, chained, merged
@@ -38,78 +38,56 @@ class RemotePart(Protocol):
         """What `in_turn` gives on each worker."""
 
 
-class Corpus(Part):
-    """Consecutive parts, which can also be read as one."""
+def nearest(ctx: Context, search: Search) -> Found:
+    """`kernels.nearest`, for a corpus anywhere."""
+    assert search.k is not None
+    if search.corpus.in_memory:
+        return kernels.nearest(ctx, search.checked(ctx))
+    found = Found.unfilled((search.count, search.k), search.dtype)
+    for block, answer in _rounds(ctx, search):
+        found.distances[block], found.indices[block] = answer[:2]
+    return found.to_device(ctx)
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        first, last = parts[0], parts[-1]
-        super().__init__(Spec((last.start + last.shape[0], *first.shape[1:]), first.dtype))
-        self.parts, self.location = parts, first.location
 
-    def read(self, rows: slice | Array | None = None) -> Array:
-        if len(self.parts) == 1:
-            return self.parts[0].read(rows)
-        if rows is None or isinstance(rows, slice):
-            rows = np.arange(*(rows or slice(None)).indices(self.shape[0]))
-        values = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for part in self.parts:
-            here = (rows >= part.start) & (rows < part.start + part.shape[0])
-            values[here] = part.read(rows[here] - part.start)
-        return values
+def within(ctx: Context, search: Search) -> Found:
+    """`kernels.within`, for a corpus anywhere. With a ``k``, only each query's nearest."""
+    assert search.limits is not None
+    if search.corpus.in_memory and (search.k is None or ctx.backend.device_memory is not None):
+        return kernels.within(ctx, search.checked(ctx))
+    answers = []
+    for block, answer in _rounds(ctx, search):
+        matches = answer if search.k is None else _inside(answer, search.limits[block])
+        if search.k is not None or search.corpus.location is Location.CLUSTER:
+            ctx.reserve(2 * len(matches.indices) * ENTRY_BYTES)  # Here, and in the result.
+        answers.append(matches)
+    return chained(ctx, answers).to_device(ctx)
 
-    def nearest(self, ctx: Context, search: Search) -> Found:
-        """`kernels.nearest`, over all the parts."""
-        assert search.k is not None
-        if self._in_one_array:
-            return kernels.nearest(ctx, search.of_part(self.parts[0]).checked(ctx))
-        found = Found.unfilled((search.count, search.k), search.dtype)
-        for block, answer in self._rounds(ctx, search):
-            found.distances[block], found.indices[block] = answer[:2]
-        return found.to_device(ctx)
 
-    def within(self, ctx: Context, search: Search) -> Found:
-        """`kernels.within`, over all the parts. With a ``k``, only each query's nearest."""
-        assert search.limits is not None
-        if self._in_one_array and (search.k is None or ctx.backend.device_memory is not None):
-            return kernels.within(ctx, search.of_part(self.parts[0]).checked(ctx))
-        answers = []
-        for block, answer in self._rounds(ctx, search):
-            matches = answer if search.k is None else _inside(answer, search.limits[block])
-            if search.k is not None or self.location is Location.CLUSTER:
-                ctx.reserve(2 * len(matches.indices) * ENTRY_BYTES)  # Here, and in the result.
-            answers.append(matches)
-        return chained(ctx, answers).to_device(ctx)
-
-    @property
-    def _in_one_array(self) -> bool:
-        return len(self.parts) == 1 and self.in_memory
-
-    def _rounds(self, ctx: Context, search: Search) -> Iterator[tuple[slice, Found]]:
-        """The merged answers for one block of queries after another, on the host."""
-        local = [part for part in self.parts if part.location is not Location.CLUSTER]
-        remote = [part for part in self.parts if part.location is Location.CLUSTER]
-        size = search.sizes.round_queries(search.features, search.k or 1, search.candidate_count)
-        if workers := sum(cast(RemotePart, part).count_workers(ctx) for part in remote):
-            size = max(size // workers, min(size, MIN_ROUND_QUERIES))
-        size, reserved = min(size, search.count), 0
-
-        def admit(nbytes: int) -> None:
-            """Rounds follow each other, so only the largest counts."""
-            nonlocal reserved
-            sent = workers * size * 8 * (search.features + search.candidate_count)
-            need = sent + nbytes * MERGING_BYTES // ENTRY_BYTES
-            ctx.reserve(max(need - reserved, 0))
-            reserved = max(need, reserved)
-
-        if remote and search.k is not None:
-            admit(size * workers * search.k * ENTRY_BYTES)
+def _rounds(ctx: Context, search: Search) -> Iterator[tuple[slice, Found]]:
+    """The merged answers for one block of queries after another, on the host."""
+    size = search.sizes.round_queries(search.features, search.k or 1, search.candidate_count)
+    if search.corpus.location is not Location.CLUSTER:
         for block in ctx.tiles(search.count, size):
-            some = search.of_queries(block)
-            answers = in_turn(ctx, map(some.of_part, local))
-            for part in remote:
-                ask = cast(RemotePart, part).ask
-                answers += ask(ctx, some.of_part(part), None if search.k else admit)
-            yield block, merged(ctx, answers, search.k)
+            yield block, in_turn(ctx, [search.of_queries(block)])[0]
+        return
+    remote = cast(RemotePart, search.corpus)
+    if workers := remote.count_workers(ctx):
+        size = max(size // workers, min(size, MIN_ROUND_QUERIES))
+    size, reserved = min(size, search.count), 0
+
+    def admit(nbytes: int) -> None:
+        """Rounds follow each other, so only the largest counts."""
+        nonlocal reserved
+        sent = workers * size * 8 * (search.features + search.candidate_count)
+        need = sent + nbytes * MERGING_BYTES // ENTRY_BYTES
+        ctx.reserve(max(need - reserved, 0))
+        reserved = max(need, reserved)
+
+    if search.k is not None:
+        admit(size * workers * search.k * ENTRY_BYTES)
+    for block in ctx.tiles(search.count, size):
+        answers = remote.ask(ctx, search.of_queries(block), None if search.k else admit)
+        yield block, merged(ctx, answers, search.k)
 
 
 def _inside(table: Found, radii: Array) -> Found:

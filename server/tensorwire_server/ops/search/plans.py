@@ -19,6 +19,7 @@ from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
 from tensorwire_server.ops.search import kernels
 from tensorwire_server.ops.search.arguments import Arguments
+from tensorwire_server.ops.search.corpus import nearest, within
 from tensorwire_server.ops.search.cuda.searches import search_scratch
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.sizes import (
@@ -102,7 +103,7 @@ def _sizes(metric: Metric, tile_divisor: int) -> Sizes:
 
 
 def _neighbors(ctx: Context, call: Arguments, k: int, queries: Part | None = None) -> Outputs:
-    corpus, search = call.search(ctx, _sizes(call.metric, ctx.tile_divisor), queries)
+    search = call.search(ctx, _sizes(call.metric, ctx.tile_divisor), queries)
     axes = call.axes if queries is None else queries.shape[:1]
     # With candidates or groups, a query's own row may not be among the eligible ones anyway.
     own_row = call.queries is None and not call.uneven
@@ -113,7 +114,7 @@ def _neighbors(ctx: Context, call: Arguments, k: int, queries: Part | None = Non
     elif call.batched:
         found = kernels.nearest_in_batch(ctx, replace(search, k=k).checked(ctx))
     else:
-        found = corpus.nearest(ctx, replace(search, k=k))
+        found = nearest(ctx, replace(search, k=k))
     if call.uneven and found.indices.size:
         found = kernels.pad(ctx, found, search.rows)
     shape = (*axes, found.indices.shape[-1])
@@ -189,14 +190,14 @@ def radius_search(
     }
 
     def run(ctx: Context) -> Outputs:
-        parts, search = call.search(ctx, _sizes(distance, ctx.tile_divisor))
+        search = call.search(ctx, _sizes(distance, ctx.tile_divisor))
         given = radius if radii is None else radii.host(ctx)
         limits: Array = np.full(call.count, given, np.float64)
         if np.isnan(limits).any():
             raise InvalidArgumentError("radius must be a number, got nan")
         if not call.count * search.filter.count:
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
-        return parts.within(ctx, replace(search, k=k, limits=limits))._asdict()
+        return within(ctx, replace(search, k=k, limits=limits))._asdict()
 
     rows = _planned_rows(call) if k == max_neighbors else corpus.shape[0]
     return Plan(
