@@ -1,124 +1,151 @@
-"""The public interface as facts, one to a line. A later release may only add to them."""
+"""The public interface: for each name, facts that a later release may only add to."""
 
+import dataclasses
 import inspect
 import re
 import subprocess
 import urllib.request
 
 import click
+from prometheus_client.parser import text_string_to_metric_families
 
 import tensorwire
 from tests.support.servers import Server, clean_environment, server_command
 
+# The one fact that may shrink: what a caller must give.
+REQUIRES = "requires"
 # How Click marks an option that has no default differs between its versions.
 _PLAIN_DEFAULTS = (str, int, float)
+# Users get these from a client, and never make one.
+_MADE_BY_A_CLIENT = ("Collection", "Pipeline", "Value", "Deferred", "Hits")
+
+
+def documented(names, words):
+    """Those of ``names`` whose last part is one of the manual's ``words``, on a line each."""
+    return {
+        name: "; ".join(facts)
+        for name, facts in names.items()
+        if (last := re.split(r"[. ]", name)[-1]) in words or last.endswith("__")
+    }
 
 
 def library():
-    for name in tensorwire.__all__:
-        yield from _public(name, getattr(tensorwire, name))
-    for reason in tensorwire.Reason:
-        yield f"Reason.{reason.name} is {reason.value}"
+    names = {f"Reason.{reason.name}": [f"is {reason.value}"] for reason in tensorwire.Reason}
+    for name in sorted({*tensorwire.__all__} - {"Reason"}):
+        names |= _public(name, getattr(tensorwire, name))
+    return names
 
 
 def sklearn():
-    import tensorwire.sklearn
+    from tensorwire.sklearn import KNeighborsTransformer
 
-    transformer = tensorwire.sklearn.KNeighborsTransformer
-    yield from _signature("KNeighborsTransformer", transformer)
-    for method in ("fit", "kneighbors", "transform"):
-        yield from _signature(f"KNeighborsTransformer.{method}", getattr(transformer, method))
+    return _own_methods(KNeighborsTransformer)
+
+
+def langchain():
+    from tensorwire.langchain import TensorwireVectorStore
+
+    return _own_methods(TensorwireVectorStore)
 
 
 def torch():
     import tensorwire.torch
 
-    for name in tensorwire.torch.__all__:
-        yield from _signature(f"torch.{name}", getattr(tensorwire.torch, name))
+    return {name: _call(getattr(tensorwire.torch, name)) for name in tensorwire.torch.__all__}
+
+
+def _own_methods(kind):
+    """The others belong to the library that it extends, and change with that."""
+    return {kind.__name__: _call(kind)} | {
+        f"{kind.__name__}.{name}": _call(method)
+        for name, method in inspect.getmembers(kind, inspect.isroutine)
+        if name[0] != "_" and method.__module__.startswith("tensorwire")
+    }
 
 
 def _public(name, value):
-    yield f"{name} exists"
-    if value is tensorwire.Reason:
-        return
-    if inspect.isfunction(value):
-        yield from _signature(name, value)
+    facts = ["exists"] if name.endswith(_MADE_BY_A_CLIENT) else _call(value)
     if not inspect.isclass(value):
-        return
-    yield from _signature(name, value)
+        return {name: facts}
     if issubclass(value, tuple):  # One more field would break every caller that unpacks it.
-        yield f"{name} unpacks as {', '.join(value._fields)}"
+        facts.append(f"unpacks as {', '.join(value._fields)}")
     elif issubclass(value, Exception):
-        yield f"{name} has the code {value.code} and the reason {value.default_reason}"
-        yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-2])
+        facts.append(f"has the code {value.code} and the reason {value.default_reason}")
+        facts += [f"is a {base.__name__}" for base in value.__mro__[1:-2]]
+    elif dataclasses.is_dataclass(value) and name not in ("Value", "Deferred"):
+        facts += [f"has {field.name}" for field in dataclasses.fields(value)]
+    names = {name: facts}
     for method, function in inspect.getmembers(value, inspect.isfunction):
-        if not method.startswith("_") or method.endswith(("enter__", "exit__")):
-            kind = "awaited" if inspect.iscoroutinefunction(function) else "called"
-            yield f"{name}.{method} is {kind}"
-            yield from _signature(f"{name}.{method}", function)
+        if not method.startswith("_") or method.endswith("enter__"):
+            names[f"{name}.{method}"] = _call(function)
+    return names
 
 
-def _signature(name, function):
+def _call(function):
+    facts, required = ["is awaited" if inspect.iscoroutinefunction(function) else "is called"], []
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    required = []
     for place, parameter in enumerate(parameters):
-        how = parameter.kind.description
-        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            how = f"keyword or argument {place}"
-        if parameter.default is not parameter.empty:
-            yield f"{name} takes {parameter.name}={parameter.default!r}: {how}"
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            facts.append(f"takes any {parameter.kind.description}")
             continue
-        yield f"{name} takes {parameter.name}: {how}"
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            facts.append(f"{parameter.name} is argument {place}")
+        if parameter.default is parameter.empty:
             required.append(parameter.name)
-    yield f"{name} requires {', '.join(required) or 'nothing'}"
+        else:
+            facts.append(f"{parameter.name}={parameter.default!r}")
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty:
+            facts.append(f"takes {parameter.name}")
+    return [*facts, " ".join([REQUIRES, *required])]
 
 
 def command_line():
     from tensorwire.cli.app import commands
+    from tensorwire_server.store.command import main as store
 
-    for name, command in {"tensorwire": commands, **commands.commands}.items():
-        arguments = [each for each in command.params if isinstance(each, click.Argument)]
-        yield f"{name} takes {len(arguments)} arguments"
-        yield f"{name} requires {sum(each.required for each in command.params)} parameters"
-        for option in command.params:
-            if isinstance(option, click.Option):
-                yield from _option(name, option)
+    return dict([*_command("tensorwire", commands), *_command("tensorwire-store", store)])
 
 
-def _option(command, option):
-    for flag in option.opts + option.secondary_opts:
-        yield f"{command} {flag} takes {'no' if option.is_flag else 'a'} value"
-    name = f"{command} {option.opts[0]}"
-    if option.envvar:
-        yield f"{name} reads {option.envvar}"
-    if type(option.default) in _PLAIN_DEFAULTS:
-        yield f"{name} defaults to {option.default}"
-    for choice in getattr(option.type, "choices", ()):
-        yield f"{name} may be {choice}"
+def _command(name, command):
+    arguments = [each for each in command.params if isinstance(each, click.Argument)]
+    options = [each for each in command.params if isinstance(each, click.Option)]
+    facts = [f"takes argument {place}" for place in range(len(arguments))]
+    required = [str(place) for place, each in enumerate(arguments) if each.required]
+    required += [each.opts[0] for each in options if each.required]
+    yield name, [*facts, " ".join([REQUIRES, *required])]
+    for option in options:
+        facts = [f"takes {'no' if option.is_flag else 'a'} value"]
+        facts += [f"reads {option.envvar}"] * bool(option.envvar)
+        facts += [f"defaults to {option.default}"] * (type(option.default) in _PLAIN_DEFAULTS)
+        facts += [f"may be {choice}" for choice in getattr(option.type, "choices", ())]
+        for flag in option.opts + option.secondary_opts:
+            yield f"{name} {flag}", facts
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from _command(f"{name} {word}", subcommand)
 
 
 def server_flags():
     """From ``--help``, since the server's modules are free to change."""
     text = subprocess.check_output(server_command("--help"), env=clean_environment(), text=True)
+    names = {}
     for entry in re.split(r"\n  (?=-)", text)[1:]:
-        usage = re.split(r"\s{2,}", entry)[0]
-        flags, words = re.findall(r"(?<!\S)-[\w-]+", usage), " ".join(entry.split())
+        usage, words = re.split(r"\s{2,}", entry)[0], " ".join(entry.split())
         takes_value = not usage.split()[-1].startswith("-")
-        for flag in flags:
-            yield f"{flag} takes {'a' if takes_value else 'no'} value"
+        facts = [f"takes {'a' if takes_value else 'no'} value"]
         for choices in re.findall(r"\[(\w+(?:\|\w+)+)\]", usage):
-            yield from (f"{flags[0]} may be {choice}" for choice in choices.split("|"))
-        for variable in re.findall(r"env var: (\w+)", words):
-            yield f"{flags[0]} reads {variable}"
-        for default in re.findall(r"default: ([^;\]]+)", words) if takes_value else ():
-            yield f"{flags[0]} defaults to {default}"
+            facts += [f"may be {choice}" for choice in choices.split("|")]
+        facts += [f"reads {variable}" for variable in re.findall(r"env var: (\w+)", words)]
+        if takes_value:
+            facts += [f"defaults to {each}" for each in re.findall(r"default: ([^;\]]+)", words)]
+        names |= dict.fromkeys(re.findall(r"(?<!\S)-[\w-]+", usage), facts)
+    return names
 
 
 def metrics():
-    """The series after one call that succeeds and one that fails."""
+    """The series after one pipeline that succeeds and one call that fails."""
     with Server("--metrics-listen", "127.0.0.1:0") as server, server.client() as client:
-        client.max_abs([1.0])
+        pipeline = client.pipeline()
+        pipeline.run(pipeline.max_abs([1.0]))
         try:
             client.get("absent")
         except tensorwire.NotFoundError:
@@ -126,16 +153,24 @@ def metrics():
         address = re.search(r"metrics on (\S+)", server.log)[1]
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{address}/metrics") as page:
-            lines = page.read().decode().splitlines()
-    for line in lines:
-        if "_created" in line or "get_server_info" in line:
-            continue
-        if line.startswith("# TYPE tensorwire"):
-            yield line.removeprefix("# TYPE ")
-        elif line.startswith(("tensorwire", "process")):
-            yield line.rpartition(" ")[0]
+            families = list(text_string_to_metric_families(page.read().decode()))
+    return {
+        family.name + "_total" * (family.type == "counter"): [
+            f"is a {family.type}",
+            *sorted({fact for sample in family.samples for fact in _labels(sample.labels)}),
+        ]
+        for family in families
+    }
+
+
+def _labels(labels):
+    for label, value in labels.items():
+        yield f"has {label}"
+        if label in ("op", "status", "memory") and value != "get_server_info":
+            yield f"has {label}={value}"
 
 
 PARTS = {
-    part.__name__: part for part in (library, sklearn, torch, command_line, server_flags, metrics)
+    part.__name__: part
+    for part in (library, sklearn, torch, langchain, command_line, server_flags, metrics)
 }

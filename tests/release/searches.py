@@ -1,5 +1,6 @@
 """Searches whose answers depend on no C library and no version of NumPy, as a digest of each."""
 
+import functools
 import hashlib
 import os
 
@@ -71,6 +72,38 @@ def digests(client, dtype, rows, features):
     return {case: places["sent"] for case, places in found.items()}
 
 
+def digests_of_narrower_searches(client):
+    """Where each query has rows of its own, batches, packed bits, and a collection."""
+    corpus, queries = tensor(5, "float32", 600, 37), tensor(6, "float32", 9, 37)
+    clouds, bits = tensor(7, "float32", 4, 50, 3), tensor(8, "uint8", 600, 24)
+    groups, some = np.arange(600) % 7, np.arange(0, 600, 5)
+    collection = client.create_collection("rows", 37, metric="cosine", dtype="float32")
+    collection.upsert(np.arange(600), corpus, fields={"group": groups})
+    collection.delete(some)
+    narrow = collection.search(queries, 10, where={"group": 3})
+    around = collection.radius_search(queries, 0.75)
+    answers = {
+        "include": client.knn(queries, corpus, 10, include=some),
+        "candidates": client.knn(queries, corpus, 4, candidates=some[:72].reshape(9, 8)),
+        "groups": client.knn(queries, corpus, 10, groups=groups, query_groups=groups[:9]),
+        "max_neighbors": client.radius_search(queries, corpus, 4.5, max_neighbors=6),
+        "batch": client.knn(None, clouds, 5, lengths=[50, 3, 20, 49]),
+        "bits": client.knn(bits[:9] ^ 5, bits, 10, metric="bit_hamming"),
+        "collection": (narrow.distances, narrow.ids),
+        "collection radius": (around.distances, around.ids, around.offsets),
+    }
+    client.delete_collection("rows")
+    return {case: _digest(answer, rounded=False) for case, answer in answers.items()}
+
+
+CASES = {
+    f"{dtype} {rows}x{features}": functools.partial(
+        digests, dtype=dtype, rows=rows, features=features
+    )
+    for dtype, rows, features in CORPORA
+} | {"narrower searches": digests_of_narrower_searches}
+
+
 def _digest(answer, rounded):
     digest = hashlib.sha256(repr([(each.dtype.name, each.shape) for each in answer]).encode())
     distances, *integers = answer
@@ -84,7 +117,3 @@ def _digest(answer, rounded):
 def has_fma():
     generic = os.environ.get("NUMBA_CPU_NAME") == "generic"
     return not generic and llvmlite.binding.get_host_cpu_features().get("fma", True)
-
-
-def label(recording, dtype, rows, features):
-    return f"{recording}, {dtype} {rows}x{features}"

@@ -1,23 +1,30 @@
-"""A data folder that the release wrote opens whole, and goes on taking writes."""
+"""A data folder that a release wrote opens whole, and goes on taking writes."""
 
+import json
 import zipfile
 
 import numpy as np
 import pytest
 
 from tests.release import RECORDED
-from tests.release.folder import TENSORS
+from tests.release.folder import TENSORS, described
 from tests.support.servers import Server
 
-
-@pytest.fixture
-def folder(tmp_path):
-    with zipfile.ZipFile(RECORDED / "data.zip") as archive:
-        archive.extractall(tmp_path)
-    return tmp_path
+HELD = json.loads((RECORDED / "data.json").read_text())
 
 
-def described(array):
+def unpacked(release, place):
+    with zipfile.ZipFile(RECORDED.with_name(release) / "data.zip") as archive:
+        archive.extractall(place)
+    return place
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0"], ids=["format 1", "format 2"])
+def folder(request, tmp_path):
+    return unpacked(request.param, tmp_path)
+
+
+def bits(array):
     return array.dtype, array.shape, array.tobytes()
 
 
@@ -25,7 +32,7 @@ def assert_holds(client, tensors):
     listed = [(each.name, each.persistent) for each in client.list_tensors()]
     assert listed == [(name, True) for name in sorted(tensors)]
     for name, expected in tensors.items():
-        assert described(client.get(name)) == described(expected), name
+        assert bits(client.get(name)) == bits(expected), name
 
 
 def test_a_replica_reads_it_and_changes_nothing(folder):
@@ -45,4 +52,20 @@ def test_appends_to_it_survive_a_restart_and_numpy_reads_them(folder):
     with Server("--data-dir", folder) as server, server.client() as client:
         assert_holds(client, grown)
     for name, expected in grown.items():
-        assert described(np.load(folder / f"{name}.npy")) == described(expected), name
+        assert bits(np.load(folder / f"{name}.npy")) == bits(expected), name
+
+
+def test_versions_and_collections_are_as_the_release_read_them_and_take_writes(tmp_path):
+    flags = "--data-dir", unpacked("0.2.0", tmp_path)
+    with Server(*flags, "--read-only") as server, server.client() as client:
+        assert described(client) == HELD
+    with Server(*flags) as server, server.client() as client:
+        assert described(client) == HELD
+        docs = client.collection("docs")
+        assert docs.get(where={"price": np.float32(4.7)}).ids.tolist() == ["a"]
+        docs.upsert(["new"], [[1, 1, 1, 1]], fields={"n": [9]})
+        assert docs.delete(where={"n": 0}) == 1
+    with Server(*flags) as server, server.client() as client:
+        ids, _, fields = client.collection("docs").get(fields=["n"])
+    assert ids.tolist() == ["", "d", "new", "not-finite", "é"]
+    assert fields["n"].tolist() == [None, 7, 9, 8, 2**63 - 1]

@@ -16,10 +16,9 @@ def searcher(request):
         yield client
 
 
-@pytest.mark.parametrize("corpus", searches.CORPORA, ids=str)
-def test_the_bits_of_every_answer(searcher, corpus):
+@pytest.mark.parametrize("case", searches.CASES)
+def test_the_bits_of_every_answer(searcher, case):
     recording = searcher.info().backend
     if recording == "numba" and not searches.has_fma():
         recording = "numba without FMA"
-    expected = RELEASED[searches.label(recording, *corpus)]
-    assert searches.digests(searcher, *corpus) == expected
+    assert searches.CASES[case](searcher) == RELEASED[f"{recording}, {case}"]

@@ -270,7 +270,9 @@ def test_removing_the_lock_file_starts_no_second_writer(tmp_path):
     Folder(tmp_path).close()
 
 
-def test_a_writer_of_the_first_release_and_this_one_keep_each_other_out(tmp_path):
+def test_a_writer_on_another_nfs_client_and_this_one_keep_each_other_out(tmp_path):
+    """Of its two locks, only that of the file reaches this machine."""
+
     def lock_as_it_does():
         file = (tmp_path / ".tensorwire.lock").open("a")
         try:
