@@ -40,6 +40,8 @@ class Steered(Backend):
 
 
 class Wrong(Backend):
+    device_memory = 1 << 30
+
     def to_host(self, array):
         return array + 0.01
 

@@ -54,20 +54,23 @@ class Budget:
 class Claim:
     """Bytes of a budget, which go back to it when the last holder lets go."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.nbytes = 0
-        self.holders = 1
+    __slots__ = ("budget", "holders", "nbytes")
 
-    def try_resize(self, nbytes: int) -> bool:
-        with self.budget.lock:
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.nbytes, self.holders = budget, 0, 1
+
+    def try_resize(self, nbytes: int, can_wait: bool = False) -> bool:
+        """For ``can_wait``, see `Budget.make_room`."""
+        budget = self.budget
+        with budget.lock:
             growth = nbytes - self.nbytes
-            if growth > 0 and not self.budget.make_room(growth):
+            short = growth > 0 and budget.used + growth > budget.limit
+            if short and not budget.make_room(growth, can_wait):
                 return False
-            self.budget.used += growth
+            budget.used += growth
             self.nbytes = nbytes
         if growth < 0:
-            self.budget.on_release()
+            budget.on_release()
         return True
 
     def resize(self, nbytes: int) -> None:

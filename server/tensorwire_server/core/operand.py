@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from tensorwire_server.core import mappings
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import Location, Part
+from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Spec
 
 # The elements that are converted in one go: some milliseconds on a CPU, and enough to fill a GPU.
@@ -48,7 +48,9 @@ class Operand(Spec):
 
     def load(self, ctx: Context, dtype: DTypeLike | None = None) -> Array:
         """The values as an array of the back end. The plan's scratch must cover a conversion."""
-        array: Array = ctx.values[self.slot].load(ctx)
+        part = ctx.values[self.slot]
+        in_place = isinstance(part, HostPart) and ctx.backend.device_memory is None
+        array: Array = part.array if in_place else part.load(ctx)
         if dtype is None or array.dtype == dtype:
             return array
         converted = ctx.empty(Spec(array.shape, np.dtype(dtype)))

@@ -1,9 +1,9 @@
 """Parts: ranges of a tensor's rows, wherever those lie."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cached_property
 from typing import TypeAlias
 from weakref import WeakValueDictionary
@@ -24,7 +24,7 @@ COPYING_BYTES = 8 << 20
 RowReader: TypeAlias = Callable[[int, Array, Array], bool]
 
 
-class Location(Enum):
+class Location(IntEnum):
     """Where a part's rows lie. Unlike their values, this is known when a call is planned."""
 
     HOST = auto()
@@ -33,7 +33,7 @@ class Location(Enum):
     CLUSTER = auto()
 
 
-class Part(Spec, ABC):
+class Part(Spec):  # Not an ABC, which would make each `isinstance` a Python call.
     """Consecutive rows of a tensor, from row ``start`` on, with attachments of their own."""
 
     location: Location
@@ -43,9 +43,8 @@ class Part(Spec, ABC):
     def __init__(
         self, spec: Spec | Array, start: int = 0, attachments: Attachments | None = None
     ) -> None:
-        super().__init__(spec.shape, spec.dtype)
-        self.start = start
-        self.attachments = attachments
+        self.shape, self.dtype = spec.shape, spec.dtype
+        self.start, self.attachments = start, attachments
 
     @property
     def in_memory(self) -> bool:
@@ -91,7 +90,7 @@ class Part(Spec, ABC):
     def load(self, ctx: Context) -> Array:
         """All its rows as an array of the back end. A GPU keeps stored ones between calls."""
         if ctx.backend.device_memory is None:
-            return ctx.backend.to_device(self.read())
+            return self.read()
         if (array := self.resident(ctx)) is not None:
             return array
         # A tensor that is two operands of one call travels once.
@@ -113,8 +112,8 @@ class HostPart(Part):
     def __init__(
         self, array: Array, start: int = 0, attachments: Attachments | None = None
     ) -> None:
-        super().__init__(array, start, attachments)
-        self.array = array
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.start, self.attachments = start, attachments
 
     def read(self, rows: slice | Array | None = None) -> Array:
         return self.array if rows is None else self.array[rows]

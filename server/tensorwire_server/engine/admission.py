@@ -20,9 +20,8 @@ class Reservation:
     def __init__(
         self, budgets: Sequence[Budget], needs: Sequence[int], cancellation: Cancellation
     ) -> None:
-        self.claims, self.needs = list(map(Claim, budgets)), needs
-        self.cancellation = cancellation
-        self.waits = False
+        self.claims, self.needs = [*map(Claim, budgets)], needs
+        self.cancellation, self.waits = cancellation, False
 
     def check_possible(self) -> None:
         for claim, nbytes in zip(self.claims, self.needs, strict=True):
@@ -30,15 +29,15 @@ class Reservation:
 
     def try_claim(self) -> bool:
         """All budgets or none. Nothing else holds two of their locks, so it cannot deadlock."""
-        claims, needs = self.claims, self.needs
-        with claims[0].budget.lock, claims[-1].budget.lock:
-            for claim, nbytes in zip(claims, needs, strict=True):
-                if nbytes and not claim.budget.make_room(nbytes, can_wait=True):
-                    return False
-            for claim, nbytes in zip(claims, needs, strict=True):
-                claim.budget.used += nbytes
-                claim.nbytes = nbytes
-        return True
+        host, device, needs = self.claims[0], self.claims[-1], self.needs
+        if host is device:
+            return host.try_resize(needs[0], can_wait=True)
+        with host.budget.lock, device.budget.lock:
+            return (
+                (not needs[1] or device.budget.make_room(needs[1], can_wait=True))
+                and host.try_resize(needs[0], can_wait=True)
+                and device.try_resize(needs[1])
+            )
 
 
 class Admission:
@@ -53,9 +52,6 @@ class Admission:
         self._lock = threading.Lock()
         for budget in budgets:
             budget.on_release = self._wake
-
-    def try_admit(self, reservation: Reservation) -> bool:
-        return not self.queue and reservation.try_claim()
 
     def admit(self, reservation: Reservation) -> None:
         """Waits for the memory. Whether or not it raises, `release` the reservation at the end."""

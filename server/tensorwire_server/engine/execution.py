@@ -34,6 +34,7 @@ from tensorwire_server.store.transaction import Transaction
 from tensorwire_server.store.writes import Write
 
 _NOTHING = np.dtype(np.uint8)
+_HOST = Location.HOST
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Execution:
         """Claims all the memory that the call will need, after a wait if others hold it."""
         admission = self._resources.admission
         self._reservation = Reservation(admission.budgets, self._grant.needs, self._cancellation)
-        admitted = admission.try_admit(self._reservation)
+        admitted = not admission.queue and self._reservation.try_claim()
         if self._outdated or not admitted:
             self._outdated, self._values = True, []
             if self._snapshot:
@@ -128,7 +129,12 @@ class Execution:
         values = self._values
         for slot, value in enumerate(values):
             if isinstance(value, np.ndarray):
-                values[slot] = HostPart(_as_kernels_take_it(value))
+                # See `Operand.host`. Most arrays are so already, and are not copied.
+                if type(value) is not np.ndarray or not (
+                    value.flags.carray and value.dtype.isnative
+                ):
+                    value = np.require(value, value.dtype.newbyteorder("="), ("C", "A", "W", "E"))
+                values[slot] = HostPart(value)
         values += [None] * (self._program.slots - len(values))
         if self._asked.owns_arrays:  # So that each is freed after its last use.
             self._asked.inputs.clear()
@@ -182,7 +188,7 @@ class Execution:
         specs: list[Hashable] = []
         for slot, value in enumerate(values):
             if isinstance(value, np.ndarray):
-                specs.append((value.shape, value.dtype, type(value) is Number, Location.HOST))
+                specs.append((value.shape, value.dtype, type(value) is Number, _HOST))
             elif isinstance(value, Stored):
                 part = values[slot] = self._stored(call, slot)
                 # Without its length, so that a plan can outlast an append.
@@ -194,7 +200,7 @@ class Execution:
                 specs.append(None)
         key = call.name, call.steps, call.wanted, call.owns_arrays, *specs
         program = cached = resources.programs.get(key)
-        if program is None or not program.holds_for(values):
+        if program is None or (self._snapshot and not program.holds_for(values)):
             operands = [
                 _operand(slot, *pair)
                 for slot, pair in enumerate(zip(call.inputs, values, strict=True))
@@ -205,8 +211,6 @@ class Execution:
         if may_spool and self._starts_spooling(program.writes[0]):
             return self._plan(may_spool=False)
         self._program, self._grant = program, program.grant(budgets, self._transaction)
-        for budget, need in zip(budgets, self._grant.needs, strict=True):
-            budget.check_possible(need)
         if program is not cached:
             program.check_addressable()
             resources.programs.put(key, program)
@@ -244,13 +248,6 @@ def _operand(slot: int, given: Any, value: Any) -> Operand:
     stored = given.name if isinstance(given, Stored) else None
     dtype = value.dtype.newbyteorder("=")
     return Operand(value.shape, dtype, slot, location, stored, _is_weak(value))
-
-
-def _as_kernels_take_it(array: Array) -> Array:
-    """See `Operand.host`. Most arrays are so already, and are not copied."""
-    if type(array) is np.ndarray and array.flags.carray and array.dtype.isnative:
-        return array
-    return np.require(array, array.dtype.newbyteorder("="), ("C", "A", "W", "E"))
 
 
 def _pieces(matrix: Array) -> Iterator[bytes]:

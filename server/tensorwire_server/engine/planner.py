@@ -55,10 +55,7 @@ class PlannedStep:
     backend: Backend
     # The operands that earlier steps give, whose shapes may turn out otherwise.
     passed: list[Operand]
-
-    @functools.cached_property
-    def on_gpu(self) -> bool:
-        return not self.plan.on_host and self.backend.device_memory is not None
+    on_gpu: bool
 
     @functools.cached_property
     def most(self) -> Workspace:
@@ -157,7 +154,8 @@ def plan_step(step: LinkedStep, operands: Mapping[int, Operand], backend: Backen
         uploaded = [o for o in tensors if o.stored is None and o.location is Location.HOST]
         needs = [made, made + nbytes(uploaded)]
     passed = [own[slot] for taken, slot in step.takes.items() if isinstance(taken, Output)]
-    return PlannedStep(plan, write, list(tensors), to_read, needs, backend, passed)
+    on_gpu = not plan.on_host and backend.device_memory is not None
+    return PlannedStep(plan, write, list(tensors), to_read, needs, backend, passed, on_gpu)
 
 
 def unplanned_write(step: LinkedStep) -> Write:

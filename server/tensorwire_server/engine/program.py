@@ -107,11 +107,17 @@ class Program:
         return True
 
     def grant(self, budgets: Sequence[Budget], transaction: Transaction | None) -> Grant:
-        """For a call as things stand now. It also checks the writes against the store."""
+        """For a call as things stand. Refuses one that cannot fit, or whose writes must fail."""
         free = budgets[BACK_END].limit - budgets[BACK_END].stored
         if transaction is None and free >= self._ample:
-            return self._full_grant
-        return self._grant(free, transaction)
+            grant = self._full_grant
+            if len(budgets) == 1:
+                return grant
+        else:
+            grant = self._grant(free, transaction)
+        for budget, need in zip(budgets, grant.needs, strict=True):
+            budget.check_possible(need)
+        return grant
 
     def check_addressable(self) -> None:
         for stage in self.stages:

@@ -1,5 +1,6 @@
 """Runs a program's steps in order, on the caller's thread, and stages its writes."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -80,25 +81,25 @@ class Runner:
     ) -> None:
         ctx, values = self._ctx, self._ctx.values
         ctx.check()
-        if planned is None or not self._holds(planned):
+        if planned is None or (planned.passed and not self._holds(planned)):
             planned, self._diverged = self._plan_again(step), True
         if workspace is None or self._diverged:
             workspace = self._claim_for(step, planned)
         _, ctx.threads, ctx.tile_divisor = workspace
         for operand in planned.to_read:
             values[operand.slot] = HostPart(operand.host(ctx))
+        sharing, on_device = planned.plan.sharing, planned.on_gpu
         if planned.write:
             outputs = self._stage(planned, workspace)
-        elif planned.plan.sharing is None:
+        elif sharing is None or self._running is not None:  # It may hold what the pass waits for.
             outputs = self._compute(step, planned)
         else:
-            sharing = planned.plan.sharing
             others = [id(values[o.slot]) for o in planned.operands if o is not sharing.own]
             key = step.op, sharing.key, ctx.threads, ctx.tile_divisor, *others
-            outputs = self._passes.run(
-                key, ctx, sharing, lambda: self._compute(step, planned), self._start_computing
-            )
-        self._hand_on(step, planned, outputs)
+            alone = functools.partial(self._compute, step, planned)
+            outputs, shared = self._passes.run(key, ctx, sharing, alone, self._start_computing)
+            on_device &= not shared
+        self._hand_on(step, planned, outputs, on_device)
 
     def _holds(self, planned: PlannedStep) -> bool:
         """Whether the plan suits what the earlier steps gave."""
@@ -139,26 +140,29 @@ class Runner:
         self._moved += before - claim.nbytes
         return {"stored": stored} if stored else {}
 
-    def _hand_on(self, step: LinkedStep, planned: PlannedStep, given: Mapping[str, Any]) -> None:
+    def _hand_on(
+        self, step: LinkedStep, planned: PlannedStep, given: Mapping[str, Any], on_device: bool
+    ) -> None:
         """Gives later steps their operands, and the caller what it wants, on the host."""
         ctx, values, outputs = self._ctx, self._ctx.values, dict(given)
         for name, value in given.items():
-            if isinstance(value, np.ndarray):
-                # A view of an operand could outlive the snapshot, or be stored under two names.
-                for operand in planned.operands:
-                    part = values[operand.slot]
-                    if isinstance(part, HostPart) and np.may_share_memory(value, part.array):
-                        outputs[name] = value.copy()
+            if not isinstance(value, np.ndarray):
+                continue
+            # A view of an operand could outlive the snapshot, or be stored under two names.
+            for operand in planned.operands:
+                if isinstance(part := values[operand.slot], HostPart) and (
+                    value is part.array
+                    or (value.base is not None and np.may_share_memory(value, part.array))
+                ):
+                    outputs[name] = value.copy()
         for name, slot in step.gives.items():
             if isinstance(value := outputs[name], Part):
                 values[slot] = value
-            elif planned.on_gpu:
-                values[slot] = DevicePart(ctx.backend.xp.asarray(value), ctx.backend)
             else:
-                values[slot] = HostPart(value)
+                values[slot] = DevicePart(value, ctx.backend) if on_device else HostPart(value)
         if ALL not in step.wanted:
             outputs = {name: value for name, value in outputs.items() if name in step.wanted}
-        if not planned.plan.on_host and self._running is not None:
+        if on_device:
             outputs = dict(zip(outputs, ctx.backend.all_to_host([*outputs.values()]), strict=True))
         if step.number is None and self._result:
             self._result[0] |= outputs

@@ -53,8 +53,8 @@ class SharedPasses:
         sharing: Sharing[Any],
         run_alone: Callable[[], Outputs],
         start_computing: Callable[[], None],
-    ) -> Outputs:
-        """The call's outputs, from a pass of its own or from a shared one."""
+    ) -> tuple[Outputs, bool]:
+        """The call's outputs, and whether they come from a shared pass, and so are on the host."""
         with self._lock:
             if (waiting := self._waiting.get(key)) is None:
                 self._waiting[key] = []
@@ -62,14 +62,14 @@ class SharedPasses:
                 waiting.append(call := _WaitingCall(ctx, sharing))
         if waiting is None:
             try:
-                return run_alone()
+                return run_alone(), False
             finally:
                 self._start_pass(key)
         shared = self._wait(call, waiting)
         if call.leads():
             try:
                 if len(shared.calls) == 1:
-                    return run_alone()
+                    return run_alone(), False
                 start_computing()
                 # One call's refusal is not the others', so after one each runs alone.
                 with contextlib.suppress(TensorwireError):
@@ -80,7 +80,7 @@ class SharedPasses:
                 while shared.calls:  # Emptied, or the calls' arrays would be in a cycle.
                     shared.calls.pop().ctx.gate.cancellation.wake()
         ctx.check()
-        return run_alone() if call.outputs is None else call.outputs
+        return (run_alone(), False) if call.outputs is None else (call.outputs, True)
 
     def _wait(self, call: _WaitingCall, waiting: list[_WaitingCall]) -> _Pass:
         """Until the call is to run its pass, or another has. A pass needs its calls' memory to

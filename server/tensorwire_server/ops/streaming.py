@@ -81,6 +81,9 @@ def stream(
     ctx: Context, shape: Shape, width: int, work: Callable[[Tile], object], *, converts: bool
 ) -> None:
     """Calls ``work`` on tiles that cover ``shape``, each index standing for ``width`` elements."""
+    if 0 < math.prod(shape) * (width or 1) <= COPIED_TILE:  # One tile, on any back end.
+        work((slice(0, shape[0]),) + (slice(None),) * (len(shape) - 1))
+        return
 
     def work_through(tiles: Iterator[Tile]) -> None:
         for tile in tiles:

@@ -14,7 +14,7 @@ from tensorwire_server.ops.exact_integers import check_exact
 from tensorwire_server.ops.geometry import integers, on_numpy
 from tensorwire_server.ops.plan import Outputs, Plan
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.streaming import Tile, around, stream, tile_scratch
+from tensorwire_server.ops.streaming import COPIED_TILE, Tile, around, stream, tile_scratch
 
 # The copies of a tile: three converted operands, two gradients on their way out, and the products.
 TEMPORARIES = 7
@@ -35,7 +35,7 @@ def cross(x: Operand, y: Operand, axis: int | None = None) -> Plan:
     outputs = {"result": Spec(shape, result_type)}
     if x.shape != y.shape:
         return _broadcasting_plan(operands, outputs, shape, axis, dtype)
-    return _plan(_cross, operands, outputs, axis, dtype)
+    return _plan(_cross(dtype), operands, outputs, axis, dtype)
 
 
 @op
@@ -52,11 +52,11 @@ def cross_grad(
     if wrt is None:
         return _plan(on_numpy.both_gradients, operands, outputs, axis, dtype)
     factors = {name: operands[name] for name in FACTORS[f"d{wrt}"]}
-    return _plan(_cross, factors, outputs, axis, dtype)
+    return _plan(_cross(dtype), factors, outputs, axis, dtype)
 
 
-def _cross(ctx: Context, x: Array, y: Array, out: Array) -> None:
-    (on_numpy.cross if x.dtype.kind == "f" else integers.cross)(ctx, x, y, out)
+def _cross(dtype: DType) -> Callable[..., None]:
+    return on_numpy.cross if dtype.kind == "f" else integers.cross
 
 
 def _result_layout(x: Spec, y: Spec, axis: int | None) -> tuple[Shape, int]:
@@ -97,6 +97,17 @@ def _plan(
     # The check of integers makes temporaries, as a conversion does.
     converts = dtype.kind == "i" or any(operand.dtype != dtype for operand in operands.values())
 
+    def run_whole(ctx: Context) -> Outputs:
+        """With nothing to convert or to cut into tiles, a small call is little but its kernel."""
+        arrays, results = [], {}
+        for operand in operands.values():
+            arrays.append(operand.load(ctx).reshape(shape))
+        for name, spec in outputs.items():
+            results[name] = out = ctx.empty(spec)
+            arrays.append(out.reshape(shape))
+        kernel(ctx, *arrays)
+        return results
+
     def run(ctx: Context) -> Outputs:
         check_exact(ctx, dtype, **operands)
         results = {name: ctx.empty(spec) for name, spec in outputs.items()}
@@ -115,7 +126,9 @@ def _plan(
 
     per_element = _tile_bytes(dtype)
     on_gpu = per_element if converts else 0  # There a kernel reads its operands where they are.
-    return Plan(outputs, run, **tile_scratch(result.size, 3, per_element, on_gpu))
+    whole = not converts and 0 < result.size <= COPIED_TILE
+    scratch = tile_scratch(result.size, 3, per_element, on_gpu)
+    return Plan(outputs, run_whole if whole else run, **scratch)
 
 
 def _broadcasting_plan(
@@ -146,7 +159,7 @@ def _broadcasting_plan(
         def product(pair: list[Array], tile: Tile) -> Array:
             a, b = (broadcasting.rows_of(ctx, own, rows_shape, tile, dtype) for own in pair)
             out = ctx.empty(Spec(a.shape, dtype))
-            _cross(ctx, *(rows.reshape(-1, 3, 1) for rows in (a, b, out)))
+            _cross(dtype)(ctx, *(rows.reshape(-1, 3, 1) for rows in (a, b, out)))
             return out
 
         targets = {name: as_rows(result) for name, result in results.items()}

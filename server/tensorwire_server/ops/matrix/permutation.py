@@ -1,5 +1,6 @@
 """Cuts any permutation of axes into boxes that are read, and also written, in long runs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from tensorwire_server.core.spec import Array, Shape
 
 
+@functools.lru_cache(maxsize=256)  # It takes longer than moving a small tensor.
 def simplified(shape: Shape, axes: Shape) -> tuple[Shape, Shape]:
     """The same movement without axes of length 1, and with those that stay neighbours merged."""
     kept = [axis for axis in range(len(shape)) if shape[axis] > 1]

@@ -12,14 +12,15 @@ from tensorwire_server.ops.streaming import Tile, stream
 BOX = 1 << 15
 # A box's padded copy, or the tables of its offsets.
 BYTES_PER_ELEMENT = 32
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 def transpose(ctx: Context, x: Array, axes: Shape, out: Array) -> None:
     """``out = x.transpose(axes)``, for contiguous arrays of any type that are not empty."""
     shape, moves = simplified(x.shape, axes)
     # Only bits are moved, so one kernel serves all the types of a size.
-    source, target = (array.reshape(-1).view(f"u{array.itemsize}") for array in (x, out))
-    permute(ctx, source.reshape(shape), moves, target.reshape([shape[axis] for axis in moves]))
+    bits, moved = _UNSIGNED[x.itemsize], [shape[axis] for axis in moves]
+    permute(ctx, x.reshape(shape).view(bits), moves, out.reshape(moved).view(bits))
 
 
 @kernel(numba=".transpose_on_numba", cuda=".transpose_on_cuda")
