@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from threadpoolctl import threadpool_limits
 
-from tensorwire_server.backends.cpu import machine
+from tensorwire_server.backends.cpu import compiling, machine
 from tensorwire_server.collection.names import LOG
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.engine import selection
@@ -29,7 +29,8 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
         if settings.data_dir is not None and not settings.read_only:
             folder = Folder(settings.data_dir)
             opened.callback(folder.close)
-        backend = selection.select(settings.backend, settings.threads or machine.cpu_count())
+        threads = settings.threads or machine.cpu_count()
+        backend = selection.select(settings.backend, threads, defer=not settings.warm)
         opened.callback(backend.close)
         budgets = [Budget(settings.memory_limit or int(machine.memory_bytes() * memory_share))]
         if backend.device_memory is not None:
@@ -49,6 +50,7 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
 def assemble_in_own_process(settings: EngineSettings) -> Engine:
     """`assemble`, for a process that does nothing else, and so is tuned for the engine."""
     machine.tune_allocator()
+    compiling.owns_process = True
     # Arrow's own allocator would keep what it frees, outside the budget.
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
     # Ops spread their matrix products over the engine's threads, and BLAS's own would compete.
@@ -56,15 +58,10 @@ def assemble_in_own_process(settings: EngineSettings) -> Engine:
     # A back end's libraries stay for good. Searching them for cycles would only pause calls.
     gc.disable()
     try:
-        engine = assemble(settings)
+        return assemble(settings)
     finally:
         gc.freeze()
         gc.enable()
-    if engine.backend.name == "numba":
-        from tensorwire_server.backends.cpu.jit import share_the_gil_while_compiling
-
-        share_the_gil_while_compiling()
-    return engine
 
 
 def _index(new: Version, old: Version | None) -> Index | None:

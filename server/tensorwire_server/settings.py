@@ -18,6 +18,7 @@ class EngineSettings:
 
     backend: str = "auto"
     threads: int | None = None
+    warm: bool = False
     memory_limit: int | None = None
     device_memory_limit: int | None = None
     max_queue: int = 64
@@ -31,7 +32,6 @@ class EngineSettings:
 @dataclass(frozen=True, kw_only=True)
 class Settings(EngineSettings):
     listen: str
-    warm: bool
     max_message_size: int
     max_calls: int
     stall_timeout: float

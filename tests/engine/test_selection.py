@@ -49,7 +49,6 @@ def test_auto_falls_back_to_numba_which_compiles_aloud_and_needs_no_cache(tmp_pa
         assert "cuda back end" in line
         assert "no cupy here" in line
         assert "[cuda12]" in line
-        assert server.log.count("set NUMBA_CACHE_DIR") == 1
         assert client.info().backend == "numba"
 
         def compiled():
@@ -58,14 +57,16 @@ def test_auto_falls_back_to_numba_which_compiles_aloud_and_needs_no_cache(tmp_pa
         assert not compiled()
         assert client.cross([1.0, 0, 0], [0, 1.0, 0]).tolist() == [0, 0, 1]
         eventually(compiled)
+        assert server.log.count("set NUMBA_CACHE_DIR") == 1
 
 
 def test_auto_passes_over_wrong_answers_and_a_missing_numba(tmp_path):
     env = without(tmp_path, "numba") | {"RIG_CUDA": "wrong"}
     with Rigged(tmp_path, backend="auto", env=env) as server:
-        serves_with(server, "numpy")
         with server.client() as client:
+            assert client.cos_sim([[3.0, 4.0]], [[4.0, 3.0]]).similarity == pytest.approx([0.96])
             info = client.info()
+        assert info.backend == "numpy"
         labels = {"backend": "numpy", "device": info.device, "gpu_failure": info.gpu_failure}
         assert server.metric("backend_info", **labels) == 1
     cuda, numba = (line for line in server.lines if "does not work" in line)

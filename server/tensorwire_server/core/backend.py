@@ -1,13 +1,16 @@
 """A back end: where arrays live, and which kernels run on them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorwire_server.core.spec import Array
 from tensorwire_server.core.threads import Threads
+
+T = TypeVar("T")
 
 # A paused call keeps its kernel threads, so the pool has enough for this many calls at once.
 CALLS_WITH_HELPERS = 16
@@ -28,6 +31,15 @@ class Backend:
         self.name = name
         self.threads = Threads(threads, CALLS_WITH_HELPERS)
         self.device = f"CPU, {threads} thread{'s' * (threads != 1)}"
+
+    @functools.cached_property
+    def kernels(self) -> str:
+        """The back end whose kernels run. It may take a while to tell, the first time."""
+        return self.name
+
+    def run_small(self, ctx: Any, run: Callable[[Any], T]) -> T:
+        """``run(ctx)``, for work that NumPy would do as well, and soon. See `Plan.small`."""
+        return run(ctx)
 
     def to_device(self, array: Array) -> Array:
         """A host array as an array of this back end."""

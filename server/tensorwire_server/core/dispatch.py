@@ -28,7 +28,7 @@ class Overridable(Generic[P, R]):
         self._imported: set[str] = set()
 
     def __call__(self, ctx: Context, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.version(ctx.backend.name)(ctx, *args, **kwargs)
+        return self.version(ctx.backend.kernels)(ctx, *args, **kwargs)
 
     def version(self, backend: str) -> Version[P, R]:
         """The function that ``backend`` runs."""

@@ -4,6 +4,7 @@ Kernels are serial and release the GIL. Numba's own parallel mode aborts the pro
 calls enter it at once, and could not be stopped between tiles.
 """
 
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -39,7 +40,10 @@ class Threads:
                 failed = True
                 raise
 
-        helpers = [self._helpers.submit(drain) for _ in range(min(tasks, threads) - 1)]
+        helpers = [
+            self._helpers.submit(contextvars.copy_context().run, drain)
+            for _ in range(min(tasks, threads) - 1)
+        ]
         try:
             drain()
         finally:

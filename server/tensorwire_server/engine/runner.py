@@ -1,9 +1,9 @@
 """Runs a program's steps in order, on the caller's thread, and stages its writes."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from tensorwire_server.engine.planner import BACK_END, HOST, LinkedStep, Planned
 from tensorwire_server.engine.program import Grant, Program, kept_bytes
 from tensorwire_server.engine.scheduler import Scheduler
 from tensorwire_server.engine.sharing import SharedPasses
-from tensorwire_server.ops.plan import Workspace
+from tensorwire_server.ops.plan import Plan, Workspace
 from tensorwire_server.store.transaction import Transaction
+
+T = TypeVar("T")
 
 _SHORT_OF_MEMORY = (Reason.MEMORY_LIMIT, Reason.SERVER_BUSY)
 
@@ -97,7 +99,8 @@ class Runner:
             others = [id(values[o.slot]) for o in planned.operands if o is not sharing.own]
             key = step.op, sharing.key, ctx.threads, ctx.tile_divisor, *others
             alone = functools.partial(self._compute, step, planned)
-            outputs, shared = self._passes.run(key, ctx, sharing, alone, self._start_computing)
+            together = functools.partial(self._compute_together, planned.plan)
+            outputs, shared = self._passes.run(key, ctx, sharing, alone, together)
             on_device &= not shared
         self._hand_on(step, planned, outputs, on_device)
 
@@ -119,7 +122,7 @@ class Runner:
         if not plan.on_host:
             self._start_computing()
         try:
-            return plan.run(ctx)
+            return ctx.backend.run_small(ctx, plan.run) if plan.small else plan.run(ctx)
         except TensorwireError as error:
             if error.reason not in _SHORT_OF_MEMORY or plan.on_host:
                 raise
@@ -129,6 +132,10 @@ class Runner:
         ctx.may_borrow, self._diverged = False, True
         _, ctx.threads, ctx.tile_divisor = self._claim_for(step, planned)
         return plan.run(ctx)
+
+    def _compute_together(self, plan: Plan, run: Callable[[Context], T]) -> T:
+        self._start_computing()
+        return self._ctx.backend.run_small(self._ctx, run) if plan.small else run(self._ctx)
 
     def _stage(self, planned: PlannedStep, workspace: Workspace) -> Mapping[str, Any]:
         assert self._transaction is not None

@@ -1,5 +1,6 @@
 """Chooses the back end: the fastest that agrees with NumPy on a few small calls."""
 
+import importlib.util
 import itertools
 import logging
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 
 from tensorwire.arguments import Fields
 from tensorwire.call import Call
+from tensorwire_server.backends.cpu.deferred import DeferredNumba
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
@@ -41,11 +43,17 @@ CANDIDATES: dict[str, tuple[Callable[[int], Backend], str]] = {
 }
 
 
-def select(name: str, threads: int) -> Backend:
-    """The back end ``name``, or for "auto" the first that works."""
+def select(name: str, threads: int, defer: bool = False) -> Backend:
+    """The back end ``name``, or for "auto" the first that works.
+
+    With ``defer``, "auto" finds out whether Numba does only when a kernel is first needed.
+    """
     *faster, last = CANDIDATES if name == "auto" else [name]
     backend, gpu_failure = None, ""
     for candidate in faster:
+        if defer and candidate == "numba" and importlib.util.find_spec("numba"):
+            backend = DeferredNumba(threads, _numba_works)
+            break
         try:
             backend = _start(candidate, threads)
             break
@@ -58,6 +66,15 @@ def select(name: str, threads: int) -> Backend:
     backend = backend or _start(last, threads)
     backend.gpu_failure = gpu_failure
     return backend
+
+
+def _numba_works() -> bool:
+    try:
+        _start("numba", 1)
+    except StartupError as problem:
+        log.warning("using the numpy back end, as %s", problem)
+        return False
+    return True
 
 
 def _has_gpu(failure: str) -> bool:

@@ -52,7 +52,7 @@ class SharedPasses:
         ctx: Context,
         sharing: Sharing[Any],
         run_alone: Callable[[], Outputs],
-        start_computing: Callable[[], None],
+        run_together: Callable[[Callable[[Context], None]], None],
     ) -> tuple[Outputs, bool]:
         """The call's outputs, and whether they come from a shared pass, and so are on the host."""
         with self._lock:
@@ -70,10 +70,9 @@ class SharedPasses:
             try:
                 if len(shared.calls) == 1:
                     return run_alone(), False
-                start_computing()
                 # One call's refusal is not the others', so after one each runs alone.
                 with contextlib.suppress(TensorwireError):
-                    _run_together(ctx, shared.calls)
+                    run_together(lambda ctx: _run_pass(ctx, shared.calls))
             finally:
                 self._start_pass(key)
                 shared.ended.set()
@@ -109,7 +108,7 @@ class SharedPasses:
             shared.calls[0].ctx.gate.cancellation.wake()
 
 
-def _run_together(ctx: Context, calls: list[_WaitingCall]) -> None:
+def _run_pass(ctx: Context, calls: list[_WaitingCall]) -> None:
     gate, own = ctx.gate, ctx.gate.calls
     gate.calls = [call.ctx.gate.cancellation for call in calls]
     try:

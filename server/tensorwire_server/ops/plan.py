@@ -83,6 +83,9 @@ class Plan:
     streams: bool = False
     # Whether it works on the host, on one thread, whatever the back end is.
     on_host: bool = False
+    # Whether the NumPy back end gives the same bits, soon enough to stand in for a kernel that is
+    # not compiled yet. Such a plan may be begun twice.
+    small: bool = False
 
     @property
     def output_bytes(self) -> int:

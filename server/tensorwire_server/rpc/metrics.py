@@ -5,6 +5,7 @@ Only a server with ``--metrics-listen`` imports this, and pays for counting.
 
 import functools
 import logging
+from collections.abc import Iterator
 
 from prometheus_client import (
     CollectorRegistry,
@@ -14,6 +15,8 @@ from prometheus_client import (
     ProcessCollector,
     start_http_server,
 )
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine.admission import Admission
@@ -24,6 +27,19 @@ from tensorwire_server.settings import StartupError
 log = logging.getLogger(__name__)
 
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+
+
+class _BackendInfo(Collector):
+    """Read at each scrape, since a back end that is checked late may change."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels, on = ["backend", "device", "gpu_failure"], self._backend
+        info = GaugeMetricFamily("tensorwire_backend_info", "What kernels run on.", labels=labels)
+        info.add_metric([on.name, on.device, on.gpu_failure], 1)
+        yield info
 
 
 class Metrics:
@@ -42,10 +58,7 @@ class Metrics:
         self._queued = seconds("queue_seconds", "Waits for memory.", ["op"])
         self._computing = seconds("compute_seconds", "Time in kernels.", ["op"])
         self.open_calls = gauge("open_calls", "Calls in flight.")
-        running = gauge(
-            "backend_info", "What kernels run on.", ["backend", "device", "gpu_failure"]
-        )
-        running.labels(backend.name, backend.device, backend.gpu_failure).set(1)
+        registry.register(_BackendInfo(backend))
         waiting = gauge("queued_calls", "Calls waiting for memory.")
         waiting.set_function(lambda: len(admission.queue))
         for figure, text in (

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +10,11 @@ from typing import Any, TypeVar, cast
 
 import numba
 import platformdirs
-from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import OmittedArg
 
 from tensorwire.paths import user_path
+from tensorwire_server.backends.cpu import compiling
 from tensorwire_server.backends.cpu.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,14 +23,14 @@ log = logging.getLogger(__name__)
 
 # Division by zero gives IEEE results, and costs no branch.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
-# How long the compiler may keep the GIL from a thread that asks for it.
-_COMPILING_SWITCH_SECONDS = 0.0002
 
 
 def jit(function: F) -> F:
     """A serial kernel that releases the GIL and keeps to IEEE arithmetic, in the written order."""
     kernel = numba.njit(function, **_OPTIONS)
     kernel._cache = KernelCache(kernel, _cache_folder())  # Where cache=True would put Numba's own.
+    # What the dispatcher calls when it has no version for the types of some arguments.
+    kernel._compile_for_args = functools.partial(_compile, kernel, kernel._compile_for_args)
     return cast(F, kernel)
 
 
@@ -48,6 +49,21 @@ def borrowing(function: F) -> F:
     return cast(F, numba.njit(function, **options, **_OPTIONS))
 
 
+def _compile(kernel: Any, compile_for: Callable[..., Any], *arguments: Any) -> Any:
+    if compiling.may_wait.get():
+        with global_compiler_lock, compiling.waiting():
+            return compile_for(*arguments)
+    types = tuple(
+        numba.types.Omitted(each.value)
+        if isinstance(each, OmittedArg)
+        else kernel.typeof_pyval(each)
+        for each in arguments
+    )
+    if types in kernel.overloads:  # Another thread has just compiled it.
+        return kernel.overloads[types].entry_point
+    raise compiling.KernelNotReadyError(lambda: kernel.compile(types))
+
+
 @functools.cache
 def _cache_folder() -> Path | None:
     given = os.environ.get("NUMBA_CACHE_DIR")
@@ -59,26 +75,3 @@ def _cache_folder() -> Path | None:
         log.warning("kernels compile at every start; set NUMBA_CACHE_DIR to keep them (%s)", error)
         return None
     return folder
-
-
-class _ShareTheGil(event.Listener):  # type: ignore[misc]
-    """The compiler is mostly Python, and keeps the GIL until it is made to let go.
-
-    Another call needs the GIL dozens of times, and by default would wait 5 ms for each.
-    """
-
-    def __init__(self) -> None:
-        # A stack, as kernels compile their helpers. The compiler's lock guards it.
-        self._intervals: list[float] = []
-
-    def on_start(self, compiling: Any) -> None:
-        self._intervals.append(sys.getswitchinterval())
-        sys.setswitchinterval(_COMPILING_SWITCH_SECONDS)
-
-    def on_end(self, compiling: Any) -> None:
-        sys.setswitchinterval(self._intervals.pop())
-
-
-def share_the_gil_while_compiling() -> None:
-    """For a process that is all ours: it changes the interpreter's switch interval."""
-    event.register("numba:compile", _ShareTheGil())

@@ -36,6 +36,8 @@ from tensorwire_server.ops.search.sizes import (
 MAX_SHARING_QUERIES = 16
 # Calls with up to this many share only with each other, and so never wait for a long pass.
 FEW_QUERIES = 4
+# A search that compares no more than this many is small: NumPy answers it within a second.
+MAX_SMALL_COORDINATES = 1 << 26
 
 
 @op
@@ -79,6 +81,7 @@ def knn(
         reads_in_parts=None if call.batched else corpus,
         bounded=outputs if call.uneven or call.filtered else (),
         tolerates=_tolerated(call, rows),
+        small=_is_small(call, rows),
     )
 
 
@@ -87,6 +90,12 @@ def _planned_rows(call: Arguments) -> int:
     corpus = call.corpus
     may_grow = corpus.stored and corpus.size and call.queries and not (call.uneven or call.batched)
     return with_headroom(corpus.shape[0]) if may_grow else corpus.shape[-2]
+
+
+def _is_small(call: Arguments, rows: int) -> bool:
+    """For NumPy, which takes a few nanoseconds for each pair of coordinates."""
+    in_memory = call.corpus.location is Location.HOST
+    return in_memory and call.count * rows * call.corpus.shape[-1] <= MAX_SMALL_COORDINATES
 
 
 def _tolerated(call: Arguments, rows: int) -> dict[Operand, range]:
@@ -209,6 +218,7 @@ def radius_search(
         reads_in_parts=corpus,
         bounded=("distances", "indices"),
         tolerates=_tolerated(call, rows),
+        small=_is_small(call, rows),
     )
 
 
