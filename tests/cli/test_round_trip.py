@@ -101,5 +101,6 @@ def test_nothing_changes(cli, served, docs, monkeypatch, extension, seed):
 
     piped = cli.ok("collection get docs --vectors").encode()
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
-    cli.ok("collection upsert docs -")
+    has_other_lists = any(row["code"] == "[1, 2]" for row in rows)
+    cli.ok("collection upsert docs -" + " --vector vector" * has_other_lists)
     assert held(docs) == (rows, TYPES)

@@ -245,3 +245,9 @@ def test_an_xyz_file_gives_x_y_and_z(text):
     Path("c.xyz").write_text(text)
     assert Inputs().contents("c.xyz").vectors.tolist() == [[1, 2, 3], [4, 5, 6]]
     assert Inputs(columns="1-").contents("c.xyz").vectors.size == len(re.findall(r"\d+", text))
+
+
+def test_without_a_header_the_ids_go_by_their_number():
+    Path("t.csv").write_text("town,x\n-,m\nElm,1\n")
+    contents = Inputs(skip_lines=2).contents("t.csv", id="1")
+    assert (contents.ids.to_pylist(), contents.vectors.tolist()) == (["Elm"], [[1]])

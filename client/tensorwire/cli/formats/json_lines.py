@@ -36,8 +36,8 @@ def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            problem = f"is not JSON at character {error.pos + 1}: {error.msg}"
-            raise CommandError(f"line {number} {problem}") from None
+            problem = f"is no JSON object: {error.msg} at character {error.pos + 1}"
+            raise CommandError(f"line {number}, {quoted(line.strip())}, {problem}") from None
         if not isinstance(record, dict):
             raise CommandError(f"line {number} is no JSON object, as each line must be")
         yield number, record

@@ -62,7 +62,8 @@ def find(sample: list[Line], dialect: Dialect, source: Source) -> Layout:
     width = max(len(row.cells) for row in rows if row.size == rows[0].size)
     names = _names(header, options) if header else [str(n + 1) for n in range(width)]
     vectors, is_list = _vectors(names, rows, source)
-    labels = options.label_columns(names, [names[index] for index in vectors]) if header else {}
+    labels = options.label_columns(names, [names[index] for index in vectors])
+    labels = labels if header or options.id in labels else {}
     has_text = labels or any(len(row.values) < len([*filter(None, row.cells)]) for row in rows)
     comments = not (header and has_text) if options.comments is None else options.comments
     top = shown[titles + bool(header) - 1].line if titles or header else 0
