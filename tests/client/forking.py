@@ -4,9 +4,9 @@ They run apart from pytest, whose process has servers and connections of other t
 """
 
 import asyncio
-import ctypes
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -54,11 +55,11 @@ async def work_async(client):
 
 
 @contextmanager
-def children(task, count=1, fork=os.fork):
+def children(task, count=1):
     """Each runs ``task`` and then exits in the usual way, with its finalizers."""
     pids = []
     for _ in range(count):
-        if not (pid := fork()):
+        if not (pid := os.fork()):
             signal.alarm(60)
             task()
             sys.exit()
@@ -105,6 +106,10 @@ def refused(address, client, cause):
 
 
 def in_flight(address, hooks):
+    if hooks == "no-hooks":  # As under a server that forks in C.
+        with mock.patch("os.register_at_fork") as register:
+            importlib.import_module("tensorwire.forks")
+        register.assert_called_once()
     client, begun, forked = connect(address), threading.Event(), threading.Event()
 
     def pause(done, total):
@@ -115,9 +120,8 @@ def in_flight(address, hooks):
     upload = threading.Thread(target=lambda: client.put("held", LARGE, progress=pause))
     upload.start()
     begun.wait()
-    fork = os.fork if hooks == "hooks" else ctypes.PyDLL(None).fork
     try:
-        with children(lambda: refused(address, client, "a call was in flight"), fork=fork):
+        with children(lambda: refused(address, client, "a call was in flight")):
             pass
     finally:
         forked.set()
