@@ -41,11 +41,12 @@ baseline:  ## After adding to the protos, so that `make lint` guards the additio
 	buf breaking protos --against protos/baseline.binpb
 	buf build protos --exclude-source-info --output protos/baseline.binpb
 
-bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn" picks some.
-	$(BIN)/python -m tests.benchmarks $(BENCH)
+bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn" picks some. pgvector needs micromamba.
+	$(BIN)/python -m bench.prepare
+	$(BIN)/python -m bench $(BENCH)
 
 gpu-check:  ## Needs a GPU, and a Python with NumPy, CuPy, PyTorch and pytest. STAGES=tests picks one.
-	$(PYTHON) -m tests.benchmarks.gpu.stages $(STAGES)
+	$(PYTHON) -m bench.gpu.stages $(STAGES)
 
 generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto or an async method.
 	$(GENERATOR)/bin/python scripts/generate.py

@@ -14,7 +14,7 @@ for module, packages in importlib.metadata.packages_distributions().items():
         sys.modules.setdefault(module, None)
 import pytest
 import tensorwire_server.engine.check, tensorwire_server.engine.selection
-import tests.benchmarks.gpu.stages
+import bench.gpu.stages
 from tests.backends.cuda.emulator.backend import EmulatedBackend
 EmulatedBackend.launch = lambda *arguments: pytest.skip("launched")
 class Twins:

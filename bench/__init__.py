@@ -1,0 +1,1 @@
+"""Times each workload beside its peers: ``python -m bench --help``."""

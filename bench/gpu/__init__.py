@@ -1,0 +1,1 @@
+"""The CUDA back end beside PyTorch, in one process: ``python -m bench.gpu --help``."""
