@@ -15,9 +15,9 @@ from tensorwire.results import Array
 
 
 def _is(value: Any, library: str, *classes: str) -> bool:
-    """Until someone imports a library, nothing can be of its classes."""
+    """Nothing can be of a library's classes until its import, on any thread, has defined them."""
     module = sys.modules.get(library)
-    return module is not None and isinstance(value, tuple(getattr(module, n) for n in classes))
+    return module is not None and isinstance(value, tuple(getattr(module, n, ()) for n in classes))
 
 
 def from_polars(value: Any) -> Any:

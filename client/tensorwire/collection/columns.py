@@ -136,7 +136,8 @@ def _length(label: str, values: Any) -> int:
 
 
 def _word(kind: type) -> str | None:
-    if (pandas := sys.modules.get("pandas")) and kind in (type(pandas.NA), type(pandas.NaT)):
+    pandas = sys.modules.get("pandas")  # Another thread may be halfway through importing it.
+    if kind in (type(getattr(pandas, name, None)) for name in ("NA", "NaT")):
         return "null"
     return next((word for word, classes in _CLASSES if issubclass(kind, classes)), None)
 
