@@ -61,6 +61,8 @@ def _arrow_column(column: Any) -> Array:
 
     if list_columns.is_arrow_list(column.type):
         return list_columns.from_arrow(column)
+    if pa.types.is_dictionary(column.type):  # Its values may have nulls that it does not count.
+        return _arrow_column(column.cast(column.type.value_type))
     list_columns.refuse_nulls(column)
     if pa.types.is_struct(column.type):
         return _matrix([field.name for field in column.type], column.flatten(), len(column))
@@ -80,8 +82,12 @@ def _pandas_column(column: Any) -> Array:
 
 def column_names(value: Any) -> Sequence[Hashable] | None:
     """Those of a frame, or of a row that was taken out of one."""
-    if not (hasattr(value, "columns") or hasattr(value, "iloc")):  # Quicker than the tests below.
+    if type(value) in (list, np.ndarray):  # Quicker than the tests below.
         return None
+    if _is(value, "polars", "Series") and _is(value.dtype, "polars", "Struct"):
+        return list(value.struct.fields)
+    if _is(getattr(value, "type", None), "pyarrow", "StructType"):
+        return [field.name for field in value.type]
     if _is(value, "pyarrow", "Table", "RecordBatch"):
         return list(value.column_names)
     if _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame"):

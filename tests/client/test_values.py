@@ -147,6 +147,18 @@ def test_the_same_columns_in_another_order_are_refused(client, frame):
             call()
 
 
+def test_a_column_of_structs_has_an_order_too(client):
+    structs = pa.array([{"b": 5.0, "a": 1.0}])
+    with pytest.raises(InvalidArgumentError, match="same order, but column 0 is 'a' in one"):
+        client.cdist(pd.DataFrame({"a": [1.0], "b": [5.0]}), structs)
+
+
+def test_a_null_among_the_values_of_a_dictionary_is_refused(client):
+    column = pa.DictionaryArray.from_arrays([0, 1], [1.0, None])
+    with pytest.raises(InvalidArgumentError, match="row 1 is null"):
+        client.cdist(pa.table({"a": column}), [[1.0]])
+
+
 def test_a_shuffled_index_is_not_taken_for_column_names(client):
     corpus = pd.DataFrame([[0, 0], [5, 5]])
     mask = pd.Series([False, True], index=[1, 0])
