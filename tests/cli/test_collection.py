@@ -108,7 +108,7 @@ def test_text_takes_the_types_that_the_collection_has(run, refusal, filled, docs
 @pytest.mark.parametrize("extension", ["csv", "jsonl"])
 def test_only_a_date_and_a_clock_time_make_a_time(run, docs, extension):
     codes = ["2024-03-01-0001", "2024-03-01_01", "2024-03-01 12", "2024-03-01T10:30:15:123"]
-    codes += ["2024-03-01T10:30:15.123456789", "1e999", "['a', 'b']"]
+    codes += ["1e999", "['a', 'b']"]
     times = ["2024-03-01", "2024-03-01 01:00+01:00", "2024-03-01T00:00:00.000000000Z"]
     for n, text in enumerate(codes + times):
         run(f"upsert docs {saved(extension, [text], f'y{n}')}")

@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from tensorwire.cli.formats import spool
@@ -78,6 +79,14 @@ def test_the_type_of_a_new_field(run, docs, cells, options, kind, values):
         (["1/1/2024", "3/5/2024"], "row 1: '3/5/2024' may have the day or the month first; pass"),
         (["13/5/2024", "5/13/2024"], "row 1: '5/13/2024' is not of the type timestamp; pass its"),
         (["31/5/24"], "row 0: '31/5/24' is not of the type timestamp; pass its --date-format"),
+        (["Tue Mar  5 10:00:00 2024"], "row 0: 'Tue Mar  5 10:00:00 2024' is not of the type time"),
+        (["3/25/2024 2 PM"], "row 0: '3/25/2024 2 PM' is not of the type timestamp; pass its"),
+        (["20240305T101500Z"], "row 0: '20240305T101500Z' is not of the type timestamp; pass its"),
+        (["3/25/2024 9:00 EST"], "row 0: '3/25/2024 9:00 EST' is not of the type timestamp; pass"),
+        (
+            ["2024-03-05 10:00:00.1234567"],
+            "row 0: '2024-03-05 10:00:00.1234567' is not of the type timestamp, which has no nano",
+        ),
         (["2024-03-05", "2024-03-06", "soon"], "row 2: 'soon' is not of the type timestamp"),
     ],
 )
@@ -100,6 +109,11 @@ def test_a_column_that_would_change_or_pass_for_text_is_refused(run, refusal, do
         (["5 Mar 2024", "25-MAR-2024 14:30"], ""),
         (["March 5, 2024", "March 25, 2024, 2:30 pm"], ""),
         (["Tue, 05 Mar 2024", "Mon, 25 Mar 2024 14:30:00 GMT"], ""),
+        (["March 5th, 2024", "March 25th, 2024 14:30"], ""),
+        (["2024-03-05", "2024-03-25T14:30:00 UTC"], ""),
+        (["05Mar2024", "25/Mar/2024:15:30:00 +0100"], ""),
+        (["2024-Mar-05", "2024-Mar-25  14:30"], ""),
+        (["2024年3月5日", "2024年3月25日 14:30"], ""),
         (["5/3/24 0h00", "25/3/24 14h30"], "--date-format '%d/%m/%y %Hh%M'"),
     ],
 )
@@ -149,6 +163,35 @@ def test_field_type_settles_the_columns_of_any_format(run, refusal, docs):
     assert stored(docs)[1] == ["1", "a", '{"b": true}', None]
     assert "it has no field 'z'" in refusal("upsert docs x.jsonl --field-type z=int --fields ''")
     assert "it must be NAME=TYPE" in refusal("upsert docs x.jsonl --field-type y=text")
+
+
+def test_a_stated_type_leaves_a_float32_its_shortest_decimal(run, docs):
+    pd.DataFrame({"id": [7], "v": [[0, 0]], "y": 4.7}).astype({"y": "f4"}).to_parquet("x.parquet")
+    run("upsert docs x.parquet --field-type y=float")
+    assert stored(docs) == ("float", [4.7])
+
+
+def test_a_spreadsheets_numbers_for_days_are_asked_about(run, refusal, docs):
+    Path("x.csv").write_text('id,v,due_date,y\n1,"[0, 0]",46037,46037\n')
+    assert "save them as dates, or pass --field-type due_date=int" in refusal("upsert docs x.csv")
+    run("upsert docs x.csv --field-type due_date=int")
+    assert stored(docs, "due_date") == stored(docs) == ("int", [46037])
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.feather"])
+def test_files_that_were_joined_are_refused(refusal, docs, name):
+    getattr(pd.DataFrame({"id": [7], "v": [[0, 0]]}), f"to_{name[2:]}")(name)
+    Path(name).write_bytes(Path(name).read_bytes() * 2)
+    assert "it is several files joined into one" in refusal(f"upsert docs {name}")
+
+
+def test_categories_as_polars_writes_them_are_text(run, docs):
+    categories = pa.DictionaryArray.from_arrays([0, None], pa.array(["a"], pa.string_view()))
+    table = pa.table({"id": [1, 2], "v": [[0, 0], [0, 0]], "y": categories})
+    with pa.ipc.new_file("x.arrow", table.schema) as file:
+        file.write_table(table)
+    run("upsert docs x.arrow")
+    assert stored(docs) == ("string", ["a", None])
 
 
 def test_text_is_what_its_writer_meant(run, docs):

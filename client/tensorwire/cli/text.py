@@ -62,14 +62,16 @@ def column_lines(columns: Columns, delimiter: str) -> Iterator[str]:
 
     yield delimiter.join(map(cell, columns)) + "\n"
     for block in _row_blocks(columns):
-        cells = (c.astype(str).tolist() if _is_numeric(c) else map(cell, _values(c)) for c in block)
+        cells = (
+            c.astype(str).tolist() if _is_numeric(c) else map(cell, plain_values(c)) for c in block
+        )
         yield from (delimiter.join(row) + "\n" for row in zip(*cells, strict=True))
 
 
 def json_lines(columns: Columns) -> Iterator[str]:
     """An object for each row, with text exactly as it is."""
     for block in _row_blocks(columns):
-        for values in zip(*map(_values, block), strict=True):
+        for values in zip(*map(plain_values, block), strict=True):
             yield _json(dict(zip(columns, values, strict=True))) + "\n"
 
 
@@ -85,7 +87,7 @@ def as_text(value: Any) -> str | None:
     return None if value is None else spell(value)
 
 
-def _values(column: Any) -> list[Any]:
+def plain_values(column: Any) -> list[Any]:
     """As JSON has them: a float in its fewest digits, and a time as text."""
     if isinstance(column, np.ndarray):
         column = column.astype(str).astype(float) if column.dtype.kind == "f" else column
@@ -188,7 +190,7 @@ def shape_text(shape: tuple[int, ...]) -> str:
 def _excerpts(column: Any) -> list[str]:
     if _is_numeric(column):
         return _short(column)
-    cells = (printable(as_text(value) or "") for value in _values(column))
+    cells = (printable(as_text(value) or "") for value in plain_values(column))
     return [cell if len(cell) <= SCREEN_CELL else f"{cell[: SCREEN_CELL - 3]}..." for cell in cells]
 
 

@@ -1,5 +1,6 @@
 """Parquet and Arrow files, whose vectors are a column of lists or several columns of numbers."""
 
+import mmap
 import re
 import uuid
 import warnings
@@ -48,6 +49,7 @@ def parquet(source: Source) -> Contents:
 
 def _part_batches(path: Path, schema: Any, keys: dict[str, str | None]) -> Iterator[Any]:
     """Not by a dataset's scanner, which decodes a whole row group, however large."""
+    _refuse_joined(path, b"PAR1")
     with pq.ParquetFile(path, **_READING) as file:
         held = [name for name in schema.names if name in file.schema_arrow.names]
         # Arrow keeps pandas' record of the index even where rows were taken out.
@@ -59,6 +61,13 @@ def _part_batches(path: Path, schema: Any, keys: dict[str, str | None]) -> Itera
             found |= {n: pa.array(index[n][rows]) for n in index} | {n: batch[n] for n in held}
             columns = [found.get(f.name, pa.nulls(len(batch))).cast(f.type) for f in schema]
             yield pa.record_batch(columns, schema.names)
+
+
+def _refuse_joined(path: Path, mark: bytes) -> None:
+    """A file starts and ends with ``mark``. Of several that `cat` joined, Arrow reads only one."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(b"\0" + mark * 2) >= 0:
+            raise CommandError("it is several files joined into one; pass each by itself")
 
 
 def _index(schema: Any) -> dict[str, range]:
@@ -103,6 +112,7 @@ def ipc(source: Source) -> Contents:
     """Arrow's file format, which is Feather's too, or its stream format. Both go by .arrow."""
     with source.plain_file() as path, pa.memory_map(str(path)) as file:
         if file.read_at(min(6, file.size()), 0) == b"ARROW1":
+            _refuse_joined(path, b"ARROW1")
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
             return _read(source, reader.schema, lambda _: batches)
@@ -147,7 +157,7 @@ def _plain(column: Any) -> Any:
     if column.type == pa.binary(16):
         return pa.array([v and str(uuid.UUID(bytes=v)) for v in column.to_pylist()], pa.string())
     if pa.types.is_dictionary(column.type):
-        return column.dictionary_decode()
+        return _plain(column.dictionary).take(column.indices)
     return pa.array(column.to_pylist(), pa.string()) if column.type == pa.string_view() else column
 
 

@@ -20,7 +20,7 @@ from tensorwire.cli.formats import times
 from tensorwire.cli.formats.numbers import BadValueError, Notation, first, matches, number
 from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.problem import CommandError, quoted
-from tensorwire.cli.text import as_text
+from tensorwire.cli.text import as_text, plain_values
 from tensorwire.collection import columns
 from tensorwire.collection.types import ARROW_TYPES
 from tensorwire.errors import InvalidArgumentError
@@ -35,6 +35,8 @@ _NUMBER = (
 )
 # How R, PostgreSQL, spreadsheets and others write null. In a column of strings they are text.
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"]
+# Spreadsheets count days from 1900, so these are the years from 1982 to 2036.
+_SERIAL, _DAY_NAME = r"[34]\d{4}", re.compile(r"(?i)(\b|_)(date|day)(\b|_)")
 _BOOLS = ["false", "true", "f", "t", "no", "yes", "0", "1"]
 # It needs its commas, since Python would read NumPy's ['a' 'b'] as ['ab'].
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -46,7 +48,7 @@ def typed(name: str, values: Any, options: ReadOptions, notation: Notation | Non
     kind = stated = options.field_types.get(name) or options.stored_types.get(name)
     is_json = isinstance(values, list)
     if name in options.field_types and not notation:
-        values = list(map(as_text, values if is_json else values.to_pylist()))
+        values = list(map(as_text, values if is_json else plain_values(values)))
         notation = Notation("point")
     column = checked(name, values) if isinstance(values, list) else values
     if column.null_count == len(column):
@@ -55,6 +57,11 @@ def typed(name: str, values: Any, options: ReadOptions, notation: Notation | Non
         kind = "int" if notation and _are_integers(column) else "string"
     elif not kind and (notation or is_json):
         kind = guessed(column, options.date_format, cells=bool(notation))
+        if kind == "int" and _DAY_NAME.search(name) and pc.all(matches(column, _SERIAL)).as_py():
+            raise CommandError(
+                f"column {quoted(name)} may hold a spreadsheet's numbers for days; "
+                f"save them as dates, or pass --field-type {name}=int"
+            )
     nulls = _NULLS if stated else [""]
     try:
         if kind == "int" and pa.types.is_floating(column.type):
@@ -158,7 +165,9 @@ def _times(column: Any, date_format: str | None, nulls: list[str]) -> Any:
             faults.append(error)
     if not readings:
         fault = max(faults, key=lambda error: error.index)
-        raise BadValueError(fault.index, f"{fault}; pass its --date-format, such as %d/%m/%y")
+        is_fine = re.search(r":\d\d[.,]\d{7}", column[fault.index].as_py())
+        fix = "which has no nanoseconds" if is_fine else "pass its --date-format, such as %d/%m/%y"
+        raise BadValueError(fault.index, f"{fault}{',' if is_fine else ';'} {fix}")
     if (row := first(pc.not_equal(readings[0], readings[-1]))) is not None:
         problem = "may have the day or the month first; pass --date-format %d/%m/%Y or %m/%d/%Y"
         raise BadValueError(row, f"{quoted(column[row].as_py())} {problem}")

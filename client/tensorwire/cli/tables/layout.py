@@ -13,9 +13,12 @@ from tensorwire.cli.text import unguarded
 
 # How many lines, besides comments, are looked at.
 LINES = 100
+_ID_NAMES = ("id", "index", "unnamed: 0")
 _YEAR = re.compile(r"(19|20)\d\d")
 # One number that a comma would split: 1,5 or 1.234,5 or 1,234.5.
 _ONE_NUMBER = r"(?i)[-+]?((\d+|[1-9]\d{,2}(\.\d{3})+)(,\d+)?|\d{1,3}(,\d{3})*(\.\d+)?)(e[-+]?\d+)?"
+_UNIT = r"[µunmckMGh]?([mgslLhKVAWNJ]|Pa|Hz)[23²³]?|[$€£%]|°[CF]?|deg|rad|ft|in|mi|px|min"
+_UNITS = re.compile(rf"({_UNIT})(/({_UNIT}))?|[(\[]\D.*[)\]]")
 
 
 class Record(NamedTuple):
@@ -49,8 +52,14 @@ def find(sample: list[Line], dialect: Dialect, source: Source) -> Layout:
     shown = list(map(record, [line for line in sample if not is_comment(line[1])][:LINES]))
     if not any(each.values for each in shown):  # Every row may start with #.
         shown += [record(line) for line in sample[:LINES] if not shown or line[0] > shown[-1].line]
+    if shown and options.header is None:
+        shown = _with_hidden_header(shown, dict(sample), dialect)
     titles, header = _top(shown, dialect.delimiter, options) if shown else (0, None)
-    if not (rows := shown[titles + bool(header) :]):
+    start = titles + bool(header)
+    if header and shown[start + 1 :] and _are_units(shown[start].cells, shown[start + 1].cells):
+        warnings.warn(f"{source.label}: line {shown[start].line} was read as units", stacklevel=1)
+        start += 1
+    if not (rows := shown[start:]):
         raise CommandError("it holds no row of numbers")
     if titles:
         warnings.warn(f"{source.label}: line {shown[0].line} was read as a title", stacklevel=1)
@@ -66,9 +75,34 @@ def find(sample: list[Line], dialect: Dialect, source: Source) -> Layout:
     labels = labels if header or options.id in labels else {}
     has_text = labels or any(len(row.values) < len([*filter(None, row.cells)]) for row in rows)
     comments = not (header and has_text) if options.comments is None else options.comments
-    top = shown[titles + bool(header) - 1].line if titles or header else 0
+    top = shown[start - 1].line if start else 0
     size = max(rows[0].size, len(names))
     return Layout(top, (header or rows[0]).line, size, names, vectors, is_list, labels, comments)
+
+
+def _with_hidden_header(
+    shown: list[Record], lines: dict[int, str], dialect: Dialect
+) -> list[Record]:
+    """Two headers would pass for a title or a comment, and their ids for a coordinate."""
+    first, *rows = shown
+    # R gives the column of its row numbers no cell in the header.
+    is_short = dialect.delimiter == " " and {row.size for row in rows} == {first.size + 1}
+    if is_short and not first.values and all("".join(row.cells[:1]).isdigit() for row in rows):
+        return [Record(first.line, rows[0].size, ["", *first.cells], []), *rows]
+    # `numpy.savetxt` writes its header as a comment.
+    names = dialect.cells(lines.get(first.line - 1, "").lstrip("# "))
+    if first.values and len(names) == first.size and {*_ID_NAMES} & {*map(str.casefold, names)}:
+        return [Record(first.line - 1, first.size, names, []), *shown]
+    return shown
+
+
+def _are_units(cells: list[str], below: list[str]) -> bool:
+    """Units stand above numbers. A dash is none, but a row of dashes with no label is no row."""
+    units = [(cell, at) for cell, at in zip(cells, below, strict=False) if cell not in ("", "-")]
+    has_no_label = cells[:1] == [""] and any(not is_value(cell) for cell in below[:1] if cell)
+    return bool(units or has_no_label) and all(
+        _UNITS.fullmatch(c) and is_value(at) for c, at in units
+    )
 
 
 def _top(shown: list[Record], delimiter: str, options: ReadOptions) -> tuple[int, Record | None]:
@@ -141,7 +175,7 @@ def _vectors(names: list[str], rows: list[Record], source: Source) -> tuple[list
     if not (vectors := [index for index, name in enumerate(names) if name not in labels]):
         raise CommandError("it has no column left for the vectors")
     for index in vectors if len(names) > 1 else ():
-        if folded[index] in ("id", "index", "unnamed: 0") or not (index or names[0]):
+        if folded[index] in _ID_NAMES or not (index or names[0]):
             raise CommandError(
                 f"column {index + 1} ({quoted(names[index])}) may be ids or a coordinate; name "
                 f"the coordinates with --columns, or the ids with --id {names[index] or 'index'}"

@@ -22,7 +22,7 @@ from tensorwire.cli.text import unguarded
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _LIST = r"\s*[\[({]\s*([^,\s][^,]*(,\s*[^,\s][^,]*)*,?)?[\])}]\s*"
 _WORD_AND_NUMBERS = re.compile(r"[^\W\d]+( [-+]?\d[-+.\de]*){2,}\s*", re.IGNORECASE)
-_FIX = "; pick other columns with --columns, or pass --skip-lines past a title or units"
+_FIX = "; pick other columns with --columns, or pass --skip-lines past a title"
 # An empty cell is null, and "" is empty text.
 _NULLS = {"null_values": [""], "strings_can_be_null": True, "quoted_strings_can_be_null": False}
 
