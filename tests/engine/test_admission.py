@@ -1,6 +1,7 @@
 """The memory budget, its queue and the cap on calls. The shared server has 256 MiB."""
 
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -191,3 +192,18 @@ def test_a_crowd_of_large_uploads_stays_within_the_budget(limit, megabytes, grow
         assert {700.0} <= set(answers) <= {700.0, "SERVER_BUSY"}
         assert grown <= growth * MIB
         server.settle()
+
+
+def test_health_checks_that_send_no_request_starve_no_other_and_are_ended(server):
+    path, done = "/grpc.health.v1.Health/Check", threading.Event()
+
+    def nothing():
+        done.wait(60)
+        yield from ()
+
+    silent = [server.raw.stream_unary(path).future(nothing()) for _ in range(100)]
+    try:
+        assert health(server.raw) == SERVING
+        assert {call.code().name for call in silent} == {"CANCELLED"}
+    finally:
+        done.set()

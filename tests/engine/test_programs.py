@@ -8,6 +8,9 @@ import pytest
 import tensorwire
 from tensorwire.call import Call, Stored
 from tensorwire_server.assembly import assemble
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.caller import ANYONE
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.engine import planner, program
 from tensorwire_server.ops.plan import Plan
@@ -136,3 +139,19 @@ def test_the_cache_is_bounded(engine, planned, monkeypatch):
     for length in (*range(1, 31), 30, 1):
         call(engine, "max_abs", x=np.ones(length))
     assert len(planned) == 31
+
+
+def test_a_call_that_was_let_in_is_not_refused_for_wanting_more_workspace_later(engine):
+    budget = engine.store.budgets[0]
+    call(engine, "put", name="c", tensor=np.zeros(1))
+    budget.stored += 57 * MIB
+    execution = engine.begin(
+        Call.of("report_workspace", {"x": Stored("c")}), Cancellation(), ANYONE
+    )
+    with closing(execution), Claim(budget) as others:
+        execution.prepare()
+        execution.reserve()
+        budget.stored -= 57 * MIB
+        call(engine, "put", name="c", tensor=np.ones(1))
+        others.resize(budget.limit - budget.used)
+        assert execution.run() == [{"sizes": (1, 64)}]

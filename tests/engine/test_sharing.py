@@ -128,3 +128,13 @@ def test_a_refusal_reaches_every_rider_as_its_own(server, client):
     for call in calls:
         with refusal("INVALID_ARGUMENT", "INVALID_ARGUMENT", "^knn: exclude.*3000"):
             call.result()
+
+
+def test_one_stored_list_as_include_and_as_exclude_makes_two_passes(server, client):
+    client.put("listed", [5, 6, 7])
+    listed, crowd = {"stored": "listed"}, Crowd(server)
+    with server.set("hold"):
+        filters = [{"include": listed}, {"include": listed}, {"exclude": listed}]
+        calls = [crowd.start(search(CORPUS[9], k=1, **each)) for each in filters]
+    found = [array_of(call.result().indices).item() for call in calls]
+    assert (found[0] in (5, 6, 7), found[1:]) == (True, [found[0], 9])

@@ -16,7 +16,6 @@ from tensorwire_server.core.backend import Backend, BackendBrokenError
 from tensorwire_server.engine.selection import CANDIDATES
 from tensorwire_server.main import main
 
-
 SELF_CHECKS = 2
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ Equip: TypeAlias = Callable[[int, int | None], Engine]
 
 # Past this share of a worker's --memory-limit Dask starts to spill, which would drop shards.
 MEMORY_SHARE = 0.6
+_LOOK_SECONDS = 0.05
 
 _lock = threading.Lock()
 
@@ -150,7 +152,8 @@ class _TaskCancellation(Cancellation):
 
     @property
     def deadline(self) -> float:
-        return -math.inf if self._state.state == "cancelled" else math.inf
+        """Always a little ahead until then, so that a wait ends and looks again."""
+        return -math.inf if self._state.state == "cancelled" else time.monotonic() + _LOOK_SECONDS
 
     @deadline.setter
     def deadline(self, value: float) -> None:

@@ -1,5 +1,6 @@
 """Reclaims the space of a collection's dead rows, by calls that the engine makes to itself."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -39,8 +40,9 @@ class Compactor:
                         name="tensorwire-compactor",
                         daemon=True,
                     )
-                    self._running[name] = thread, cancellation
-                    thread.start()
+                    with contextlib.suppress(RuntimeError):  # The next write will try again.
+                        thread.start()
+                        self._running[name] = thread, cancellation
 
     def close(self) -> None:
         with self._lock:

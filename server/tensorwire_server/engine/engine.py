@@ -50,14 +50,16 @@ class Engine:
         self, call: Call, cancellation: Cancellation | None = None, caller: Caller = ANYONE
     ) -> Result:
         """Makes a call whose inputs are all there. See `public_error` for what it raises."""
-        execution = Execution(self._resources, call, caller, cancellation or Cancellation())
+        cancellation = cancellation or Cancellation()
+        execution = Execution(self._resources, call, caller, cancellation)
         try:
             execution.prepare()
             execution.reserve()
             result = execution.run()
             execution.commit()
             if call.name == "get" and isinstance(blocks := result[0]["tensor"], Blocks):
-                result[0]["tensor"] = blocks.whole()
+                # Like a download, it goes into the caller's memory, and not the budget's.
+                result[0]["tensor"] = blocks.whole(cancellation.check)
             return result
         finally:
             execution.close()

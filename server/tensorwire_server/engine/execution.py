@@ -12,6 +12,7 @@ from tensorwire.call import Call, Result, Stored
 from tensorwire.errors import TensorwireError
 from tensorwire_server.collection.compactor import Compactor
 from tensorwire_server.core.backend import Backend
+from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.caller import Caller
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.context import Context
@@ -61,6 +62,8 @@ class Execution:
     queued = computing = 0.0
     # A lone write whose sent tensor goes straight to a file, and so may have any size.
     spooled: Write | None = None
+    # That tensor as it was given: an array, or an `Operand` if it is still to come.
+    _unspooled: Array | Operand | None = None
     _snapshot: Snapshot | None = None
     _transaction: Transaction | None = None
     _reservation: Reservation | None = None
@@ -81,7 +84,9 @@ class Execution:
         call = self._asked
         if permissions.check(call, self._caller):
             self._snapshot = Snapshot(self._resources.store)
-        self._plan(may_spool=call.name in ("put", "append"))
+        if call.name in ("put", "append"):
+            self._consider_spooling()
+        self._plan()
         return self._program.results
 
     def reserve(self) -> None:
@@ -117,15 +122,18 @@ class Execution:
         """Takes the snapshot, and runs the steps. Their writes are staged, and not yet seen."""
         assert self._reservation is not None
         resources, claims = self._resources, self._reservation.claims
-        if self.spooled and isinstance(array := self._spooled_array, np.ndarray):
-            self.spool(_pieces(array))
+        if isinstance(self._unspooled, np.ndarray):
+            self.spool(_pieces(self._unspooled))
         if self._transaction:
             self._transaction.begin(self._program.writes, self._cancellation)
         changed = self._snapshot is not None and self._snapshot.take(self._cancellation)
         if changed or self._outdated or self._transaction:
-            self._plan(may_spool=False)
-            for claim, need in zip(claims, self._grant.needs, strict=True):
-                claim.resize(need)
+            self._plan()
+            # Having been let in, it makes do with less rather than be refused.
+            if not all(map(Claim.try_resize, claims, self._grant.needs)):
+                self._grant = self._program.least(self._transaction)
+                for claim, need in zip(claims, self._grant.needs, strict=True):
+                    claim.resize(need)
         values = self._values
         for slot, value in enumerate(values):
             if isinstance(value, np.ndarray):
@@ -178,10 +186,21 @@ class Execution:
             if self._reservation:
                 self._resources.admission.release(self._reservation)
 
-    def _plan(self, may_spool: bool) -> None:
+    def _plan(self) -> None:
         """Finds the call's program and its grant, for the versions that the snapshot has."""
+        resources = self._resources
+        key, program, is_new = self._find_program()
+        if program.writes and self._transaction is None:
+            self._transaction = Transaction(resources.store)
+        self._program = program
+        self._grant = program.grant(resources.admission.budgets, self._transaction)
+        if is_new:  # Only now, so that a call that is refused leaves nothing in the cache.
+            program.check_addressable()
+            resources.programs.put(key, program)
+
+    def _find_program(self) -> tuple[Hashable, Program, bool]:
+        """Its key, the program, and whether that is new. It also looks up the inputs' values."""
         resources, call = self._resources, self._asked
-        budgets = resources.admission.budgets
         if self._snapshot:
             call = expansion.expand(call, self._snapshot, self._caller, resources.backend)
         self._values = values = call.inputs.copy()
@@ -199,22 +218,11 @@ class Execution:
             else:
                 specs.append(None)
         key = call.name, call.steps, call.wanted, call.owns_arrays, *specs
-        program = cached = resources.programs.get(key)
-        if program is None or (self._snapshot and not program.holds_for(values)):
-            operands = [
-                _operand(slot, *pair)
-                for slot, pair in enumerate(zip(call.inputs, values, strict=True))
-            ]
-            program = Program(call, operands, resources.backend)
-        if program.writes and self._transaction is None:
-            self._transaction = Transaction(resources.store)
-        if may_spool and self._starts_spooling(program.writes[0]):
-            return self._plan(may_spool=False)
-        self._program, self._grant = program, program.grant(budgets, self._transaction)
-        if program is not cached:
-            program.check_addressable()
-            resources.programs.put(key, program)
-        return None
+        program = resources.programs.get(key)
+        if program is not None and (not self._snapshot or program.holds_for(values)):
+            return key, program, False
+        operands = [*map(_operand, range(len(values)), call.inputs, values)]
+        return key, Program(call, operands, resources.backend), True
 
     def _stored(self, call: Call, slot: int) -> Part:
         assert self._snapshot is not None
@@ -224,17 +232,17 @@ class Execution:
             permissions.name_first_user(error, call, slot)
             raise
 
-    def _starts_spooling(self, write: Write) -> bool:
-        source, transaction = write.source, self._transaction
-        if source is None or source.stored is not None or transaction is None:
-            return False
+    def _consider_spooling(self) -> None:
+        """If a lone write's sent tensor is to stay out of memory, plans it as if in a file."""
+        (write,) = self._find_program()[1].writes
+        transaction = self._transaction = Transaction(self._resources.store)
+        if (source := write.source) is None or source.stored is not None:
+            return
         transaction.store.check(write)
-        if not write.spools(transaction.state(write.name), transaction):
-            return False
-        inputs, self.spooled = self._asked.inputs, write
-        self._spooled_array = inputs[source.slot]
-        inputs[source.slot] = replace(source, location=Location.FILE, expendable=False)
-        return True
+        if write.spools(transaction.state(write.name), transaction):
+            inputs, self.spooled = self._asked.inputs, write
+            self._unspooled = inputs[source.slot]
+            inputs[source.slot] = replace(source, location=Location.FILE, expendable=False)
 
 
 def _is_weak(value: object) -> bool:

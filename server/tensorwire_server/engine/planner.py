@@ -67,7 +67,7 @@ class PlannedStep:
     def _workspaces(self) -> list[Workspace]:
         return [self.most] if self.plan.on_host else list(self.plan.workspaces(self.backend))
 
-    def grant(self, free: int) -> Workspace:
+    def grant(self, free: float) -> Workspace:
         """The workspace that it gets, if ``free`` bytes are left beside its other needs."""
         share = free * WORKSPACE_SHARE
         if self.most.nbytes <= share:
@@ -164,8 +164,9 @@ def unplanned_write(step: LinkedStep) -> Write:
 
 
 def _check_outputs(step: LinkedStep, plan: Plan) -> None:
-    described = ("stored",) if step.op in ("stat", *WRITES.keys() - {"delete"}) else ()
-    for name in (step.wanted - {ALL, *described} | step.gives.keys()) - plan.outputs.keys():
+    gives_description = step.op == "stat" or (step.op in WRITES and step.op != "delete")
+    asked = step.wanted - ({ALL, "stored"} if gives_description else {ALL})
+    for name in (asked | step.gives.keys()) - plan.outputs.keys():
         names = ", ".join(plan.outputs) or "none"
         raise InvalidArgumentError(f"{name!r:.100} must be one of the tensors it gives: {names}")
 

@@ -1,5 +1,6 @@
 """A program: the plans of a call's steps, for any call with those steps and such inputs."""
 
+import math
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -54,10 +55,10 @@ class Program:
         self.results: list[Spec] = []
         # The bytes of each value that is still needed, with its budget.
         live = {o.slot: (HOST, o.nbytes) for o in sent if o.location is Location.HOST}
-        held = [sum(nbytes for _, nbytes in live.values()), 0][
-            : 1 + (backend.device_memory is not None)
-        ]
-        self._least = held.copy()
+        held = [sum(nbytes for _, nbytes in live.values())]
+        if backend.device_memory is not None:
+            held.append(0)
+        self._before_steps = held.copy()
         for step, (planned, exact) in zip(
             steps, planner.plan_steps(steps, inputs, backend), strict=True
         ):
@@ -89,7 +90,7 @@ class Program:
         # With so many bytes free or more, every step gets the most workspace that helps it.
         self._ample, self._full_grant = 0, Grant([], [])
         if not self.writes:
-            self._full_grant = self._grant(1 << 200, None)
+            self._full_grant = self._grant(math.inf, None)
             most = max([each.nbytes for each in self._full_grant.workspaces if each], default=0)
             self._ample = self._full_grant.needs[BACK_END] + int(most / planner.WORKSPACE_SHARE)
 
@@ -119,13 +120,16 @@ class Program:
             budget.check_possible(need)
         return grant
 
+    def least(self, transaction: Transaction | None) -> Grant:
+        return self._grant(0, transaction)
+
     def check_addressable(self) -> None:
         for stage in self.stages:
             if stage.planned:
                 planner.check_outputs_addressable(stage.step, stage.planned)
 
-    def _grant(self, free: int, transaction: Transaction | None) -> Grant:
-        peaks, workspaces = self._least.copy(), list[Workspace | None]()
+    def _grant(self, free: float, transaction: Transaction | None) -> Grant:
+        peaks, workspaces = self._before_steps.copy(), list[Workspace | None]()
         writes = _Writes(transaction, self.writes) if transaction else None
         for stage in self.stages:
             needs, planned = stage.needs.copy(), stage.planned

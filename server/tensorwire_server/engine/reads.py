@@ -1,6 +1,6 @@
 """The plans of the steps that read the store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,11 +22,12 @@ class Blocks(Spec):
 
     blocks: Iterator[Array]
 
-    def whole(self) -> Array:
+    def whole(self, check: Callable[[], None] = lambda: None) -> Array:
         """As a new array."""
         array = np.empty(self.shape, self.dtype)
         unfilled = array.reshape(-1)
         for block in self.blocks:
+            check()
             unfilled[: block.size], unfilled = block.reshape(-1), unfilled[block.size :]
         return array
 

@@ -12,7 +12,7 @@ from tensorwire.errors import Reason, TensorwireError
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import DevicePart, HostPart, Location, Part
+from tensorwire_server.core.parts import DevicePart, HostPart, Part
 from tensorwire_server.engine import planner
 from tensorwire_server.engine.planner import BACK_END, HOST, LinkedStep, PlannedStep
 from tensorwire_server.engine.program import Grant, Program, kept_bytes
@@ -51,8 +51,8 @@ class Runner:
         ctx, values = self._ctx, self._ctx.values
         self._program, self._grant = program, grant
         self._result: Result = []
-        self._scheduler.enter(ctx.gate)
         try:
+            self._scheduler.enter(ctx.gate)
             with np.errstate(all="ignore"):  # NaN and infinity are results here.
                 for stage, workspace in zip(program.stages, grant.workspaces, strict=True):
                     step = stage.step
@@ -96,8 +96,8 @@ class Runner:
         elif sharing is None or self._running is not None:  # It may hold what the pass waits for.
             outputs = self._compute(step, planned)
         else:
-            others = [id(values[o.slot]) for o in planned.operands if o is not sharing.own]
-            key = step.op, sharing.key, ctx.threads, ctx.tile_divisor, *others
+            common = [each and id(values[each.slot]) for each in sharing.common]
+            key = step.op, sharing.key, ctx.threads, ctx.tile_divisor, *common
             alone = functools.partial(self._compute, step, planned)
             together = functools.partial(self._compute_together, planned.plan)
             outputs, shared = self._passes.run(key, ctx, sharing, alone, together)
@@ -194,19 +194,8 @@ class Runner:
 
         What earlier steps claimed beyond the first grant goes back, unless it is still in use.
         """
-        ctx, claims, needs = self._ctx, self._claims, planned.needs.copy()
-        results = [v for outputs in self._result for v in outputs.values() if hasattr(v, "nbytes")]
-        returned = planner.nbytes(results)
-        coming = planner.nbytes([s for n, s in planned.plan.outputs.items() if step.is_wanted(n)])
-        needs[HOST] += returned + self._written
-        needs[HOST] += planner.wire_bytes(self._program.sent_bytes + returned + coming)
-        for part in ctx.values:
-            # Stored tensors have attachments, and claims of their own.
-            if isinstance(part, HostPart | DevicePart) and part.attachments is None:
-                is_result = any(part.array is result for result in results)
-                needs[BACK_END if part.location is Location.DEVICE else HOST] += (
-                    0 if is_result else part.nbytes
-                )
+        ctx, claims = self._ctx, self._claims
+        needs = [*map(sum, zip(self._held(step, planned), planned.needs, strict=False))]
         moved = [self._moved, 0]
         if planned.write and self._transaction:
             state = self._transaction.state(planned.write.name)
@@ -215,15 +204,32 @@ class Runner:
         else:
             claim = claims[BACK_END]
             others = claim.budget.used - claim.nbytes - moved[len(claims) - 1]
-            workspace = planned.grant((claim.budget.limit - others - needs[-1]) * ctx.may_borrow)
+            free = claim.budget.limit - others - needs[BACK_END]
+            workspace = planned.grant(free if ctx.may_borrow else 0)
         needs[BACK_END if planned.on_gpu else HOST] += workspace.nbytes
         for claim, need, granted, own in zip(claims, needs, self._grant.needs, moved, strict=False):
             claim.budget.check_possible(need)
-            kept = min(claim.nbytes, granted - own) * ctx.may_borrow
+            # Later steps may need what was granted, unless this one is short of memory itself.
+            kept = min(claim.nbytes, granted - own) if ctx.may_borrow else 0
             if not claim.try_resize(nbytes := max(need - own, kept, 0)):
                 self._release_attachments()
                 claim.resize(nbytes)
         return workspace
+
+    def _held(self, step: LinkedStep, planned: PlannedStep) -> tuple[int, int]:
+        """What the call holds on the host and on a device: values, results, writes and messages."""
+        results = [v for outputs in self._result for v in outputs.values() if hasattr(v, "nbytes")]
+        returned = planner.nbytes(results)
+        coming = planner.nbytes([s for n, s in planned.plan.outputs.items() if step.is_wanted(n)])
+        wire = planner.wire_bytes(self._program.sent_bytes + returned + coming)
+        on_host, on_device = returned + self._written + wire, 0
+        for part in self._ctx.values:
+            if isinstance(part, DevicePart):
+                on_device += part.nbytes
+            # A stored tensor, which has attachments, has a claim of its own.
+            elif isinstance(part, HostPart) and part.attachments is None:
+                on_host += 0 if any(part.array is each for each in results) else part.nbytes
+        return on_host, on_device
 
     def _release_attachments(self) -> None:
         self._ctx.backend.synchronize()

@@ -64,10 +64,10 @@ class Scheduler:
         if len(self.gates) > 1 and not self._contended.is_set():
             with self._lock:
                 if self._thread is None:
-                    self._thread = threading.Thread(
-                        target=self._tick, name="tensorwire-scheduler", daemon=True
-                    )
-                    self._thread.start()
+                    name = "tensorwire-scheduler"
+                    thread = threading.Thread(target=self._tick, name=name, daemon=True)
+                    thread.start()
+                    self._thread = thread
             self._contended.set()
 
     def leave(self, gate: Gate) -> None:

@@ -33,11 +33,11 @@ class _WaitingCall:
     joined: _Pass | None = None
     outputs: Outputs | None = None
 
-    def leads(self) -> bool:
-        return self.joined is not None and self.joined.calls[:1] == [self]
+    # Whether it is to run that pass.
+    leads: bool = False
 
     def may_go_on(self) -> bool:
-        return self.leads() or (self.joined is not None and self.joined.ended.is_set())
+        return self.leads or (self.joined is not None and self.joined.ended.is_set())
 
 
 class SharedPasses:
@@ -64,40 +64,42 @@ class SharedPasses:
             try:
                 return run_alone(), False
             finally:
-                self._start_pass(key)
-        shared = self._wait(call, waiting)
-        if call.leads():
-            try:
-                if len(shared.calls) == 1:
+                self._end_pass(key)
+        try:
+            self._wait(call, waiting)
+            if call.joined is not None and call.leads:
+                if len(calls := call.joined.calls) == 1:
                     return run_alone(), False
                 # One call's refusal is not the others', so after one each runs alone.
                 with contextlib.suppress(TensorwireError):
-                    run_together(lambda ctx: _run_pass(ctx, shared.calls))
-            finally:
-                self._start_pass(key)
-                shared.ended.set()
-                while shared.calls:  # Emptied, or the calls' arrays would be in a cycle.
-                    shared.calls.pop().ctx.gate.cancellation.wake()
+                    run_together(lambda ctx: _run_pass(ctx, calls))
+        finally:
+            if call.joined is not None and call.leads:
+                self._end_pass(key)
+                call.joined.ended.set()
+                while call.joined.calls:  # Emptied, or the calls' arrays would be in a cycle.
+                    call.joined.calls.pop().ctx.gate.cancellation.wake()
         ctx.check()
         return (run_alone(), False) if call.outputs is None else (call.outputs, True)
 
-    def _wait(self, call: _WaitingCall, waiting: list[_WaitingCall]) -> _Pass:
+    def _wait(self, call: _WaitingCall, waiting: list[_WaitingCall]) -> None:
         """Until the call is to run its pass, or another has. A pass needs its calls' memory to
         the end, so one that is cancelled can leave only before it has joined one."""
         with call.ctx.unscheduled():
             try:
                 call.ctx.gate.cancellation.wait_until(call.may_go_on)
-            except CallCancelledError:
+            except BaseException as error:
                 with self._lock:
                     if call.joined is None:
                         waiting.remove(call)
                         raise
-                if not call.leads():
+                if not call.leads:
                     call.joined.ended.wait()
-        assert call.joined is not None
-        return call.joined
+                if not isinstance(error, CallCancelledError):
+                    raise
 
-    def _start_pass(self, key: Hashable) -> None:
+    def _end_pass(self, key: Hashable) -> None:
+        """Puts the calls that have come meanwhile in the next, and wakes the first to run it."""
         with self._lock:
             if not (waiting := self._waiting[key]):
                 del self._waiting[key]
@@ -105,6 +107,7 @@ class SharedPasses:
             shared, waiting[:MAX_CALLS_IN_A_PASS] = _Pass(waiting[:MAX_CALLS_IN_A_PASS]), []
             for call in shared.calls:
                 call.joined = shared
+            shared.calls[0].leads = True
             shared.calls[0].ctx.gate.cancellation.wake()
 
 

@@ -43,8 +43,9 @@ class Workspace(NamedTuple):
 class Sharing(Generic[Member]):
     """Lets concurrent calls that differ only in one operand run as a single pass."""
 
-    # Only calls with equal keys, and the very same values for their other operands, share a pass.
+    # Only calls with equal keys, and the very same value in each place of `common`, share a pass.
     key: Hashable
+    common: tuple[Operand | None, ...]
     own: Operand
     member: Member
     # Takes each call's member and the values of its own operand. Gives each one's outputs on the

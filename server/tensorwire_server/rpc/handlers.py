@@ -50,6 +50,7 @@ class Handlers(grpc.GenericRpcHandler):
         self._metrics, self._on_broken = metrics, on_broken
         # gRPC's own cap would also turn health checks away.
         self._open: set[Exchange] = set()
+        self._opening = threading.Lock()
         self._downloads: set[Download] = set()
         if metrics:
             metrics.open_calls.set_function(self._open.__len__)
@@ -96,14 +97,13 @@ class Handlers(grpc.GenericRpcHandler):
     def _serve(self, exchange: Exchange) -> Generator[bytes, None, None]:
         """The messages of the reply, or none and an error's status."""
         status, context, sending = "OK", exchange.context, False
-        self._open.add(exchange)
         try:
             if self._tokens:
                 exchange.caller = self._tokens.caller(context.invocation_metadata())
-            if len(self._open) > self._settings.max_calls:
-                raise UnavailableError(
-                    f"{self._settings.max_calls} calls are open; try again", Reason.SERVER_BUSY
-                )
+            with self._opening:
+                if len(self._open) >= (most := self._settings.max_calls):
+                    raise UnavailableError(f"{most} calls are open; try again", Reason.SERVER_BUSY)
+                self._open.add(exchange)
             yield from exchange.replies(self._engine)
         except (Exception, GeneratorExit) as cause:
             sending = isinstance(cause, GeneratorExit)
@@ -116,7 +116,7 @@ class Handlers(grpc.GenericRpcHandler):
             if log.isEnabledFor(logging.DEBUG):
                 seconds = exchange.execution.computing if exchange.execution else 0
                 log.debug("%s: %s in %.1f ms", exchange.name, status, 1e3 * seconds)
-            self._open.remove(exchange)
+            self._open.discard(exchange)
         if status != "OK" and not sending:
             if not context.is_active():
                 stalls.leave_ended_call(context)

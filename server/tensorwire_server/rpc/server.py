@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from tensorwire.private_server import READY
@@ -25,6 +25,7 @@ from tensorwire_server.engine.admission import Admission
 from tensorwire_server.rpc import security
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import Handlers
+from tensorwire_server.rpc.health import Health
 from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings
 
@@ -88,22 +89,21 @@ def serve(settings: Settings) -> int:
     address = address.bind(server, credentials)
     servers = [server, *_health_port(settings)]
 
-    probe = _Health()
-    _set_health(probe, health_pb2.HealthCheckResponse.NOT_SERVING)
+    probe = Health(_SERVICES)
     for each in servers:
-        health_pb2_grpc.add_HealthServicer_to_server(probe, each)
+        probe.add_to(each)
         each.start()
     if settings.warm:
         selection.warm(backend, lambda: not stopped.empty())
     if stopped.empty():
-        _set_health(probe, health_pb2.HealthCheckResponse.SERVING)
+        probe.set(serving=True)
         log.info("serving on %s with %s (%s)", address, backend.name, backend.device)
         if settings.parent is not None:
             print(READY, flush=True)
 
     status = _wait(stopped)
     log.info("stopping: calls in flight have %g seconds", settings.grace_period)
-    probe.enter_graceful_shutdown()
+    probe.shut_down()
     _drain(servers, handlers, settings.grace_period, healthy=status == 0)
     return status
 
@@ -131,22 +131,8 @@ def _drain(servers: list[grpc.Server], handlers: Handlers, seconds: float, healt
         closed.wait()
 
 
-class _Health(health.HealthServicer):
-    """On threads of its own, so that it and the calls can never starve each other."""
-
-    _THREADS = ThreadPoolExecutor(_SPARE_THREADS, "health")
-
-    def __init__(self) -> None:
-        super().__init__(experimental_thread_pool=self._THREADS)
-
-    def Check(self, request: Any, context: Any) -> Any:  # noqa: N802
-        return super().Check(request, context)
-
-    Check.experimental_thread_pool = _THREADS  # type: ignore[attr-defined]
-
-
 class _Reflection(reflection.ReflectionServicer):
-    """Likewise, as a client may keep its stream open for as long as it likes."""
+    """On threads of its own, as a client may keep its stream open for as long as it likes."""
 
     def __init__(self) -> None:
         super().__init__((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME))
@@ -157,11 +143,6 @@ class _Reflection(reflection.ReflectionServicer):
     ServerReflectionInfo.experimental_thread_pool = ThreadPoolExecutor(  # type: ignore[attr-defined]
         _SPARE_THREADS, "reflection"
     )
-
-
-def _set_health(probe: health.HealthServicer, status: Any) -> None:
-    for service in ("", *_SERVICES):
-        probe.set(service, status)
 
 
 def _health_port(settings: Settings) -> list[grpc.Server]:

@@ -3,6 +3,7 @@
 gRPC's threaded server has no timeout on one message, so a thread looks at the open calls.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Collection, Generator
@@ -14,6 +15,8 @@ from grpc import _server
 from tensorwire.errors import TensorwireError
 from tensorwire.wire.schema import REASON_TRAILER
 from tensorwire_server.rpc.exchange import Exchange
+
+log = logging.getLogger(__name__)
 
 # Error text is metadata, where a character may take 12 bytes and 8 KiB change the status.
 MAX_ERROR_CHARS = 600
@@ -51,6 +54,8 @@ class Download:
         with self._lock:
             self.sending_since = None
             message = next(self._messages)
+            if not self.exchange.context.is_active():  # `abandon` may have come meanwhile.
+                self._messages.close()
             self.sending_since = time.monotonic()
         return message
 
@@ -67,17 +72,24 @@ def watch(exchanges: Collection[Exchange], downloads: Collection[Download], seco
     """Runs for the life of the server. The two collections are of the calls in flight."""
     while True:
         time.sleep(min(seconds * _LOOK_SHARE, 1.0))
-        limit = time.monotonic() - seconds
-        for exchange in list(exchanges):
-            if (exchange.reading_since or limit) < limit and exchange.stall is None:
-                _end_upload(exchange)
-        for download in list(downloads):
-            exchange, since = download.exchange, download.sending_since or limit
-            if since < limit - _STATUS_WAIT_SECONDS:
-                exchange.context.cancel()
-            elif since < limit:
-                exchange.stall = exchange.stall or exchange.stalled("read nothing")
-                download.abandon()
+        try:
+            _end_stalled(list(exchanges), list(downloads), time.monotonic() - seconds)
+        except Exception:
+            log.exception("cannot end a stalled call")
+
+
+def _end_stalled(exchanges: list[Exchange], downloads: list[Download], limit: float) -> None:
+    """Those that have waited since before ``limit``."""
+    for exchange in exchanges:
+        if (exchange.reading_since or limit) < limit and exchange.stall is None:
+            _end_upload(exchange)
+    for download in downloads:
+        exchange, since = download.exchange, download.sending_since or limit
+        if since < limit - _STATUS_WAIT_SECONDS:
+            exchange.context.cancel()
+        elif since < limit:
+            exchange.stall = exchange.stall or exchange.stalled("read nothing")
+            download.abandon()
 
 
 def _end_upload(exchange: Exchange) -> None:

@@ -35,16 +35,18 @@ def _facts(value: Any, names: tuple[str, ...], seen: set[int]) -> Iterator[str]:
             yield repr(sorted(value.targetoptions.items()))
             yield from _function_facts(value.py_func, seen)
     elif isinstance(value, ModuleType):
-        for name in names if value.__name__.startswith(_PACKAGE) else ():
+        for name in names if value.__name__.startswith("tensorwire") else ():
             if name in vars(value):
                 yield from _facts(vars(value)[name], names, seen)
     elif isinstance(value, tuple | list):
+        if isinstance(value, tuple) and any(isinstance(item, tuple) for item in value):
+            yield repr([len(item) if isinstance(item, tuple) else None for item in value])
         for item in value:
             yield from _facts(item, names, seen)
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype} {value.shape} {value.tobytes().hex()}"
     elif (module := getattr(value, "__module__", None) or "").startswith(_PACKAGE):
-        yield f"{getattr(value, '__qualname__', None) or repr(value)} {_source_digest(module)}"
+        yield f"{getattr(value, '__qualname__', None) or repr(value)} {source_digest(module)}"
     else:
         yield getattr(value, "__qualname__", None) or repr(value)
 
@@ -62,17 +64,24 @@ def _function_facts(function: Any, seen: set[int]) -> Iterator[str]:
     yield from facts
     # What a factory made depends on the arguments that it was given, somewhere in this module.
     if any("<locals>" in fact for fact in facts):
-        yield _source_digest(function.__module__)
+        yield source_digest(function.__module__)
 
 
 @functools.cache
-def _source_digest(name: str) -> str:
-    """Of a module, and of those of ours that it imports, which may hold its overloads."""
+def source_digest(name: str) -> str:
+    """Of a module, and of those of ours that it imports, which may hold its overloads.
+
+    Take it at import: an upgrade may replace the files while the old code is still running.
+    """
     digest, modules = hashlib.sha256(), [name]
     for module in modules:
-        text = Path(sys.modules[module].__file__ or "").read_text("utf-8")
-        digest.update(text.encode())
+        digest.update((text := _source(module)).encode())
         for source, imported in _IMPORT.findall(text):
             found = (source, *(f"{source}.{each}" for each in re.findall(r"\w+", imported)))
             modules += [each for each in found if each in sys.modules and each not in modules]
     return digest.hexdigest()
+
+
+@functools.cache
+def _source(module: str) -> str:
+    return Path(sys.modules[module].__file__ or "").read_text("utf-8")

@@ -15,6 +15,7 @@ from numba.core.dispatcher import OmittedArg
 
 from tensorwire.paths import user_path
 from tensorwire_server.backends.cpu import compiling
+from tensorwire_server.backends.cpu.fingerprint import source_digest
 from tensorwire_server.backends.cpu.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +29,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 def jit(function: F) -> F:
     """A serial kernel that releases the GIL and keeps to IEEE arithmetic, in the written order."""
     kernel = numba.njit(function, **_OPTIONS)
+    if function.__module__.startswith("tensorwire_server"):
+        source_digest(function.__module__)
     kernel._cache = KernelCache(kernel, _cache_folder())  # Where cache=True would put Numba's own.
     # What the dispatcher calls when it has no version for the types of some arguments.
     kernel._compile_for_args = functools.partial(_compile, kernel, kernel._compile_for_args)

@@ -140,7 +140,8 @@ def _sharing(call: Arguments, k: int) -> Sharing[tuple[Arguments, int]] | None:
         return None  # In a pass they would become floats before they are checked.
     # With k within a factor of 2 of the largest, a member's own scratch covers its share.
     key = call.metric, capacity(k), call.count <= FEW_QUERIES
-    return Sharing(key, call.queries, (call, k), _shared_neighbors)
+    common = call.corpus, call.mask, call.include, call.exclude
+    return Sharing(key, common, call.queries, (call, k), _shared_neighbors)
 
 
 def _shared_neighbors(
