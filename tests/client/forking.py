@@ -25,8 +25,8 @@ import tensorwire
 LARGE = np.arange(400_000, dtype=np.float32)
 
 
-def connect(address, kind=tensorwire.Client):
-    return kind(address, token_env="TEST_TOKEN", timeout=60)
+def connect(address, kind="Client"):
+    return getattr(tensorwire, kind)(address, token_env="TEST_TOKEN", timeout=60)
 
 
 def points(client):
@@ -92,8 +92,8 @@ def pre_forking(address, rounds=3):
 
 def pre_forking_with_asyncio(address):
     gc.disable()  # What is left of a closed client must not matter, however long it lies there.
-    asyncio.run(work_async(connect(address, tensorwire.AsyncClient)))
-    unused = connect(address, tensorwire.AsyncClient)
+    asyncio.run(work_async(connect(address, "AsyncClient")))
+    unused = connect(address, "AsyncClient")
     with children(lambda: asyncio.run(work_async(unused)), 2):
         asyncio.run(work_async(pickle.loads(pickle.dumps(unused))))
 
@@ -131,7 +131,7 @@ def in_flight(address, hooks):
 
 def connected_with_asyncio(address):
     async def main():
-        client = connect(address, tensorwire.AsyncClient)
+        client = connect(address, "AsyncClient")
         await client.info()
         with children(lambda: refused(address, connect(address), "an AsyncClient was connected")):
             pass
