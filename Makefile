@@ -48,9 +48,9 @@ bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn"
 gpu-check:  ## Needs a GPU, and a Python with NumPy, CuPy, PyTorch and pytest. STAGES=tests picks one.
 	$(PYTHON) -m bench.gpu.stages $(STAGES)
 
-generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto or an async method.
+generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto.
 	$(GENERATOR)/bin/python scripts/generate.py
-	$(BIN)/python scripts/derive_sync.py
+	$(BIN)/python scripts/signatures.py
 
 clean:
 	rm -rf .venv $(GENERATOR) $(OLDEST) build

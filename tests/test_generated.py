@@ -7,7 +7,7 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
-from scripts import derive_sync
+from scripts import signatures
 from tensorwire.v1 import collection_pb2, compute_pb2, store_pb2, tensor_pb2
 from tensorwire.wire.schema import METHODS, OPS
 from tensorwire_server.ops import registry
@@ -46,10 +46,8 @@ def test_pinned_generator_writes_the_same_files(tmp_path):
     assert fresh == checked_in
 
 
-def test_sync_methods_are_those_derived_from_the_async_ones():
-    twins = derive_sync.twins()
-    assert twins
-    assert twins == {path: path.read_text() for path in twins}
+def test_the_signatures_are_those_of_the_protos():
+    assert signatures.PATH.read_text() == signatures.text()
 
 
 def test_each_op_has_an_rpc_a_plan_a_method_an_example_and_a_reference():

@@ -1,12 +1,12 @@
 """The typed methods on an engine in this process, with no transport."""
 
-from tensorwire.arguments import resolve
 from tensorwire.call import Call, Stored
-from tensorwire.methods.sync_ops import SyncOps
+from tensorwire.methods.ops import Ops
+from tensorwire.signatures import call_of
 from tensorwire_server.engine.engine import Engine
 
 
-class Kernels(SyncOps):
+class Kernels(Ops):
     """Where one of the ``stored`` arrays is an argument, the engine takes it from its store."""
 
     def __init__(self, backend, stored=()):
@@ -26,8 +26,10 @@ class Kernels(SyncOps):
         self.engine.close()
         self.engine.store.close()
 
-    def _compute(self, op, timeout, /, **fields):
-        return self._run(Call.of(op, self._with_stored(resolve(op, fields))))[0]
+    def _perform(self, op, fields, answer, timeout):
+        call = call_of(op, fields)
+        call.inputs[:] = map(self._with_stored, call.inputs)
+        return answer(**self._run(call)[0])
 
     def _run(self, call):
         return self.engine.run(call)

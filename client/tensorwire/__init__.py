@@ -1,4 +1,4 @@
-"""The Python client of Tensorwire: fast, accurate tensor ops and exact search over gRPC."""
+"""Tensorwire's Python client: fast, accurate tensor ops and exact search, embedded or served."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -44,6 +44,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "Value",
+    "embedded",
     "huffman_paths",
     "local",
 ]
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from tensorwire.channels import TLS
     from tensorwire.client import Client
     from tensorwire.codes import ClassCode, CustomCode, Paths, SimpleCode
+    from tensorwire.embedded_client import embedded
     from tensorwire.errors import (
         DeadlineExceededError,
         FailedPreconditionError,
@@ -68,8 +70,9 @@ if TYPE_CHECKING:
         UnauthenticatedError,
         UnavailableError,
     )
-    from tensorwire.handles import AsyncCollection, AsyncPipeline, Collection, Pipeline
     from tensorwire.huffman import huffman_paths
+    from tensorwire.methods.collections import AsyncCollection, Collection
+    from tensorwire.methods.pipeline import AsyncPipeline, Pipeline
     from tensorwire.private_server import local
     from tensorwire.results import (
         Classes,
@@ -89,10 +92,11 @@ if TYPE_CHECKING:
     )
     from tensorwire.values import Deferred, Value
 else:
-    # Searched in this order, in which those that need gRPC come last.
+    # Searched in this order, in which the one that needs gRPC comes last.
     _MODULES = (
         *("errors", "results", "codes", "huffman", "values", "private_server"),
-        *("channels", "client", "async_client", "handles"),
+        *("methods.pipeline", "methods.collections", "client", "embedded_client"),
+        *("async_client", "channels"),
     )
 
     def __getattr__(name):

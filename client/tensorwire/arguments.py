@@ -1,17 +1,15 @@
-"""Turns what users pass into plain fields: arrays, names of stored tensors, and scalars."""
+"""Reads what users pass as a tensor."""
 
 import itertools
 import numbers
 import os
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorwire import frames, list_columns, promotion
-from tensorwire.call import Stored
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array, StoredTensor
 
@@ -22,17 +20,11 @@ WIRE_TYPES = (
     *("float16", "float32", "float64"),
 )
 MAX_RANK = 32
-_WIRE_DTYPES = frozenset(map(np.dtype, WIRE_TYPES))
+WIRE_DTYPES = frozenset(map(np.dtype, WIRE_TYPES))
 # The items of a list that can have no missing values of their own.
 _PLAIN_ITEMS = frozenset(
-    {bool, int, float, list, tuple, np.ndarray, *(dtype.type for dtype in _WIRE_DTYPES)}
+    {bool, int, float, list, tuple, np.ndarray, *(dtype.type for dtype in WIRE_DTYPES)}
 )
-# On the wire None is "unset", which gives an option its default. These fields have none, or one
-# that a caller who passes None does not mean. A pair names the op, where others allow None.
-_NEVER_NONE = {
-    *("name", "k", "radius", "num_classes", "how"),
-    *(("cast", "dtype"), ("take", "axis"), ("topk", "axis")),
-}
 
 
 class SupportsDLPack(Protocol):
@@ -41,13 +33,6 @@ class SupportsDLPack(Protocol):
 
 TensorLike: TypeAlias = ArrayLike | SupportsDLPack | str | StoredTensor
 Fields: TypeAlias = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Input:
-    """Marks a field as a tensor argument, as the user gave it."""
-
-    value: TensorLike | None
 
 
 class Number(np.ndarray[Any, Any]):
@@ -60,43 +45,16 @@ def weak_if_number(value: TensorLike) -> TensorLike:
     return np.asarray(value).view(Number) if plain else value
 
 
+def identity(array: Array) -> Hashable:
+    """Equal for views of the same elements, which need to be sent only once."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
 def stored_name(name: str | StoredTensor) -> str:
     return name.name if isinstance(name, StoredTensor) else name
 
 
-def resolve(op: str, fields: Fields, label: str | None = None) -> dict[str, Any]:
-    """Replaces each `Input`, at any depth, by an array or a `Stored`, and drops what is None.
-
-    An error begins with ``label``, or without one with ``op``.
-    """
-    label = label or op
-    resolved = {}
-    converted: dict[str, Any] = {}
-    for name, value in fields.items():
-        if isinstance(value, Input):
-            given = value.value
-            if type(given) is np.ndarray and given.dtype in _WIRE_DTYPES:
-                value = given
-            elif isinstance(given, str):
-                value = Stored(given)
-            elif isinstance(given, StoredTensor):
-                value = Stored(given.name)
-            elif given is None:
-                value = None
-            else:
-                value, converted[name] = as_array(label, name, given), given
-        elif isinstance(value, dict):
-            value = resolve(op, value, label)
-        if value is not None:
-            resolved[name] = value
-        elif name in _NEVER_NONE or (op, name) in _NEVER_NONE:
-            raise InvalidArgumentError(f"{label}: {name} must have a value, got None")
-    if len(converted) > 1:
-        _check_column_order(label, converted)
-    return resolved
-
-
-def _check_column_order(op: str, arguments: Fields) -> None:
+def check_column_order(op: str, arguments: Fields) -> None:
     """Features are paired by position, which is not what two frames with the same names mean."""
     names = {name: frames.column_names(value) for name, value in arguments.items()}
     for first, second in itertools.combinations(names, 2):

@@ -6,6 +6,13 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 # Among the outputs that the caller wants of a step, this name stands for all.
 ALL = ""
+# In one pipeline.
+MAX_STEPS = 256
+# The steps that change the store.
+WRITES = frozenset(
+    {"put", "append", "set_rows", "add_to_rows", "delete"}
+    | {"create_collection", "delete_collection", "upsert_rows", "update_rows", "delete_rows"}
+)
 
 
 class Input(NamedTuple):
@@ -60,6 +67,15 @@ class Call:
     wanted: tuple[Output, ...] = (Output(0, ALL),)
     # Whether nobody else refers to the arrays, so that the store may keep one without a copy.
     owns_arrays: bool = False
+
+    @property
+    def writes(self) -> bool:
+        return not WRITES.isdisjoint([step.op for step in self.steps])
+
+    @property
+    def label(self) -> str:
+        """What the client's own errors begin with."""
+        return "info" if self.name == "get_server_info" else self.name
 
     @classmethod
     def of(cls, op: str, fields: Mapping[str, Any]) -> Self:

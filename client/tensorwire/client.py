@@ -1,24 +1,36 @@
 """The blocking client."""
 
-import functools
 import os
-import queue
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-import grpc
+from tensorwire.arguments import Fields
+from tensorwire.call import Call, Result
+from tensorwire.methods.client import ClientMethods
+from tensorwire.methods.collections import Collection
+from tensorwire.methods.kinds import R
+from tensorwire.methods.pipeline import Pipeline
+from tensorwire.options import Progress
+from tensorwire.signatures import call_of
 
-from tensorwire.channels import TLS
-from tensorwire.methods.sync_collections import SyncCollections
-from tensorwire.routes import routes
-from tensorwire.target import Target
-from tensorwire.wire.replies import Reply
-from tensorwire.wire.requests import Request
-from tensorwire.wire.schema import Method
+if TYPE_CHECKING:
+    from tensorwire.channels import TLS
 
 
-class Client(SyncCollections):
+class Transport(Protocol):
+    """Has calls made: by a server, or by an engine in this process."""
+
+    def run(
+        self, call: Call, timeout: float | None, progress: Progress | None = None
+    ) -> Result: ...
+
+    def close(self) -> None: ...
+
+    def arguments_to_pickle(self) -> dict[str, Any]:
+        """Those that make another client like this one."""
+
+
+class Client(ClientMethods[Collection]):
     """A connection to a Tensorwire server, which threads may share.
 
     ``address`` is ``host:port`` or ``unix:path``. A ``dns:///host:port`` name or a list spreads
@@ -29,6 +41,8 @@ class Client(SyncCollections):
     It connects again after a fork, and can be pickled unless it was given a token or key itself.
     """
 
+    _collection = Collection
+
     def __init__(
         self,
         address: str | Sequence[str],
@@ -36,18 +50,23 @@ class Client(SyncCollections):
         token: str | None = None,
         token_file: str | os.PathLike[str] | None = None,
         token_env: str | None = None,
-        tls: TLS | bool | None = None,
+        tls: "TLS | bool | None" = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(Target(address, token, token_file, token_env, tls), timeout)
-        self._routes = routes(grpc, self._target)
+        # Here, so that an embedded client does without gRPC.
+        from tensorwire.target import Target
+        from tensorwire.transports.blocking import BlockingRemote
+
+        target = Target(address, token, token_file, token_env, tls)
+        self._transport: Transport = BlockingRemote(target, timeout)
+
+    def pipeline(self) -> Pipeline:
+        """An empty pipeline: several ops and writes, run as one call."""
+        return Pipeline(self._transport.run)
 
     def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
-        self._closed = True
-        for route in self._routes:
-            for channel in route.abandon():
-                channel.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -55,48 +74,12 @@ class Client(SyncCollections):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    def _exchange(
-        self, replica: int, method: Method, request: Request, reply: Reply, timeout: float | None
-    ) -> None:
-        route = self._routes[replica]
-        connection = route.acquire()
-        try:
-            # On the wire a stream of one message is a unary call, and that needs no second thread.
-            if not request.arrays and not method.streams_reply:
-                reply.add(connection.unary(method.path)(request.header, timeout, self._metadata))
-            else:
-                stub = connection.channel.stream_stream(method.path)
-                start = functools.partial(stub, timeout=timeout, metadata=self._metadata)
-                _stream(start, request, reply)
-        finally:
-            for channel in route.release(connection):
-                channel.close()
-
-
-def _stream(start: Callable[[Iterator[bytes]], Any], request: Request, reply: Reply) -> None:
-    started: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    failures: list[BaseException] = []
-
-    def messages() -> Iterator[bytes]:
-        """Runs on a thread of gRPC's, which would hide an error, as from the progress callback."""
-        yield request.header
-        try:
-            yield from request.chunks()
-        except GeneratorExit:
-            raise
-        except BaseException as failure:
-            failures.append(failure)
-            started.get().cancel()  # Ending the stream would tell the server that all is well.
-
-    call = start(messages())
-    try:
-        started.put(call)
-        for message in call:
-            reply.add(message)
-    finally:
-        call.cancel()
-        if failures:
-            raise failures[0] from None
+    def _perform(
+        self,
+        op: str,
+        fields: Fields,
+        answer: Callable[..., R],
+        timeout: float | None,
+        progress: Progress | None = None,
+    ) -> R:
+        return answer(**self._transport.run(call_of(op, fields), timeout, progress)[0])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from tensorwire.arguments import Fields, Input, TensorLike
+from tensorwire.arguments import Fields, TensorLike
 from tensorwire.errors import InvalidArgumentError
 
 Table = TypeVar("Table", covariant=True)
@@ -47,18 +47,18 @@ def paths_fields(op: str, paths: Any) -> Fields:
     """``paths`` as the fields of a ``Paths`` message."""
     if not isinstance(paths, tuple) or len(paths) != 2:
         raise InvalidArgumentError(f"{op}: paths must be a Paths, got {type(paths).__name__}")
-    return {"path_table": Input(paths[0]), "path_code": Input(paths[1])}
+    return {"path_table": paths[0], "path_code": paths[1]}
 
 
 def code_fields(op: str, code: Code) -> Fields:
     """``code`` as the fields of a ``Code`` message."""
     match code:
         case SimpleCode(labels, num_classes):
-            return {"simple": {"labels": Input(labels), "num_classes": num_classes}}
+            return {"simple": {"labels": labels, "num_classes": num_classes}}
         case CustomCode(path_table, path_code):
             return {"custom": paths_fields(op, (path_table, path_code))}
         case ClassCode(labels, paths):
-            return {"by_class": {"labels": Input(labels), "paths": paths_fields(op, paths)}}
+            return {"by_class": {"labels": labels, "paths": paths_fields(op, paths)}}
     raise InvalidArgumentError(
         f"{op}: code must be a SimpleCode, CustomCode or ClassCode, got {type(code).__name__}"
     )

@@ -13,8 +13,8 @@ from langchain_core.vectorstores.utils import maximal_marginal_relevance
 from tensorwire.arguments import as_array
 from tensorwire.client import Client
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensorwire.handles import Collection
 from tensorwire.langchain_metadata import Filter, from_fields, seeing_json, to_fields
+from tensorwire.methods.collections import Collection
 from tensorwire.options import Metric, metric_fields
 from tensorwire.results import Array
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorwire.collection.where import read_filter
 from tensorwire.errors import InvalidArgumentError
-from tensorwire.handles import Collection
-from tensorwire.wire import row_requests
+from tensorwire.methods.collections import Collection
 
 Filter: TypeAlias = Mapping[str, Any]
 
@@ -87,7 +87,7 @@ def seeing_json(collection: Collection, where: Filter, text_field: str) -> Filte
     ``$exists`` finds them. Any other test of a key that has one is refused. If a write brings the
     first one meanwhile, such a test is unknown for that document, as if the write had come later.
     """
-    row_requests.choice("filter", where)  # It refuses what could not be walked.
+    read_filter("filter", where)  # It refuses what could not be walked.
     fields = collection.info().fields
     if JSON_FIELD not in fields:
         return where

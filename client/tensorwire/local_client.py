@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import tensorwire.transports.blocking  # noqa: F401  # `local` has gRPC load while the server starts.
 from tensorwire.client import Client
 
 

@@ -8,4 +8,4 @@ NAME_RULE = "must be 1 to 128 of A-Z a-z 0-9 . _ - and start with a letter or di
 
 def is_unicode(text: str) -> bool:
     """False if it has a lone surrogate, which UTF-8 cannot encode."""
-    return re.search("[\ud800-\udfff]", text) is None
+    return text.isascii() or re.search("[\ud800-\udfff]", text) is None

@@ -2,11 +2,12 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from tensorwire.arguments import Fields, Input, TensorLike
+from tensorwire.arguments import WIRE_TYPES, Fields, TensorLike
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Quantized
 
@@ -26,25 +27,34 @@ CodeType: TypeAlias = Literal["int16", "int8"]
 Factor: TypeAlias = TensorLike | Quantized[TensorLike, TensorLike]
 Reduction: TypeAlias = Literal["sum", "mean", "min", "max"]
 Combination: TypeAlias = Literal["add", "subtract", "multiply", "divide", "minimum", "maximum"]
+# Called with the bytes moved so far, and the bytes in all.
+Progress: TypeAlias = Callable[[int, int], object]
 
 _NAMED_NORMS = {"euclidean": 2.0, "cityblock": 1.0, "manhattan": 1.0, "chebyshev": math.inf}
 _WIRE_METRICS = ("minkowski", "sqeuclidean", "cosine", "neg_dot", "bit_hamming")
+_METRICS = (*_WIRE_METRICS, *_NAMED_NORMS)
 
 
 def metric_fields(op: str, metric: str, p: float | None) -> Fields:
     """The wire's ``metric`` and ``p``, which know the named norms only as values of p."""
-    names = (*_WIRE_METRICS, *_NAMED_NORMS)
-    if metric not in names:
-        raise InvalidArgumentError(
-            f"{op}: metric must be one of {', '.join(names)}, got {metric!r}"
-        )
     if metric in _WIRE_METRICS:
         return {"metric": metric, "p": p}
+    if metric not in _METRICS:
+        raise InvalidArgumentError(
+            f"{op}: metric must be one of {', '.join(_METRICS)}, got {metric!r}"
+        )
     if p is not None:
         raise InvalidArgumentError(
             f"{op}: p goes only with metric 'minkowski', got p={p} with {metric!r}"
         )
     return {"metric": "minkowski", "p": _NAMED_NORMS[metric]}
+
+
+def check_progress(op: str, progress: object) -> None:
+    if not callable(progress):
+        raise InvalidArgumentError(
+            f"{op}: progress must be a function of (done, total), got {progress!r:.200}"
+        )
 
 
 def check_compute_mode(compute_mode: int | None) -> None:
@@ -66,12 +76,12 @@ def code_type(op: str, name: str, dtype: Any) -> Any:
 def factor_fields(name: str, factor: Factor) -> Fields:
     """One operand of ``matmul``. On the wire, codes are an operand that has a ``max_abs``."""
     if not isinstance(factor, Quantized):
-        return {name: Input(factor)}
+        return {name: factor}
     if factor.max_abs is None:  # It would mean "unset", and the codes would pass for values.
         raise InvalidArgumentError(f"matmul: the max_abs of {name} is required")
     return {
-        name: Input(factor.codes),
-        f"{name}_max_abs": Input(factor.max_abs),
+        name: factor.codes,
+        f"{name}_max_abs": factor.max_abs,
         f"{name}_channel_axis": factor.channel_axis,
     }
 
@@ -91,7 +101,7 @@ def dequantize_fields(
                 f"got {channel_axis}"
             )
         codes, max_abs = codes
-    return {"codes": Input(codes), "max_abs": Input(max_abs), "channel_axis": channel_axis}
+    return {"codes": codes, "max_abs": max_abs, "channel_axis": channel_axis}
 
 
 def type_word(dtype: Any) -> Any:
@@ -100,6 +110,16 @@ def type_word(dtype: Any) -> Any:
         return dtype if dtype is None else np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):
         return dtype
+
+
+def vector_type(op: str, dtype: Any) -> str | None:
+    """`type_word`, for a collection."""
+    word: str | None = type_word(dtype)
+    if word not in (None, *WIRE_TYPES):
+        raise InvalidArgumentError(
+            f"{op}: dtype must be a type of real numbers, got {dtype!r:.100}"
+        )
+    return word
 
 
 def shape_field(shape: Any) -> Any:
@@ -121,4 +141,4 @@ def vector_axes(*shapes: tuple[int, ...]) -> list[int]:
 def radius_fields(radius: Any) -> dict[str, Any]:
     """One number goes in the field that every server knows, and a tensor in its own."""
     single = isinstance(radius, numbers.Number | None) or getattr(radius, "ndim", None) == 0
-    return {"radius": radius} if single else {"radii": Input(radius)}
+    return {"radius": radius} if single else {"radii": radius}

@@ -41,7 +41,7 @@ def local(**settings: object) -> "LocalClient":
     server = subprocess.Popen(
         [
             *(sys.executable, "-P", "-m", "tensorwire_server", f"--listen={address}"),
-            *(f"--parent={os.getpid()}", *_flags(settings)),
+            *(f"--parent={os.getpid()}", *flags(settings)),
         ],
         env=environment,
         stdin=subprocess.DEVNULL,
@@ -54,7 +54,7 @@ def local(**settings: object) -> "LocalClient":
     )
     stop = functools.partial(_stop, server, folder, os.getpid())
     try:
-        from tensorwire.local_client import LocalClient  # gRPC loads while the server starts.
+        from tensorwire.local_client import LocalClient
 
         _await_ready(server)
     except BaseException:
@@ -63,7 +63,7 @@ def local(**settings: object) -> "LocalClient":
     return LocalClient(address, server, stop)
 
 
-def _flags(settings: dict[str, object]) -> Iterable[str]:
+def flags(settings: dict[str, object]) -> Iterable[str]:
     for name, value in settings.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""Turns gRPC's failures into typed errors, and decides when a call is tried again."""
+"""A call's deadline, and when it is tried again."""
 
 import math
 import numbers
@@ -6,48 +6,20 @@ import random
 import time
 from typing import Any
 
-from tensorwire import errors
-from tensorwire.errors import InvalidArgumentError, Reason, TensorwireError, UnavailableError
-from tensorwire.wire.schema import REASON_TRAILER
-
-# Every other status is an `InternalError`. Today's server sends none from CANCELLED on.
-_BY_CODE: dict[str, type[TensorwireError]] = {
-    **{error.code: error for error in TensorwireError.__subclasses__()},
-    "CANCELLED": UnavailableError,
-    "OUT_OF_RANGE": InvalidArgumentError,
-    **dict.fromkeys(
-        ("ABORTED", "ALREADY_EXISTS", "DATA_LOSS", "UNIMPLEMENTED"), errors.FailedPreconditionError
-    ),
-}
-# Without a reason, a status comes from gRPC or a proxy and not from the server.
-_FROM_TRANSPORT = _BY_CODE | {"INTERNAL": UnavailableError}
+from tensorwire.errors import InvalidArgumentError, Reason, UnavailableError
 
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
 # How long to go on trying: briefly for a server that is not there, longer for one that is busy.
 UNREACHABLE_SECONDS = 2.5
 BUSY_SECONDS = 60.0
-# gRPC keeps a deadline in whole milliseconds, on a clock of its own.
-_CLOCK_SLACK = 0.002
-
-
-def typed_error(failure: Any, op: str, address: str, seconds_left: float | None) -> TensorwireError:
-    """The error for a ``grpc.RpcError``."""
-    code, details = failure.code().name, failure.details()
-    reason = dict(tuple(failure.trailing_metadata() or ())).get(REASON_TRAILER)
-    if reason is not None:
-        return _BY_CODE.get(code, errors.InternalError)(details, reason)
-    expired = seconds_left is not None and seconds_left < _CLOCK_SLACK
-    if expired and code in ("INTERNAL", "CANCELLED"):
-        # A deadline also breaks the stream, and gRPC may report that first.
-        code, details = "DEADLINE_EXCEEDED", "Deadline Exceeded"
-    kind = _FROM_TRANSPORT.get(code, errors.InternalError)
-    return kind(f"{op}: no answer from the server at {address}: {details}")
 
 
 def check_timeout(op: str, timeout: Any) -> None:
-    is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
-    if timeout is not None and not (is_number and timeout >= 0):
+    if timeout is None:
+        return
+    is_number = isinstance(timeout, (float, int, numbers.Real)) and not isinstance(timeout, bool)
+    if not (is_number and timeout >= 0):
         raise InvalidArgumentError(f"{op}: timeout must be 0 or more seconds, got {timeout!r:.200}")
 
 
@@ -56,6 +28,7 @@ class Attempts:
 
     def __init__(self, op: str, timeout: float | None, replicas: int) -> None:
         check_timeout(op, timeout)
+        self.op = op
         self._deadline = math.inf if timeout is None else time.monotonic() + float(timeout)
         self._replicas = replicas
         self._failures = 0

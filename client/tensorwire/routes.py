@@ -64,6 +64,8 @@ class Route:
         """Ends a call, and gives the channels that are now to be closed."""
         with forks.lock:
             connection.calls -= 1
+            if not self._retired:
+                return []
             unused = [each.channel for each in self._retired if not each.calls]
             self._retired = [each for each in self._retired if each.calls]
         return unused

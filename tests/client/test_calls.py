@@ -33,8 +33,7 @@ def either(request, server):
 def test_both_clients_have_the_same_methods(blocking, awaited):
     def methods(kind):
         public = (name for name in dir(kind) if not name.startswith("_") and name != "pipeline")
-        signatures = {name: str(inspect.signature(getattr(kind, name))) for name in public}
-        return {name: text.replace("Async", "Sync") for name, text in signatures.items()}
+        return {name: inspect.signature(getattr(kind, name)) for name in public}
 
     assert methods(blocking) == methods(awaited)
     assert all(inspect.iscoroutinefunction(getattr(awaited, name)) for name in methods(blocking))

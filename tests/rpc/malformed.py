@@ -5,11 +5,15 @@ import math
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor as Field
 
-from tensorwire.steps import Steps
-from tensorwire.v1 import tensor_pb2
-from tensorwire.wire import row_requests, tensors
+from tensorwire.call import Call
+from tensorwire.collection.columns import table
+from tensorwire.collection.where import read_filter
+from tensorwire.methods.pipeline import Steps
+from tensorwire.v1 import collection_pb2, tensor_pb2
+from tensorwire.wire import tensors
 from tensorwire.wire.requests import Request
 from tensorwire.wire.schema import CARRIERS, METHODS
 from tensorwire_server.ops import registry
@@ -51,7 +55,7 @@ def valid_requests():
     rows = {"name": "table", "indices": np.array([3, 0]), "values": np.ones((2, 3), np.float32)}
     calls = [
         *((op, fields) for op, fields in registry.examples() if _is_small(fields)),
-        ("transpose", {"x": STORED["table"], "axes": [1, 0]}),
+        ("transpose", {"x": STORED["table"], "axes": (1, 0)}),
         ("put", {"name": "new", "tensor": STORED["table"]}),
         ("append", {"name": "table", "values": rows["values"]}),
         ("set_rows", rows),
@@ -67,31 +71,29 @@ def valid_requests():
     ]
     requests = {}
     for name, fields in calls:
-        kind = METHODS[name].request
-        kind = type(kind().header) if is_streamed(name) else kind
-        requests.setdefault(name, []).append(kind.FromString(Request(name, kind, fields).header))
+        call = fields if name == "pipeline" else Call.of(name, fields)
+        request = METHODS[name].request.FromString(Request(call, METHODS[name]).header)
+        requests.setdefault(name, []).append(request.header if is_streamed(name) else request)
+    for name in ("upsert_rows", "update_rows", "get_rows", "delete_rows"):
+        requests[name].append(_packed(requests[name][0]))
     return requests
 
 
 def _on_collections():
-    rows = row_requests.rows("", [1, 2], FIELDS)
+    rows = table("", [1, 2], FIELDS)
     where = {"$or": [{"tags": {"$contains": "a"}}, {"$not": {"x": {"$in": [0.5]}}}], "rows": 1}
-    which = row_requests.choice("", where)
+    which = {"where": read_filter("", where)}
     search = {**which, "queries": STORED["table"], "fields": ("rows", "tags")}
-    by_id = row_requests.choice("", where, [2, 1, 7])
+    by_id = {**which, "ids": table("", [2, 1, 7])}
     return [
         ("create_collection", {"dim": 3, "exist_ok": True}),
         ("create_collection", {"collection": "rows", "dim": 1, "exist_ok": True}),
         ("describe_collection", {}),
         ("delete_collection", {"collection": "absent"}),
-        *(
-            ("upsert_rows", {"rows": r, "vectors": STORED["table"][:2]})
-            for r in (rows, _packed(rows))
-        ),
-        *(("update_rows", {"rows": r}) for r in (rows, _packed(rows))),
-        *((op, {"ids": _packed(by_id["ids"])}) for op in ("get_rows", "delete_rows")),
+        ("upsert_rows", {"rows": rows, "vectors": STORED["table"][:2]}),
+        ("update_rows", {"rows": rows}),
         ("delete_rows", by_id),
-        ("get_rows", {**by_id, "vectors": True, "after": row_requests.after("", 0), "limit": 2}),
+        ("get_rows", {**by_id, "vectors": True, "after": pa.array([0]), "limit": 2}),
         ("get_rows", {"all_fields": True, "vectors": True}),
         ("count_rows", which),
         ("search_rows", {**search, "k": 2}),
@@ -101,8 +103,12 @@ def _on_collections():
     ]
 
 
-def _packed(rows):
-    return {"packed": np.frombuffer(rows.SerializeToString(), np.uint8)}
+def _packed(request):
+    twin = type(request).FromString(request.SerializeToString())
+    rows = twin.rows if hasattr(twin, "rows") else twin.ids
+    packed = tensors.inline_fields(np.frombuffer(rows.SerializeToString(), np.uint8))
+    rows.CopyFrom(collection_pb2.Rows(packed=packed))
+    return twin
 
 
 def _pipeline():
@@ -112,7 +118,7 @@ def _pipeline():
     p.add_to_rows("table", STORED["rows"], p.reduce(rows * 0, "sum", axis=0))
     near = p.radius_search(p.get("table", indices=STORED["rows"]), STORED["table"], 9.0)
     stored = p.put("new", p.reshape(near.distances, (-1, 1)))
-    return p._request([found, stored, p.stat("rows"), p.append("new", [[1]]), p.delete("new")])
+    return p._call([found, stored, p.stat("rows"), p.append("new", [[1]]), p.delete("new")])
 
 
 def _is_small(value):

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tensorwire.arguments import Number, resolve
-from tensorwire.call import Call
+from tensorwire.arguments import Number
+from tensorwire.call import Arguments, Call, Input
 from tensorwire.errors import TensorwireError
-from tensorwire.methods.sync_ops import SyncOps
+from tensorwire.methods.ops import Ops
+from tensorwire.signatures import call_of
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.gate import Gate
@@ -93,14 +94,26 @@ def gate_cancelled_after(checks):
     return gate_asking(lambda: next(counter) >= checks)
 
 
-class InProcess(SyncOps):
+def checked_fields(op, fields):
+    """A method's fields as its call has them, with each input in its place."""
+
+    def fill(value):
+        if isinstance(value, Arguments):
+            return {name: fill(item) for name, item in value}
+        return call.inputs[value.number] if isinstance(value, Input) else value
+
+    call = call_of(op, fields)
+    return fill(call.steps[0].arguments)
+
+
+class InProcess(Ops):
     """Also holds every call to what its plan promised about the outputs."""
 
     def __init__(self, backend):
         self.backend = backend
 
-    def _compute(self, op, timeout, /, **fields):
-        fields = resolve(op, fields)
+    def _perform(self, op, fields, answer, timeout):
+        fields = checked_fields(op, fields)
         try:
             planned = self._plan(op, fields)
             outputs = self._run(op, planned)
@@ -112,7 +125,7 @@ class InProcess(SyncOps):
             assert (array.dtype, array.ndim) == (spec.dtype, spec.ndim), name
             assert array.flags.c_contiguous, name
             assert array.nbytes <= spec.nbytes + self.reserved, name
-        return outputs
+        return answer(**outputs)
 
     def _plan(self, op, fields):
         return Planned(op, fields)

@@ -1,17 +1,20 @@
 """Reads a caller's list, array or series as an Arrow array of one of the field types."""
 
 import datetime
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorwire.collection.types import ARROW_TYPES, ID
-from tensorwire.errors import InvalidArgumentError
+from tensorwire.collection.limits import MAX_ROWS_BYTES, check_field_count
+from tensorwire.collection.types import ARROW_TYPES
+from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.frames import from_polars
 from tensorwire.names import is_unicode
 
@@ -34,10 +37,23 @@ _ANY_TYPE = "a boolean, an integer, a float, a string, a timestamp or a list of 
 _MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, NotImplementedError)
 
 
-def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> dict[str, pa.Array]:
+@dataclass(frozen=True)
+class Table:
+    """The ids and fields that a call brings."""
+
+    ids: pa.Array
+    fields: dict[str, pa.Array]
+    # About what they take, in memory or in a message.
+    nbytes: int
+
+    def read(self) -> tuple[pa.Array, dict[str, pa.Array]]:
+        return self.ids, self.fields
+
+
+def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> Table:
     """The ids and each field as a column. A data frame or an Arrow table will do for ``fields``."""
     known = column(f"{op}: ids", ids, lambda row: f"at row {row}")
-    columns = {ID: known}
+    columns: dict[str, pa.Array] = {}
     for name, values in _named(op, from_polars(fields)):
         check_name(f"{op}: a field's name", name)
         label = f"{op}: field {name!r:.150}"
@@ -48,7 +64,19 @@ def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> dict[st
                 f"{label} must have a value for each of the {len(known):,} ids, got {len(values):,}"
             )
         columns[name] = column(label, values, lambda row: f"for id {known[row].as_py()!r:.100}")
-    return columns
+    check_field_count(len(columns), f"{op}: ")
+    if (nbytes := sum(map(_size, [known, *columns.values()]))) > MAX_ROWS_BYTES:
+        raise ResourceExhaustedError(
+            f"{op}: ids and fields may take {MAX_ROWS_BYTES:,} bytes in one call, "
+            f"got {nbytes:,}; send them in batches"
+        )
+    return Table(known, columns, nbytes)
+
+
+def _size(values: pa.Array) -> int:
+    """A message has a byte for a null or a boolean, and a wider length for a list than Arrow."""
+    more = (values.null_count > 0) + (values.type == pa.bool_()) + 4 * pa.types.is_list(values.type)
+    return int(values.nbytes + more * len(values))
 
 
 def _named(op: str, fields: Any) -> Iterable[tuple[Any, Any]]:
@@ -85,6 +113,25 @@ def column(label: str, values: Any, place: Place, as_decimals: bool = True) -> p
     if as_decimals:
         plain = _with_decimals(plain)
     return (_of_objects if isinstance(plain, list) else _cast)(label, plain, place)
+
+
+def compared(label: str, operator: str, values: Any) -> tuple[str, pa.Array]:
+    """A filter's test, by which a float32 equals both its shortest decimal and its exact value.
+
+    A row has the first if it was sent as a float32, and the second if its writer had widened it.
+    """
+    read = functools.partial(column, label, values, lambda row: "in the filter")
+    decimals = read()
+    if decimals.type != pa.float64() or decimals.equals(exact := read(as_decimals=False)):
+        return operator, decimals
+    both = pa.concat_arrays([decimals, exact.filter(pc.not_equal(decimals, exact))])
+    if operator in ("$gte", "$lt"):
+        return operator, both.sort()[:1]
+    if operator in ("$gt", "$lte"):
+        return operator, both.sort()[-1:]
+    if operator in ("$eq", "$in"):
+        return "$in", both
+    return ("$nin", both) if operator in ("$ne", "$nin") else (operator, decimals)
 
 
 def _plain(values: Any) -> Any:
@@ -186,7 +233,10 @@ def _cast(label: str, values: Any, place: Place) -> pa.Array:
 
     def convert(some: Any) -> pa.Array:
         cast = pc.cast(some, ARROW_TYPES[word])
-        return cast.combine_chunks() if isinstance(cast, pa.ChunkedArray) else cast
+        cast = cast.combine_chunks() if isinstance(cast, pa.ChunkedArray) else cast
+        # Arrow's kernels disagree on whether a null list has items, and `take` leaves it none.
+        has_null_lists = word == "string_list" and cast.null_count
+        return cast.take(np.arange(len(cast))) if has_null_lists else cast
 
     return _converted(label, values, word, convert, place)
 

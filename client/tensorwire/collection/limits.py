@@ -1,5 +1,7 @@
 """The limits on vectors, ids, fields and filters."""
 
+from tensorwire.errors import InvalidArgumentError
+
 MAX_DIM = 1 << 20
 MAX_ID_BYTES = 512
 MAX_FIELDS = 256
@@ -13,3 +15,10 @@ MAX_FILTERS = 1024
 MAX_FILTER_VALUES = 1 << 16
 # A filter shares a message of 4 MiB with up to 1 MiB of ids, and with the names of fields.
 MAX_FILTER_BYTES = 3_000_000
+
+
+def check_field_count(count: int, prefix: str = "") -> None:
+    if count > MAX_FIELDS:
+        raise InvalidArgumentError(
+            f"{prefix}a collection may have {MAX_FIELDS} fields, got {count:,}"
+        )

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-# The ids' name among the columns of a table, and in a filter.
-ID = "$id"
+from tensorwire.collection.plain import ID as ID
+from tensorwire.collection.plain import Values
 
 ARROW_TYPES = {
     "null": pa.null(),
@@ -15,3 +15,15 @@ ARROW_TYPES = {
     "string_list": pa.list_(pa.string()),
 }
 WORDS = {arrow_type: word for word, arrow_type in ARROW_TYPES.items()}
+
+
+def as_arrow(values: Values) -> pa.Array:
+    return pa.array(values.items, ARROW_TYPES[values.word])
+
+
+def as_values(column: pa.Array) -> Values:
+    word = WORDS[column.type]
+    items = (column.view(pa.int64()) if word == "timestamp" else column).to_pylist()
+    if word == "string_list":
+        items = [None if each is None else tuple(each) for each in items]
+    return Values(word, tuple(items))

@@ -1,119 +1,103 @@
-"""Turns the dictionary of a `where` into the protocol's tree."""
+"""Reads the dictionary of a ``where`` as a `Filter`."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import numpy as np
 
-from tensorwire.collection.columns import column
-from tensorwire.collection.limits import MAX_FILTER_BYTES, MAX_FILTER_DEPTH, MAX_FILTERS
-from tensorwire.errors import InvalidArgumentError
-from tensorwire.v1.collection_pb2 import Filter, FilterOperator
-from tensorwire.wire.columns import write_column
-from tensorwire.wire.schema import enum_numbers
+from tensorwire.collection.limits import MAX_FILTER_BYTES
+from tensorwire.collection.plain import ID, Condition, Filter, FilterReader, Values
+from tensorwire.names import is_unicode
 
-_NUMBERS = {f"${word}": n for word, n in enum_numbers(FilterOperator.DESCRIPTOR).items()}
 _LOGICAL = ("$and", "$or", "$not")
-_COMPARISONS = [operator for operator in _NUMBERS if operator not in _LOGICAL]
+_COMPARISONS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin", "$contains", "$exists")
+# The classes of values that need no Arrow to be read, with their type's word and its own class.
+_PLAIN: dict[type, tuple[str, Any]] = {
+    **dict.fromkeys((bool, np.bool_), ("bool", bool)),
+    **dict.fromkeys((int, np.int64, np.int32), ("int", int)),
+    **dict.fromkeys((float, np.float64), ("float", float)),
+    **dict.fromkeys((str, np.str_), ("string", str)),
+}
 
 
-class Where:
-    """The entries of one dictionary must all hold, and so must the operators of one field."""
+def read_filter(op: str, where: Mapping[str, Any]) -> Filter:
+    reader = _Reader(f"{op}: where")
+    read = reader.finish(reader.all_of(where, 1))
+    if read.nbytes > MAX_FILTER_BYTES:
+        raise reader.refusal(
+            f"may take at most {MAX_FILTER_BYTES:,} bytes, got {read.nbytes:,}; "
+            "to get or delete many rows by id, pass ids="
+        )
+    return read
 
-    def __init__(self, op: str, where: Mapping[str, Any]) -> None:
-        self._label = f"{op}: where"
-        self._count = 0
-        self.message = Filter()
-        self._all(self.message, where, 1)
-        if (size := self.message.ByteSize()) > MAX_FILTER_BYTES:
-            raise self._refusal(
-                f"may take at most {MAX_FILTER_BYTES:,} bytes, got {size:,}; "
-                "to get or delete many rows by id, pass ids="
-            )
 
-    def _all(self, message: Any, where: Any, depth: int, field: str | None = None) -> None:
-        if not isinstance(where, Mapping):
-            raise self._refusal(f"must be made of dictionaries, got {where!r:.100}")
+class _Reader(FilterReader):
+    def all_of(self, where: Any, depth: int, field: str | None = None) -> Condition:
+        """The entries of one dictionary must all hold, and so must the operators of one field."""
+        if type(where) is not dict and not isinstance(where, Mapping):
+            raise self.refusal(f"must be made of dictionaries, got {where!r:.100}")
         if len(where) != 1:
-            self._begin(message, "$and", depth)
+            self.count(depth)
+            depth += 1
+        parts = []
         for key, value in where.items():
-            child, level = (
-                (message, depth) if len(where) == 1 else (message.filters.add(), depth + 1)
-            )
             if field is None:
-                self._entry(child, key, value, level)
+                parts.append(self._entry(key, value, depth))
             elif key == "$not":
-                self._begin(child, key, level)
-                self._field(child.filters.add(), field, value, level + 1)
+                self.count(depth)
+                parts.append(Condition("not", (self._field(field, value, depth + 1),)))
             else:
-                self._comparison(child, field, key, value, level)
+                parts.append(self._comparison(field, key, value, depth))
+        return parts[0] if len(parts) == 1 else Condition("and", tuple(parts))
 
-    def _entry(self, message: Any, key: Any, value: Any, depth: int) -> None:
+    def _entry(self, key: Any, value: Any, depth: int) -> Condition:
         if key in _LOGICAL:
-            self._begin(message, key, depth)
+            self.count(depth)
             if key != "$not" and not isinstance(value, list | tuple):
-                raise self._refusal(f"must have a list after {key}, got {value!r:.100}")
-            for each in [value] if key == "$not" else value:
-                self._all(message.filters.add(), each, depth + 1)
-        elif not isinstance(key, str) or (key.startswith("$") and key != "$id"):
-            raise self._refusal(f"must name a field, $id, $and, $or or $not, got {key!r:.100}")
-        else:
-            self._field(message, key, value, depth)
+                raise self.refusal(f"must have a list after {key}, got {value!r:.100}")
+            parts = [self.all_of(each, depth + 1) for each in ([value] if key == "$not" else value)]
+            return Condition(key[1:], tuple(parts))
+        if not isinstance(key, str) or (key.startswith("$") and key != ID):
+            raise self.refusal(f"must name a field, $id, $and, $or or $not, got {key!r:.100}")
+        if not is_unicode(key):
+            raise self.refusal(f"must name fields in valid Unicode, got {key!r:.150}")
+        return self._field(str.__str__(key), value, depth)
 
-    def _field(self, message: Any, field: str, value: Any, depth: int) -> None:
-        if not isinstance(value, Mapping):
-            self._comparison(message, field, "$eq", value, depth)
-        elif not value:
-            raise self._refusal(f"must have an operator for {field!r:.150}, got {{}}")
-        else:
-            self._all(message, value, depth, field)
+    def _field(self, field: str, value: Any, depth: int) -> Condition:
+        if type(value) in _PLAIN or not isinstance(value, (dict, Mapping)):
+            return self._comparison(field, "$eq", value, depth)
+        if not value:
+            raise self.refusal(f"must have an operator for {field!r:.150}, got {{}}")
+        return self.all_of(value, depth, field)
 
-    def _comparison(self, message: Any, field: str, operator: Any, value: Any, depth: int) -> None:
+    def _comparison(self, field: str, operator: Any, value: Any, depth: int) -> Condition:
         if operator not in _COMPARISONS:
-            raise self._refusal(
+            raise self.refusal(
                 f"must test {field!r:.150} with one of {' '.join(_COMPARISONS)}, "
                 f"got {operator!r:.100}"
             )
-        label = f"{self._label}: {operator} of {field!r:.150}"
-        values = value if operator in ("$in", "$nin") else [value]
-        values = list(values) if isinstance(values, set | frozenset) else values
-        try:
-            message.field = field
-        except ValueError:
-            raise self._refusal(f"must name fields in valid Unicode, got {field!r:.150}") from None
-        read = functools.partial(column, label, values, lambda row: "in the filter")
-        if (compared := read()).type == pa.float64():
-            operator, compared = _for_both(operator, compared, read(as_decimals=False))
-        self._begin(message, operator, depth)
-        write_column(message.values, compared)
+        given = value if operator in ("$in", "$nin") else [value]
+        given = list(given) if isinstance(given, (set, frozenset)) else given
+        if (values := _plain(given)) is not None:
+            self.count(depth, len(given))
+        else:
+            from tensorwire.collection.columns import compared
+            from tensorwire.collection.types import as_values
 
-    def _begin(self, message: Any, operator: str, depth: int) -> None:
-        """The server has the same limits, but a dictionary may contain itself."""
-        self._count += 1
-        if depth > MAX_FILTER_DEPTH:
-            raise self._refusal(f"may be at most {MAX_FILTER_DEPTH} levels deep")
-        if self._count > MAX_FILTERS:
-            raise self._refusal(f"may have at most {MAX_FILTERS:,} conditions; use $in")
-        message.operator = _NUMBERS[operator]
-
-    def _refusal(self, rule: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"{self._label} {rule}")
+            label = f"{self.label}: {operator} of {field!r:.150}"
+            operator, column = compared(label, operator, given)
+            self.count(depth, len(column))
+            values = as_values(column)
+        return self.test(operator[1:], field, values)
 
 
-def _for_both(operator: str, decimals: pa.Array, exact: pa.Array) -> tuple[str, pa.Array]:
-    """The test by which a float32 equals both its shortest decimal and its exact value.
-
-    A row has the first if it was sent as a float32, and the second if its writer had widened it.
-    """
-    if decimals.equals(exact):
-        return operator, decimals
-    both = pa.concat_arrays([decimals, exact.filter(pc.not_equal(decimals, exact))])
-    if operator in ("$gte", "$lt"):
-        return operator, both.sort()[:1]
-    if operator in ("$gt", "$lte"):
-        return operator, both.sort()[-1:]
-    if operator in ("$eq", "$in"):
-        return "$in", both
-    return ("$nin", both) if operator in ("$ne", "$nin") else (operator, decimals)
+def _plain(given: Any) -> Values | None:
+    """A list of values of one usual class, if there is nothing to convert or to refuse."""
+    if type(given) not in (list, tuple) or len(classes := set(map(type, given))) != 1:
+        return None
+    if (found := _PLAIN.get(classes.pop())) is None:
+        return None
+    word, items = found[0], tuple(map(found[1], given))
+    if word == "int" and not (min(items) >= -(2**63) and max(items) < 2**63):
+        return None
+    return None if word == "string" and not is_unicode("".join(items)) else Values(word, items)

@@ -7,30 +7,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorwire.collection.types import ARROW_TYPES, ID, WORDS
+from tensorwire.collection.plain import ID, Values
+from tensorwire.collection.types import ARROW_TYPES, WORDS, as_values
 from tensorwire.v1.collection_pb2 import Column, FieldType, Rows
+from tensorwire.wire.rows import LISTS, column_fields
 from tensorwire.wire.schema import enum_numbers, enum_words
 from tensorwire.wire.tensors import malformed
 
 # Values pass through Python objects this many at a time, which bounds their memory and lets other
 # threads run.
 _STEP = 1 << 14
-# For each type, the list that has an entry for each row, and what a null has there.
-_LISTS = {
-    "null": ("nulls", True),
-    "bool": ("bools", False),
-    "int": ("ints", 0),
-    "float": ("floats", 0.0),
-    "string": ("strings", ""),
-    "timestamp": ("ints", 0),
-    "string_list": ("ints", 0),
-}
 _NUMBERS, _WORDS = enum_numbers(FieldType.DESCRIPTOR), enum_words(FieldType.DESCRIPTOR)
 
 
-def write_rows(message: Rows, table: Mapping[str, pa.Array]) -> None:
+def write_rows(message: Rows, table: Mapping[str, pa.Array | Values]) -> None:
     for name, values in table.items():
-        write_column(message.ids if name == ID else message.fields.add(name=name), values)
+        column = message.ids if name == ID else message.fields.add(name=name)
+        if isinstance(values, Values):
+            column.MergeFrom(Column(**column_fields(values)))
+        else:
+            write_column(column, values)
 
 
 def write_column(message: Any, values: pa.Array) -> None:
@@ -44,7 +40,7 @@ def write_column(message: Any, values: pa.Array) -> None:
     elif word == "timestamp":
         values = values.view(pa.int64())
     if word != "null":
-        name, filler = _LISTS[word]
+        name, filler = LISTS[word]
         _append(getattr(message, name), values.fill_null(filler) if has_nulls else values)
 
 
@@ -54,10 +50,11 @@ def _append(entries: Any, values: pa.Array) -> None:
         entries.extend(values.slice(start, _STEP).to_numpy(zero_copy_only=False).tolist())
 
 
-def read_column(label: str, message: Column) -> pa.Array:
+def _checked(label: str, message: Column) -> tuple[str, Any]:
+    """Its type's word, and the list that has an entry for each row."""
     if (word := _WORDS.get(message.type)) is None:
         raise malformed(f"{label} must have a known FieldType, got {message.type}")
-    name = _LISTS[word][0]
+    name = LISTS[word][0]
     used = {"name", "type", "nulls", name, "strings" if word == "string_list" else name}
     for field, _ in message.ListFields():
         if field.name not in used:
@@ -68,6 +65,18 @@ def read_column(label: str, message: Column) -> pa.Array:
             f"{label} must have no nulls or one for each of its {len(entries):,} {name}, "
             f"got {len(message.nulls):,}"
         )
+    return word, entries
+
+
+def read_values(label: str, message: Column) -> Values:
+    word, entries = _checked(label, message)
+    if message.nulls or word == "string_list":
+        return as_values(read_column(label, message))
+    return Values(word, tuple(entries[:]))
+
+
+def read_column(label: str, message: Column) -> pa.Array:
+    word, entries = _checked(label, message)
     if word == "null":
         return pa.nulls(len(entries))
     nulls = _array(message.nulls, pa.bool_()) if message.nulls else None

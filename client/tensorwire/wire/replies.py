@@ -1,18 +1,23 @@
 """Reads a reply, whether it comes as one message or as a stream."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
 
+from tensorwire.call import Call, Result
 from tensorwire.errors import FailedPreconditionError
-from tensorwire.results import Array, StoredTensor
+from tensorwire.options import Progress
+from tensorwire.results import Array, ServerInfo, StoredTensor
 from tensorwire.v1 import collection_pb2, compute_pb2, store_pb2
 from tensorwire.v1.tensor_pb2 import Tensor
 from tensorwire.wire import chunks, tensors
-from tensorwire.wire.requests import Progress
+from tensorwire.wire.rows import collection_info, read_rows
+from tensorwire.wire.schema import METHODS, OPS
 
 _STEP_RESULT = compute_pb2.StepResult.DESCRIPTOR
+_GIVE_ONLY_TENSORS = {*OPS, "get"}
 
 
 class Reply:
@@ -41,9 +46,49 @@ class Reply:
             due = self._assembler.total - self._assembler.received if self._assembler else 0
             self._progress(total - due, total)
 
-    def finish(self) -> None:
+    def result(self, call: Call) -> Result:
+        """Once all its messages have come."""
         if self._assembler is not None:
             self._assembler.finish()
+        name, messages = call.name, self.messages
+        if name in _GIVE_ONLY_TENSORS:
+            return [self.tensors]
+        if name == "list_tensors":
+            return [{"tensors": [stored_tensor(t) for page in messages for t in page.tensors]}]
+        if name == "list_collections":
+            return [{"collections": [collection_info(page.info) for page in messages]}]
+        (body,) = messages
+        if self._kind is not METHODS[name].response:
+            body = getattr(body, name)
+        if name == "pipeline":
+            return self._of_pipeline(body, len(call.steps))
+        if name == "get_server_info":
+            fields = [getattr(body, field.name) for field in dataclasses.fields(ServerInfo)]
+            return [{"info": ServerInfo(*fields)}]
+        if name in ("count_rows", "delete_rows"):
+            return [{"count": body.count}]
+        return [{field.name: self._output(field.name, value) for field, value in body.ListFields()}]
+
+    def _of_pipeline(self, body: compute_pb2.PipelineResponse, steps: int) -> Result:
+        result: Result = [{} for _ in range(steps)]
+        for place, each in enumerate(body.results):
+            result[each.output.step][each.output.name] = (
+                stored_tensor(each.stored)
+                if each.HasField("stored")
+                else self.tensors.get(f"{place}.tensor")
+            )
+        return result
+
+    def _output(self, name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.tensors[name]
+        if isinstance(value, store_pb2.StoredTensor):
+            return stored_tensor(value)
+        if isinstance(value, collection_pb2.CollectionInfo):
+            return collection_info(value)
+        if value.HasField("packed"):
+            value = collection_pb2.Rows.FromString(self.tensors.pop(f"{name}.packed").tobytes())
+        return read_rows(value)
 
     def _add_message(self, message: Any) -> None:
         if self._has_chunks and message.HasField("chunk"):

@@ -1,24 +1,52 @@
-"""Reads a collection's replies into NumPy arrays. It needs no Arrow."""
+"""The messages of collections that need no Arrow: filters going out, and replies coming in."""
 
 from typing import Any
 
 import numpy as np
 
+from tensorwire.collection.plain import ID, MASKED, Condition, Values
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import Array, CollectionInfo
 from tensorwire.v1 import collection_pb2, compute_pb2
 from tensorwire.wire import tensors
-from tensorwire.wire.replies import Reply
-from tensorwire.wire.schema import enum_words
+from tensorwire.wire.schema import enum_numbers, enum_words
 
 _TYPES = enum_words(collection_pb2.FieldType.DESCRIPTOR)
 _METRICS = enum_words(compute_pb2.Metric.DESCRIPTOR)
-_MASKED = {
-    "bool": ("bools", "bool"),
-    "int": ("ints", "int64"),
-    "float": ("floats", "float64"),
-    "timestamp": ("ints", "datetime64[us]"),
+_TYPE_NUMBERS = enum_numbers(collection_pb2.FieldType.DESCRIPTOR)
+_OPERATORS = enum_numbers(collection_pb2.FilterOperator.DESCRIPTOR)
+# For each type, the list that has an entry for each row, and what a null has there.
+LISTS = {
+    "null": ("nulls", True),
+    "bool": ("bools", False),
+    "int": ("ints", 0),
+    "float": ("floats", 0.0),
+    "string": ("strings", ""),
+    "timestamp": ("ints", 0),
+    "string_list": ("ints", 0),
 }
+
+
+def filter_fields(condition: Condition) -> dict[str, Any]:
+    """Those of a ``Filter`` message."""
+    operator, conditions, field, values = condition
+    if values is None:
+        return {"operator": _OPERATORS[operator], "filters": list(map(filter_fields, conditions))}
+    return {"operator": _OPERATORS[operator], "field": field, "values": column_fields(values)}
+
+
+def column_fields(values: Values) -> dict[str, Any]:
+    """Those of a ``Column`` message."""
+    (word, items), (name, filler) = values, LISTS[values.word]
+    fields: dict[str, Any] = {"type": _TYPE_NUMBERS[word]}
+    if None in items:
+        fields["nulls"] = [item is None for item in items]
+    if word == "string_list":
+        fields["strings"] = [text for item in items for text in item or ()]
+        fields[name] = [len(item or ()) for item in items]
+    else:
+        fields[name] = [filler if item is None else item for item in items]
+    return fields
 
 
 def collection_info(message: collection_pb2.CollectionInfo) -> CollectionInfo:
@@ -36,28 +64,18 @@ def collection_info(message: collection_pb2.CollectionInfo) -> CollectionInfo:
     )
 
 
-def read_rows(
-    reply: Reply, body: Any, name: str, shape: tuple[int, ...] | None = None
-) -> tuple[Array, dict[str, Array]]:
-    """The ids and the fields of the `Rows` called ``name``."""
-    rows = getattr(body, name)
-    if rows.HasField("packed"):
-        rows = collection_pb2.Rows.FromString(reply.tensors.pop(f"{name}.packed").tobytes())
-    ids = (
-        np.array(rows.ids.ints[:], np.int64)
-        if _TYPES.get(rows.ids.type) == "int"
-        else _column(rows.ids)
-    )
-    shape = ids.shape if shape is None else shape
-    return ids.reshape(shape), {each.name: _column(each).reshape(shape) for each in rows.fields}
+def read_rows(rows: collection_pb2.Rows) -> dict[str, Array]:
+    """The ids and each field, as NumPy arrays."""
+    are_numbers = _TYPES.get(rows.ids.type) == "int"
+    ids = np.array(rows.ids.ints[:], np.int64) if are_numbers else _column(rows.ids)
+    return {ID: ids, **{each.name: _column(each) for each in rows.fields}}
 
 
 def _column(message: collection_pb2.Column) -> Array:
-    word, nulls = _TYPES.get(message.type), np.array(message.nulls[:], bool)
-    if word in _MASKED:
-        name, dtype = _MASKED[word]
-        values = np.array(getattr(message, name)[:], dtype)
-        return np.ma.MaskedArray(values, nulls if len(nulls) else np.zeros(len(values), bool))
+    word, nulls = _TYPES.get(message.type), message.nulls[:]
+    if word in MASKED:
+        values = np.array(getattr(message, LISTS[word][0])[:], MASKED[word])
+        return np.ma.MaskedArray(values, nulls or np.zeros(len(values), bool))
     items: list[Any] = message.strings[:]
     if word == "string_list":
         ends = np.cumsum(message.ints[:], dtype=np.int64).tolist()
@@ -70,5 +88,6 @@ def _column(message: collection_pb2.Column) -> Array:
             "know; upgrade the package tensorwire"
         )
     objects: Array = np.fromiter(items, object, len(items))
-    objects[np.flatnonzero(nulls)] = None
+    if nulls:
+        objects[np.flatnonzero(nulls)] = None
     return objects

@@ -18,8 +18,6 @@ REASON_TRAILER = "tensorwire-reason"
 ADMITTED_HEADER = "tensorwire-admitted"
 # By service, the RPC for calls that are too large for one message.
 CARRIERS = {COMPUTE_SERVICE: "run", COLLECTION_SERVICE: "stream_rows"}
-# In one pipeline.
-MAX_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,13 @@ class Method:
     def path(self) -> str:
         return f"/{self.service}/{self.rpc}"
 
-    @property
+    @functools.cached_property
+    def arguments(self) -> Any:
+        """The descriptor of the message that has its arguments."""
+        header = self.request.DESCRIPTOR.fields_by_name.get("header")
+        return header.message_type if header else self.request.DESCRIPTOR
+
+    @functools.cached_property
     def carries_others(self) -> bool:
         """Whether its messages hold those of other RPCs, in fields with their names."""
         return self.name in CARRIERS.values()

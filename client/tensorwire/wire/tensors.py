@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,7 @@ DTYPES = {DataType.Value(f"DATA_TYPE_{name.upper()}"): np.dtype(name) for name i
 DATA_TYPES = {
     dtype.newbyteorder(order): code for code, dtype in DTYPES.items() for order in ("<", ">")
 }
+_LITTLE_ENDIAN = {dtype.newbyteorder("<") for dtype in DTYPES.values()}
 
 # Below this many bytes, one message beats a stream of chunks.
 INLINE_BYTES = 1 << 20
@@ -44,6 +45,14 @@ def describe(tensor: Tensor, array: Shaped) -> None:
 def write_data(tensor: Tensor, array: Array) -> None:
     describe(tensor, array)
     tensor.data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def inline_fields(array: Array) -> dict[str, Any]:
+    """Those of the ``Tensor`` that `write_data` would make."""
+    dtype = array.dtype
+    little = array if dtype in _LITTLE_ENDIAN else array.astype(dtype.newbyteorder("<"))
+    fields = {"dtype": DATA_TYPES[dtype], "shape": array.shape, "data": little.tobytes()}
+    return fields | {"weak": True} if type(array) is Number else fields
 
 
 def write_values(tensor: Tensor, array: Array) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.ledger import ids as index
-from tensorwire_server.collection.sent import COPIES, SentRows, checked_ids
+from tensorwire_server.collection.sent import COPIES, SentRows, checked_ids, lone_ids
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.where import Where, filter_of, filter_scratch
 from tensorwire_server.core.context import Context
@@ -22,7 +22,7 @@ def count_matches(state: Operand, corpus: Operand, where: Operand | None = None)
         now: State = state.value(ctx)
         if where is None:
             return {"count": now.ledger.count}
-        return {"count": int(np.count_nonzero(where.value(ctx).flags(ctx, now)))}
+        return {"count": int(np.count_nonzero(filter_of(ctx, where).flags(ctx, now)))}
 
     scratch = filter_scratch(corpus.shape[0], where) if where else 0
     return Plan({}, run, scratch, reads_in_parts=corpus, on_host=True)
@@ -70,6 +70,6 @@ def read_rows(
 
 def chosen(ctx: Context, state: State, ids: SentRows, where: Where) -> Array:
     """The slots of those of ``ids`` that exist and match, in their order."""
-    slots = index.find(ctx, state.ledger, ids.ids(state.ledger.types))
+    slots = index.find(ctx, state.ledger, lone_ids(ids, state.ledger.types))
     slots = slots[slots >= 0]
     return slots if where.condition is None else slots[where.flags(ctx, state)[slots]]

@@ -1,7 +1,7 @@
 """The ids and fields that a call brings, and the checks that they pass."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -18,34 +18,37 @@ COPIES = 8
 _EXACT = 2**53
 
 
-@dataclass(frozen=True)
-class SentRows:
-    """They are read only once the call has its memory and its thread."""
+class SentRows(Protocol):
+    """The client's `Table`, or rows that a front has yet to parse."""
 
-    # On the wire.
     nbytes: int
-    read: Callable[[], tuple[pa.Array, dict[str, pa.Array]]]
 
-    def ids(self, types: Mapping[str, pa.DataType]) -> pa.Array:
-        ids, fields = self.read()
-        if fields:
-            raise InvalidArgumentError("ids must come without fields")
-        return checked_ids("ids", ids, types)
+    def read(self) -> tuple[pa.Array, dict[str, pa.Array]]: ...
 
-    def checked(self, types: Mapping[str, pa.DataType]) -> tuple[pa.Array, dict[str, pa.Array]]:
-        """The ids, and each field in the type that the collection has for it."""
-        ids, fields = self.read()
-        ids = checked_ids("ids", ids, types)
-        if ids.type == pa.string() and (row := _first_over(ids, limits.MAX_ID_BYTES)) is not None:
-            raise InvalidArgumentError(
-                f"an id may take {limits.MAX_ID_BYTES} bytes, got {ids[row].as_py()!r:.100}... "
-                f"at row {row}"
-            )
-        if (count := len(types.keys() | fields.keys()) - 1) > limits.MAX_FIELDS:
-            raise InvalidArgumentError(
-                f"a collection may have {limits.MAX_FIELDS} fields, and would have {count:,}"
-            )
-        return ids, {name: _field(name, each, ids, types) for name, each in fields.items()}
+
+def lone_ids(rows: SentRows, types: Mapping[str, pa.DataType]) -> pa.Array:
+    ids, fields = rows.read()
+    if fields:
+        raise InvalidArgumentError("ids must come without fields")
+    return checked_ids("ids", ids, types)
+
+
+def checked_rows(
+    rows: SentRows, types: Mapping[str, pa.DataType]
+) -> tuple[pa.Array, dict[str, pa.Array]]:
+    """The ids, and each field in the type that the collection has for it."""
+    ids, fields = rows.read()
+    ids = checked_ids("ids", ids, types)
+    if ids.type == pa.string() and (row := _first_over(ids, limits.MAX_ID_BYTES)) is not None:
+        raise InvalidArgumentError(
+            f"an id may take {limits.MAX_ID_BYTES} bytes, got {ids[row].as_py()!r:.100}... "
+            f"at row {row}"
+        )
+    if (count := len(types.keys() | fields.keys()) - 1) > limits.MAX_FIELDS:
+        raise InvalidArgumentError(
+            f"a collection may have {limits.MAX_FIELDS} fields, and would have {count:,}"
+        )
+    return ids, {name: _field(name, each, ids, types) for name, each in fields.items()}
 
 
 def checked_ids(label: str, ids: pa.Array, types: Mapping[str, pa.DataType]) -> pa.Array:

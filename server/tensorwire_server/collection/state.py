@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection.limits import MAX_ROWS_BYTES
-from tensorwire.collection.types import ID, WORDS
+from tensorwire.collection.plain import ID, Values
+from tensorwire.collection.types import WORDS
 from tensorwire.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -33,13 +34,19 @@ _FEW_ROWS = 128
 _ROW_COPIES = 4
 
 
-class Columns(dict[str, pa.Array]):
-    """The ids and fields of some rows, as an output."""
+class Columns(dict[str, pa.Array | Values]):
+    """The ids and fields of some rows, as an output. A few ids are `Values`."""
 
     @property
     def wire_bytes(self) -> int:
         # A boolean or a null is a bit or nothing here, and a byte on the wire.
-        return sum([each.get_total_buffer_size() + 2 * len(each) for each in self.values()])
+        total = 0
+        for each in self.values():
+            if isinstance(each, Values):
+                total += each.nbytes
+            else:
+                total += each.get_total_buffer_size() + 2 * len(each)
+        return total
 
     @property
     def nbytes(self) -> int:
@@ -97,14 +104,16 @@ class State:
 
     def rows(self, ctx: Context, slots: Array, fields: Sequence[str]) -> Columns:
         """The ids and ``fields`` of ``slots``. Their size is known before any is repeated."""
-        names, take = [ID, *fields], self.ledger.take
-        if len(slots) <= _FEW_ROWS:
-            columns = Columns({name: take(name, slots) for name in names})
-            _reserve(ctx, sum([each.get_total_buffer_size() for each in columns.values()]))
+        take = self.ledger.take
+        if 0 < len(slots) <= _FEW_ROWS:
+            columns = Columns({ID: self.ledger.rows.ids(slots.tolist())})
+            for name in fields:
+                columns[name] = take(name, slots)
+            _reserve(ctx, columns.wire_bytes)
             return columns
         distinct, places = np.unique(slots, return_inverse=True)
         repeats, columns, total = np.bincount(places), Columns(), 0
-        for name in names:
+        for name in (ID, *fields):
             ctx.check()
             try:
                 values = take(name, distinct)

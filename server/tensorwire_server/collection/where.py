@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorwire.collection.types import ID, WORDS
+from tensorwire.collection.plain import ID, Condition, Filter
+from tensorwire.collection.types import WORDS, as_arrow
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.ledger.entries import SLOT
 from tensorwire_server.collection.ledger.ledger import KEPT_MASKS, Mask
@@ -33,29 +34,30 @@ _STRINGS = (pa.string(), pa.list_(pa.string()), pa.null())
 
 
 @dataclass(frozen=True)
-class Condition:
-    """One node of the protocol's tree."""
+class _Test:
+    """A `Condition`, with its values in Arrow and in the type of its field."""
 
     operator: str
-    conditions: tuple["Condition", ...] = ()
+    tests: tuple["_Test", ...] = ()
     field: str = ""
     values: pa.Array | None = None
 
-    def bound(self, state: State) -> "Condition":
-        """With its values in the types of their fields, or refused."""
-        if self.values is None:
-            return replace(self, conditions=tuple(each.bound(state) for each in self.conditions))
-        values, kind = self.values, state.type_of(self.field)
-        label = f"where: ${self.operator} of {self.field!r:.150}"
+    @classmethod
+    def of(cls, condition: Condition, state: State) -> "_Test":
+        operator, conditions, field, given = condition
+        if given is None:
+            return cls(operator, tuple(cls.of(each, state) for each in conditions))
+        values, kind = as_arrow(given), state.type_of(field)
+        label = f"where: ${operator} of {field!r:.150}"
         if values.null_count:
             raise InvalidArgumentError(f"{label} must not be null; test for nulls with $exists")
         if values.type == pa.float64() and pc.any(pc.is_nan(values)).as_py():
             raise InvalidArgumentError(f"{label} must be a number, got nan")
-        if self.operator not in ("in", "nin") and len(values) != 1:
+        if operator not in ("in", "nin") and len(values) != 1:
             raise InvalidArgumentError(f"{label} must be one value, got {len(values):,}")
-        if self.operator == "exists":
+        if operator == "exists":
             kind = pa.bool_()
-        elif self.operator == "contains":
+        elif operator == "contains":
             if kind not in _STRINGS:
                 raise InvalidArgumentError(f"{label} needs strings, and its type is {WORDS[kind]}")
             kind = pa.string()
@@ -65,28 +67,16 @@ class Condition:
             raise InvalidArgumentError(
                 f"{label} must be of type {WORDS[kind]}, got {shown(values, typed)}"
             )
-        return replace(self, values=typed)
-
-    def settled(self) -> bool | None:
-        """What it gives for every row, if an empty `and` or `or` decides that."""
-        parts = [each.settled() for each in self.conditions]
-        if self.operator == "not":
-            return None if parts[0] is None else not parts[0]
-        if self.operator not in ("and", "or"):
-            return None
-        decisive = self.operator == "or"
-        if decisive in parts:
-            return decisive
-        return None if None in parts else not decisive
+        return cls(operator, field=field, values=typed)
 
     def test(self, column: Callable[[str], pa.ChunkedArray], rows: int) -> pa.ChunkedArray:
         """True, false or null for each row."""
         if self.values is not None:
             return self._compare(column(self.field), self.values)
-        tests = (each.test(column, rows) for each in self.conditions)
+        tests = (each.test(column, rows) for each in self.tests)
         if self.operator == "not":
             return pc.invert(next(tests))
-        if not self.conditions:
+        if not self.tests:
             return _constant(self.operator == "and", rows)
         return functools.reduce(pc.and_kleene if self.operator == "and" else pc.or_kleene, tests)
 
@@ -117,8 +107,10 @@ def _constant(value: bool | None, rows: int) -> pa.ChunkedArray:
     return pa.chunked_array([pa.repeat(pa.scalar(value, pa.bool_()), rows)])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Where:
+    """A `Filter`, as the engine uses it."""
+
     # None matches every row.
     condition: Condition | None = None
     # Equal only for filters that are the same.
@@ -150,7 +142,7 @@ class Where:
         ledger = state.ledger
         if self.condition is None:
             return ledger.live()
-        condition = self.condition.bound(state)
+        condition = _Test.of(self.condition, state)
         flags = np.empty(ledger.slots, bool)
         scanned = 0 if known is None else known.flags.size
         if known is not None:
@@ -187,7 +179,10 @@ EVERY_ROW = Where()
 
 
 def filter_of(ctx: Context, where: Operand | None) -> Where:
-    return EVERY_ROW if where is None else where.value(ctx)
+    if where is None:
+        return EVERY_ROW
+    given: Filter = where.value(ctx)
+    return Where(given.condition, given.key)
 
 
 def filter_scratch(slots: int, where: Operand | None) -> int:

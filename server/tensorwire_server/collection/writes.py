@@ -14,7 +14,7 @@ from tensorwire_server.collection.ledger import entries
 from tensorwire_server.collection.ledger import ids as index
 from tensorwire_server.collection.ledger.ledger import SLOT_BYTES
 from tensorwire_server.collection.reads import chosen
-from tensorwire_server.collection.sent import COPIES
+from tensorwire_server.collection.sent import COPIES, checked_rows
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.vectors import (
     check_finite,
@@ -80,7 +80,7 @@ def upsert_entries(
 
     def run(ctx: Context) -> dict[str, Any]:
         ledger = state.value(ctx).ledger
-        ids, fields = rows.value(ctx).checked(ledger.types)
+        ids, fields = checked_rows(rows.value(ctx), ledger.types)
         if len(ids) != count:
             raise InvalidArgumentError(
                 f"vectors must have a row for each of the {len(ids):,} ids, got {count:,}"
@@ -103,7 +103,7 @@ def update_entries(state: Operand, rows: Operand, row_bytes: int) -> Plan:
     def run(ctx: Context) -> dict[str, Any]:
         now: State = state.value(ctx)
         ledger = now.ledger
-        ids, fields = rows.value(ctx).checked(ledger.types)
+        ids, fields = checked_rows(rows.value(ctx), ledger.types)
         slots = index.find(ctx, ledger, ids)
         if len(missing := np.flatnonzero(slots < 0)):
             raise NotFoundError(

@@ -7,6 +7,7 @@ calls enter it at once, and could not be stopped between tiles.
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -40,10 +41,10 @@ class Threads:
                 failed = True
                 raise
 
-        helpers = [
-            self._helpers.submit(contextvars.copy_context().run, drain)
-            for _ in range(min(tasks, threads) - 1)
-        ]
+        helpers = []
+        with suppress(RuntimeError):  # Once the main thread has ended, a pool takes no more work.
+            for _ in range(min(tasks, threads) - 1):
+                helpers.append(self._helpers.submit(contextvars.copy_context().run, drain))
         try:
             drain()
         finally:

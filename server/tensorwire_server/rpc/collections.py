@@ -1,13 +1,14 @@
 """The messages of collections: rows and filters coming in, and answers going out."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection import limits
+from tensorwire.collection.plain import Condition, Filter, FilterReader
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.results import CollectionInfo
 from tensorwire.v1 import collection_pb2, compute_pb2
@@ -15,8 +16,6 @@ from tensorwire.wire import columns, tensors
 from tensorwire.wire.columns import write_rows as write_rows
 from tensorwire.wire.schema import enum_numbers, enum_words
 from tensorwire.wire.tensors import malformed
-from tensorwire_server.collection.sent import SentRows
-from tensorwire_server.collection.where import Condition, Where
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
 
@@ -26,19 +25,27 @@ _TYPES = enum_numbers(collection_pb2.FieldType.DESCRIPTOR)
 _METRICS = enum_numbers(compute_pb2.Metric.DESCRIPTOR)
 
 
+@dataclass(frozen=True)
+class _UnreadRows:
+    """They are read only once the call has its memory and its thread."""
+
+    nbytes: int
+    read: Callable[[], tuple[pa.Array, dict[str, pa.Array]]]
+
+
 def column(label: str, message: collection_pb2.Column) -> pa.Array:
     refuse_unknown_fields(message)
     return columns.read_column(label, message)
 
 
-def rows(name: str, message: collection_pb2.Rows) -> SentRows:
+def rows(name: str, message: collection_pb2.Rows) -> _UnreadRows:
     refuse_unknown_fields(message)
-    return SentRows(message.ByteSize(), lambda: _read(name, message))
+    return _UnreadRows(message.ByteSize(), lambda: _read(name, message))
 
 
 def packed_rows(
     name: str, message: collection_pb2.Rows, packed: Spec | Array, take: Callable[[], Array]
-) -> SentRows:
+) -> _UnreadRows:
     """``take`` gives the packed bytes, once they have come."""
     refuse_unknown_fields(message)
     if message.HasField("ids") or message.fields or packed.ndim != 1 or packed.dtype != np.uint8:
@@ -47,7 +54,7 @@ def packed_rows(
         raise ResourceExhaustedError(
             f"{name} may take {limits.MAX_ROWS_BYTES:,} bytes, got {packed.nbytes:,}"
         )
-    return SentRows(
+    return _UnreadRows(
         packed.nbytes, lambda: _read(name, parse(collection_pb2.Rows, take().tobytes()))
     )
 
@@ -55,10 +62,7 @@ def packed_rows(
 def _read(name: str, message: collection_pb2.Rows) -> tuple[pa.Array, dict[str, pa.Array]]:
     if not message.HasField("ids") or message.HasField("packed"):
         raise malformed(f"{name} must have a column of ids")
-    if len(message.fields) > limits.MAX_FIELDS:
-        raise InvalidArgumentError(
-            f"a collection may have {limits.MAX_FIELDS} fields, got {len(message.fields):,}"
-        )
+    limits.check_field_count(len(message.fields))
     fields = {}
     for each in message.fields:
         if each.name in fields:
@@ -67,34 +71,26 @@ def _read(name: str, message: collection_pb2.Rows) -> tuple[pa.Array, dict[str, 
     return column("ids", message.ids), fields
 
 
-def where(message: collection_pb2.Filter) -> Where:
-    filters = values = 0
+def where(message: collection_pb2.Filter) -> Filter:
+    reader = FilterReader("where")
 
     def condition(node: collection_pb2.Filter, depth: int) -> Condition:
-        nonlocal filters, values
         refuse_unknown_fields(node)
         listed = node.values
-        filters += 1
-        values += max(len(getattr(listed, name)) for name in _LISTS)
-        for count, limit, rule in (
-            (depth, limits.MAX_FILTER_DEPTH, "be at most {:,} levels deep"),
-            (filters, limits.MAX_FILTERS, "have at most {:,} conditions"),
-            (values, limits.MAX_FILTER_VALUES, "have at most {:,} values"),
-        ):
-            if count > limit:
-                raise InvalidArgumentError(f"where may {rule.format(limit)}")
+        reader.count(depth, max([len(getattr(listed, name)) for name in _LISTS]))
         if (operator := _OPERATORS.get(node.operator)) is None:
             raise malformed(f"where must have a known FilterOperator, got {node.operator}")
         if operator not in ("and", "or", "not"):
             if node.filters or not node.HasField("values"):
                 raise malformed(f"where: ${operator} must have values, and no filters")
-            label = f"where: ${operator} of {node.field!r:.150}"
-            return Condition(operator, field=node.field, values=column(label, listed))
+            refuse_unknown_fields(listed)
+            values = columns.read_values(f"where: ${operator} of {node.field!r:.150}", listed)
+            return reader.test(operator, node.field, values)
         if node.field or node.HasField("values") or (operator == "not" and len(node.filters) != 1):
             raise malformed(f"where: ${operator} must have filters alone, and $not just one")
         return Condition(operator, tuple(condition(each, depth + 1) for each in node.filters))
 
-    return Where(condition(message, 1), hashlib.sha256(message.SerializeToString()).hexdigest())
+    return reader.finish(condition(message, 1))
 
 
 def describe(message: Any, info: CollectionInfo) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tensorwire.arguments import Number
-from tensorwire.call import Arguments, Call, Input, Output, Step, Stored
+from tensorwire.call import MAX_STEPS, Arguments, Call, Input, Output, Step, Stored
 from tensorwire.errors import InvalidArgumentError, TensorwireError
 from tensorwire.v1 import collection_pb2, compute_pb2, tensor_pb2
 from tensorwire.wire import tensors
-from tensorwire.wire.schema import MAX_STEPS, enum_words
+from tensorwire.wire.schema import enum_words
 from tensorwire.wire.tensors import malformed
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array

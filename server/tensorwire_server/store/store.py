@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -246,7 +246,8 @@ class Store:
         self._turnover += nbytes
         if self._turnover > min(TRIM_SHARE * self._budget.limit, MAX_UNTRIMMED_BYTES):
             self._turnover = 0
-            self._trimmer.submit(mappings.trim_heap)
+            with suppress(RuntimeError):  # Once the main thread has ended, it takes no more work.
+                self._trimmer.submit(mappings.trim_heap)
 
 
 def fits(need: int, free: int) -> bool:

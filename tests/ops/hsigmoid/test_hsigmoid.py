@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from tensorwire import ClassCode, CustomCode, InvalidArgumentError, Paths, SimpleCode
-from tensorwire.arguments import Input, resolve
 from tensorwire.codes import code_fields
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.ops.bit_code import steps
 from tests.ops.bit_code import reference
 from tests.ops.bit_code.reference import KINDS, assert_close, random_code
-from tests.support.in_process import InProcess, Traced, most
+from tests.support.in_process import InProcess, Traced, checked_fields, most
 
 F32, F64 = np.float32, np.float64
 
@@ -172,11 +171,11 @@ def test_ten_million_classes_cost_only_their_samples(cpu_ops, rng, kind, dtype):
 def test_the_plan_for_ten_times_the_benchmark_stays_under_256_mib():
     many_cores = InProcess(Backend("numba", threads=64))
     fields = {
-        "x": Input(np.zeros((81_920, 128), F32)),
+        "x": np.zeros((81_920, 128), F32),
         "code": code_fields("", SimpleCode(np.zeros(81_920, int), 1_000_000)),
-        "weight": Input(np.zeros((999_999, 128), F32)),
+        "weight": np.zeros((999_999, 128), F32),
     }
-    plan = many_cores._plan("hsigmoid_loss_grad", resolve("hsigmoid_loss_grad", fields)).plan
+    plan = many_cores._plan("hsigmoid_loss_grad", checked_fields("hsigmoid_loss_grad", fields)).plan
     assert most(plan, many_cores.backend).nbytes <= 256 << 20
     assert plan.scratch + plan.gpu_scratch <= 256 << 20
 

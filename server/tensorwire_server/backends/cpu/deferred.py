@@ -6,9 +6,12 @@ answers the small searches, with the same bits, and compiling starts only once i
 
 import functools
 import logging
+import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from tensorwire_server.backends.cpu import compiling
@@ -22,6 +25,12 @@ T = TypeVar("T")
 # Once NumPy has stood in for this long, the kernels that calls have missed are compiled. It is
 # about what importing Numba and loading cached kernels take.
 PATIENCE_SECONDS = 0.5
+
+# A fork waits for the compiler's thread, or the child would find the compiler's locks held.
+_busy = threading.Lock()
+os.register_at_fork(
+    before=_busy.acquire, after_in_parent=_busy.release, after_in_child=_busy.release
+)
 
 
 class DeferredNumba(Backend):
@@ -67,11 +76,12 @@ class DeferredNumba(Backend):
             self._stood_in += time.perf_counter() - start
             idle = self._compiling is None or self._compiling.done()
             if idle and self._stood_in > PATIENCE_SECONDS:
-                self._compiling = self._compiler.submit(self._prepare, need)
+                with suppress(RuntimeError):  # Once the main thread has ended, it takes no more.
+                    self._compiling = self._compiler.submit(self._prepare, need)
 
     def _prepare(self, need: Callable[[], object]) -> None:
         try:
-            with compiling.giving_way():
+            with _busy, compiling.giving_way():
                 need()
         except Exception:
             log.exception("a kernel does not compile, so NumPy goes on answering small searches")

@@ -1,12 +1,14 @@
 """The batches of one kind of entry, read as one table."""
 
 import bisect
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from tensorwire.collection.plain import ID, Values
 from tensorwire_server.collection.ledger.entries import Entry
 from tensorwire_server.core.spec import Array
 
@@ -14,10 +16,22 @@ from tensorwire_server.core.spec import Array
 _FEW_ROWS = 32
 
 
+class _Batch(dict[str, pa.Array]):
+    """The columns of one entry, less those that are all null."""
+
+    @functools.cached_property
+    def ids(self) -> tuple[memoryview, memoryview | None]:
+        """Integers, or the offsets of strings and their UTF-8. An id is never null."""
+        ids = self[ID]
+        _, numbers, *text = ids.buffers()
+        dtype, count = (np.int32, len(ids) + 1) if text else (np.int64, len(ids))
+        view = np.frombuffer(numbers, dtype, ids.offset + count)[ids.offset :].data
+        return view, memoryview(text[0] or b"") if text else None
+
+
 @dataclass(frozen=True)
 class Records:
-    # The columns of each batch, less those that are all null.
-    batches: tuple[dict[str, pa.Array], ...] = ()
+    batches: tuple[_Batch, ...] = ()
     # The first row of each batch, and then the number of rows.
     starts: tuple[int, ...] = (0,)
 
@@ -28,7 +42,7 @@ class Records:
         batches, starts = [], [len(self)]
         for entry in entries:
             named = zip(entry.batch.schema.names, entry.batch.columns, strict=True)
-            batches.append({name: each for name, each in named if each.type != pa.null()})
+            batches.append(_Batch((name, each) for name, each in named if each.type != pa.null()))
             starts.append(starts[-1] + len(entry.batch))
         return Records((*self.batches, *batches), (*self.starts, *starts[1:]))
 
@@ -44,6 +58,19 @@ class Records:
                 whole = count == end - first
                 chunks.append(values if whole else values.slice(max(start - first, 0), count))
         return pa.chunked_array(chunks, kind)
+
+    def ids(self, rows: Sequence[int]) -> Values:
+        """Those of a few rows, straight from their buffers: a call of Arrow would take longer."""
+        found: list[int | str] = []
+        starts, text = self.starts, None
+        for row in rows:
+            number = bisect.bisect_right(starts, row) - 1
+            (numbers, text), at = self.batches[number].ids, row - starts[number]
+            if text is None:
+                found.append(numbers[at])
+            else:
+                found.append(str(text[numbers[at] : numbers[at + 1]], "utf-8"))
+        return Values("int" if text is None else "string", found)
 
     def take(self, name: str, kind: pa.DataType, rows: Array) -> pa.Array:
         """Arrow's own `take` would first copy the whole column into one piece."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwire_server.core import blas
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
@@ -47,7 +48,7 @@ def subtract_bits(ctx: Context, steps: Steps, tmat: Array) -> None:
 @kernel(numba=".on_numba", cuda=".on_cuda")
 def add_dots(ctx: Context, steps: Steps, weight: Array, x: Array, tmat: Array) -> None:
     """``tmat[i, j] += <weight[node], x[i]>``"""
-    dots = _at_nodes(weight, steps) @ x[:, :, None]
+    dots = blas.matmul(_at_nodes(weight, steps), x[:, :, None])
     np.add(tmat, dots[:, :, 0], out=tmat, where=steps.nodes >= 0)
 
 
@@ -55,7 +56,7 @@ def add_dots(ctx: Context, steps: Steps, weight: Array, x: Array, tmat: Array) -
 def add_rows(ctx: Context, steps: Steps, weight: Array, tmat: Array, x: Array) -> None:
     """``x[i] += Σ tmat[i, j] * weight[node]``"""
     factors = np.where(steps.nodes >= 0, tmat, 0)
-    x += (factors[:, None, :] @ _at_nodes(weight, steps))[:, 0]
+    x += blas.matmul(factors[:, None, :], _at_nodes(weight, steps))[:, 0]
 
 
 def _at_nodes(table: Array, steps: Steps) -> Any:

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tensorwire_server.core import blas
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
@@ -38,7 +39,7 @@ def fill_gradients(
     sides = (dx, weights, x, y), (dy, weights.swapaxes(1, 2), y, x)
     for (out, factors, own, other), length in zip(sides, lengths, strict=True):
         if out is not None:
-            np.matmul(factors, other, out=out)
+            blas.matmul(factors, other, out=out)
             if length is not None:
                 _through_normalising(out, own, length)
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensorwire_server.core import blas
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape
@@ -190,11 +191,11 @@ def _from_products(ctx: Context, metric: Metric, x: Array, y: Array, out: Array)
     """In float64, since BLAS sums long runs, and float32 would lose too much over them."""
     if metric.name == "cosine":
         x, y = (unit_rows(ctx, rows.astype(np.float64))[0] for rows in (x, y))
-        out[...] = np.clip(1 - x @ y.swapaxes(-1, -2), 0, 2)
+        out[...] = np.clip(1 - blas.matmul(x, y.swapaxes(-1, -2)), 0, 2)
         _redo(ctx, out < SMALL_COSINE[x.itemsize], _cosine_distances, x, y, out)
     else:
         x, y = x.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
-        out[...] = 0 - x @ y.swapaxes(-1, -2)
+        out[...] = 0 - blas.matmul(x, y.swapaxes(-1, -2))
         _redo(ctx, ~np.isfinite(out), _negative_products, x, y, out)
 
 
@@ -228,7 +229,7 @@ def _from_centred_products(ctx: Context, metric: Metric, x: Array, y: Array, out
     lengths = (
         np.einsum("...k,...k", a, a)[..., :, None] + np.einsum("...k,...k", b, b)[..., None, :]
     )
-    squares = a @ b.swapaxes(-1, -2)
+    squares = blas.matmul(a, b.swapaxes(-1, -2))
     squares *= -2
     squares += lengths
     lengths *= _TRUSTED_SHARE[out.itemsize]

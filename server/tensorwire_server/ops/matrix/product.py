@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorwire_server.core import blas
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array, DType, Shape
@@ -49,7 +50,8 @@ def tile_product(ctx: Context, x: Array, y: Array, dtype: DType, out: Array | No
 
 def through_blas(ctx: Context, x: Array, y: Array, out: Array | None) -> Array:
     # NumPy's own loop for outer products is several times slower than a broadcast.
-    result: Array = (ctx.xp.multiply if x.shape[-1] == 1 else ctx.xp.matmul)(x, y, out=out)
+    matmul = blas.matmul if ctx.xp is np else ctx.xp.matmul
+    result: Array = (ctx.xp.multiply if x.shape[-1] == 1 else matmul)(x, y, out=out)
     return result if out is None else out
 
 

@@ -45,6 +45,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorwire_server.core import blas
 from tensorwire_server.core.attachments import Source
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import Metric
@@ -185,7 +186,8 @@ class QueryPoints(NamedTuple):
             points, lengths = normalised(queries)
             centre_length = np.abs(frame.centre).sum()
             gains = unit / lengths
-            offsets = (points @ frame.centre + 4 * error * centre_length + underflow) * unit
+            along = blas.matmul(points, frame.centre)
+            offsets = (along + 4 * error * centre_length + underflow) * unit
             offsets += underflow * gains
             # The exact routine may overflow where the true product does not.
             tame = (lengths > 1e-290) & (lengths * (centre_length + WILD / unit) < 1e300)

@@ -10,6 +10,8 @@ from tensorwire_server.store.disk.system import NEW_FILE_MODE
 
 LOCK_FILE = ".tensorwire.lock"
 
+_held: "set[WriterLock]" = set()
+
 
 def _locked(path: Path, flags: int) -> int:
     """A descriptor whose lock ends with the process, however that ends."""
@@ -38,6 +40,7 @@ class WriterLock:
         except OSError:
             os.close(self._folder)
             raise
+        _held.add(self)
 
     def renew(self) -> None:
         """Locks the file again if it was removed."""
@@ -49,5 +52,22 @@ class WriterLock:
             os.close(removed)
 
     def release(self) -> None:
+        """A child that was just forked may still have the descriptors, so closing is not enough."""
+        if self in _held:
+            for fd in (self._file, self._folder):
+                fcntl.flock(fd, fcntl.LOCK_UN)
+            self.disown()
+
+    def disown(self) -> None:
+        _held.discard(self)
         os.close(self._file)
         os.close(self._folder)
+
+
+def _disown_all() -> None:
+    """Or a forked child would keep the folder locked after its parent has ended."""
+    for lock in list(_held):
+        lock.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

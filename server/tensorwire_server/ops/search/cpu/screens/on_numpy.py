@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from tensorwire_server.core import blas
 from tensorwire_server.core.attachments import Attachment
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
@@ -123,8 +124,8 @@ class ProductScreen:
         test = bounds.coefficients(self.shape, reaches(limits, self.search), *self.table)
         per_residual, per_length, ceilings = np.array(test, np.float32)
         curved = np.full_like(ceilings, self.shape != bounds.HALF_SPACE)
-        floors = terms @ np.array([curved, -per_residual, -per_length])
-        floors -= points @ self.queries.T
+        floors = blas.matmul(terms, np.array([curved, -per_residual, -per_length]))
+        floors -= blas.matmul(points, self.queries.T)
         return marked_pairs(~(floors > ceilings), rows, self.search.sizes.listed_pairs)
 
     def _stand_ins(self, rows: Array) -> tuple[Array, Array]:

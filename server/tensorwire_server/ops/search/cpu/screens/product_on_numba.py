@@ -13,6 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
+from tensorwire_server.core import blas
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.bounds import HALF_SPACE, WILD, Frame
@@ -47,7 +48,7 @@ class ProductScreen(screens_on_numpy.ProductScreen):
     def sift(self, rows: Array, limits: Array) -> Iterator[Pairs]:
         points, squares = points_of(*fetched(self.ctx, self.search.corpus, rows), self.frame)
         tests = query_tests(self.shape, reaches(limits, self.search), self.table)
-        hits = _sift(self.queries @ points.T, squares, tests)
+        hits = _sift(blas.matmul(self.queries, points.T), squares, tests)
         for queries, places in hit_pairs(
             hits, np.arange(len(hits)), self.search.sizes.listed_pairs
         ):

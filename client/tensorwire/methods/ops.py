@@ -1,15 +1,15 @@
-"""Derived from async_ops.py by `make generate`. Do not edit."""
+"""One method per op."""
 
-from abc import ABC, abstractmethod
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensorwire import options
-from tensorwire.arguments import Input, TensorLike, weak_if_number
+from tensorwire.arguments import TensorLike, weak_if_number
 from tensorwire.codes import Code, Paths, code_fields, paths_fields
+from tensorwire.methods.kinds import Methods, step
 from tensorwire.options import CodeType, Combination, Factor, Metric, Reduction, Wrt
 from tensorwire.results import (
     Array,
@@ -25,24 +25,17 @@ from tensorwire.results import (
     SparseRows,
     Top,
 )
+from tensorwire.values import Value
 
 
-class SyncOps(ABC):
+def _result(result: Array) -> Array:
+    return result
+
+
+class Ops(Methods):
     """The ops. A tensor argument is anything array-like, or a stored tensor or its name."""
 
-    @abstractmethod
-    def _compute(self, op: str, timeout: float | None, /, **fields: Any) -> dict[str, Array]:
-        """Runs ``op`` on its request's fields, and gives its response's tensors by name."""
-
-    def _result(self, op: str, timeout: float | None, /, **fields: Any) -> Array:
-        return self._compute(op, timeout, **fields)["result"]
-
-    def _bit_code(
-        self, op: str, timeout: float | None, code: Code, **tensors: TensorLike
-    ) -> Floats:
-        inputs = {name: Input(tensor) for name, tensor in tensors.items()}
-        return self._result(op, timeout, code=code_fields(op, code), **inputs)
-
+    @step(CosSim[Value])
     def cos_sim(
         self,
         x: TensorLike,
@@ -56,11 +49,10 @@ class SyncOps(ABC):
         It is the true cosine at any scale, and 0 against a zero vector, unless ``min_squared_norm``
         sets a floor for the squared norms.
         """
-        reply = self._compute(
-            "cos_sim", timeout, x=Input(x), y=Input(y), min_squared_norm=min_squared_norm
-        )
-        return CosSim(**reply)
+        fields = {"x": x, "y": y, "min_squared_norm": min_squared_norm}
+        return self._perform("cos_sim", fields, CosSim, timeout)
 
+    @step(Grads[Value])
     def cos_sim_grad(
         self,
         x: TensorLike,
@@ -72,17 +64,10 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> Grads:
         """The gradients of `cos_sim`. Each is summed over the axes that were broadcast."""
-        reply = self._compute(
-            "cos_sim_grad",
-            timeout,
-            x=Input(x),
-            y=Input(y),
-            grad=Input(grad),
-            min_squared_norm=min_squared_norm,
-            wrt=wrt,
-        )
-        return Grads(**reply)
+        fields = {"x": x, "y": y, "grad": grad, "min_squared_norm": min_squared_norm, "wrt": wrt}
+        return self._perform("cos_sim_grad", fields, Grads, timeout)
 
+    @step(Value)
     def cdist(
         self,
         x: TensorLike,
@@ -99,8 +84,9 @@ class SyncOps(ABC):
         """
         options.check_compute_mode(compute_mode)
         measure = options.metric_fields("cdist", metric, p)
-        return self._result("cdist", timeout, x=Input(x), y=Input(y), **measure)
+        return self._perform("cdist", {"x": x, "y": y, **measure}, _result, timeout)
 
+    @step(Grads[Value])
     def cdist_grad(
         self,
         x: TensorLike,
@@ -114,11 +100,10 @@ class SyncOps(ABC):
     ) -> Grads:
         """The gradients of `cdist`, summed over broadcast batch axes."""
         measure = options.metric_fields("cdist_grad", metric, p)
-        reply = self._compute(
-            "cdist_grad", timeout, x=Input(x), y=Input(y), grad=Input(grad), wrt=wrt, **measure
-        )
-        return Grads(**reply)
+        fields = {"x": x, "y": y, "grad": grad, "wrt": wrt, **measure}
+        return self._perform("cdist_grad", fields, Grads, timeout)
 
+    @step(Neighbors[Value, Value])
     def knn(
         self,
         queries: TensorLike | None,
@@ -144,23 +129,22 @@ class SyncOps(ABC):
         searches, with ``lengths`` rows in each. Where queries differ in their eligible rows, a
         short answer is padded with a distance of infinity and the index N.
         """
-        reply = self._compute(
-            "knn",
-            timeout,
-            queries=Input(queries),
-            corpus=Input(corpus),
-            k=k,
-            mask=Input(mask),
-            exclude=Input(exclude),
-            include=Input(include),
-            candidates=Input(candidates),
-            groups=Input(groups),
-            query_groups=Input(query_groups),
-            lengths=Input(lengths),
+        fields = {
+            "queries": queries,
+            "corpus": corpus,
+            "k": k,
+            "mask": mask,
+            "exclude": exclude,
+            "include": include,
+            "candidates": candidates,
+            "groups": groups,
+            "query_groups": query_groups,
+            "lengths": lengths,
             **options.metric_fields("knn", metric, p),
-        )
-        return Neighbors(**reply)
+        }
+        return self._perform("knn", fields, Neighbors, timeout)
 
+    @step(Matches[Value, Value])
     def radius_search(
         self,
         queries: TensorLike | None,
@@ -182,22 +166,21 @@ class SyncOps(ABC):
         ``radius`` is one number, or one for each query. ``max_neighbors`` keeps each query's
         nearest. The filters are those of `knn`.
         """
-        reply = self._compute(
-            "radius_search",
-            timeout,
-            queries=Input(queries),
-            corpus=Input(corpus),
-            mask=Input(mask),
-            exclude=Input(exclude),
-            include=Input(include),
-            groups=Input(groups),
-            query_groups=Input(query_groups),
-            max_neighbors=max_neighbors,
+        fields = {
+            "queries": queries,
+            "corpus": corpus,
+            "mask": mask,
+            "exclude": exclude,
+            "include": include,
+            "groups": groups,
+            "query_groups": query_groups,
+            "max_neighbors": max_neighbors,
             **options.radius_fields(radius),
             **options.metric_fields("radius_search", metric, p),
-        )
-        return Matches(**reply)
+        }
+        return self._perform("radius_search", fields, Matches, timeout)
 
+    @step(Value)
     def cross(
         self, x: TensorLike, y: TensorLike, *, axis: int | None = None, timeout: float | None = None
     ) -> Array:
@@ -205,8 +188,9 @@ class SyncOps(ABC):
 
         ``x`` and ``y`` broadcast on the other axes.
         """
-        return self._result("cross", timeout, x=Input(x), y=Input(y), axis=axis)
+        return self._perform("cross", {"x": x, "y": y, "axis": axis}, _result, timeout)
 
+    @step(Grads[Value])
     def cross_grad(
         self,
         x: TensorLike,
@@ -221,17 +205,17 @@ class SyncOps(ABC):
 
         Each is summed over the axes that were broadcast.
         """
-        reply = self._compute(
-            "cross_grad", timeout, x=Input(x), y=Input(y), grad=Input(grad), axis=axis, wrt=wrt
-        )
-        return Grads(**reply)
+        fields = {"x": x, "y": y, "grad": grad, "axis": axis, "wrt": wrt}
+        return self._perform("cross_grad", fields, Grads, timeout)
 
+    @step(Value)
     def max_abs(
         self, x: TensorLike, *, channel_axis: int | None = None, timeout: float | None = None
     ) -> NDArray[np.float32]:
         """The largest magnitude, skipping NaN: one value, or one per index of ``channel_axis``."""
-        return self._result("max_abs", timeout, x=Input(x), channel_axis=channel_axis)
+        return self._perform("max_abs", {"x": x, "channel_axis": channel_axis}, _result, timeout)
 
+    @step(Quantized[Value, Value])
     def quantize(
         self,
         x: TensorLike,
@@ -247,18 +231,19 @@ class SyncOps(ABC):
         NaN and infinity are refused, and a ``max_abs`` of 0 gives codes of 0. ``strict=False``
         gives all of those the largest code, as Paddle-Lite does.
         """
-        reply = self._compute(
-            "quantize",
-            timeout,
-            x=Input(x),
-            dtype=options.code_type("quantize", "dtype", dtype),
-            max_abs=Input(max_abs),
-            channel_axis=channel_axis,
-            strict=strict,
-            paddle_compat=not strict,
+        fields = {
+            "x": x,
+            "dtype": options.code_type("quantize", "dtype", dtype),
+            "max_abs": max_abs,
+            "channel_axis": channel_axis,
+            "strict": strict,
+            "paddle_compat": strict is not None and not strict,
+        }
+        return self._perform(
+            "quantize", fields, functools.partial(Quantized, channel_axis=channel_axis), timeout
         )
-        return Quantized(**reply, channel_axis=channel_axis)
 
+    @step(Value)
     def dequantize(
         self,
         codes: Factor,
@@ -269,14 +254,16 @@ class SyncOps(ABC):
     ) -> NDArray[np.float32]:
         """The float32 values that int8 or int16 ``codes``, or a whole `Quantized`, stand for."""
         fields = options.dequantize_fields(codes, max_abs, channel_axis)
-        return self._result("dequantize", timeout, **fields)
+        return self._perform("dequantize", fields, _result, timeout)
 
+    @step(Value)
     def transpose(
         self, x: TensorLike, *, axes: Sequence[int] | None = None, timeout: float | None = None
     ) -> Array:
         """``x`` with its axes permuted, row-major. By default the last two are swapped."""
-        return self._result("transpose", timeout, x=Input(x), axes=axes)
+        return self._perform("transpose", {"x": x, "axes": axes}, _result, timeout)
 
+    @step(Value)
     def matmul(
         self,
         x: Factor,
@@ -297,51 +284,57 @@ class SyncOps(ABC):
         ``quantize`` names the type of its codes.
         ``flatten_x=c`` first merges the leading ``c`` axes into rows and the rest into columns.
         """
-        return self._result(
-            "matmul",
-            timeout,
+        fields = {
             **options.factor_fields("x", x),
             **options.factor_fields("y", y),
-            transpose_x=transpose_x,
-            transpose_y=transpose_y,
-            alpha=alpha,
-            flatten_x=flatten_x,
-            flatten_y=flatten_y,
-            quantize=options.code_type("matmul", "quantize", quantize),
-        )
+            "transpose_x": transpose_x,
+            "transpose_y": transpose_y,
+            "alpha": alpha,
+            "flatten_x": flatten_x,
+            "flatten_y": flatten_y,
+            "quantize": options.code_type("matmul", "quantize", quantize),
+        }
+        return self._perform("matmul", fields, _result, timeout)
 
+    @step(Paths[Value])
     def bit_code_paths(
         self, labels: TensorLike, num_classes: int, *, timeout: float | None = None
     ) -> Paths[Indices]:
         """The paths of a `SimpleCode` as tables, leaf to root, padded with -1 and 0."""
-        reply = self._compute(
-            "bit_code_paths", timeout, labels=Input(labels), num_classes=num_classes
-        )
-        return Paths(**reply)
+        fields = {"labels": labels, "num_classes": num_classes}
+        return self._perform("bit_code_paths", fields, Paths, timeout)
 
+    @step(Value)
     def bit_code_add(
         self, code: Code, tmat: TensorLike, vec: TensorLike, *, timeout: float | None = None
     ) -> Floats:
         """``tmat`` after ``tmat[i, j] += vec[node]``."""
-        return self._bit_code("bit_code_add", timeout, code, tmat=tmat, vec=vec)
+        fields = {"code": code_fields("bit_code_add", code), "tmat": tmat, "vec": vec}
+        return self._perform("bit_code_add", fields, _result, timeout)
 
+    @step(Value)
     def bit_code_add_grad(
         self, code: Code, tmat: TensorLike, vec: TensorLike, *, timeout: float | None = None
     ) -> Floats:
         """``vec`` after ``vec[node] += tmat[i, j]``."""
-        return self._bit_code("bit_code_add_grad", timeout, code, tmat=tmat, vec=vec)
+        fields = {"code": code_fields("bit_code_add_grad", code), "tmat": tmat, "vec": vec}
+        return self._perform("bit_code_add_grad", fields, _result, timeout)
 
+    @step(Value)
     def bit_code_sum(
         self, code: Code, tmat: TensorLike, *, scale: float = 1.0, timeout: float | None = None
     ) -> Floats:
         """For each sample, ``scale`` times the sum of ``tmat[i, j]`` where its bit is 1."""
-        op = "bit_code_sum"
-        return self._result(op, timeout, code=code_fields(op, code), tmat=Input(tmat), scale=scale)
+        fields = {"code": code_fields("bit_code_sum", code), "tmat": tmat, "scale": scale}
+        return self._perform("bit_code_sum", fields, _result, timeout)
 
+    @step(Value)
     def bit_code_sub(self, code: Code, tmat: TensorLike, *, timeout: float | None = None) -> Floats:
         """``tmat`` after ``tmat[i, j] -= bit``."""
-        return self._bit_code("bit_code_sub", timeout, code, tmat=tmat)
+        fields = {"code": code_fields("bit_code_sub", code), "tmat": tmat}
+        return self._perform("bit_code_sub", fields, _result, timeout)
 
+    @step(Value)
     def bit_code_mul(
         self,
         code: Code,
@@ -352,8 +345,10 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> Floats:
         """``tmat`` after ``tmat[i, j] += <weight[node], x[i]>``."""
-        return self._bit_code("bit_code_mul", timeout, code, tmat=tmat, weight=weight, x=x)
+        fields = {"code": code_fields("bit_code_mul", code), "tmat": tmat, "weight": weight, "x": x}
+        return self._perform("bit_code_mul", fields, _result, timeout)
 
+    @step(Value)
     def bit_code_mul_grad_weight(
         self,
         code: Code,
@@ -364,18 +359,27 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> Floats:
         """``weight`` after ``weight[node] += tmat[i, j] * x[i]``."""
-        return self._bit_code(
-            "bit_code_mul_grad_weight", timeout, code, tmat=tmat, weight=weight, x=x
-        )
+        fields = {
+            "code": code_fields("bit_code_mul_grad_weight", code),
+            "tmat": tmat,
+            "weight": weight,
+            "x": x,
+        }
+        return self._perform("bit_code_mul_grad_weight", fields, _result, timeout)
 
+    @step(SparseRows[Value, Value])
     def bit_code_mul_grad_weight_sparse(
         self, code: Code, tmat: TensorLike, x: TensorLike, *, timeout: float | None = None
     ) -> SparseRows:
         """The sums of `bit_code_mul_grad_weight`, for the touched nodes alone."""
-        op = "bit_code_mul_grad_weight_sparse"
-        reply = self._compute(op, timeout, code=code_fields(op, code), tmat=Input(tmat), x=Input(x))
-        return SparseRows(**reply)
+        fields = {
+            "code": code_fields("bit_code_mul_grad_weight_sparse", code),
+            "tmat": tmat,
+            "x": x,
+        }
+        return self._perform("bit_code_mul_grad_weight_sparse", fields, SparseRows, timeout)
 
+    @step(Value)
     def bit_code_mul_grad_error(
         self,
         code: Code,
@@ -386,10 +390,15 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> Floats:
         """``x`` after ``x[i] += tmat[i, j] * weight[node]`` for every step ``j``."""
-        return self._bit_code(
-            "bit_code_mul_grad_error", timeout, code, tmat=tmat, weight=weight, x=x
-        )
+        fields = {
+            "code": code_fields("bit_code_mul_grad_error", code),
+            "tmat": tmat,
+            "weight": weight,
+            "x": x,
+        }
+        return self._perform("bit_code_mul_grad_error", fields, _result, timeout)
 
+    @step(Value)
     def hsigmoid_loss(
         self,
         x: TensorLike,
@@ -404,16 +413,16 @@ class SyncOps(ABC):
 
         ``paddle_compat`` clips logits to ±40 and adds ln 2 for each padded step, as Paddle does.
         """
-        return self._result(
-            "hsigmoid_loss",
-            timeout,
-            x=Input(x),
-            code=code_fields("hsigmoid_loss", code),
-            weight=Input(weight),
-            bias=Input(bias),
-            paddle_compat=paddle_compat,
-        )
+        fields = {
+            "x": x,
+            "code": code_fields("hsigmoid_loss", code),
+            "weight": weight,
+            "bias": bias,
+            "paddle_compat": paddle_compat,
+        }
+        return self._perform("hsigmoid_loss", fields, _result, timeout)
 
+    @step(HSigmoidGrads[Value, Value])
     def hsigmoid_loss_grad(
         self,
         x: TensorLike,
@@ -426,18 +435,17 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> HSigmoidGrads:
         """`hsigmoid_loss` and its gradients. ``grad`` weights the gradients, not the loss."""
-        reply = self._compute(
-            "hsigmoid_loss_grad",
-            timeout,
-            x=Input(x),
-            code=code_fields("hsigmoid_loss_grad", code),
-            weight=Input(weight),
-            bias=Input(bias),
-            grad=Input(grad),
-            sparse=sparse,
-        )
-        return HSigmoidGrads(**reply)
+        fields = {
+            "x": x,
+            "code": code_fields("hsigmoid_loss_grad", code),
+            "weight": weight,
+            "bias": bias,
+            "grad": grad,
+            "sparse": sparse,
+        }
+        return self._perform("hsigmoid_loss_grad", fields, HSigmoidGrads, timeout)
 
+    @step(Classes[Value, Value])
     def hsigmoid_topk(
         self,
         x: TensorLike,
@@ -452,21 +460,22 @@ class SyncOps(ABC):
 
         ``tree`` is the number of classes of a simple code, or a leaf-to-root path per class.
         """
-        op = "hsigmoid_topk"
         shape = (
-            {"paths": paths_fields(op, tree)} if isinstance(tree, tuple) else {"num_classes": tree}
+            {"paths": paths_fields("hsigmoid_topk", tree)}
+            if isinstance(tree, tuple)
+            else {"num_classes": tree}
         )
-        reply = self._compute(
-            op, timeout, x=Input(x), weight=Input(weight), bias=Input(bias), k=k, **shape
-        )
-        return Classes(**reply)
+        fields = {"x": x, "weight": weight, "bias": bias, "k": k, **shape}
+        return self._perform("hsigmoid_topk", fields, Classes, timeout)
 
+    @step(Value)
     def take(
         self, x: TensorLike, indices: TensorLike, *, axis: int = 0, timeout: float | None = None
     ) -> Array:
         """The slices of ``x`` at ``indices``, which may have any shape but none negative."""
-        return self._result("take", timeout, x=Input(x), indices=Input(indices), axis=axis)
+        return self._perform("take", {"x": x, "indices": indices, "axis": axis}, _result, timeout)
 
+    @step(Top[Value, Value])
     def topk(
         self,
         x: TensorLike,
@@ -477,9 +486,11 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> Top:
         """The ``k`` smallest or largest values along ``axis``, or all if there are fewer."""
-        reply = self._compute("topk", timeout, x=Input(x), k=k, axis=axis, largest=largest)
-        return Top(**reply)
+        return self._perform(
+            "topk", {"x": x, "k": k, "axis": axis, "largest": largest}, Top, timeout
+        )
 
+    @step(Value)
     def reduce(
         self,
         x: TensorLike,
@@ -490,22 +501,27 @@ class SyncOps(ABC):
         timeout: float | None = None,
     ) -> Array:
         """The sum, mean, minimum or maximum along ``axis``, or of all elements."""
-        return self._result("reduce", timeout, x=Input(x), how=how, axis=axis, keepdims=keepdims)
+        fields = {"x": x, "how": how, "axis": axis, "keepdims": keepdims}
+        return self._perform("reduce", fields, _result, timeout)
 
+    @step(Value)
     def combine(
         self, x: TensorLike, y: TensorLike, how: Combination, *, timeout: float | None = None
     ) -> Array:
         """Arithmetic element by element. Shapes broadcast, and a Python number widens nothing."""
-        return self._result(
-            "combine", timeout, x=Input(weak_if_number(x)), y=Input(weak_if_number(y)), how=how
-        )
+        fields = {"x": weak_if_number(x), "y": weak_if_number(y), "how": how}
+        return self._perform("combine", fields, _result, timeout)
 
+    @step(Value)
     def reshape(
         self, x: TensorLike, shape: int | Sequence[int], *, timeout: float | None = None
     ) -> Array:
         """The elements of ``x`` in another shape, in which one extent may be -1."""
-        return self._result("reshape", timeout, x=Input(x), shape=options.shape_field(shape))
+        return self._perform(
+            "reshape", {"x": x, "shape": options.shape_field(shape)}, _result, timeout
+        )
 
+    @step(Value)
     def cast(self, x: TensorLike, dtype: DTypeLike, *, timeout: float | None = None) -> Array:
         """``x`` as ``dtype``. Floats may round but not overflow, and integers must be exact."""
-        return self._result("cast", timeout, x=Input(x), dtype=options.type_word(dtype))
+        return self._perform("cast", {"x": x, "dtype": options.type_word(dtype)}, _result, timeout)
