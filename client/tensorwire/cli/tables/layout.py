@@ -18,7 +18,7 @@ _YEAR = re.compile(r"(19|20)\d\d")
 # One number that a comma would split: 1,5 or 1.234,5 or 1,234.5.
 _ONE_NUMBER = r"(?i)[-+]?((\d+|[1-9]\d{,2}(\.\d{3})+)(,\d+)?|\d{1,3}(,\d{3})*(\.\d+)?)(e[-+]?\d+)?"
 _UNIT = r"[µunmckMGh]?([mgslLhKVAWNJ]|Pa|Hz)[23²³]?|[$€£%]|°[CF]?|deg|rad|ft|in|mi|px|min"
-_UNITS = re.compile(rf"({_UNIT})(/({_UNIT}))?|[(\[]\D.*[)\]]")
+_UNITS = re.compile(rf"({_UNIT})(/({_UNIT}))?|[(\[](?!(?i:n/?a|null|none))[^\d,]+[)\]]")
 
 
 class Record(NamedTuple):
@@ -100,13 +100,12 @@ def _are_units(cells: list[str], below: list[str]) -> bool:
     """Units stand above numbers. A dash is none, but a row of dashes with no label is no row."""
     units = [(cell, at) for cell, at in zip(cells, below, strict=False) if cell not in ("", "-")]
     has_no_label = cells[:1] == [""] and any(not is_value(cell) for cell in below[:1] if cell)
-    return bool(units or has_no_label) and all(
-        _UNITS.fullmatch(c) and is_value(at) for c, at in units
-    )
+    fit = all(_UNITS.fullmatch(cell) and is_value(at) and not is_value(cell) for cell, at in units)
+    return fit and bool(units or has_no_label)
 
 
 def _top(shown: list[Record], delimiter: str, options: ReadOptions) -> tuple[int, Record | None]:
-    """The number of titles, and the header. All that is below it is rows, whatever it holds."""
+    """The number of titles, and the header. No line below it is taken for a title."""
     if options.header is not None:
         return 0, shown[0] if options.header else None
     width = max(len(record.cells) for record in shown[len(shown) // 2 :])
