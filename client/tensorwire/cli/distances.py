@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import click
@@ -57,47 +57,32 @@ def _result_shape(x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, ...] | N
 def _blocks(
     server: Server, x: Tensor, y: Tensor, shape: tuple[int, ...], measure: dict[str, Any]
 ) -> Generator[Array, None, None]:
-    x = server.values(x)
-    if len(y.shape) == 2 and (server.private or isinstance(y, StoredTensor)):
-        with server.reused(y) as held:
-            rows, step = text.as_rows(x), max(BLOCK_DISTANCES // shape[-1], 1)
-            pairs = ((rows[start : start + step], held) for start in range(0, len(rows), step))
-            yield from _computed(server, pairs, shape, measure)
-    else:
-        x, y = (t.reshape((1,) * (len(shape) - t.ndim) + t.shape) for t in (x, server.values(y)))
-        # A matrix of y travels with each block, so the block must be large enough to pay for it.
-        limit = max(BLOCK_DISTANCES, math.prod(y.shape[-2:]))
-        yield from _computed(server, _pairs(x, y, shape, limit), shape, measure)
+    x, done = server.values(x), 0
+    is_held = len(y.shape) == 2 and (server.private or isinstance(y, StoredTensor))
+    operand = server.reused(y) if is_held else nullcontext(server.values(y))
+    with operand as y, progress.bar("cdist", " distances") as report:
+        # A matrix of y that travels with each block needs a block large enough to pay for it.
+        limit = max(BLOCK_DISTANCES, 0 if is_held else math.prod(y.shape[-2:]))
+        if len(y.shape) == 2:
+            x = text.as_rows(x)
+        for pair in _pairs(x, y, limit):
+            report(done, math.prod(shape))
+            yield (block := server.call("cdist", *pair, **measure))
+            done += block.size
 
 
-def _pairs(x: Array, y: Array, shape: tuple[int, ...], limit: int) -> Iterator[tuple[Array, Array]]:
-    """Pieces of operands of equal rank, whose results follow one another in memory."""
+def _pairs(x: Array, y: Any, limit: int) -> Iterator[tuple[Array, Tensor]]:
+    """Pieces of the operands, whose results follow one another in memory."""
+    shape = _result_shape(x.shape, y.shape) or ()
     each = math.prod(shape[1:])
     step = max(limit // each, 1)
     for start in range(0, shape[0], step):
         if len(shape) == 2:
             yield x[start : start + step], y
             continue
-        left, right = (t if len(t) == 1 else t[start : start + step] for t in (x, y))
-        if each <= limit:
-            yield left, right
-        else:
-            yield from _pairs(left[0], right[0], shape[1:], limit)
-
-
-def _computed(
-    server: Server,
-    pairs: Iterator[tuple[Array, Tensor]],
-    shape: tuple[int, ...],
-    measure: dict[str, Any],
-) -> Iterator[Array]:
-    done = 0
-    with progress.bar("cdist", " distances") as report:
-        for x, y in pairs:
-            report(done, math.prod(shape))
-            block = server.call("cdist", x, y, **measure)
-            done += block.size
-            yield block
+        batches = (t if t.ndim == len(shape) else t[None] for t in (x, y))
+        left, right = (t if len(t) == 1 else t[start : start + step] for t in batches)
+        yield from [(left, right)] if each <= limit else _pairs(left[0], right[0], limit)
 
 
 @op_command
@@ -119,6 +104,5 @@ def cos_sim(job: Job, x: str, y: str, min_squared_norm: float) -> None:
         return
     result = job.server.compute("cos_sim", left, right, min_squared_norm=min_squared_norm)
     similarity = result.similarity.ravel()
-    job.output.tensors(
-        result._asdict(), {"row": np.arange(len(similarity)), "similarity": similarity}
-    )
+    columns = {"row": np.arange(len(similarity)), "similarity": similarity}
+    job.output.tensors(result._asdict(), columns)

@@ -6,8 +6,8 @@ archive's metadata records their channel axis and each weight's own type, beside
 
 import json
 import math
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -52,15 +52,11 @@ def open_model(argument: str) -> Reader | None:
 
 def quantize(job: Job, model: Reader, dtype: str, axis: int) -> None:
     """Without an output file it shows only the table."""
-    entries, types = _quantized_entries(model, dtype, axis)
+    entries, types = _planned(model, dtype, axis)
     record = json.dumps({"format": FORMAT, "channel_axis": axis, "types": types})
-    table = {}
-    with (
-        job.output.model(entries, model.metadata | {RECORD: record}) as archive,
-        closing(_with_progress("quantize", model.entries)) as names,
-    ):
-        for name in names:
-            entry = model.entries[name]
+    table, metadata = {}, model.metadata | {RECORD: record}
+    with job.output.model(entries, metadata) as archive, progress.bar("quantize", "B") as report:
+        for name, entry in _reported(model.entries, report):
             described = text.shape_text(entry.shape), entry.dtype, entry.nbytes
             if name in types:
                 new_size = sum(entries[part].nbytes for part in _parts(name))
@@ -82,13 +78,10 @@ def dequantize(job: Job, archive: Reader) -> None:
         codes, _ = (entries.pop(part) for part in _parts(name))
         entries[name] = _entry(dtype, codes.shape)
     metadata = {key: value for key, value in archive.metadata.items() if key != RECORD}
-    with (
-        job.output.model(entries, metadata) as model,
-        closing(_with_progress("dequantize", entries)) as names,
-    ):
+    with job.output.model(entries, metadata) as model, progress.bar("dequantize", "B") as report:
         if model is None:
             raise CommandError(f"{archive.path}: it is a whole model; pass -o FILE.safetensors")
-        for name in names:
+        for name, _ in _reported(entries, report):
             if name not in types:
                 model.write(name, archive.bytes(name))
                 continue
@@ -105,9 +98,7 @@ def _entry(dtype: str, shape: tuple[int, ...]) -> Entry:
     return Entry(dtype, shape, math.prod(shape) * np.dtype((FLOATS | CODES)[dtype]).itemsize)
 
 
-def _quantized_entries(
-    model: Reader, dtype: str, axis: int
-) -> tuple[dict[str, Entry], dict[str, str]]:
+def _planned(model: Reader, dtype: str, axis: int) -> tuple[dict[str, Entry], dict[str, str]]:
     """The archive's tensors, and the type of each weight that is to be quantised."""
     if RECORD in model.metadata:
         raise CommandError(f"{model.path}: it is already quantised")
@@ -199,13 +190,12 @@ def _naming(file: Reader, name: str) -> Iterator[None]:
         raise CommandError(f"{file.path}:{name}: {error}") from None
 
 
-def _with_progress(label: str, entries: Mapping[str, Entry]) -> Generator[str, None, None]:
+def _reported(entries: Mapping[str, Entry], report: progress.Report) -> Iterator[tuple[str, Entry]]:
     done, total = 0, sum(entry.nbytes for entry in entries.values())
-    with progress.bar(label, "B") as report:
-        for name, entry in entries.items():
-            report(done, total)
-            yield name
-            done += entry.nbytes
+    for name, entry in entries.items():
+        report(done, total)
+        yield name, entry
+        done += entry.nbytes
 
 
 def _show(table: Mapping[str, Outcome]) -> None:
@@ -214,11 +204,7 @@ def _show(table: Mapping[str, Outcome]) -> None:
     lines = [["tensor", "shape", "dtype", "size", "new_size", "max_error", "relative_error"]]
     for name, row in [*table.items(), ("total", total)]:
         relative = math.sqrt(row.error_sum / row.value_sum) if row.error_sum else 0
-        lines.append(
-            [
-                *(text.inert(name), row.shape, row.dtype),
-                *(text.size_text(row.size), text.size_text(row.new_size)),
-                *(f"{row.max_error:.3g}", f"{relative:.3g}"),
-            ]
-        )
+        sizes = text.size_text(row.size), text.size_text(row.new_size)
+        errors = f"{row.max_error:.3g}", f"{relative:.3g}"
+        lines.append([text.inert(name), row.shape, row.dtype, *sizes, *errors])
     text.report(lines)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import click
 import numpy as np
@@ -107,18 +108,12 @@ class Output:
             return
         if self._kind != ".safetensors":
             raise CommandError(f"{self._path}: a whole model needs a .safetensors file")
-        self._require_room(sum(entry.nbytes for entry in entries.values()))
-        with self._replacing() as path, path.open("wb") as file:
+        with self._replacing(sum(entry.nbytes for entry in entries.values())) as file:
             yield Writer(file, entries, metadata)
 
-    def _require_room(self, needed: int) -> None:
-        if needed > (free := shutil.disk_usage(self._partial).free):
-            raise CommandError(f"{self._path}: it needs {needed:,} bytes, and {free:,} are free")
-
     def _npy(self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[Array]) -> None:
-        self._require_room(math.prod(shape) * dtype.itemsize)
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-        with self._replacing() as path, path.open("wb") as file:
+        with self._replacing(math.prod(shape) * dtype.itemsize) as file:
             np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call,unused-ignore]
             for block in blocks:
                 file.write(block.ravel().data)
@@ -126,7 +121,7 @@ class Output:
     def _archive(self, arrays: dict[str, Array]) -> None:
         # NumPy would pickle strings that are objects.
         arrays = {name: a.astype(str) if a.dtype == object else a for name, a in arrays.items()}
-        with self._replacing() as path, path.open("wb") as file:
+        with self._replacing() as file:
             if self._kind == ".npz":
                 np.savez(file, **arrays)  # type: ignore[arg-type,unused-ignore]
                 return
@@ -141,23 +136,26 @@ class Output:
             return
         from tensorwire.cli.formats import arrow
 
-        with self._replacing() as path:
-            arrow.write_parquet(path, parts)
+        with self._replacing() as file:
+            arrow.write_parquet(file, parts)
 
     def _text(self, lines: Iterable[str]) -> None:
         if self._path is None:
             sys.stdout.writelines(lines)
             sys.stdout.flush()
             return
-        with self._replacing() as path, path.open("w", encoding="utf-8", newline="") as file:
-            file.writelines(lines)
+        with self._replacing() as file:
+            file.writelines(map(str.encode, lines))
 
     @contextmanager
-    def _replacing(self) -> Iterator[Path]:
+    def _replacing(self, needed: int = 0) -> Iterator[IO[bytes]]:
+        if needed > (free := shutil.disk_usage(self._partial).free):
+            raise CommandError(f"{self._path}: it needs {needed:,} bytes, and {free:,} are free")
         with self._naming_errors():
             if self._target.exists():
                 shutil.copymode(self._target, self._partial)
-            yield self._partial
+            with self._partial.open("wb") as file:
+                yield file
             self._partial.replace(self._target)
 
     @contextmanager

@@ -13,6 +13,8 @@ from tensorwire.cli.problem import printable
 # Work that ends sooner shows no bar.
 DELAY_SECONDS = 0.5
 TICK_SECONDS = 0.2
+_STYLE: Any = {"unit_scale": True, "miniters": 0, "smoothing": 0, "leave": False}
+_CLOCK = "{desc}: {elapsed}"
 
 Report = Callable[[int, int], None]
 
@@ -25,36 +27,21 @@ def say(text: str) -> None:
 @contextmanager
 def bar(label: str, unit: str = "") -> Iterator[Report]:
     """Gives ``report(done, total)``. Until it is first called, the bar shows the time so far."""
-    state: dict[str, tuple[int, int]] = {}
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    shown = tqdm(desc=label, unit=unit, bar_format=_CLOCK, delay=DELAY_SECONDS, **_STYLE)
     finished = threading.Event()
 
-    def draw(shown: "tqdm[Any]") -> None:
-        # On its own thread, so that the clock runs on through one long call.
+    def draw() -> None:  # On its own thread, so that the clock runs on through one long call.
         with shown:
             while not finished.wait(TICK_SECONDS):
-                if "latest" in state:
-                    done, shown.total = state["latest"]
-                    shown.bar_format = None
-                shown.update(done - shown.n if shown.total else 0)
+                shown.update(0)
 
     def report(done: int, total: int) -> None:
-        state["latest"] = done, total
+        shown.n, shown.total, shown.bar_format = done, total, None
 
-    if not sys.stderr.isatty():
-        yield report
-        return
-    shown = tqdm(
-        desc=label,
-        unit=unit,
-        unit_scale=True,
-        bar_format="{desc}: {elapsed}",
-        delay=DELAY_SECONDS,
-        miniters=0,
-        smoothing=0,
-        leave=False,
-    )
-    drawer = threading.Thread(target=draw, args=(shown,), daemon=True)
-    drawer.start()
+    (drawer := threading.Thread(target=draw, daemon=True)).start()
     try:
         yield report
     finally:

@@ -78,11 +78,7 @@ class Writer:
 
 
 def decode(stored: Array, dtype: str) -> Array:
-    if dtype != "BF16":
-        return stored
-    bits = stored.astype(np.uint32)
-    bits <<= 16
-    return bits.view(np.float32)
+    return np.left_shift(stored, 16, dtype=np.uint32).view("f4") if dtype == "BF16" else stored
 
 
 def encode(values: Array, dtype: str) -> Array:

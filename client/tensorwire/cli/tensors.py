@@ -95,12 +95,10 @@ def _channel_axis(job: Job, archive: str, member: str, given: int | None) -> int
     try:
         recorded = job.server.values(job.load(member))
     except CommandError:
-        if given is None:
-            raise CommandError(
-                f"{archive}: it has a scale for each channel; "
-                "pass the --channel-axis that quantize had"
-            ) from None
-        return given
+        if given is not None:
+            return given
+        problem = "it has a scale for each channel; pass the --channel-axis that quantize had"
+        raise CommandError(f"{archive}: {problem}") from None
     if recorded.size != 1 or recorded.dtype.kind not in "iu":
         raise CommandError(f"{member}: it must be one integer")
     if given not in (None, axis := int(recorded.item())):

@@ -37,28 +37,18 @@ where_option = click.option(
 )
 
 
-def with_times(where: Any, types: Mapping[str, str]) -> Any:
+def with_times(node: Any, types: Mapping[str, str], field: str = "") -> Any:
     """JSON has no times, so text that is compared with a timestamp field becomes one."""
-
-    def convert(node: Any, field: str) -> Any:
-        if isinstance(node, dict):
-            return {
-                key: convert(value, field if key.startswith("$") and key != "$id" else key)
-                for key, value in node.items()
-            }
-        if isinstance(node, list):
-            return [convert(value, field) for value in node]
-        if not (isinstance(node, str) and types.get(field) == "timestamp"):
-            return node
-        try:
-            return times.formatted(node)
-        except (ValueError, OverflowError):
-            raise CommandError(
-                f"--where: {quoted(field)} takes a time like 2026-03-01 or 2026-03-01T09:30+01:00, "
-                f"got {quoted(node)}"
-            ) from None
-
     try:
-        return convert(where, "")
+        if isinstance(node, dict):
+            fields = (field if key.startswith("$") and key != "$id" else key for key in node)
+            return {k: with_times(node[k], types, f) for k, f in zip(node, fields, strict=True)}
+        if isinstance(node, list):
+            return [with_times(value, types, field) for value in node]
+        is_time = isinstance(node, str) and types.get(field) == "timestamp"
+        return times.formatted(node) if is_time else node
+    except (ValueError, OverflowError):
+        problem = f"takes a time like 2026-03-01 or 2026-03-01T09:30+01:00, got {quoted(node)}"
+        raise CommandError(f"--where: {quoted(field)} {problem}") from None
     except RecursionError:
         raise CommandError("--where is nested too deeply") from None

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -177,7 +177,7 @@ def _numbers(values: Any) -> Array:
     return np.asarray(values)
 
 
-def write_parquet(path: Path, parts: Iterable[Mapping[str, Any]]) -> None:
+def write_parquet(file: IO[bytes], parts: Iterable[Mapping[str, Any]]) -> None:
     def column(values: Any) -> Any:
         if getattr(values, "ndim", 1) == 1:
             return values
@@ -186,6 +186,6 @@ def write_parquet(path: Path, parts: Iterable[Mapping[str, Any]]) -> None:
 
     tables = (pa.table({name: column(values) for name, values in part.items()}) for part in parts)
     head = next(tables)
-    with pq.ParquetWriter(path, head.schema, write_page_checksum=True) as writer:
+    with pq.ParquetWriter(file, head.schema, write_page_checksum=True) as writer:
         for table in chain([head], tables):
             writer.write_table(table)
