@@ -37,6 +37,8 @@ def served(numpy_server, monkeypatch):
     yield numpy_server
     for tensor in numpy_server.list_tensors():
         numpy_server.delete(tensor)
+    for info in numpy_server.list_collections():
+        numpy_server.delete_collection(info.name)
 
 
 @pytest.fixture
@@ -66,9 +68,7 @@ def cli(capsys):
 @pytest.fixture
 def docs(served, monkeypatch):
     monkeypatch.setattr(upsert, "BATCH_BYTES", 1)  # A batch for each row.
-    yield served.create_collection("docs", 2)
-    for info in served.list_collections():
-        served.delete_collection(info.name)
+    return served.create_collection("docs", 2)
 
 
 @pytest.fixture
