@@ -51,7 +51,7 @@ def write(workloads, results, root):
         row.floor = rates.floor(workload)
     raced = [(workload, row) for workload, row in measured if row.lead(workload)]
     won = sum(row.lead(workload) >= 1 for workload, row in raced)
-    score = f"Tensorwire is faster than every peer in {won} of the {len(raced)} rows that have one."
+    score = f"Tensorwire is the fastest in {won} of the {len(raced)} rows that time other projects."
     parts = [
         "# Performance",
         "Latency and throughput on a CPU. [GPU performance](gpu-performance.md) has its own page.",

@@ -314,7 +314,7 @@ def test_the_page_gives_each_row_once_and_no_target(monkeypatch, tmp_path):
     assert ["Why it lost" in text, "Why it won" in text, "target" in text] == [True, False, False]
     assert drawn == [("won", "Fast", 5), ("lost", "Fast", 0.5)]
     caption = readme.read_text()
-    assert "faster than every peer in 1 of the 2 rows" in caption
+    assert "the fastest in 1 of the 2 rows" in caption
     assert ["Ours." in caption, "Old." in caption] == [True, False]
 
 
