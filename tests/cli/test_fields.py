@@ -78,6 +78,7 @@ def test_the_type_of_a_new_field(run, docs, cells, options, kind, values):
         (["12 kg"], "row 0: '12 kg' is not of the type float"),
         (["1/1/2024", "3/5/2024"], "row 1: '3/5/2024' may have the day or the month first; pass"),
         (["13/5/2024", "5/13/2024"], "row 1: '5/13/2024' is not of the type timestamp; pass its"),
+        (["3-5-24"], "row 0: '3-5-24' is not of the type timestamp; pass its --date-format"),
         (["31/5/24"], "row 0: '31/5/24' is not of the type timestamp; pass its --date-format"),
         (["Tue Mar  5 10:00:00 2024"], "row 0: 'Tue Mar  5 10:00:00 2024' is not of the type time"),
         (["3/25/2024 2 PM"], "row 0: '3/25/2024 2 PM' is not of the type timestamp; pass its"),

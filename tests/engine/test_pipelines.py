@@ -352,3 +352,13 @@ def test_eight_clients_train_one_table_with_no_deadlock_and_no_lost_update(clien
         list(pool.map(train, range(8)))
     for name in "ab":
         assert client.get(name).tolist() == [[80, 80], [40, 40]]
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (5000, 7)])
+def test_a_buffer_that_is_refilled_between_two_steps_is_refused(client, shape):
+    p, buffer = client.pipeline(), np.ones(shape)
+    first, _ = p.max_abs(buffer), p.transpose(buffer)
+    buffer[:] = 2
+    with pytest.raises(tensorwire.InvalidArgumentError, match=r"step 2 .* x has changed since"):
+        p.max_abs(buffer)
+    assert p.run(first) == 2  # It is read when the pipeline runs, so that one can be run again.

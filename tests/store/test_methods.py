@@ -98,7 +98,9 @@ def test_append_creates_a_tensor(client):
 
 def test_persistent_applies_only_to_a_tensor_that_append_creates(client, server):
     client.put("memory", TABLE, persistent=False)
-    assert not client.append("memory", TABLE, persistent=True).persistent
+    with refused(tensorwire.FailedPreconditionError, "an append cannot make it persistent"):
+        client.append("memory", TABLE, persistent=True)
+    assert not client.append("memory", TABLE).persistent
     assert client.append("file", TABLE, persistent=True).persistent
     assert client.append("file", TABLE, persistent=False).persistent
     assert_same(np.load(server.data / "file.npy"), np.vstack([TABLE, TABLE]))

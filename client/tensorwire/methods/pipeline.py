@@ -19,6 +19,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 Seconds: TypeAlias = float | None
 V: TypeAlias = Value
+# An array of up to so many elements is compared whole, and a larger one at so many places.
+_SAMPLED = 1021
 
 
 class Steps(Recording, Ops, Store):
@@ -30,8 +32,8 @@ class Steps(Recording, Ops, Store):
     def __init__(self) -> None:
         self.ops: list[str] = []
         self._steps: list[Step] = []
-        # Each input once, with its number. An array is known by the memory that it views.
-        self._inputs: dict[Hashable, tuple[Input, Any]] = {}
+        # Each input once, with its number and its `_sample`. An array is known by its memory.
+        self._inputs: dict[Hashable, tuple[Input, Any, bytes]] = {}
 
     def _perform(
         self,
@@ -67,9 +69,17 @@ class Steps(Recording, Ops, Store):
             elif isinstance(argument, Input):
                 if isinstance(value := given[argument.number], Deferred):
                     linked[name] = self._output(f"{label}: {name}", value)
+                elif isinstance(value, Stored):
+                    linked[name] = Input(len(known))
+                    known[len(known)] = linked[name], value, b""
                 else:
-                    key = len(known) if isinstance(value, Stored) else identity(value)
-                    linked[name] = known.setdefault(key, (Input(len(known)), value))[0]
+                    entry = Input(len(known)), value, (sample := _sample(value))
+                    linked[name], _, earlier = known.setdefault(identity(value), entry)
+                    if sample != earlier:
+                        raise InvalidArgumentError(
+                            f"{label}: {name} has changed since an earlier step took it, and both "
+                            "would get the last values; pass each step a copy"
+                        )
         return Arguments(linked.items())
 
     def _output(self, label: str, value: Deferred[Any]) -> Output:
@@ -87,7 +97,7 @@ class Steps(Recording, Ops, Store):
 
     def _call(self, wanted: Sequence[Any]) -> Call:
         outputs = dict.fromkeys(output for each in wanted for output in self._asked(each))
-        inputs = [value for _, value in self._inputs.values()]
+        inputs = [value for _, value, _ in self._inputs.values()]
         return Call("pipeline", tuple(self._steps), inputs, tuple(outputs))
 
     def _asked(self, wanted: Any) -> Iterator[Output]:
@@ -207,3 +217,8 @@ def _members(result: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(result):
         return vars(result)
     return {name: getattr(result, name) for name in getattr(result, "_fields", ())}
+
+
+def _sample(array: r.Array) -> bytes:
+    """Enough of its elements to tell that a buffer was refilled, at a cost that does not grow."""
+    return array.flat[:: array.size // _SAMPLED + 1].tobytes()

@@ -57,7 +57,8 @@ class Store(Methods):
     ) -> StoredTensor:
         """Adds rows at the end, cast to the stored type, or creates a missing tensor.
 
-        ``persistent`` is as in `put`, and applies only to a tensor that this call creates.
+        ``persistent`` is as in `put` for a tensor that this call creates. It changes no other, and
+        so True is refused for one that is in memory.
         """
         fields = _write(name, if_version, values=values, persistent=persistent)
         return self._perform("append", fields, _stored, timeout, progress)

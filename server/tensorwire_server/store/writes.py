@@ -233,6 +233,11 @@ class Append(Write):
             raise InvalidArgumentError("values must have an axis of rows, got shape ()")
         if before is None:
             return self._as_put().plan(state, space)
+        if self.persistent and not state.persistent:
+            raise FailedPreconditionError(
+                f"{self.name!r} is in memory, and an append cannot make it persistent; put it "
+                "with persistent=True first"
+            )
         spec = before.with_rows(rows.count(self.name, before) + values.shape[0])
         if values.shape[1:] != spec.shape[1:]:
             raise InvalidArgumentError(

@@ -9,7 +9,7 @@ _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NTH = r"(\.|st|nd|rd|th)?"
 _WEEKDAY = "((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _DAY = (
-    r"\d{4}[-/.年]\d\d?[-/.月]\d\d?日?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d"
+    r"\d{4}[-/.年]\d\d?[-/.月]\d\d?日?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
     rf"|(\d\d?{_NTH}[- /]?{_MONTH}|{_MONTH}\.? \d\d?{_NTH}[, ]|\d{{4}}-{_MONTH})[-., /]*\d\d(\d\d)?"
 )
 _CLOCK = r"\d\d?:\d\d(?P<seconds>:\d\d)?(?P<fraction>[.,]\d+)?(?P<half> ?[ap]m)?"
