@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 
 .PHONY: demo test test-all lint bench gpu-check generate clean
 
-demo: .venv/installed-demo  ## Exact search on real data, through a private server.
+demo: .venv/installed-demo  ## Exact search on real data, with the embedded client.
 	$(BIN)/python client/examples/search_digits.py
 
 test: .venv/installed-dev  ## Needs only Python and a C++ compiler.

@@ -7,12 +7,15 @@ import os
 import numpy as np
 import pytest
 
+from tensorwire_server.backends.cpu import machine
 from tensorwire_server.core.backend import Backend
 from tests.backends.cuda import sanitizers
 from tests.support.in_process import InProcess
 
 CPU = ["numpy", "numba"]
 CUDA = ["emulated", "emulated-reversed", pytest.param("gpu", marks=pytest.mark.gpu)]
+# The same for both kinds of client, since errors name it.
+MEMORY_LIMIT = int(machine.memory_bytes() * 0.8)
 
 
 def pytest_configure(config):
@@ -38,19 +41,42 @@ def in_process(target):
 
 
 @pytest.fixture(scope="session")
-def client():
+def local_client():
     """A client of a real server process, shared by tests that leave it as they found it."""
     import tensorwire
 
-    with tensorwire.local() as client:
+    with tensorwire.local(memory_limit=MEMORY_LIMIT) as client:
         yield client
 
 
-@pytest.fixture(params=[*CPU, *CUDA, "server"])
+@pytest.fixture(scope="session")
+def embedded_client():
+    """Likewise, in this process."""
+    import tensorwire
+
+    with tensorwire.embedded(memory_limit=MEMORY_LIMIT) as client:
+        yield client
+
+
+@pytest.fixture(params=["embedded", "server"])
+def client(request):
+    name = "embedded_client" if request.param == "embedded" else "local_client"
+    return request.getfixturevalue(name)
+
+
+@pytest.fixture
+def both(embedded_client, local_client):
+    """A client that makes each call both ways, and wants the same bits or the same error."""
+    from tests.support.both_ways import BothWays
+
+    return BothWays(embedded_client, local_client)
+
+
+@pytest.fixture(params=[*CPU, *CUDA, "embedded-and-server"])
 def ops(request):
-    """The typed methods on every back end, and through a real server."""
-    if request.param == "server":
-        return request.getfixturevalue("client")
+    """The typed methods on every back end, and through both kinds of client."""
+    if request.param == "embedded-and-server":
+        return request.getfixturevalue("both")
     return in_process(request.param)
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import tensorwire
+from tests.support.both_ways import assert_same_answer
+from tests.support.servers import Server
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -35,6 +37,16 @@ def test_python_blocks_run(page, with_extras, tmp_path, monkeypatch):
         for block in blocks(page, with_extras):
             names["client"] = client
             exec(compile(block, str(page), "exec"), names)
+
+
+def test_the_first_example_runs_embedded_and_the_same_lines_run_on_a_server(monkeypatch):
+    monkeypatch.setenv("TENSORWIRE_BACKEND", "numpy")
+    example, embedded, served = blocks(ROOT / "README.md", False)[0], {}, {}
+    assert example.count("tensorwire.embedded()") == 1
+    exec(example, embedded)
+    with Server() as server:
+        exec(example.replace(".embedded()", f".Client({server.address!r})"), served)
+    assert_same_answer(vars(embedded["hits"]), vars(served["hits"]))
 
 
 def anchors(page):

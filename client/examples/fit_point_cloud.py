@@ -57,12 +57,12 @@ def main():
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    # PyTorch's idle threads spin, on the cores that the server needs.
+    # PyTorch's idle threads spin, on the cores that the searches need.
     torch.set_num_threads(1)
     target = torch.from_numpy(np.load(options.target)) if options.target else torus(options.points)
     centre = target.double().mean(dim=0)
     size = (target - centre).square().sum(dim=1).mean().sqrt()
-    with tensorwire.local() as client:
+    with tensorwire.embedded() as client:
         fitted = fit(client, ((target - centre) / size).float(), options.points, options.steps)
     if options.output:
         np.save(options.output, fitted * size + centre)

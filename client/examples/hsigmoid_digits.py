@@ -1,4 +1,4 @@
-"""Trains a hierarchical-sigmoid classifier of handwritten digits, with its model on a server.
+"""Trains a hierarchical-sigmoid classifier of handwritten digits, with its model in the store.
 
     pip install "tensorwire[cpu,sklearn]"
     python hsigmoid_digits.py
@@ -47,7 +47,7 @@ def main():
     counts = np.bincount(labels)
     nodes = len(counts) - 1
 
-    with tensorwire.local() as client:
+    with tensorwire.embedded() as client:
         paths = tensorwire.huffman_paths(counts)
         tree = tensorwire.Paths(
             client.put("path_table", paths.path_table), client.put("path_code", paths.path_code)

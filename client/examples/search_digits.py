@@ -1,4 +1,4 @@
-"""Exact search in scikit-learn's handwritten digits, through a private server."""
+"""Exact search in scikit-learn's handwritten digits, with the embedded client."""
 
 import time
 
@@ -13,8 +13,7 @@ digits = load_digits()
 images, labels = digits.data.astype(np.float32), digits.target
 queries, corpus = images[:QUERIES], images[QUERIES:]
 
-print("Starting a private server. The first run compiles its kernels.", flush=True)
-with tensorwire.local() as client:
+with tensorwire.embedded() as client:
     info = client.info()
     client.put("digits", corpus)
     client.knn(queries, "digits", K)  # The first search also prepares the corpus.

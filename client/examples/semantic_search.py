@@ -61,7 +61,7 @@ def search(texts: tensorwire.Collection, question: str, topic: str | None = None
 
 
 with tempfile.TemporaryDirectory() as folder:
-    with tensorwire.local(data_dir=folder) as client:
+    with tensorwire.embedded(data_dir=folder) as client:
         texts = client.create_collection("texts", dim=384, metric="cosine")
         add(texts, FIRST)
         add(texts, LATER)
@@ -69,7 +69,7 @@ with tempfile.TemporaryDirectory() as folder:
         search(texts, "Which foods are dangerous?", topic="pets")
         best = search(texts, "My wifi disconnects all the time.")
         texts.delete([best])
-        print("Deleted that answer. Restarting the server.")
+        print("Deleted that answer. Opening the folder again.")
 
-    with tensorwire.local(data_dir=folder) as client:
+    with tensorwire.embedded(data_dir=folder) as client:
         search(client.collection("texts"), "My wifi disconnects all the time.")

@@ -1,6 +1,7 @@
 """Exact neighbours for scikit-learn pipelines."""
 
 import copy
+import functools
 import os
 from collections.abc import Hashable, Sequence
 from numbers import Integral
@@ -14,24 +15,20 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from tensorwire import frames, promotion
 from tensorwire.arguments import as_array
 from tensorwire.client import Client
+from tensorwire.embedded_client import embedded
 from tensorwire.errors import InvalidArgumentError
-from tensorwire.local_client import LocalClient
 from tensorwire.options import Metric, metric_fields
-from tensorwire.private_server import local
 from tensorwire.results import Array, Neighbors
 
 __all__ = ["KNeighborsTransformer"]
 
 _FLOATS = [np.float64, np.float32]
-# By process: a forked child inherits its parent's entry, and that server may end before it does.
-_private_servers: dict[int, LocalClient] = {}
 
 
-def _private_server() -> LocalClient:
-    client = _private_servers.get(os.getpid())
-    if client is None or not client.running:
-        client = _private_servers[os.getpid()] = local()
-    return client
+@functools.cache
+def _own_client(pid: int) -> Client:
+    """By process, since a forked child cannot use its parent's. It stores nothing."""
+    return embedded()
 
 
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -41,8 +38,8 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
     ``metric="precomputed"``. As there, ``mode="distance"`` gives one neighbour more than
     ``n_neighbors``, since a fitted row finds itself, and ``p`` applies to ``minkowski`` alone.
 
-    Without a ``client``, all transformers of a process share a private server. The fitted rows go
-    with each call, so nothing is left on the server. A pickle leaves the client and its token out.
+    Without a ``client``, all transformers of a process share an embedded one. The fitted rows go
+    with each call, so nothing is left in its store. A pickle leaves the client and its token out.
     """
 
     n_samples_fit_: int
@@ -92,7 +89,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
                 f"{k} neighbours need more fitted rows, got n_samples_fit = {self.n_samples_fit_}"
             )
         p = self.p if self.metric == "minkowski" else None
-        client = self.client or _private_server()
+        client = self.client or _own_client(os.getpid())
         return client.knn(queries, self._rows, k, metric=self.metric, p=p)
 
     def transform(self, X: Any) -> Any:  # noqa: N803

@@ -3,7 +3,7 @@
 import gc
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from threadpoolctl import threadpool_limits
 
@@ -25,7 +25,7 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
     if settings.follow and not (settings.read_only and settings.data_dir):
         raise StartupError("--follow needs --read-only and --data-dir")
     with ExitStack() as opened:
-        cluster, folder = _cluster(settings), None
+        cluster, folder = _cluster(settings, opened), None
         if settings.data_dir is not None and not settings.read_only:
             folder = Folder(settings.data_dir)
             opened.callback(folder.close)
@@ -53,6 +53,8 @@ def assemble_in_own_process(settings: EngineSettings) -> Engine:
     compiling.owns_process = True
     # Arrow's own allocator would keep what it frees, outside the budget.
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
+    # Any other value could make cuBLAS round the factors of a product.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     # Ops spread their matrix products over the engine's threads, and BLAS's own would compete.
     threadpool_limits(1, "blas")
     # A back end's libraries stay for good. Searching them for cycles would only pause calls.
@@ -92,7 +94,7 @@ def _equip_worker(threads: int, memory_limit: int | None) -> Engine:
     return assemble_in_own_process(settings)
 
 
-def _cluster(settings: EngineSettings) -> Cluster | None:
+def _cluster(settings: EngineSettings, opened: ExitStack) -> Cluster | None:
     if settings.cluster is None:
         return None
     if settings.data_dir is None:
@@ -101,4 +103,4 @@ def _cluster(settings: EngineSettings) -> Cluster | None:
         from tensorwire_server.cluster.part import DaskCluster
     except ImportError as error:
         raise StartupError(f"--cluster needs the extra [dask] ({error})") from None
-    return DaskCluster(settings.cluster, _equip_worker)
+    return opened.enter_context(closing(DaskCluster(settings.cluster, _equip_worker)))

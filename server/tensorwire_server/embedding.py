@@ -1,6 +1,6 @@
 """The transport of `tensorwire.embedded`: an engine that is a guest in its caller's process."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which take 5 µs.
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which are slow.
 import dataclasses
 import os
 import threading
@@ -61,17 +61,13 @@ class Embedded:
         if timeout is not None:
             check_timeout(call.label, timeout)
             timeout = float(timeout)
-        cancellation, attempts = Cancellation(timeout), None
-        while True:
-            try:
-                return self._attempt(call, cancellation)
-            except UnavailableError as error:
-                # As with a server, a read waits for an engine that is busy, and a write is told.
-                left = max(cancellation.deadline - time.monotonic(), 0)
-                attempts = attempts or Attempts(call.label, left, 1)
-                if call.writes or (pause := attempts.pause_after(error)) is None:
-                    raise
-            time.sleep(pause)
+        cancellation = Cancellation(timeout)
+        try:
+            return self._attempt(call, cancellation)
+        except UnavailableError as error:
+            if call.writes:
+                raise
+            return self._retry(call, cancellation, error)
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # The engine is the parent's.
@@ -121,6 +117,17 @@ class Embedded:
                 self._release_if_idle()
             if defers and _signal.signal(SIGINT, default_int_handler) is default_int_handler:
                 raise KeyboardInterrupt from None
+
+    def _retry(self, call: Call, cancellation: Cancellation, error: UnavailableError) -> Result:
+        """A read waits for an engine that is busy, as it would for a server."""
+        attempts = Attempts(call.label, max(cancellation.deadline - time.monotonic(), 0), 1)
+        while (pause := attempts.pause_after(error)) is not None:
+            time.sleep(pause)
+            try:
+                return self._attempt(call, cancellation)
+            except UnavailableError as again:
+                error = again
+        raise error
 
     def _interrupt(self, *_: object) -> None:
         """It puts Python's handler back, so that a second Ctrl-C does not wait."""

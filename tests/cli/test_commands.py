@@ -249,7 +249,7 @@ def test_the_store(cli, served):
     cli.ok("delete docs")
     assert cli.error("get docs") == "no stored tensor is named 'docs'; see 'tensorwire list'"
     assert "backend: numpy\n" in cli.ok("info")
-    assert "--backend is for a private server" in cli.error("info --backend numba")
+    assert "--backend is for use without --server" in cli.error("info --backend numba")
 
 
 def test_a_private_server_keeps_what_it_is_given_or_refuses_it(cli, monkeypatch):

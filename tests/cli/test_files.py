@@ -81,7 +81,7 @@ def test_a_file_cut_short_anywhere_is_refused_by_name(cli, kind):
     ],
 )
 def test_bad_arguments_are_refused_before_a_server_starts(files, cli, monkeypatch, line, message):
-    monkeypatch.setattr("tensorwire.private_server.local", None)
+    monkeypatch.setattr("tensorwire.embedded", None)
     np.savez("two.npz", a=X, b=X)
     np.save("complex.npy", X.astype(complex))
     assert message in cli.error(line)

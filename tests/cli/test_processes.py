@@ -59,10 +59,9 @@ def test_a_long_job_shows_a_bar_and_stops_without_a_trace(files, stop, rng):
     with os.fdopen(terminal), running(arguments, stdout=far_end, stderr=far_end) as process:
         os.close(far_end)
         read_until(terminal, r"cdist: +\d+%.*/400M")
-        (server,) = psutil.Process(process.pid).children()
+        assert not psutil.Process(process.pid).children()
         process.send_signal(stop)
         assert process.wait(PATIENCE) == 128 + stop
-    assert not server.is_running()
     assert files() == ["d.csv", "x.npy"]
     assert Path("d.csv").read_text() == "the old result"
 

@@ -14,10 +14,10 @@ from tensorwire.arguments import WIRE_TYPES
 from tests.release import program
 
 
-@pytest.fixture(scope="module")
-def client():
+@pytest.fixture(scope="module", params=["embedded", "local"])
+def client(request):
     """No kernel matters here, so none is compiled."""
-    with tensorwire.local(backend="numpy") as client:
+    with getattr(tensorwire, request.param)(backend="numpy") as client:
         yield client
 
 

@@ -23,7 +23,7 @@ runpy.run_module(command, run_name="__main__", alter_sys=True)
 """
 
 
-@pytest.mark.parametrize("at", ["click", "numpy", "grpc"])
+@pytest.mark.parametrize("at", ["click", "numpy", "tensorwire_server.engine"])
 @pytest.mark.parametrize(
     ("command", "argument"),
     [("tensorwire.cli", "info"), ("tensorwire_server", "--listen=127.0.0.1:0")],

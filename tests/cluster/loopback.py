@@ -22,6 +22,14 @@ def refuse_other_hosts(event, arguments):
             os._exit(70)
 
 
+def keep_to_loopback():
+    sys.addaudithook(refuse_other_hosts)
+    import distributed.utils
+
+    # Dask finds its own address by looking up the route to a public one.
+    distributed.utils._get_ip = lambda *arguments, **options: HOST
+
+
 def steer(folder):
     from tensorwire_server.core.backend import Backend, BackendBrokenError
     from tensorwire_server.engine.selection import CANDIDATES
@@ -50,16 +58,14 @@ def print_records():
         spans = dask_scheduler.extensions["spans"].spans.values()
         return len(spans) + sum(len(span.groups) for span in spans)
 
+    import distributed
+
     with distributed.Client(sys.argv[2]) as client:
         print(client.run_on_scheduler(count))
 
 
 if __name__ == "__main__":
-    sys.addaudithook(refuse_other_hosts)
-    import distributed.utils
-
-    # Dask finds its own address by looking up the route to a public one.
-    distributed.utils._get_ip = lambda *arguments, **options: HOST
+    keep_to_loopback()
     if folder := os.environ.get("WORKER_FOLDER"):
         steer(Path(folder))
     if sys.argv[1] == "dask":

@@ -1,5 +1,7 @@
 """A sharded search gives what one server gives, and the store's methods keep working."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +15,7 @@ from tests.conftest import in_process
 from tests.ops.search import test_bits
 from tests.ops.search.test_chosen_rows import check_random_searches, grid
 from tests.store.harness import MIB, assert_same, assert_search, refused, serving, whole_numbers
-from tests.support.servers import eventually
+from tests.support.servers import clean_environment, eventually
 
 slow = pytest.mark.slow
 ONE = in_process("numpy")
@@ -297,3 +299,25 @@ def test_searches_leave_nothing_on_the_scheduler(shared_cluster, sharded):
             sharded.knn([0.0], "t", 1)
         records.append(shared_cluster.cluster.scheduler_records())
     assert records[0] == records[1] > 0
+
+
+def test_an_embedded_client_searches_on_the_cluster_and_leaves_no_thread(shared_cluster, tmp_path):
+    program = """if True:
+        import sys, threading, tensorwire
+        from tests.cluster.loopback import keep_to_loopback
+
+        keep_to_loopback()
+        with tensorwire.embedded(cluster=sys.argv[1], data_dir=sys.argv[2]) as client:
+            client.put("t", [[0.0], [3.0], [1.0]])
+            print(client.knn([0.9], "t", 2).indices)
+        print([each.name for each in threading.enumerate() if "tensorwire" in each.name])
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", program, shared_cluster.cluster.address, tmp_path],
+        env=clean_environment(TENSORWIRE_BACKEND="numpy"),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (done.stderr, done.stdout) == ("", "[2 0]\n[]\n")

@@ -19,9 +19,9 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize("id_type", [str, int])
 @pytest.mark.parametrize("writes", [25, pytest.param(300, marks=slow)])
-def test_every_read_is_that_of_a_dictionary(client, id_type, writes):
+def test_every_read_is_that_of_a_dictionary(both, id_type, writes):
     model = Model(np.random.default_rng([writes, id_type is int]), 96, id_type=id_type)
-    collection, standing = created(client, model), []
+    collection, standing = created(both, model), []
     for step in range(writes):
         model.check(collection)
         model.some_write(most=3 if step % 200 > 90 else 60)(collection)
@@ -31,7 +31,7 @@ def test_every_read_is_that_of_a_dictionary(client, id_type, writes):
             assert collection.get(where=where, fields=()).ids.tolist() == sorted(
                 model.matching(where)
             )
-    client.delete_collection("c")
+    both.delete_collection("c")
 
 
 @pytest.mark.parametrize("lives", [2, pytest.param(25, marks=slow)])

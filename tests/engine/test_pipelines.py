@@ -1,4 +1,4 @@
-"""Pipelines through a real server: what they give, what they write, and what they refuse."""
+"""Pipelines, embedded and on a server: what they give, what they write, and what they refuse."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +16,26 @@ from tensorwire import (
 from tensorwire.v1 import compute_pb2
 from tests.store.harness import assert_same, names
 from tests.support.servers import eventually
-from tests.support.service import MIB, array_of, operand, refusal
+from tests.support.service import MIB, array_of, empty, operand, refusal
 
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+@pytest.fixture
+def served(server):
+    with server.client(timeout=60) as client:
+        yield client
+
+
+@pytest.fixture(params=["embedded", "server"])
+def client(request):
+    if request.param == "server":
+        yield request.getfixturevalue("served")
+        return
+    with tensorwire.embedded(backend="numpy", memory_limit="256MiB") as client:
+        yield client
+        empty(client)
+        assert client.info().memory_used == 0
 
 
 def test_run_gives_nothing_one_thing_or_a_tuple(client):
@@ -66,8 +83,8 @@ def test_the_async_client_awaits_run(server):
     assert (transposed.shape, transposed.all(), stored.shape) == ((MIB // 4, 3), True, ())
 
 
-def test_an_array_is_sent_once_and_only_what_is_wanted_comes_back(client, server):
-    x, p = np.ones(MIB, np.float32), client.pipeline()
+def test_an_array_is_sent_once_and_only_what_is_wanted_comes_back(served, server):
+    x, p = np.ones(MIB, np.float32), served.pipeline()
     total = p.reduce(p.combine(x, x, "add") * x, "sum")
     before = [server.metric(name) for name in ("received_bytes_total", "sent_bytes_total")]
     assert p.run(total) == 2 * MIB
@@ -76,15 +93,15 @@ def test_an_array_is_sent_once_and_only_what_is_wanted_comes_back(client, server
     assert server.metric("sent_bytes_total") - before[1] < 4096
 
 
-def test_metrics_count_steps_by_op(client, server):
+def test_metrics_count_steps_by_op(served, server):
     def counts():
         server.until("open_calls", 0)
         return [server.metric("pipeline_steps_total", op=op) for op in ("transpose", "put")]
 
-    p, before = client.pipeline(), counts()
+    p, before = served.pipeline(), counts()
     p.put("t", p.transpose(p.transpose(TABLE)))
     p.run()
-    client.transpose(TABLE)
+    served.transpose(TABLE)
     assert np.subtract(counts(), before).tolist() == [2, 1]
 
 
@@ -192,26 +209,26 @@ def test_a_pipeline_that_fails_changes_nothing(client, last, error, text):
     assert_same(client.get("t"), TABLE)
 
 
-def test_a_pipeline_that_is_cancelled_changes_nothing(client, server):
-    before = [client.put("t", TABLE)]
-    p = client.pipeline()
+def test_a_pipeline_that_is_cancelled_changes_nothing(served, server):
+    before = [served.put("t", TABLE)]
+    p = served.pipeline()
     p.add_to_rows("t", [0], p.reduce(TABLE, "sum"))
     with server.set("hold"):
         with pytest.raises(DeadlineExceededError):
             p.run(timeout=0.3)
-        client.info()
+        served.info()
     server.until("open_calls", 0)
-    assert client.list_tensors() == before
+    assert served.list_tensors() == before
 
 
-def test_a_result_too_large_for_one_message_commits_once(client, server):
-    client.put("count", [0])
-    client.put("wide", np.zeros((600, 1), np.float32))
-    p = client.pipeline()
+def test_a_result_too_large_for_one_message_commits_once(served, server):
+    served.put("count", [0])
+    served.put("wide", np.zeros((600, 1), np.float32))
+    p = served.pipeline()
     p.add_to_rows("count", [0], 1)
     known = p.matmul("wide", np.zeros((1, 2000), np.float32))
     assert p.run(known).shape == (600, 2000)
-    assert client.get("count") == 1
+    assert served.get("count") == 1
 
     near = {"radius_search": {"corpus": {"stored": "wide"}, "radius": 1}}
     add = {"name": "count", "indices": operand(np.int64([0])), "values": operand(np.int64([1]))}
@@ -220,7 +237,7 @@ def test_a_result_too_large_for_one_message_commits_once(client, server):
     )
     with refusal("RESOURCE_EXHAUSTED", "RESULT_TOO_LARGE"):
         server.compute.Pipeline(request)
-    assert client.get("count") == 1
+    assert served.get("count") == 1
 
 
 def test_a_shape_error_comes_before_the_upload(server):
@@ -285,9 +302,9 @@ def test_the_client_refuses_what_no_server_could_run(client):
             call()
 
 
-def test_a_long_chain_needs_only_its_widest_point(client, server):
+def test_a_long_chain_needs_only_its_widest_point(served, server):
     """The budget is 256 MiB, and the values add up to 800."""
-    value = (p := client.pipeline()).cast(np.zeros(2 * MIB, np.float32), np.float32)
+    value = (p := served.pipeline()).cast(np.zeros(2 * MIB, np.float32), np.float32)
     for _ in range(100):
         value = value + 1
     resident = server.resident_bytes()
@@ -299,7 +316,7 @@ def test_a_long_chain_needs_only_its_widest_point(client, server):
         most = resident
         while not call.done():
             most = max(most, server.resident_bytes())
-            client.info()
+            served.info()
     assert call.result() == 100
     assert most - resident < 64 * MIB
 
@@ -334,9 +351,9 @@ def test_a_step_of_training_claims_little_more_than_its_rows(client, rng):
     assert (client.get("t") == np.bincount(context.ravel(), minlength=8192)[:, None]).all()
 
 
-def test_eight_clients_train_one_table_with_no_deadlock_and_no_lost_update(client, server):
+def test_eight_clients_train_one_table_with_no_deadlock_and_no_lost_update(served, server):
     for name in "ab":
-        client.put(name, np.zeros((2, 2), np.int64))
+        served.put(name, np.zeros((2, 2), np.int64))
 
     def train(number):
         first, second = "ab" if number % 2 else "ba"
@@ -351,7 +368,7 @@ def test_eight_clients_train_one_table_with_no_deadlock_and_no_lost_update(clien
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(train, range(8)))
     for name in "ab":
-        assert client.get(name).tolist() == [[80, 80], [40, 40]]
+        assert served.get(name).tolist() == [[80, 80], [40, 40]]
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (5000, 7)])

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import SimpleCode
 from tests.backends.cuda.backends import cuda_backend
 from tests.store.harness import assert_same
+from tests.support.both_ways import BothWays
 from tests.support.servers import Server
 from tests.support.service import Rigged
 
@@ -68,7 +70,11 @@ def served(request, tmp_path_factory):
     else:
         server = Server(backend=request.param)
     with server, server.client(timeout=600) as client:
-        yield client
+        if request.param in ("numpy", "numba"):
+            with tensorwire.embedded(backend=request.param) as embedded:
+                yield BothWays(embedded, client)
+        else:
+            yield client
 
 
 @pytest.mark.parametrize("seed", range(6))

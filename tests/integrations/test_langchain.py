@@ -285,7 +285,7 @@ def test_bad_input_is_refused_by_name_and_stores_nothing(client, make):
         (lambda: store.similarity_search("a", where={"page": 2}), "only option here is filter"),
         (lambda: store.similarity_search("a", filter={"pgae": 2}), "pgae"),
         (lambda: make(metric="l2"), "metric must be one of"),
-        (lambda: make(client=tensorwire.AsyncClient(client.address)), "must be a tensorwire.Cli"),
+        (lambda: make(client=tensorwire.AsyncClient("127.0.0.1:1")), "must be a tensorwire.Cli"),
     ]:
         with pytest.raises(InvalidArgumentError, match=problem):
             call()

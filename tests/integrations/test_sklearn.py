@@ -1,15 +1,14 @@
 """`tensorwire.sklearn`, against scikit-learn's own transformer."""
 
 import copy
-import os
 import pickle
-import signal
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import psutil
 import pyarrow as pa
 import pytest
 from sklearn import neighbors
@@ -19,8 +18,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from tensorwire import InvalidArgumentError
-from tensorwire.sklearn import KNeighborsTransformer, _private_server
-from tests.support.servers import clean_environment, eventually
+from tensorwire.sklearn import KNeighborsTransformer
+from tests.support.servers import clean_environment
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
@@ -56,12 +55,12 @@ def test_packed_bits_keep_their_type(client):
     ],
     ids=["Isomap", "t-SNE"],
 )
-def test_same_embedding_in_a_pipeline(client, rng, embedding):
+def test_same_embedding_in_a_pipeline(embedded_client, rng, embedding):
     rows = rng.standard_normal((80, 5))
     ours, theirs = (
         clone(make_pipeline(graph, embedding)).fit_transform(rows)
         for graph in (
-            KNeighborsTransformer(client, n_neighbors=17),
+            KNeighborsTransformer(embedded_client, n_neighbors=17),
             neighbors.KNeighborsTransformer(n_neighbors=17),
         )
     )
@@ -84,15 +83,13 @@ def test_a_copy_keeps_the_client_and_the_fit(client, duplicate):
     assert twin.kneighbors().indices.tolist() == [[1], [0], [1]]
 
 
-def test_a_private_server_that_has_died_is_replaced():
+def test_without_a_client_it_starts_no_process():
+    before = psutil.Process().children()
     transformer = KNeighborsTransformer(n_neighbors=1).fit([[0], [1], [3]])
-    first = _private_server()
-    os.kill(first.pid, signal.SIGKILL)
-    eventually(lambda: not first.running)
     assert transformer.kneighbors().indices.tolist() == [[1], [0], [1]]
+    assert set(psutil.Process().children()) <= set(before)
 
 
-@pytest.mark.slow
 def test_forked_children_and_their_parent_all_go_on_searching():
     program = """if True:
         import multiprocessing

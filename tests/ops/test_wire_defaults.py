@@ -12,8 +12,8 @@ NAN = float("nan")
 
 
 @pytest.fixture(scope="module")
-def stub(client):
-    with grpc.insecure_channel(client.address) as channel:
+def stub(local_client):
+    with grpc.insecure_channel(local_client.address) as channel:
         yield compute_pb2_grpc.ComputeServiceStub(channel)
 
 

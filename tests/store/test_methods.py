@@ -1,11 +1,13 @@
-"""Each method of the store, and what it refuses."""
+"""Each method of the store, and what it refuses, embedded and on a server."""
 
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensorwire.arguments import WIRE_TYPES
 from tests.store.harness import assert_same, names, refused
+from tests.support.service import empty
 
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 WRITES = {
@@ -17,8 +19,32 @@ WRITES = {
 }
 
 
+@pytest.fixture(params=["embedded", "server"])
+def opened(request, tmp_path):
+    """A client, and its data folder."""
+    if request.param == "server":
+        server = request.getfixturevalue("server")
+        with server.client(timeout=60) as client:
+            yield client, server.data
+        return
+    with tensorwire.embedded(backend="numpy", data_dir=tmp_path, memory_limit="64MiB") as client:
+        yield client, tmp_path
+        empty(client)
+        assert client.info().memory_used == 0
+
+
+@pytest.fixture
+def client(opened):
+    return opened[0]
+
+
+@pytest.fixture
+def data(opened):
+    return opened[1]
+
+
 @pytest.mark.parametrize("persistent", [False, True])
-def test_every_type_and_shape_comes_back(client, server, rng, persistent):
+def test_every_type_and_shape_comes_back(client, data, rng, persistent):
     cases = [rng.integers(0, 99, (3, 2)).astype(dtype) for dtype in WIRE_TYPES]
     cases += [rng.random(shape) for shape in [(), (0,), (0, 3), (3, 0), (1,) * 32, (300_001,)]]
     cases += [np.array([np.nan, -0.0, np.inf], np.float16), TABLE.T, TABLE.astype(">f4")]
@@ -28,7 +54,7 @@ def test_every_type_and_shape_comes_back(client, server, rng, persistent):
         assert client.list_tensors() == [stored]
         assert_same(client.get("t"), array)
         if persistent:
-            assert_same(np.load(server.data / "t.npy"), array)
+            assert_same(np.load(data / "t.npy"), array)
 
 
 def test_get_picks_rows(client):
@@ -78,7 +104,7 @@ def test_a_copy_is_its_own_tensor(client):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_appends_add_up(client, server, rng, persistent):
+def test_appends_add_up(client, data, rng, persistent):
     expected = np.empty((0, 2, 5), np.float32)
     client.put("t", expected, persistent=persistent)
     for count in (0, 1, 1, 1, 7, 0, 90, 1, 30_000, 1):
@@ -88,7 +114,7 @@ def test_appends_add_up(client, server, rng, persistent):
         assert (stored.shape, stored.persistent) == (expected.shape, persistent)
         assert_same(client.get("t"), expected)
         if persistent:
-            assert_same(np.load(server.data / "t.npy"), expected)
+            assert_same(np.load(data / "t.npy"), expected)
 
 
 def test_append_creates_a_tensor(client):
@@ -96,14 +122,14 @@ def test_append_creates_a_tensor(client):
     assert_same(client.get("t"), TABLE)
 
 
-def test_persistent_applies_only_to_a_tensor_that_append_creates(client, server):
+def test_persistent_applies_only_to_a_tensor_that_append_creates(client, data):
     client.put("memory", TABLE, persistent=False)
     with refused(tensorwire.FailedPreconditionError, "an append cannot make it persistent"):
         client.append("memory", TABLE, persistent=True)
     assert not client.append("memory", TABLE).persistent
     assert client.append("file", TABLE, persistent=True).persistent
     assert client.append("file", TABLE, persistent=False).persistent
-    assert_same(np.load(server.data / "file.npy"), np.vstack([TABLE, TABLE]))
+    assert_same(np.load(data / "file.npy"), np.vstack([TABLE, TABLE]))
 
 
 def test_stat_describes_one_tensor(client):
@@ -169,7 +195,7 @@ def test_sums_are_exact_or_refused(client, dtype, start, values, scale, total):
     ("dtype", "value"),
     [("int8", 128), ("uint8", -1), ("int32", 0.5), ("int64", np.nan), ("bool", 2), ("f2", 1e6)],
 )
-def test_a_lossy_cast_changes_nothing(client, server, dtype, value):
+def test_a_lossy_cast_changes_nothing(client, data, dtype, value):
     start = np.ones(2, dtype)
     before = [client.put("file", start, persistent=True), client.put("t", start, persistent=False)]
     late = np.append(np.ones(70_000, int), value)
@@ -182,7 +208,7 @@ def test_a_lossy_cast_changes_nothing(client, server, dtype, value):
             call()
     assert client.list_tensors() == before
     assert_same(client.get("t"), start)
-    assert_same(np.load(server.data / "file.npy"), start)
+    assert_same(np.load(data / "file.npy"), start)
 
 
 def test_bad_shapes_and_indices_change_nothing(client):

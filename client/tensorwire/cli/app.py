@@ -32,7 +32,7 @@ def commands() -> None:
 
     An input is a file of vectors, - for standard input, or @NAME for a stored tensor. A file may be
     a text table, NumPy, safetensors, Parquet, Arrow, JSON Lines, HDF5, a benchmark set, word
-    vectors or a mesh. Without --server, a private server runs for the one command.
+    vectors or a mesh. Without --server, the command computes in its own process.
 
     \b
       tensorwire knn queries.npy corpus.parquet --id title -k 10

@@ -1,4 +1,4 @@
-"""Reaches the server that the options name, or starts a private one."""
+"""Reaches the server that the options name, or opens an embedded client."""
 
 import functools
 import os
@@ -50,12 +50,12 @@ class Server:
             if self._folder_is_absent():  # This command does without it, and must not make it.
                 folder = None
                 os.environ.pop("TENSORWIRE_DATA_DIR", None)
-            return context.with_resource(tensorwire.local(backend=self.backend, data_dir=folder))
+            return context.with_resource(tensorwire.embedded(backend=self.backend, data_dir=folder))
         for name in ("backend", "data_dir"):
             if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
                 flag = name.replace("_", "-")
                 raise CommandError(
-                    f"--{flag} is for a private server, not the one at {self.address}"
+                    f"--{flag} is for use without --server, not with the one at {self.address}"
                 )
         return context.with_resource(self._remote_client(self.address))
 
@@ -144,7 +144,7 @@ class Server:
     def reused(self, tensor: Tensor) -> Iterator[Tensor]:
         """An operand for many calls that together make one result.
 
-        A private server stores it. A shared one is left alone: a killed command would leave the
+        An embedded client stores it. A server is left alone: a killed command would leave the
         copy behind, and behind a load balancer only one replica would have it.
         """
         if isinstance(tensor, StoredTensor):
@@ -187,11 +187,11 @@ server_flags = flag_set(
     _HEADING,
     "server",
     Server,
-    _flag("server", "HOST:PORT or unix:PATH. By default a private one.", metavar="ADDRESS"),
+    _flag("server", "HOST:PORT or unix:PATH. By default, this process.", metavar="ADDRESS"),
     _flag("token-file", "Holds the token. Or set TENSORWIRE_TOKEN.", type=_FILE),
     *_CHANNEL,
-    _flag("backend", "For a private server: auto, cuda, numba or numpy.", metavar="NAME"),
-    _flag("data-dir", "For a private server: its folder of stored tensors.", type=_FILE),
+    _flag("backend", "Without --server: auto, cuda, numba or numpy.", metavar="NAME"),
+    _flag("data-dir", "Without --server: the folder of stored tensors.", type=_FILE),
 )
 probe_flags = flag_set(
     _HEADING,

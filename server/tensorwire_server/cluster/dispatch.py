@@ -13,7 +13,7 @@ import dask
 from distributed import Future, KilledWorker
 
 from tensorwire.errors import TensorwireError, UnavailableError
-from tensorwire_server.cluster.link import Link, Members
+from tensorwire_server.cluster.link import CONNECT_SECONDS, Link, Members
 from tensorwire_server.cluster.placement import Placement
 from tensorwire_server.cluster.worker import Equip, Shards, Task
 from tensorwire_server.core.cancellation import CallCancelledError
@@ -65,7 +65,17 @@ class Dispatcher:
         self._equip = equip
         self._held: dict[str, _Held] = {}
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="tensorwire-dask", daemon=True).start()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="tensorwire-dask", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Once no search is running. The workers free its shards when its client leaves."""
+        asyncio.run_coroutine_threadsafe(self._leave(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def run(self, round_: Round) -> list[Found]:
         """Between them the answers cover every row once."""
@@ -78,6 +88,14 @@ class Dispatcher:
     def forget(self, tensor: str) -> None:
         """Frees its shards on the workers."""
         self._loop.call_soon_threadsafe(self._held.pop, tensor, None)
+
+    async def _leave(self) -> None:
+        self._held.clear()
+        await self._link.close()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=CONNECT_SECONDS)
 
     async def _run(self, round_: Round) -> list[Found]:
         for _ in range(MAX_ATTEMPTS):

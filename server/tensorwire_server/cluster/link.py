@@ -66,12 +66,19 @@ class Link:
         asking = self._asking
         if asking is None or (asking.done() and time.monotonic() - self._answered > LIST_SECONDS):
             asking = self._asking = asyncio.create_task(self._ask())
-            asking.add_done_callback(asyncio.Task.exception)  # Its callers may all have left.
+            # Its callers may all have left.
+            asking.add_done_callback(lambda done: done.cancelled() or done.exception())
         return asking
 
     def doubt(self) -> None:
         """Makes the next caller ask the scheduler again."""
         self._answered = -math.inf
+
+    async def close(self) -> None:
+        if self._asking is not None:
+            self._asking.cancel()
+            await asyncio.wait([self._asking])
+        await self._disconnect()
 
     async def _ask(self) -> Members:
         try:

@@ -24,6 +24,9 @@ class DaskCluster:
     def forget(self, file: TensorFile) -> None:
         self._dispatcher.forget(file.identity)
 
+    def close(self) -> None:
+        self._dispatcher.close()
+
 
 class ClusterPart(FilePart):
     """The search's `RemotePart`. The store keeps its file in place while a call uses it."""

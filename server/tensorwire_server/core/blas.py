@@ -13,6 +13,9 @@ import numpy as np
 from tensorwire_server.core.guard import CountedGuard
 from tensorwire_server.core.spec import Array
 
+# Up to this size, an array that is both operands reaches a server as two.
+_SENT_TWICE_BYTES = 512 << 10
+
 _guard: CountedGuard | None = None
 
 
@@ -24,6 +27,9 @@ def share_the_process() -> None:
 
 def matmul(x: Array, y: Array, out: Array | None = None) -> Array:
     """``x @ y``. Ops reach BLAS in no other way."""
+    # BLAS rounds the product of an array and its own transpose differently.
+    if y.nbytes <= _SENT_TWICE_BYTES and np.may_share_memory(x, y):
+        y = y.copy("K")
     product: Array
     if _guard is None:
         product = np.matmul(x, y, out=out)
@@ -38,13 +44,25 @@ def _one_thread() -> CountedGuard:
     from threadpoolctl import ThreadpoolController
 
     libraries: list[Any] = ThreadpoolController().select(user_api="blas").lib_controllers
+    setters = [_setter(library) for library in libraries]
 
     def set_limits(limits: list[int]) -> None:
-        for library, limit in zip(libraries, limits, strict=True):
-            library.set_num_threads(limit)
+        for setter, limit in zip(setters, limits, strict=True):
+            setter(limit)
 
     return CountedGuard(
         lambda: [library.get_num_threads() for library in libraries],
         set_limits,
         [1] * len(libraries),
     )
+
+
+def _setter(library: Any) -> Any:
+    """The library's own function, since threadpoolctl heeds only the first thread that asks."""
+    names = [
+        f"{prefix}openblas_set_num_threads{suffix}"
+        for prefix in ("", "scipy_")
+        for suffix in ("", "64_", "_64")
+    ]
+    found = [getattr(library.dynlib, name, None) for name in (*names, "MKL_Set_Num_Threads")]
+    return next(filter(None, found), library.set_num_threads)

@@ -49,7 +49,8 @@ def select(name: str, threads: int, defer: bool = False) -> Backend:
     With ``defer``, "auto" finds out whether Numba does only when a kernel is first needed.
     """
     *faster, last = CANDIDATES if name == "auto" else [name]
-    backend, gpu_failure = None, ""
+    backend: Backend | None = None
+    gpu_failure = ""
     for candidate in faster:
         if defer and candidate == "numba" and importlib.util.find_spec("numba"):
             backend = DeferredNumba(threads, _numba_works)

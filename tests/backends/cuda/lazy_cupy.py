@@ -5,6 +5,7 @@ reused too soon, gives wrong bytes here every time, and on a GPU now and then.
 """
 
 import collections
+import contextlib
 import ctypes
 import threading
 import types
@@ -80,6 +81,24 @@ class DeviceArray(np.ndarray):
         _current.stream.queue.append(lambda: np.copyto(self, copy))
 
 
+def _add_settings(cupy):
+    values = {"compute_type": "tf32", "reduction_accelerators": [1], "routine_accelerators": [1]}
+    for name in values:
+        setattr(cupy._core, f"get_{name}", lambda *_, name=name: values[name])
+        setattr(cupy._core, f"set_{name}", lambda *given, n=name: values.update({n: given[-1]}))
+
+    @contextlib.contextmanager
+    def using_allocator(allocator):
+        _current.allocator = allocator
+        try:
+            yield
+        finally:
+            del _current.allocator
+
+    cupy.cuda.using_allocator = using_allocator
+    cupy.cuda.get_allocator = lambda: getattr(_current, "allocator", "pool")
+
+
 def modules():
     """Entries for ``sys.modules``. A "kernel" calls its first argument with the others."""
 
@@ -98,4 +117,5 @@ def modules():
     cuda.runtime.CUDARuntimeError = CUDARuntimeError
     cuda.runtime.getDeviceProperties.return_value = {"name": b"Lazy", "multiProcessorCount": 1}
     cuda.runtime.memGetInfo.return_value = (1 << 30, 1 << 30)
+    _add_settings(cupy)
     return {"cupy": cupy, "cupy.cuda": cuda}

@@ -176,8 +176,30 @@ def test_warming_compiles_every_kernel(lazy, monkeypatch):
     assert "screen_codes<64>" in compiled
 
 
-def test_tf32_is_off(backend):
-    assert os.environ["CUPY_TF32"] == "0"
+def test_tf32_and_cub_are_off_only_while_a_call_computes(backend):
+    core, cuda = backend.xp._core, backend.xp.cuda
+
+    def settings():
+        accelerators = core.get_reduction_accelerators(), core.get_routine_accelerators()
+        return core.get_compute_type(np.float32), *map(list, accelerators), cuda.get_allocator()
+
+    kinds, usual = core._routines_linalg, core.get_compute_type(np.float32)
+    core.set_compute_type(np.float32, kinds.COMPUTE_TYPE_TF32)
+    try:
+        before = settings()
+        with backend.running():
+            assert settings() == (kinds.COMPUTE_TYPE_DEFAULT, [], [], cuda.malloc_async)
+        assert settings() == before
+    finally:
+        core.set_compute_type(np.float32, usual)
+
+
+def test_it_leaves_the_environment_and_the_allocator_as_they_were(lazy):
+    assert os.environ["CUPY_TF32"] == "1"
+    lazy.xp.cuda.set_allocator.assert_not_called()
+    lazy.close()
+    thresholds = lazy.xp.cuda.runtime.memPoolSetAttribute.call_args_list
+    assert [call.args[-1] for call in thresholds] == [2**64 - 1, 0]
 
 
 def run_and_raise(backend, error, *work):

@@ -2,10 +2,9 @@
 
 import itertools
 import logging
-import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import cupy
@@ -13,9 +12,11 @@ import numpy as np
 from cupy.cuda import cublas, runtime
 
 from tensorwire.errors import ResourceExhaustedError
+from tensorwire_server.backends.cpu import compiling
 from tensorwire_server.backends.cuda.backend import CudaBackend, leading_dimension
 from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, Dim3, Variant
 from tensorwire_server.core.backend import BackendBrokenError
+from tensorwire_server.core.guard import CountedGuard
 from tensorwire_server.core.spec import Array
 from tensorwire_server.core.threads import Threads
 
@@ -29,6 +30,36 @@ COPY_PIECE_BYTES = 2 << 20
 UNSTAGED_BYTES = 64 << 10
 # The host runs at most twice this many launches ahead, so a cancelled call leaves little queued.
 LAUNCHES_AHEAD = 8
+
+
+def _settings() -> tuple[Any, ...]:
+    core = cupy._core
+    accelerators = core.get_reduction_accelerators(), core.get_routine_accelerators()
+    return core.get_compute_type(np.float32), *map(list, accelerators)
+
+
+def _apply(settings: tuple[Any, ...]) -> None:
+    cupy._core.set_compute_type(np.float32, settings[0])
+    cupy._core.set_reduction_accelerators(settings[1])
+    cupy._core.set_routine_accelerators(settings[2])
+
+
+# These are the whole process's, so they are held only while a call computes. Products are in full
+# float32 whatever CUPY_TF32 says, as TF32 keeps 10 bits of each factor. And with CUB, a reduction
+# compiles a new kernel for seconds whenever its size enters a new range, which no warming can
+# foresee. Large reductions are kernels of our own.
+_SETTINGS = CountedGuard(
+    _settings, _apply, (cupy._core._routines_linalg.COMPUTE_TYPE_DEFAULT, [], [])
+)
+
+
+def _keep_in_pool(nbytes: int) -> None:
+    pool = runtime.deviceGetMemPool(0)
+    runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, nbytes)
+
+
+# The driver's pool keeps nothing that is freed, unless it is told to.
+_KEEPING_FREED_MEMORY = CountedGuard(lambda: 0, _keep_in_pool, 2**64 - 1)
 
 
 class _Stage:
@@ -57,16 +88,11 @@ class CupyBackend(CudaBackend):
     """The first visible GPU. The constructor raises if it cannot be used."""
 
     def __init__(self, threads: int) -> None:
-        # TF32 keeps 10 bits of each factor. CuPy and cuBLAS read these before their first product.
-        os.environ.update(CUPY_TF32="0", NVIDIA_TF32_OVERRIDE="0")
-        # With CUB, a reduction compiles a new kernel for seconds whenever its size enters a new
-        # range, which no warming can foresee. Large reductions are kernels of our own.
-        cupy._core.set_reduction_accelerators([])
-        cupy._core.set_routine_accelerators([])
         card = runtime.getDeviceProperties(0)
         free, _ = runtime.memGetInfo()
         super().__init__(cupy, card["name"].decode(), free, card["multiProcessorCount"])
-        _share_one_pool_among_streams()
+        self._held = ExitStack()
+        self._allocator = _one_pool_for_all_streams(self._held)
         self._copiers = Threads(threads)
         self._idle: list[_Lane] = []
         self._local = threading.local()
@@ -83,8 +109,21 @@ class CupyBackend(CudaBackend):
         if getattr(self._local, "lane", None) is not None:
             yield
             return
-        with _reporting_exhaustion(), self._borrowed_lane() as lane, lane.compute:
+        with (
+            _SETTINGS,
+            cupy.cuda.using_allocator(self._allocator),
+            _reporting_exhaustion(),
+            self._borrowed_lane() as lane,
+            lane.compute,
+        ):
             yield
+
+    def close(self) -> None:
+        super().close()
+        self._copiers.close()
+        self._held.close()
+        while self._idle:  # The pool lets go of memory when a stream is waited for.
+            self._idle.pop().compute.synchronize()
 
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
@@ -230,13 +269,15 @@ class CupyBackend(CudaBackend):
                 self._idle.append(lane)
 
 
-def _share_one_pool_among_streams() -> None:
+def _one_pool_for_all_streams(held: ExitStack) -> Any:
     """CuPy's own pool has a free list per stream, so memory that one call frees is lost to the
-    next. The driver's pool has not; it only needs telling to keep what is freed."""
-    if runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, 0):
-        pool = runtime.deviceGetMemPool(0)
-        runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, 2**64 - 1)
+    next. The driver's pool has not."""
+    if not runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, 0):
+        return cupy.cuda.get_allocator()
+    held.enter_context(_KEEPING_FREED_MEMORY)
+    if compiling.owns_process:
         cupy.cuda.set_allocator(cupy.cuda.malloc_async)
+    return cupy.cuda.malloc_async
 
 
 @contextmanager
