@@ -18,7 +18,5 @@ def searcher(request):
 
 @pytest.mark.parametrize("case", searches.CASES)
 def test_the_bits_of_every_answer(searcher, case):
-    recording = searcher.info().backend
-    if recording == "numba" and not searches.has_fma():
-        recording = "numba without FMA"
-    assert searches.CASES[case](searcher) == RELEASED[f"{recording}, {case}"]
+    """Both back ends now give the bits that the release's Numba gave on a CPU without FMA."""
+    assert searches.CASES[case](searcher) == RELEASED[f"numba without FMA, {case}"]

@@ -128,6 +128,7 @@ def search_shards(
     """
 
     def run(ctx: Context) -> Outputs:
+        ctx.defer = None  # The builder reads only the store, and shards are not in it.
         sizes = DEFAULT_SIZES.divided(ctx.tile_divisor)
         loaded = (
             replace(search, corpus=kept.part(ctx, search.corpus), sizes=sizes)

@@ -19,6 +19,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.search.filter import FixedMask
 
 # Rows are scanned this many at a time, so that a call can stop and its scratch stays small.
 SCANNED_ROWS = 1 << 17
@@ -130,7 +131,7 @@ class Where:
         if known is not None and known.entries > ledger.entries:
             return HostPart(self._extended(ctx, state, None))  # A later state has its place.
         if known is None or known.entries < ledger.entries:
-            flags = HostPart(self._extended(ctx, state, known))
+            flags = FixedMask(self._extended(ctx, state, known))
             known = Mask(flags, ledger.entries, len(ledger.updates))
         masks.pop(self.key, None)
         masks[self.key] = known

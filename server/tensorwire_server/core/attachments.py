@@ -71,10 +71,11 @@ class Attachments(Protocol):
         It stays valid until the call ends, and may cover rows appended since the call began.
         """
 
-    def get_some(
+    def get_ready(
         self, ctx: Context, recipe: Recipe[A], part: Source, most: int
     ) -> tuple[A, int] | None:
-        """`get`, for a call that will derive, or wait for, no more than ``most`` rows.
+        """`get`, for a call that can do without. If more than ``most`` rows must be derived, it
+        leaves them to `Context.defer`, and gives what there is.
 
         Also gives how many of the first rows are up to date. The others must not be read.
         """

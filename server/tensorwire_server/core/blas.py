@@ -6,6 +6,7 @@ an embedded engine holds it only while one of its products runs.
 """
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def share_the_process() -> None:
 
 
 def matmul(x: Array, y: Array, out: Array | None = None) -> Array:
-    """``x @ y``. Ops reach BLAS in no other way."""
+    """``x @ y``. Ops reach BLAS only through this module."""
     # BLAS rounds the product of an array and its own transpose differently.
     if y.nbytes <= _SENT_TWICE_BYTES and np.may_share_memory(x, y):
         y = y.copy("K")
@@ -37,6 +38,13 @@ def matmul(x: Array, y: Array, out: Array | None = None) -> Array:
         with _guard:
             product = np.matmul(x, y, out=out)
     return product
+
+
+def eigenvectors(symmetric: Array) -> Array:
+    """As columns, from the least eigenvalue up. LAPACK calls BLAS, so it needs the same limit."""
+    with _guard or nullcontext():
+        vectors: Array = np.linalg.eigh(symmetric)[1]
+    return vectors
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """What a running op is given: its operands' values, its share of the machine, and the word to
 pause or stop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.spec import Array, Spec
 
 T = TypeVar("T")
+# Takes the attachments of a stored tensor, a key, and ``step(ctx, part)``. It runs that in the
+# background on the tensor's current rows, for as long as it gives true, unless the key has a step.
+Defer: TypeAlias = Callable[[Any, Hashable, Callable[["Context", Any], object]], None]
 
 
 class Context:
@@ -26,6 +29,7 @@ class Context:
         values: list[Any] | None = None,
         claims: Sequence[Claim] = (),
         gate: Gate | None = None,
+        defer: Defer | None = None,
     ) -> None:
         self.backend = backend
         self.xp: Any = backend.xp
@@ -39,6 +43,8 @@ class Context:
         self.may_borrow = True
         # The attachments in use, each with a hold on its claim.
         self.attached: list[tuple[Claim, object]] = []
+        # Without it, a call derives its attachments itself.
+        self.defer = defer
         self.gate = gate or Gate(Cancellation())
         # Call it between tiles, on any thread, but never with a lock that another call needs.
         self.check = self.gate.pass_through

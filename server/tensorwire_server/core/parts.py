@@ -74,11 +74,11 @@ class Part(Spec):  # Not an ABC, which would make each `isinstance` a Python cal
             return None
         return self.attachments.get(ctx, recipe, self)
 
-    def some_attachment(self, ctx: Context, recipe: Recipe[A], most: int) -> tuple[A, int] | None:
-        """`attachment` with a bound on the work: see `Attachments.get_some`."""
+    def ready_attachment(self, ctx: Context, recipe: Recipe[A], most: int) -> tuple[A, int] | None:
+        """`attachment` without the wait: see `Attachments.get_ready`."""
         if self.attachments is None or not ctx.may_borrow:
             return None
-        return self.attachments.get_some(ctx, recipe, self, most)
+        return self.attachments.get_ready(ctx, recipe, self, most)
 
     def resident(self, ctx: Context) -> Array | None:
         """All its rows on a GPU, if they are there, or are stored and there is room for them."""

@@ -18,6 +18,7 @@ from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.caller import ANYONE, Caller
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.engine.admission import Admission
+from tensorwire_server.engine.builder import Builder
 from tensorwire_server.engine.execution import Execution, Resources
 from tensorwire_server.engine.reads import Blocks
 from tensorwire_server.engine.scheduler import Scheduler
@@ -41,10 +42,15 @@ class Engine:
         self.store = store or Store(_unlimited(backend))
         self.admission = Admission(self.store.budgets, max_queue)
         scheduler, compactor = Scheduler(backend), Compactor(self.store, self.run)
-        self._resources = Resources(backend, self.store, self.admission, scheduler, compactor)
+        self.builder = Builder(backend, self.store, scheduler)
+        self._resources = Resources(
+            backend, self.store, self.admission, scheduler, compactor, self.builder
+        )
         self._owned = owned or ExitStack()
         self._owned.callback(scheduler.close)
+        self._owned.callback(self.builder.close)
         self._owned.callback(compactor.close)
+        self.builder.consider(list(self.store.versions))
 
     def run(
         self, call: Call, cancellation: Cancellation | None = None, caller: Caller = ANYONE

@@ -22,6 +22,7 @@ from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine import expansion, permissions
 from tensorwire_server.engine.admission import Admission, Reservation
+from tensorwire_server.engine.builder import Builder
 from tensorwire_server.engine.planner import wire_bytes
 from tensorwire_server.engine.program import Grant, Program, ProgramCache
 from tensorwire_server.engine.reads import Blocks
@@ -47,6 +48,7 @@ class Resources:
     admission: Admission
     scheduler: Scheduler
     compactor: Compactor
+    builder: Builder
     passes: SharedPasses = field(default_factory=SharedPasses)
     programs: ProgramCache = field(default_factory=ProgramCache)
 
@@ -146,7 +148,9 @@ class Execution:
         values += [None] * (self._program.slots - len(values))
         if self._asked.owns_arrays:  # So that each is freed after its last use.
             self._asked.inputs.clear()
-        ctx = Context(resources.backend, 1, values, claims, Gate(self._cancellation))
+        ctx = Context(
+            resources.backend, 1, values, claims, Gate(self._cancellation), resources.builder.defer
+        )
         runner = Runner(ctx, claims, self._transaction, resources.scheduler, resources.passes)
         start = time.perf_counter()
         try:
@@ -161,7 +165,9 @@ class Execution:
             permissions.log_deletes(self._asked, self._caller)
             self._transaction.commit(self._snapshot, self._cancellation)
             self._transaction.close()
-            self._resources.compactor.consider(write.name for write in self._program.writes)
+            written = [write.name for write in self._program.writes]
+            self._resources.compactor.consider(written)
+            self._resources.builder.consider(written)
 
     def keep_only(self, result: Result) -> None:
         """For a front that sends slowly: lets go of all but what it has yet to send."""

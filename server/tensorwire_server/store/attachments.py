@@ -1,5 +1,6 @@
 """What ops derive from a stored tensor. The store counts it, and does not understand it."""
 
+import functools
 import sys
 import threading
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ GROWTH = 1.5
 GROWTH_IN_PLACE = 1.125
 # New rows are filled this much at a time, so that calls with short deadlines still get it done.
 FILL_STEP_BYTES = 64 << 20
+# In the background it is this much, as a write in place has to wait for a step to end.
+BACKGROUND_STEP_BYTES = 4 << 20
 # How often a call that waits for another's filling looks whether it should stop or give way.
 CHECK_SECONDS = 0.005
 
@@ -44,7 +47,7 @@ class _Entry:
 class Attachments:
     """The attachments of one tensor, through its appends and row updates.
 
-    Each is brought up to date by the next call that asks for it, so writes never wait for one.
+    Each is brought up to date once a call asks for it, so writes never wait for one.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -58,10 +61,47 @@ class Attachments:
         some = self.get_some(ctx, recipe, part, sys.maxsize)
         return None if some is None else some[0]
 
+    def get_ready(
+        self, ctx: Context, recipe: Recipe[A], part: Source, most: int
+    ) -> tuple[A, int] | None:
+        budget, rows, some = self._budget, part.shape[0], None
+        with budget.lock:
+            entry = self._entries.get(recipe)
+            if entry is not None and entry.ready >= rows > 0:
+                self._lend(ctx, recipe, part)
+                return entry.attachment, rows
+            # One that is outgrown may have to be made anew.
+            backlog = rows if entry is None or entry.capacity < rows else entry.backlog(rows)
+            taken = recipe in self._building and self._building[recipe].locked()
+            defer = ctx.defer if backlog > most or taken else None
+            # Its memory is claimed at once, or this call would ask for what cannot be had.
+            if defer and entry is None and self._borrow(ctx, recipe, part) is None:
+                return None
+            if defer and entry is not None and entry.ready:
+                self._lend(ctx, recipe, part)
+                some = entry.attachment, entry.ready
+        if defer is None:
+            return self.get_some(ctx, recipe, part, sys.maxsize)
+        defer(self, recipe, functools.partial(self._step, recipe))
+        return some
+
+    def _step(self, recipe: Recipe[Any], ctx: Context, part: Source) -> bool:
+        """Derives some rows. Tells whether more are to come."""
+        some = self.get_some(ctx, recipe, part, _rows_in(BACKGROUND_STEP_BYTES, part))
+        return some is not None and some[1] < part.shape[0]
+
     def get_some(
         self, ctx: Context, recipe: Recipe[A], part: Source, most: int
     ) -> tuple[A, int] | None:
+        """Derives, or waits for, no more than ``most`` rows. Also gives how many are ready."""
         with self._budget.lock:
+            if (
+                (entry := self._entries.get(recipe))
+                and entry.ready >= part.shape[0] > 0
+                and entry.stale is None
+            ):
+                self._lend(ctx, recipe, part)
+                return entry.attachment, part.shape[0]
             turn, patience = self._building.setdefault(recipe, threading.Lock()), 0.0
         with ctx.unscheduled():
             while not turn.acquire(timeout=patience):
@@ -183,7 +223,7 @@ class Attachments:
                 entry.stale[stale[:most]], entry.ready = False, int(stale[most])
                 return
             entry.ready, entry.stale, most = entry.filled, None, most - len(stale)
-        step = max(FILL_STEP_BYTES * part.shape[0] // max(part.nbytes, 1), 1)
+        step = _rows_in(FILL_STEP_BYTES, part)
         end = min(entry.filled + most, part.shape[0])
         while entry.filled < end:
             stop = min(entry.filled + step, end)
@@ -196,3 +236,7 @@ class Attachments:
         del self._budget.evictable[claim]
         self._budget.costly.discard(claim)
         claim.release()
+
+
+def _rows_in(nbytes: int, part: Source) -> int:
+    return max(nbytes * part.shape[0] // max(part.nbytes, 1), 1)

@@ -11,7 +11,6 @@ pytest.importorskip("tensorwire_server.backends.cpu.jit")
 import psutil
 
 from tensorwire import FailedPreconditionError
-from tensorwire_server.ops.search.sizes import compact_bytes
 from tests.conftest import in_process
 from tests.ops.search.reference import assert_same
 from tests.store.harness import MIB, refused, serving
@@ -55,7 +54,9 @@ def test_a_file_of_three_times_the_budget(rng, tmp_path):
 
         client.put("t", corpus, persistent=True)
         assert share_read(queries[0]) > 1
-        assert client.info().memory_used >= compact_bytes(*corpus.shape)
+        # The copy is built in the background, and until then each search reads the whole file.
+        assert any(share_read(queries[0]) < 0.1 for _ in range(500))
+        assert client.info().memory_used >= len(corpus) * (384 + 32)
         # Neither a larger call nor a crowd of them pushes the compact copy out.
         assert share_read(queries) < 0.5
         assert share_read(*queries[:16]) < 0.5

@@ -12,10 +12,8 @@ pytest.importorskip("tensorwire_server.backends.cpu.jit")
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.ops.search.bounds import QueryPoints
-from tensorwire_server.ops.search.cpu import exact_on_numba, scan
+from tensorwire_server.ops.search.cpu import exact_on_numba, one_pass_on_numba, scan, searches
 from tensorwire_server.ops.search.cpu.screens import (
-    coarse_on_numba,
     codes_on_numba,
     compact_on_numba,
     on_numba,
@@ -40,9 +38,8 @@ from tests.support.stored import StoredCorpus
 pytestmark = pytest.mark.usefixtures("no_tree")
 
 NUMBA, NUMPY = Backend("numba", 2), Backend("numpy", 2)
-ALL_SCREENS = scan.screens
+ALL_SCREENS, ONE_PASS = scan.screens, searches.in_one_pass
 SCREENS = {
-    "coarse": (NUMBA, "CoarseScreen", PRODUCT_METRICS),
     "compact": (NUMBA, "CompactScreen", PRODUCT_METRICS),
     "split": (NUMBA, "CompactScreen", PRODUCT_METRICS),
     "product": (NUMBA, "ProductScreen", PRODUCT_METRICS),
@@ -53,25 +50,34 @@ SCREENS = {
 
 @pytest.fixture(params=SCREENS)
 def screen(request, monkeypatch):
-    """Runs a call through one screen alone, and holds it to the bits that no screen gives."""
+    """Runs a call through one screen alone, and holds it to the bits that no screen gives.
+
+    The compact screen runs both in a scan and in the one compiled pass.
+    """
     backend, name, metrics = SCREENS[request.param]
     monkeypatch.setattr(screens_on_numpy, "MIN_SCREENED_STEPS", 0)
-    monkeypatch.setattr(on_numba, "MAX_COARSE_QUERIES", math.inf if name == "CoarseScreen" else 0)
     monkeypatch.setattr(
-        compact_on_numba, "SPLIT_FEATURES", 0 if request.param == "split" else 1 << 20
+        codes_on_numba, "SPLIT_FEATURES", 0 if request.param == "split" else 1 << 20
     )
 
     def unscreened(ctx, search, density):
         return [lambda queries: NoScreen(search, queries)]
 
     def only_this(ctx, search, density):
-        return [make for make in ALL_SCREENS(ctx, search, 1) if make.func.__name__ == name]
+        return [make for make in ALL_SCREENS(ctx, search, 16) if make.func.__name__ == name]
 
     def check(op, *arguments, **options):
         monkeypatch.setattr(scan, "screens", unscreened)
+        monkeypatch.setattr(searches, "in_one_pass", lambda ctx, search: None)
         expected = getattr(InProcess(backend), op)(*arguments, **options)
         monkeypatch.setattr(scan, "screens", only_this)
         assert_same(getattr(StoredCorpus(backend), op)(*arguments, **options), expected)
+        if op == "knn" and name == "CompactScreen":
+            monkeypatch.setattr(searches, "in_one_pass", ONE_PASS)
+            assert_same(StoredCorpus(backend).knn(*arguments, **options), expected)
+            if arguments[0] is not None:  # A lone query takes another loop.
+                alone = StoredCorpus(backend).knn(arguments[0][:1], *arguments[1:], **options)
+                assert_same(alone, [each[:1] for each in expected])
         return expected
 
     check.backend, check.metrics = backend, metrics
@@ -161,46 +167,40 @@ def test_residuals_that_point_at_the_query(screen, rng):
             check_both_ops(screen, rng, queries, corpus, **metric)
 
 
-def at_the_bound(rng, plane, metric):
+def at_the_bound(rng, metric):
     """Queries, and a corpus that starts with a row whose residual points at each of them.
 
     The first feature sets the steps. Each query's own residual points back at its row.
     """
     signs = rng.choice([-1.0, 1.0], (8, 383))
-    # The coarse stand-in of the levels from 0 to 15 is 8, and of those below them -8.
-    offset, most = (15 if plane == "high" else 0), codes_on_numba.QUERY_LEVELS
-    rows = np.c_[np.full(8, 127), signs * (offset + 0.49)]
+    most = codes_on_numba.QUERY_LEVELS
+    rows = np.c_[np.full(8, 127), signs * 0.49]
     queries = np.c_[np.full(8, most), signs * (most - 0.49)] * (127 / most)
     if metric is NEG_DOT:  # There the query's residual would leave room, so it has none.
         queries[:, 1:] = signs * 127
     return queries, np.vstack([rows, np.zeros((120, 384))])
 
 
-@pytest.mark.parametrize(
-    ("screen", "plane"),
-    [("coarse", "high"), ("coarse", "low"), ("compact", "low")],
-    indirect=["screen"],
-)
+@pytest.mark.parametrize("screen", ["compact"], indirect=True)
 @pytest.mark.parametrize("metric", [EUCLIDEAN, NEG_DOT], ids=metric_id)
-def test_the_bounds_of_the_codes_hold_and_have_little_to_spare(
-    screen, rng, monkeypatch, plane, metric
-):
-    queries, corpus = at_the_bound(rng, plane, metric)
+def test_the_bounds_of_the_codes_hold_and_have_little_to_spare(screen, rng, monkeypatch, metric):
+    queries, corpus = at_the_bound(rng, metric)
     radii = InProcess(NUMBA).knn(queries, corpus, 1, **metric).distances[:, 0]
     assert screen("radius_search", queries, corpus, radii, **metric)[1].tolist() == list(range(8))
 
-    fill, table = codes_on_numba.CompactCorpus.fill, QueryPoints.table
+    fill, encode = codes_on_numba.CompactCorpus.fill, codes_on_numba.encode_queries
 
     def shorter_row_residuals(copy, *arguments):
         fill(copy, *arguments)
-        getattr(copy, plane).terms[:, product_on_numba.RESIDUAL] *= 0.97
+        copy.rows[1][:, product_on_numba.RESIDUAL] *= 0.97
 
     def shorter_query_residuals(*arguments):
-        return table(*arguments) * np.c_[[1, 1, 1, 0.97, 1]]
+        *codes, table = encode(*arguments)
+        return *codes, table * np.c_[[1, 1, 1, 0.97, 1]]
 
     faults = [(codes_on_numba.CompactCorpus, "fill", shorter_row_residuals)]
-    if (plane, metric) == ("low", EUCLIDEAN):
-        faults.append((QueryPoints, "table", shorter_query_residuals))
+    if metric == EUCLIDEAN:
+        faults.append((compact_on_numba, "encode_queries", shorter_query_residuals))
     for fault in faults:
         with monkeypatch.context() as patch:
             patch.setattr(*fault)
@@ -212,7 +212,7 @@ def test_every_screen_keeps_rows_at_the_limit_and_has_no_ten_thousandth_to_spare
     screen, rng, monkeypatch
 ):
     """Each radius is one row's very distance. In a plane, many residuals point at their query."""
-    right, modules = screens_on_numpy.reaches, (coarse_on_numba, compact_on_numba, on_numba)
+    right, modules = screens_on_numpy.reaches, (compact_on_numba, on_numba)
     for metric in screen.metrics:
         queries, corpus = rng.standard_normal((2, 200, 2)).astype(rng.choice(["f4", "f8"]))
         own = np.arange(len(corpus))[:, None]
@@ -226,12 +226,11 @@ def test_every_screen_keeps_rows_at_the_limit_and_has_no_ten_thousandth_to_spare
 
 
 @pytest.mark.parametrize("kind", HARD_DATA)
-def test_seeds_change_no_answer(rng, monkeypatch, kind):
-    """With filters, own rows and groups, some seeds are not eligible or not enough."""
-    seeded, seeds = [], compact_on_numba.CompactScreen.seeds
-    monkeypatch.setattr(
-        compact_on_numba.CompactScreen, "seeds", lambda *args: seeded.append(1) or seeds(*args)
-    )
+def test_the_one_pass_leaves_out_what_a_scan_does(rng, monkeypatch, kind):
+    """On several threads, in many calls of its kernel, with a copy, one of its own, and none."""
+    monkeypatch.setattr(one_pass_on_numba, "MIN_TASK_PRODUCTS", 1)
+    monkeypatch.setattr(one_pass_on_numba, "TILE_PRODUCTS", 1 << 20)
+    monkeypatch.setattr(one_pass_on_numba, "PATIENCE", math.inf)
     corpus = HARD_DATA[kind](rng, (700, 21)).astype(np.float32)
     groups = rng.integers(0, 3, len(corpus))
     for metric in PRODUCT_METRICS:
@@ -241,26 +240,31 @@ def test_seeds_change_no_answer(rng, monkeypatch, kind):
             (None, {}),
         ):
             arguments = queries, corpus, int(rng.choice([1, 5, 40]))
-            expected = InProcess(NUMBA).knn(*arguments, **options, **metric)
-            assert_same(StoredCorpus(NUMBA).knn(*arguments, **options, **metric), expected)
-    assert seeded
-
-
-@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
-def test_seeds_leave_few_more_rows_to_score_than_the_answer_has(scored, rng, metric):
-    rows = rng.standard_normal((2200, 32), np.float32)
-    rows[200::50] = np.nan
-    StoredCorpus(NUMBA).knn(rows[:200], rows[200:], 10, **metric)
-    assert scored["CompactScreen"] < 200 * 10 * 2
+            expected = InProcess(NUMPY).knn(*arguments, **options, **metric)
+            for ops in (StoredCorpus(NUMBA), InProcess(NUMBA)):
+                assert_same(ops.knn(*arguments, **options, **metric), expected)
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_few_queries_take_the_coarse_screen(scored, rng, count):
+def test_a_few_queries_take_the_compact_screen(scored, rng, count):
     rows = rng.standard_normal((20_003, 100), np.float32)
     result = StoredCorpus(NUMBA).knn(rows[:count], rows[3:], 5)
     assert_nearest(result, rows[:count], rows[3:], 5)
-    assert list(scored) == ["CoarseScreen"]
-    assert scored["CoarseScreen"] < count * 20_000 * 0.04
+    assert list(scored) == ["CompactScreen"]
+    assert scored["CompactScreen"] < count * 20_000 * 0.04
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
+def test_the_one_pass_scores_few_more_rows_than_enter_its_heaps(monkeypatch, rng, metric):
+    """It counts each score as needless, and takes 4 off for each that was within the limit."""
+    needless, kernel = [], one_pass_on_numba._scan
+    monkeypatch.setattr(
+        one_pass_on_numba, "_scan", lambda *a: needless.append(kernel(*a)) or needless[-1]
+    )
+    rows = rng.standard_normal((2200, 32), np.float32)
+    rows[200::50] = np.nan
+    StoredCorpus(NUMBA).knn(rows[:200], rows[200:], 10, **metric)
+    assert -3 * 200 * 10 * 7 < sum(count for _, count in needless) < -2 * 200 * 10 * 5
 
 
 @pytest.mark.parametrize("backend", [NUMBA, NUMPY], ids=["numba", "numpy"])
@@ -268,26 +272,22 @@ def test_a_narrow_filter_needs_no_screen_and_no_copy(scored, rng, backend):
     corpus, mask = rng.standard_normal((20_000, 40), np.float32), rng.random(20_000) < 0.02
     ops = StoredCorpus(backend)
     result = ops.knn(corpus[:5], corpus, 70, mask=mask)
-    assert (list(scored), ops.budget.used) == ([], 0)
+    assert (scored, ops.budget.used) == ({"NoScreen": 5 * mask.sum()}, 0)
     distances, places = InProcess(backend).knn(corpus[:5], corpus[mask], 70)
     assert_same(result, (distances, np.flatnonzero(mask)[places]))
 
 
 @pytest.mark.parametrize("kind", HARD_DATA)
-def test_rows_that_are_scored_together_have_the_bits_of_single_pairs(monkeypatch, rng, kind):
-    for metric in PRODUCT_METRICS:
+def test_numpy_and_numba_give_the_same_bits(rng, kind):
+    for metric in (*METRICS, {"p": 0}, {"p": 0.5}, {"p": 1.7}, {"p": 40}):
         for dtype, scale in (("f4", 1), ("f8", 1), ("f8", 1e-170), ("f8", 1e160)):
-            shape = 30 * rng.integers(5, 9), rng.choice([1, 15, 16, 17, 40])
+            shape = 60, rng.choice([1, 3, 15, 16, 17, 40, 300])
             with np.errstate(all="ignore"):
                 corpus = (HARD_DATA[kind](rng, shape) * scale).astype(dtype)
-            options = {"include": np.arange(0, len(corpus), 30), **metric}
-            if rng.random() < 0.5:
-                options["groups"] = rng.integers(3, size=len(corpus))
-            together = InProcess(NUMBA).knn(None, corpus, 4, **options)
-            with monkeypatch.context() as patch:
-                patch.setattr(scan, "few_eligible", lambda ctx, search: False)
-                assert_same(together, InProcess(NUMBA).knn(None, corpus, 4, **options))
-    assert len(exact_on_numba._score_rows.signatures) == 1
+            call = corpus[:5], corpus, 60
+            assert_same(
+                InProcess(NUMBA).knn(*call, **metric), InProcess(NUMPY).knn(*call, **metric)
+            )
 
 
 def test_one_compiled_kernel_serves_every_type_and_metric(rng):
@@ -295,15 +295,16 @@ def test_one_compiled_kernel_serves_every_type_and_metric(rng):
         corpus = rng.integers(0, 9, (900, 20)).astype(dtype)
         for metric in PRODUCT_METRICS:
             StoredCorpus(NUMBA).knn(corpus[:5], corpus, 2, **metric)
-            StoredCorpus(NUMBA).knn(corpus[:1], corpus.repeat(5, axis=0), 2, **metric)
-    integer_kernels = compact_on_numba._scan, compact_on_numba._seeds, coarse_on_numba._sift
+            StoredCorpus(NUMBA).radius_search(corpus[:5], corpus, 2, **metric)
+            InProcess(NUMBA).radius_search(corpus[:5], corpus, 2, **metric)
+    integer_kernels = compact_on_numba._hits, one_pass_on_numba._start, one_pass_on_numba._scan
     for kernel in (exact_on_numba._score, product_on_numba._points, *integer_kernels):
         assert len(kernel.signatures) == 1
 
 
 @pytest.fixture
 def scored(monkeypatch):
-    """The number of pairs that each kind of screen has let through."""
+    """The number of pairs that each kind of screen has let through, with every search a scan."""
     counts = collections.Counter()
 
     def counted(screen):
@@ -321,6 +322,7 @@ def scored(monkeypatch):
         ]
 
     monkeypatch.setattr(scan, "screens", counting)
+    monkeypatch.setattr(searches, "in_one_pass", lambda ctx, search: None)
     return counts
 
 
@@ -358,6 +360,16 @@ def test_tight_clusters_move_a_search_from_screen_to_screen(scored, rng):
     assert_nearest(type(result)(*(part[:1] for part in result)), corpus[:1], corpus, 3)
 
 
+def test_the_one_pass_gives_tight_clusters_up_to_the_scan(monkeypatch, rng):
+    corpus = rng.standard_normal((2, 24))[rng.integers(2, size=100_000)]
+    corpus = (corpus + 1e-5 * rng.standard_normal(corpus.shape)).astype(np.float32)
+    answers = []
+    monkeypatch.setattr(searches, "in_one_pass", lambda *a: answers.append(ONE_PASS(*a)))
+    for rows in (corpus, rng.standard_normal(corpus.shape)):
+        StoredCorpus(NUMBA).knn(rows[:64], rows, 3)
+    assert [answer is None for answer in answers] == [True, False]
+
+
 def test_the_float_screen_serves_when_memory_is_short(scored, rng):
     corpus = rng.standard_normal((2000, 32), np.float32)
     ops = StoredCorpus(NUMBA, limit=corpus.nbytes // 8)
@@ -372,7 +384,7 @@ def test_the_compact_copy_is_a_quarter_and_serves_three_metrics(rng):
         ops.knn(corpus[0], corpus, 1, metric=metric)
     recipe = codes_on_numba.Compact(normalise=False)
     made = recipe.allocate(None, HostPart(corpus), len(corpus))
-    size = sum(array.nbytes for array in (*made.high, *made.low, made.frame.centre))
+    size = sum(array.nbytes for array in (*made.rows, made.frame.centre, made.encoding[0]))
     assert ops.budget.used == size == recipe.nbytes(Spec(corpus.shape, corpus.dtype), len(corpus))
     assert size < 0.28 * corpus.nbytes
 
@@ -407,7 +419,7 @@ def encoded(monkeypatch):
 
 @pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE], ids=metric_id)
 def test_an_append_adds_only_its_own_rows_to_the_copy(encoded, rng, metric):
-    """On the way, the planes move from the heap to mappings, and then grow there."""
+    """On the way, the codes move from the heap to mappings, and then grow there."""
     rows, ops = rng.standard_normal((12_000, 400), np.float32), StoredCorpus(NUMBA)
     counts = [1000, 1001, 1500, 5000, 7003, 7004, 12_000]
     for count in counts:
@@ -421,26 +433,6 @@ def test_the_copy_is_made_anew_once_most_rows_lie_far_from_its_centre(encoded, s
     rows[2000:] += 1000
     for count in (2000, 2500, 9000):
         scored.clear()
-        ops.knn(rows[count - 8 : count], rows[:count], 3)
+        ops.radius_search(rows[count - 8 : count], rows[:count], 5)
     assert encoded == [2000, 500, 9000]
     assert scored["CompactScreen"] < 8 * 9000 * 0.04
-
-
-@pytest.mark.parametrize(("count", "searches"), [(1, 8), (9, 4), (57, 1)])
-@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
-def test_small_searches_make_the_copy_between_them(
-    encoded, monkeypatch, rng, metric, count, searches
-):
-    monkeypatch.setattr(on_numba, "MIN_FILLED_VALUES", 0)
-    corpus, ops = rng.standard_normal((5000, 24), np.float32), StoredCorpus(NUMBA)
-
-    def search(times):
-        for _ in range(times):
-            arguments = rng.standard_normal((count, 24)), corpus, 20
-            assert_same(ops.knn(*arguments, **metric), InProcess(NUMBA).knn(*arguments, **metric))
-
-    search(searches + 1)
-    corpus[:] = rng.permutation(corpus)
-    ops.attachments.mark_stale(np.arange(len(corpus)))
-    search(searches + 1)
-    assert encoded == [len(corpus) // searches] * 2 * searches

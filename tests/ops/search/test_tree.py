@@ -165,7 +165,7 @@ def test_more_neighbours_than_finite_rows(check, rng, metric):
 def test_other_types_and_self_search(check, rng, dtype):
     corpus = rng.integers(0, 5, (300, 4)).astype(dtype)
     if dtype[1:] == "8":
-        corpus += 1 << 54  # Not all of these have a float64 of their own.
+        corpus = 4 * corpus + (1 << 54)  # Up here, only these have a float64.
     for metric in SHARP:
         check_both_ops(check, rng, None, corpus, **metric)
     for kernel in (walk_on_numba.walk, walk_on_numba.locate, build_on_numba._fill_subtree):

@@ -16,11 +16,12 @@ from tensorwire_server.collection.ledger.sizes import value_bytes, width
 from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Array
 
-# The masks of so many filters are kept, at a byte for each slot.
+# The masks of so many filters are kept, at a byte for each slot, and up to another for the order
+# in which searches visit their rows.
 KEPT_MASKS = 8
 # Beside the log, whether or not it is made yet: when a slot died and its sizes, with room to grow,
 # its id's hash and its place in order of id, and the masks.
-SLOT_BYTES = 15 + 16 + 8 + KEPT_MASKS
+SLOT_BYTES = 15 + 16 + 8 + 2 * KEPT_MASKS
 UPDATE_BYTES = 16
 # The objects that stand for one column of one entry.
 COLUMN_BYTES = 512

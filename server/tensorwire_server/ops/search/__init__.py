@@ -10,5 +10,6 @@ A kernel goes through its part tile by tile, in three steps:
 - score: give the rest to the one exact routine, from which every returned distance comes.
 - select: keep the best, which tightens the limits for the next tile.
 
+Real embeddings are mostly screened by a few features alone: see `axes`.
 With few features, a k-d tree proposes the rows in place of the screens: see cpu/tree.
 """

@@ -1,7 +1,8 @@
 """The arguments that both searches take: their rules, and the `Search` that they come to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tensorwire_server.core.parts import DevicePart, HostPart, Part
 from tensorwire_server.core.spec import Array, Shape
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.rules import check_shape
-from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.filter import Filter, FixedMask
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import Sizes
 from tensorwire_server.ops.search.sorting import MOVE_STEP
@@ -32,34 +33,34 @@ class Arguments:
     candidates: Operand | None = None
     lengths: Operand | None = None
 
-    @property
+    @cached_property
     def batched(self) -> bool:
         return self.corpus.ndim == 3
 
-    @property
+    @cached_property
     def axes(self) -> Shape:
         """The axes of the queries, less the features: none for a single vector."""
         return (self.queries or self.corpus).shape[:-1]
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.axes)
 
-    @property
+    @cached_property
     def filtered(self) -> bool:
         return bool(self.mask or self.include or self.exclude)
 
-    @property
+    @cached_property
     def uneven(self) -> bool:
         """Whether queries may differ in how many rows are eligible."""
         return bool(self.groups or self.candidates or self.lengths)
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of each query's candidates, or 0."""
         return self.candidates.shape[-1] if self.candidates else 0
 
-    @property
+    @cached_property
     def choices(self) -> int:
         """The most rows that a query can have to choose from."""
         listed = [self.include.size] if self.include else []
@@ -143,32 +144,39 @@ class Arguments:
             check_shape("lengths", self.lengths, (batch,))
             check_row_numbers("lengths", self.lengths)
 
-    def search(self, ctx: Context, sizes: Sizes, queries: Part | None = None) -> Search:
-        """Checks the values. The search has no ``k`` and no limits yet.
+    def search(
+        self, ctx: Context, sizes: Sizes, k: int | None, queries: Part | None = None
+    ) -> Search:
+        """Checks the values. The search has no limits yet.
 
         ``queries`` is a matrix that stands in for the call's own.
         """
         whole = self.corpus.part(ctx)
-        rows = whole.shape[-2]
-        if self.mask is not None:  # A plan outlasts appends, to the corpus or to the mask.
-            check_shape("mask", self.mask.part(ctx), (rows,))
         if queries is None:
             queries = whole if self.queries is None else self.queries.part(ctx)
-        eligible = [o.host(ctx) if o else None for o in (self.mask, self.include, self.exclude)]
+        if len(queries.shape) == 1:
+            queries = _as_matrix(ctx, queries)
+        rows, first_query = whole.shape[-2], 0 if self.queries is None else None
+        eligible = self._filter(ctx, rows) if self.filtered else Filter.of_all(rows)
+        search = Search(whole, queries, self.metric, eligible, k, None, first_query, sizes=sizes)
+        if not (self.uneven or self.batched):
+            return search
         groups = self.groups.host(ctx).astype(np.int64, copy=False) if self.groups else None
-        return Search(
-            corpus=whole,
-            queries=queries if queries.ndim > 1 else _as_matrix(ctx, queries),
-            metric=self.metric,
-            filter=Filter.of(rows, *eligible),
-            k=None,
-            first_query=0 if self.queries is None else None,
+        return replace(
+            search,
             groups=groups,
             query_groups=groups if self.queries is None else self._query_groups(ctx),
             candidates=self._candidates(ctx),
             lengths=self._lengths(ctx) if self.batched else None,
-            sizes=sizes,
         )
+
+    def _filter(self, ctx: Context, rows: int) -> Filter:
+        if self.mask is not None:  # A plan outlasts appends, to the corpus or to the mask.
+            check_shape("mask", mask := self.mask.part(ctx), (rows,))
+            if isinstance(mask, FixedMask) and not (self.include or self.exclude):
+                return mask.filter
+        given = [o.host(ctx) if o else None for o in (self.mask, self.include, self.exclude)]
+        return Filter.of(rows, *given)
 
     def _query_groups(self, ctx: Context) -> Array | None:
         if self.groups is None or self.query_groups is None:

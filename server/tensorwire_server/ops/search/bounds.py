@@ -111,7 +111,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def sampled(cls, corpus: Source, normalise: bool) -> Frame:
-        return cls._around(_sample(corpus, normalise), normalise)
+        return cls._around(_few_rows(corpus, normalise), normalise)
 
     @classmethod
     def _around(cls, sample: Array, normalise: bool) -> Frame:
@@ -126,7 +126,7 @@ class Frame(NamedTuple):
 
     def suits(self, corpus: Source) -> bool:
         """Whether it serves the rows that the corpus has now nearly as well as a new one would."""
-        sample = _sample(corpus, self.normalise)
+        sample = _few_rows(corpus, self.normalise)
         if not len(sample):
             return True
         new = self._around(sample, self.normalise)
@@ -142,26 +142,52 @@ class Frame(NamedTuple):
         return points
 
 
-def _sample(corpus: Source, normalise: bool) -> Array:
-    """A few finite rows, in float64."""
-    rows, features = corpus.shape
-    count = max(min(SAMPLE, rows, SAMPLE_VALUES // features), 1)
+def sample(corpus: Source, picks: range) -> Array:
+    """Some of an endless sequence of rows, in float64, less those that are not finite."""
     # Golden-ratio steps fall in with no period that the rows may have.
-    picks = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * rows
-    sample = corpus.read(picks.astype(np.int64)).astype(np.float64)
-    sample = sample[np.isfinite(sample).all(axis=1)]
-    return normalised(sample)[0] if normalise else sample
+    places = np.arange(picks.start, picks.stop) * (math.sqrt(5) - 1) / 2 % 1 * corpus.shape[0]
+    rows = corpus.read(places.astype(np.int64)).astype(np.float64)
+    finite: Array = rows[np.isfinite(rows).all(axis=1)]
+    return finite
+
+
+def _few_rows(corpus: Source, normalise: bool) -> Array:
+    rows, features = corpus.shape
+    few = sample(corpus, range(max(min(SAMPLE, rows, SAMPLE_VALUES // features), 1)))
+    return normalised(few)[0] if normalise else few
 
 
 def row_terms(squared_length: Any, residual: Any) -> tuple[Any, Any, Any]:
     """``bias``, r and |B| of stand-ins, from their distances to their points' float32 forms.
 
-    This and `coefficients` take arrays, or scalars when Numba compiles them.
+    This, `scales` and `coefficients` take arrays, or scalars when Numba compiles them.
     """
     length = np.sqrt(squared_length)
     residual = residual + (length + residual) * FLOAT32_RESIDUAL + FLOOR
     bias = (squared_length * (1 - SLACK) - residual * residual * (1 + SLACK)) / 2
     return bias, residual, length
+
+
+def scales(
+    shape: int, normalise: bool, features: int, unit: Any, length: Any, along: Any, centre: Any
+) -> tuple[Any, Any, Any]:
+    """A query's gain and offset (see `QueryPoints`), and whether it is in range for them.
+
+    Only a half-space needs its ``length``, ``along`` = <a, c>, and the 1-norm of the ``centre``.
+    """
+    # The exact routine's error, and that of making points, for lengths of 1; and what underflow
+    # can add to a sum.
+    error, underflow = (features + 16) * 2.0**-52, features * 2.0**-1070
+    if shape == HALF_SPACE:
+        # -<q, x> = -|q| (<a, c> + <a, b> / u), with an error of |q| (|c| + |b| / u) error.
+        gain = unit / length
+        offset = (along + 4 * error * centre + underflow) * unit + underflow * gain
+        # The exact routine may overflow where the true product does not.
+        return gain, offset, (length > 1e-290) & (length * (centre + WILD / unit) < 1e300)
+    gain = unit if shape == BALL else unit * unit
+    if normalise:  # 1 - cos is half the squared distance of the unit vectors.
+        return 2 * gain, 16 * error * gain, gain > 1e-290
+    return gain, underflow * gain, gain > 1e-290
 
 
 class QueryPoints(NamedTuple):
@@ -175,34 +201,15 @@ class QueryPoints(NamedTuple):
     wild: Array
 
     @classmethod
-    def of(cls, queries: Array, frame: Frame, metric: Metric) -> QueryPoints:
+    def of(cls, queries: Array, frame: Frame, shape: int) -> QueryPoints:
         count, features = queries.shape
-        # The exact routine's error, and that of making points, for lengths of 1; and what
-        # underflow can add to a sum.
-        error, underflow = (features + 16) * 2.0**-52, features * 2.0**-1070
+        points, lengths = normalised(queries) if shape == HALF_SPACE else (frame.points(queries), 1)
+        centred = blas.matmul(points, frame.centre), np.abs(frame.centre).sum()
         unit = np.float64(frame.unit)
-        if metric.name == "neg_dot":
-            # -<q, x> = -|q| (<a, c> + <a, b> / u), with an error of |q| (|c| + |b| / u) error.
-            points, lengths = normalised(queries)
-            centre_length = np.abs(frame.centre).sum()
-            gains = unit / lengths
-            along = blas.matmul(points, frame.centre)
-            offsets = (along + 4 * error * centre_length + underflow) * unit
-            offsets += underflow * gains
-            # The exact routine may overflow where the true product does not.
-            tame = (lengths > 1e-290) & (lengths * (centre_length + WILD / unit) < 1e300)
-        else:
-            points = frame.points(queries)
-            gain, offset = {
-                "minkowski": (unit, underflow * unit),
-                "sqeuclidean": (unit * unit, underflow * unit * unit),
-                # 1 - cos is half the squared distance of the unit vectors.
-                "cosine": (2 * unit * unit, 16 * error * unit * unit),
-            }[metric.name]
-            gains, offsets = np.full(count, gain), np.full(count, offset)
-            tame = (squares(points) < WILD * WILD) & (gain > 1e-290)
-        points[~tame] = 0
-        return cls(points, gains, offsets, ~tame)
+        gain, offset, tame = scales(shape, frame.normalise, features, unit, lengths, *centred)
+        wild = ~(tame & (squares(points) < WILD * WILD))
+        points[wild] = 0
+        return cls(points, np.full(count, gain), np.full(count, offset), wild)
 
     def table(self, stand_ins: Array, error: float) -> Array:
         """For these stand-ins and their γ, a row for each later argument of `coefficients`."""

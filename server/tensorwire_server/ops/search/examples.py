@@ -29,7 +29,7 @@ class Unkept:
         attachment.fill(ctx, part, slice(0, part.shape[0]))
         return attachment
 
-    def get_some(self, ctx: Context, recipe: Recipe[A], part: Source, most: int) -> tuple[A, int]:
+    def get_ready(self, ctx: Context, recipe: Recipe[A], part: Source, most: int) -> tuple[A, int]:
         return self.get(ctx, recipe, part), part.shape[0]
 
     def mark_stale(self, rows: Array) -> None:
@@ -49,10 +49,9 @@ def examples() -> Iterator[tuple[str, Fields]]:
         for metric in ({}, {"metric": "cosine"}, {"metric": "neg_dot"}, {"p": 1.0}):
             yield "knn", {"queries": queries, "corpus": corpus, "k": 3, **metric}
         yield "knn", {"queries": queries, "corpus": stored, "k": 3}
-        yield "knn", {"queries": queries[:1], "corpus": long, "k": 3}
         yield "knn", {"queries": queries, "corpus": long, "k": 3}
-        yield "knn", {"queries": queries, "corpus": corpus, "k": 3, "include": np.arange(5)}
         yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
+        yield "radius_search", {"queries": queries, "corpus": long, "radius": 5.0}
         yield "knn", {"corpus": corpus.reshape(3, -1, 24)[:, :9].copy(), "k": 2}
     bits = rng.integers(256, size=(600, 3), dtype=np.uint8)
     yield "knn", {"queries": bits[:8], "corpus": bits, "k": 3, "metric": "bit_hamming"}

@@ -1,13 +1,17 @@
 """Which rows of a corpus are eligible, for all queries alike."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from tensorwire_server.core.indices import row_numbers
+from tensorwire_server.core.parts import HostPart
 from tensorwire_server.core.spec import Array
+
+# Up to this size, the filter that admits every row is kept, and with it under 1 MiB of `orders`.
+MAX_REMEMBERED_ROWS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +22,12 @@ class Filter:
     mask: Array | None = None
     include: Array | None = None
     exclude: Array | None = None
+    # The orders in which scans have visited the eligible rows, for the next scan to use.
+    orders: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @staticmethod
+    def of_all(rows: int) -> "Filter":
+        return _remembered(rows) if rows <= MAX_REMEMBERED_ROWS else Filter(rows)
 
     @staticmethod
     def of(rows: int, mask: Array | None, include: Array | None, exclude: Array | None) -> "Filter":
@@ -98,6 +108,17 @@ class Filter:
         """A mask travels to a worker as bits."""
         bits = None if self.mask is None else self.bits()
         return _unpacked, (self.rows, bits, self.include, self.exclude)
+
+
+_remembered = lru_cache(maxsize=8)(Filter)
+
+
+class FixedMask(HostPart):
+    """A mask that never changes, so that what a search works out from it can be kept with it."""
+
+    @cached_property
+    def filter(self) -> Filter:
+        return Filter(len(self.array), self.array)
 
 
 def _unpacked(

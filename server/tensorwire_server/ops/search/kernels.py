@@ -3,6 +3,7 @@
 Each gets at least one query and one row that passes the filter, and returns arrays of its back end.
 """
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.parts import DevicePart, HostPart, Part
-from tensorwire_server.ops.search.cpu import batches_on_numpy, searches
-from tensorwire_server.ops.search.cpu.tree.on_numpy import batch_by_trees, by_tree_or
+from tensorwire_server.ops.search.cpu import searches
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import NO_ROW, Found
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sizes import query_bytes
 
 # Padding looks at this many places between two checks.
 PADDING_STEP = 1 << 20
@@ -23,7 +24,7 @@ PADDING_STEP = 1 << 20
 @kernel(cuda=".cuda.searches")
 def nearest(ctx: Context, search: Search) -> Found:
     """A (Q, k) table. Rows past a query's limit may be left out, and places stay empty."""
-    return by_tree_or(ctx, searches.nearest, search)
+    return searches.by_tree_or_scan(ctx, searches.nearest, search)
 
 
 @kernel(cuda=".cuda.searches")
@@ -32,7 +33,7 @@ def within(ctx: Context, search: Search) -> Found:
 
     Their memory is claimed through ``ctx.reserve``, as they are found. Only a GPU takes a ``k``.
     """
-    return by_tree_or(ctx, searches.within, search)
+    return searches.by_tree_or_scan(ctx, searches.within, search)
 
 
 @kernel(cuda=".cuda.searches")
@@ -40,17 +41,28 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     """A (B, Q, k) table: `nearest` for each corpus of a batch. Some may have no rows."""
     assert search.k is not None
     assert search.lengths is not None
-    if found := batch_by_trees(ctx, search) or batches_on_numpy.all_at_once(ctx, search):
+    if not searches.tree_pays(ctx, search) and (found := searches.small_batch(ctx, search)):
         return found
-    shape = (len(search.lengths), search.count, search.k)
-    found = Found(ctx.xp.empty(shape, search.dtype), ctx.xp.empty(shape, np.int64))
-    for number, rows in enumerate(search.lengths.tolist()):
+    lengths = search.lengths.tolist()
+    shape = (len(lengths), search.count, search.k)
+    table = Found(ctx.xp.empty(shape, search.dtype), ctx.xp.empty(shape, np.int64))
+    # With enough corpora, each thread takes its own. Their scratch is planned for only one.
+    each = query_bytes(search.features, search.k) * search.count + 3 * search.rows
+    outer, inner = copy.copy(ctx), copy.copy(ctx)
+
+    def answer(member: slice) -> None:
+        number, rows = member.start, lengths[member.start]
         corpus = _member(ctx, search.corpus, number, rows)
         queries = _member(ctx, search.queries, number, search.count)
         one = replace(search, corpus=corpus, queries=queries, filter=Filter(rows), lengths=None)
-        distances, indices = nearest(ctx, one)[:2] if rows else (np.nan, NO_ROW)
-        found.distances[number], found.indices[number] = distances, indices
-    return found
+        distances, indices = nearest(inner, one)[:2] if rows else (np.nan, NO_ROW)
+        table.distances[number], table.indices[number] = distances, indices
+
+    apart = ctx.backend.device_memory is None and len(lengths) >= ctx.threads
+    with ctx.borrowed(apart * (ctx.threads - 1) * each) as granted:
+        (inner if apart and granted else outer).threads = 1
+        outer.parallel(len(lengths), 1, answer)
+    return table
 
 
 @kernel(cuda=".cuda.searches")

@@ -107,23 +107,26 @@ def _tolerated(call: Arguments, rows: int) -> dict[Operand, range]:
     return tolerated | ({call.mask: range(now, rows + 1)} if call.mask else {})
 
 
-def _sizes(metric: Metric, tile_divisor: int) -> Sizes:
-    return (BIT_SIZES if metric.of_bits else DEFAULT_SIZES).divided(tile_divisor)
+@functools.cache
+def _sizes(of_bits: bool, tile_divisor: int) -> Sizes:
+    return (BIT_SIZES if of_bits else DEFAULT_SIZES).divided(tile_divisor)
 
 
 def _neighbors(ctx: Context, call: Arguments, k: int, queries: Part | None = None) -> Outputs:
-    search = call.search(ctx, _sizes(call.metric, ctx.tile_divisor), queries)
+    search = call.search(ctx, _sizes(call.metric.of_bits, ctx.tile_divisor), k, queries)
     axes = call.axes if queries is None else queries.shape[:1]
     # With candidates or groups, a query's own row may not be among the eligible ones anyway.
     own_row = call.queries is None and not call.uneven
-    k = min(k, max(search.filter.count - own_row, 0))
+    if search.filter.count - own_row < k:
+        k = max(search.filter.count - own_row, 0)
+        search = replace(search, k=k)
     if not call.count * k:
         shape = (*axes, k)
         found = Found(ctx.empty(Spec(shape, search.dtype)), ctx.empty(Spec(shape, INT64)))
     elif call.batched:
-        found = kernels.nearest_in_batch(ctx, replace(search, k=k).checked(ctx))
+        found = kernels.nearest_in_batch(ctx, search.checked(ctx))
     else:
-        found = nearest(ctx, replace(search, k=k))
+        found = nearest(ctx, search)
     if call.uneven and found.indices.size:
         found = kernels.pad(ctx, found, search.rows)
     shape = (*axes, found.indices.shape[-1])
@@ -200,14 +203,14 @@ def radius_search(
     }
 
     def run(ctx: Context) -> Outputs:
-        search = call.search(ctx, _sizes(distance, ctx.tile_divisor))
+        search = call.search(ctx, _sizes(distance.of_bits, ctx.tile_divisor), k)
         given = radius if radii is None else radii.host(ctx)
         limits: Array = np.full(call.count, given, np.float64)
         if np.isnan(limits).any():
             raise InvalidArgumentError("radius must be a number, got nan")
         if not call.count * search.filter.count:
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
-        return within(ctx, replace(search, k=k, limits=limits))._asdict()
+        return within(ctx, replace(search, limits=limits))._asdict()
 
     rows = _planned_rows(call) if k == max_neighbors else corpus.shape[0]
     return Plan(
@@ -225,7 +228,7 @@ def radius_search(
 
 def _scratch(call: Arguments, rows: int, k: int, merges: bool, tile_divisor: int) -> Scratch:
     """For keeping ``k`` of ``rows`` rows for each query."""
-    corpus, sizes = call.corpus, _sizes(call.metric, tile_divisor)
+    corpus, sizes = call.corpus, _sizes(call.metric.of_bits, tile_divisor)
     # A cluster's answers are claimed once the number of its workers is known.
     if not call.count * k or (corpus.location is Location.CLUSTER and not call.batched):
         return Scratch(scratch=0, thread_scratch=0, gpu_scratch=0)

@@ -1,25 +1,26 @@
 """What a search kernel is asked."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import HostPart, Part
-from tensorwire_server.core.spec import Array, DType
+from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.exact_integers import check_part
+from tensorwire_server.ops.exact_integers import check_part, may_change
 from tensorwire_server.ops.rules import FLOAT64, float_type
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.sizes import DEFAULT_SIZES, Sizes
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Search:
     """Queries, some rows of a corpus, and which of those may answer which query.
 
     Every value has been checked, and every plain array is on the host. Kernels number rows from
-    the first of ``corpus``, as the methods here do.
+    the first of ``corpus``, as the methods here do. It is never changed, but `replace`d.
     """
 
     # (N, M), of any type. In a batch, (B, N, M).
@@ -43,23 +44,16 @@ class Search:
     # In a batch, (B,) int64: how many rows of each corpus count. No other filter applies there.
     lengths: Array | None = None
     sizes: Sizes = DEFAULT_SIZES
+    # The type that distances are rounded to, before they are compared.
+    dtype: DType = field(init=False)
+    # Q, N and M.
+    count: int = field(init=False)
+    rows: int = field(init=False)
+    features: int = field(init=False)
 
-    @property
-    def dtype(self) -> DType:
-        """The type that distances are rounded to, before they are compared."""
-        return float_type(self.corpus)
-
-    @property
-    def count(self) -> int:
-        return self.queries.shape[-2]
-
-    @property
-    def rows(self) -> int:
-        return self.corpus.shape[-2]
-
-    @property
-    def features(self) -> int:
-        return self.corpus.shape[-1]
+    def __post_init__(self) -> None:
+        self.dtype, self.count = _result_type(self.corpus.dtype), self.queries.shape[-2]
+        self.rows, self.features = self.corpus.shape[-2:]
 
     @property
     def candidate_count(self) -> int:
@@ -67,7 +61,8 @@ class Search:
 
     def checked(self, ctx: Context) -> "Search":
         """Itself, unless float64, in which distances are summed, would change an integer."""
-        if not self.metric.of_bits:
+        changing = may_change(self.corpus.dtype, FLOAT64) or may_change(self.queries.dtype, FLOAT64)
+        if changing and not self.metric.of_bits:
             check_part(ctx, FLOAT64, "corpus", self.corpus)
             check_part(ctx, FLOAT64, "queries", self.queries)
         return self
@@ -83,6 +78,11 @@ class Search:
         if self.first_query is None:
             return None
         return np.arange(block.start, block.stop) + (self.first_query - self.corpus.start)
+
+    def left_out(self, block: slice) -> Array | None:
+        """A new array of each query's group or, without groups, of its `own_rows`."""
+        groups = self.query_groups
+        return self.own_rows(block) if groups is None else groups[block].copy()
 
     def candidates_of(self, block: slice) -> Array:
         """These queries' candidates, with -1 for those in other parts or outside the filter."""
@@ -112,6 +112,11 @@ class Search:
             query_groups=_at(self.query_groups, block),
             candidates=_at(self.candidates, block),
         )
+
+
+@functools.cache
+def _result_type(corpus: DType) -> DType:
+    return float_type(Spec((), corpus))
 
 
 def _at(array: Array | None, where: slice) -> Array | None:

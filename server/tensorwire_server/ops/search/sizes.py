@@ -30,11 +30,6 @@ def query_bytes(features: int, k: int, candidates: int = 0) -> int:
     return 56 * features + 128 * capacity(k) + 40 * candidates + 256
 
 
-def compact_bytes(rows: int, features: int) -> int:
-    """The compact copy: a byte for each feature, in eights, eight float32 a row, and a centre."""
-    return -(-rows // PANEL) * PANEL * (features + -features % 8 + 32) + 8 * features
-
-
 @dataclass(frozen=True)
 class Sizes:
     """The defaults are for speed. A call that is short of memory takes them `divided`."""

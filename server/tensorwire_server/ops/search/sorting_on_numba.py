@@ -17,7 +17,7 @@ def deal(ctx: Context, scored: Scored, places: Array, entries: Array) -> None:
 
 @overrides(sorting.sort_short)
 def sort_short(ctx: Context, entries: Array, offsets: Array) -> None:
-    _sort_lists(entries, offsets)
+    sort_lists(entries, offsets)
 
 
 @borrowing
@@ -37,7 +37,7 @@ def _deal(queries: Array, rows: Array, distances: Array, places: Array, entries:
 
 
 @jit
-def _sort_lists(entries: Array, offsets: Array) -> None:
+def sort_lists(entries: Array, offsets: Array) -> None:
     size = offsets[-1] - offsets[0]
     spare, ends = np.empty(size, entries.dtype), np.empty(size + 2, np.int64)
     for number in range(offsets.size - 1):

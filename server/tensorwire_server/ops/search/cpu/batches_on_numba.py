@@ -21,10 +21,10 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import NAMES, Metric
-from tensorwire_server.ops.search.cpu import batches_on_numpy
+from tensorwire_server.ops.search.cpu import searches
 from tensorwire_server.ops.search.cpu.exact_on_numba import COSINE, MINKOWSKI, distance, prepared
 from tensorwire_server.ops.search.cpu.panels import spread
-from tensorwire_server.ops.search.cpu.rows_on_numba import Rows, padded, read, safe_square
+from tensorwire_server.ops.search.cpu.rows_on_numba import Rows, as_rows, padded, read, safe_square
 from tensorwire_server.ops.search.cpu.select_on_numba import Heaps, push
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
@@ -40,8 +40,8 @@ FEW_FEATURES = 16
 _UNSCREENED, _SQUARES, _GAPS, _WIDEST = range(4)
 
 
-@overrides(batches_on_numpy.all_at_once)
-def all_at_once(ctx: Context, search: Search) -> Found | None:
+@overrides(searches.small_batch)
+def small_batch(ctx: Context, search: Search) -> Found | None:
     assert search.k is not None
     assert search.lengths is not None
     if search.metric.of_bits:
@@ -71,12 +71,18 @@ def all_at_once(ctx: Context, search: Search) -> Found | None:
 
     def answer(task: slice) -> None:
         some, block = tasks[task.start]
-        asking = search.queries.read(some)[:, block].reshape(-1, features).astype(np.float64)
+        asking = search.queries.read(some)[:, block].reshape(-1, features)
         heaps = Heaps(alone, np.full(len(asking), np.nan), k)
         own_row = -1 if search.first_query is None else block.start
-        corpus = Rows.of(search.corpus.read(some).reshape(-1, features))
+        corpus = as_rows(search.corpus.read(some).reshape(-1, features))
         batch = rows, lengths[some], order, own_row
-        arguments = *corpus, *batch, *prepared(asking, name == COSINE), *settings, *heaps.state
+        arguments = (
+            *corpus,
+            *batch,
+            *prepared(as_rows(asking), len(asking), name == COSINE),
+            *settings,
+            *heaps.state,
+        )
         _search(*arguments)
         heaps.write(Found(found.distances[some, block], found.indices[some, block]))
 

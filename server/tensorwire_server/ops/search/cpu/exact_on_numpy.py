@@ -1,6 +1,7 @@
 """The routine that gives every returned distance. Its bits depend on the two rows alone.
 
-NumPy sums each line of a row-major array pairwise, in an order that only its length decides.
+The term of feature ``i`` is rounded to float64, and added to lane ``i % WIDTH`` of a sum. Then the
+upper half of the lanes is added to the lower, until one is left. Numba's routine does the same.
 """
 
 import math
@@ -17,6 +18,9 @@ from tensorwire_server.ops.search.cpu.panels import Pairs
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sorting import Scored
 
+# Rows are summed in this many lanes, whatever the CPU's registers hold. With AVX2 that is four
+# chains of additions, which hides their latency. Powers are slow anyway, and take fewer.
+WIDTH, POWER_LANES = 16, 4
 # A sum of powers above this lost nothing that matters to underflow.
 LEAST_SAFE_SUM = 1e-280
 # Squared lengths between this and its inverse have a product that is safe too.
@@ -25,8 +29,6 @@ LEAST_SAFE_SQUARE = 1e-140
 # Takes a matrix, where in it each pair's row is, the pairs and the limits. Gives the pairs that are
 # not past their query's limit, with distances rounded to the result type. It may overwrite them.
 Scorer: TypeAlias = Callable[[Array, Array, Pairs, Array], Scored]
-# The same for every query with each of some rows, which it takes in place of the pairs.
-RowScorer: TypeAlias = Callable[[Array, Array, Array, Array], Scored]
 
 
 @kernel(numba=".exact_on_numba")
@@ -45,20 +47,6 @@ def scorer(ctx: Context, search: Search, queries: Array) -> Scorer:
     return score
 
 
-@kernel(numba=".exact_on_numba")
-def row_scorer(ctx: Context, search: Search, queries: Array, score: Scorer) -> RowScorer:
-    """Gives the bits that ``score`` does."""
-    return by_pairs(score, len(queries))
-
-
-def by_pairs(score: Scorer, count: int) -> RowScorer:
-    def score_rows(matrix: Array, places: Array, rows: Array, limits: Array) -> Scored:
-        pairs = Pairs(np.tile(np.arange(count), len(rows)), rows.repeat(count))
-        return score(matrix, places.repeat(count), pairs, limits)
-
-    return score_rows
-
-
 def _distances(x: Array, y: Array, metric: Metric) -> Array:
     """The distance of each row of ``x`` to the same row of ``y``. Both may be overwritten."""
     if metric.name == "cosine":
@@ -71,9 +59,15 @@ def _distances(x: Array, y: Array, metric: Metric) -> Array:
     return _norms(np.abs(x, out=x), metric.p)
 
 
-def _sums(terms: Array) -> Array:
-    sums: Array = terms.sum(axis=1)
-    return sums
+def _sums(terms: Array, lanes: int = WIDTH) -> Array:
+    count, features = terms.shape
+    whole = features - features % lanes
+    # Along any axis but the last, NumPy adds in order.
+    sums: Array = terms[:, :whole].reshape(count, whole // lanes, lanes).sum(axis=1)
+    sums[:, : features - whole] += terms[:, whole:]
+    while lanes := lanes // 2:
+        sums = sums[:, :lanes] + sums[:, lanes:]
+    return sums[:, 0]
 
 
 def _peaks(rows: Array) -> Array:
@@ -86,14 +80,21 @@ def _norms(gaps: Array, p: float) -> Array:
         return _sums(np.sign(gaps))
     if p == math.inf:
         return _peaks(gaps)
-    sums = _sums(gaps**p)
-    norms: Array = sums ** (1 / p)
+    if p == 1:
+        return _sums(gaps)
+    # Unlike `np.power`, `np.float_power` is the C library's on every CPU, as Numba's power is.
+    sums = _sums(np.square(gaps)) if p == 2 else _powers(gaps, p)
+    norms: Array = np.sqrt(sums) if p == 2 else np.float_power(sums, 1 / p)
     if p > 1:  # Otherwise a power is nearer to 1 than its base, and so in range.
         unsafe = np.flatnonzero((sums < LEAST_SAFE_SUM) | (sums == math.inf))
         peaks = _peaks(gaps[unsafe])
-        rescaled = peaks * _sums((gaps[unsafe] / peaks[:, None]) ** p) ** (1 / p)
+        rescaled = peaks * np.float_power(_powers(gaps[unsafe] / peaks[:, None], p), 1 / p)
         norms[unsafe] = np.where((peaks == 0) | (peaks == math.inf), peaks, rescaled)
     return norms
+
+
+def _powers(gaps: Array, p: float) -> Array:
+    return _sums(np.float_power(gaps, p), POWER_LANES)
 
 
 def _cosine_distances(x: Array, y: Array) -> Array:

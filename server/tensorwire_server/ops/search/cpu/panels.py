@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,8 +16,8 @@ from tensorwire_server.ops.search.sizes import PANEL, Sizes
 NEIGHBOURS = 16
 # Rows of packed bits are short, so more must go together for that, as far as leaves enough runs.
 BIT_NEIGHBOURS, MIN_BIT_RUNS = 256, 128
-# Making the order is a twentieth of a single query. Up to this size, it takes under 1 MiB to keep.
-MAX_REMEMBERED_ROWS = 1 << 20
+# A list with fewer of the rows is visited as it is, so that it costs only its own rows.
+SHORT_LIST_ONE_IN = 64
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _LANES = np.arange(PANEL)
 
@@ -63,9 +62,9 @@ def visiting_order(eligible: Filter, of_bits: bool = False) -> Panels:
     neighbours = NEIGHBOURS
     if of_bits:
         neighbours = min(max(eligible.rows // (MIN_BIT_RUNS * PANEL), NEIGHBOURS), BIT_NEIGHBOURS)
-    if eligible.absent and eligible.rows <= MAX_REMEMBERED_ROWS:
-        return _remembered_order(eligible, neighbours)
-    return _order(eligible, neighbours)
+    if (order := eligible.orders.get(neighbours)) is None:
+        order = eligible.orders[neighbours] = _order(eligible, neighbours)
+    return order
 
 
 def spread(count: int) -> Array:
@@ -77,6 +76,10 @@ def spread(count: int) -> Array:
 
 
 def _order(eligible: Filter, neighbours: int) -> Panels:
+    if (rows := eligible.include) is not None and len(rows) * SHORT_LIST_ONE_IN < eligible.rows:
+        firsts = np.flatnonzero(np.diff(rows // PANEL, prepend=-1))
+        lanes = np.add.reduceat(1 << rows % PANEL, firsts).astype(np.uint16)
+        return Panels(rows[firsts] // PANEL, lanes)
     bits, order = eligible.bits(), spread(-(-eligible.rows // (neighbours * PANEL)))
     words = np.zeros((len(order), neighbours), np.uint16)
     words.view(np.uint8).ravel()[: len(bits)] = bits
@@ -84,9 +87,6 @@ def _order(eligible: Filter, neighbours: int) -> Panels:
     lanes = words.take(order, axis=0).ravel()
     wanted = lanes != 0
     return Panels(numbers[wanted], lanes[wanted])
-
-
-_remembered_order = functools.lru_cache(maxsize=4)(_order)
 
 
 def marked_pairs(marks: Array, rows: Array, most: int) -> Iterator[Pairs]:

@@ -9,19 +9,17 @@ from numba import types
 from tensorwire_server.backends.cpu import simd
 from tensorwire_server.backends.cpu.jit import borrowing
 from tensorwire_server.backends.cpu.vector import Definition, primitive
-from tensorwire_server.core.dtypes import type_code
+from tensorwire_server.core.dtypes import TYPES, type_code
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.search.cpu.exact_on_numpy import LEAST_SAFE_SQUARE
+from tensorwire_server.ops.search.cpu.exact_on_numpy import LEAST_SAFE_SQUARE, WIDTH
 
-# Widened rows are padded with zeros to a multiple of this, and summed in as many lanes whatever
-# the CPU's registers hold. With AVX2 that is four chains of additions, which hides their latency.
-WIDTH = 16
 # Rows are fetched this far ahead of their use, which covers the latency of memory.
 ROWS_AHEAD = 3
 _CACHE_LINE = 64
 # The hardware follows a row by itself once its start is under way.
 _PREFETCH_BYTES = 2048
 
+_KINDS = {dtype: type_code(dtype) for dtype in TYPES}
 _BOOL = type_code(np.bool_)
 _I8, _I16, _I32, _I64 = map(type_code, (np.int8, np.int16, np.int32, np.int64))
 _U8, _U16, _U32, _U64 = map(type_code, (np.uint8, np.uint16, np.uint32, np.uint64))
@@ -36,11 +34,11 @@ class Rows(NamedTuple):
     features: int
     row_bytes: int
 
-    @classmethod
-    def of(cls, matrix: Array) -> "Rows":
-        features = matrix.shape[1]
-        raw = matrix.reshape(-1).view(np.uint8)
-        return cls(raw, type_code(matrix.dtype), features, features * matrix.itemsize)
+
+def as_rows(matrix: Array) -> tuple[Array, int, int, int]:
+    """The fields of `Rows`. Numba takes a plain tuple far more quickly than a named one."""
+    features, raw = matrix.shape[1], matrix.ravel().view(np.uint8)
+    return raw, _KINDS[matrix.dtype], features, features * matrix.itemsize
 
 
 @primitive
@@ -136,7 +134,8 @@ def lanewise(step: Callable[..., Any]) -> Callable[..., Any]:
     return fold
 
 
-products = lanewise(simd.fma)
+# Not `simd.fma`, which NumPy and some CPUs lack.
+products = lanewise(borrowing(lambda x, y, total: total + x * y))
 _peaks = lanewise(borrowing(lambda _, y, peak: simd.maximum(abs(y), peak)))
 
 

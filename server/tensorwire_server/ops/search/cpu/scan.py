@@ -14,25 +14,22 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.bits_on_numpy import bit_scorer, bit_screen
-from tensorwire_server.ops.search.cpu.exact_on_numpy import row_scorer, scorer
+from tensorwire_server.ops.search.cpu.exact_on_numpy import scorer
 from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
 from tensorwire_server.ops.search.cpu.panels import Pairs, Panels, visiting_order
 from tensorwire_server.ops.search.cpu.screens.on_numpy import (
     SCORE_OVERHEAD,
-    SEED_PANELS,
     NoScreen,
     ScreenMaker,
-    Seeding,
-    few_eligible,
     screens,
+    worth_screening,
 )
-from tensorwire_server.ops.search.cpu.select_on_numpy import Selection, shortlist
+from tensorwire_server.ops.search.cpu.select_on_numpy import Selection
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MIN_OWN_BLOCK, PANEL, query_bytes
-from tensorwire_server.ops.search.sorting import SORT_STEP, Scored
+from tensorwire_server.ops.search.sorting import SORT_STEP
 
 T = TypeVar("T")
-P = TypeVar("P", Pairs, Scored)
 
 # What a screen reads and multiplies, and the exact routine adds up, in a few milliseconds. That is
 # how soon a call can stop, or give way to another.
@@ -43,8 +40,6 @@ SCORING_STEPS = 1 << 21
 STAGE_SCORES = 1024
 # A score costs this many times as much if its row has to be fetched from a file.
 FETCH_COST = 4
-# Up to this k, picking seeds costs less than the scores that they save.
-MAX_SEEDED_K = 64
 # Past this, a stage saved costs more in scores than in overhead, even for one query.
 MAX_GROWTH = 15
 # Waking a thread pays only for at least this many products.
@@ -58,11 +53,10 @@ class Scan:
 
     def __init__(self, ctx: Context, search: Search) -> None:
         self.search = search
-        # Candidates, and the rows of a narrow filter, are all scored, in no order of panels.
-        self.listed = search.candidates is not None or few_eligible(ctx, search)
-        if not self.listed:
+        # Candidates are all scored, in no order of panels.
+        if search.candidates is None:
             self.order = visiting_order(search.filter, search.metric.of_bits)
-            density = search.filter.count / (PANEL * len(self.order.numbers))
+            density = search.filter.count / len(self.order.numbers)
             if search.metric.of_bits:
                 self.screens: list[ScreenMaker] = [functools.partial(bit_screen, ctx, search)]
             else:
@@ -77,10 +71,10 @@ class Scan:
         size = min(max(sizes.block_bytes // each, 1), sizes.block_queries)
         own = min(size, count // ctx.threads, sizes.all_blocks_bytes // ctx.threads // each)
         if own < MIN_OWN_BLOCK:
-            return [answer(ctx, block) for block in ctx.tiles(count, _even(count, size, 1))]
+            return [answer(ctx, block) for block in ctx.tiles(count, even_size(count, size, 1))]
         alone = copy.copy(ctx)
         alone.threads = 1
-        return ctx.parallel(count, _even(count, own, ctx.threads), lambda b: answer(alone, b))
+        return ctx.parallel(count, even_size(count, own, ctx.threads), lambda b: answer(alone, b))
 
 
 class BlockScan:
@@ -117,22 +111,10 @@ class BlockScan:
 
     def run(self, selection: Selection) -> None:
         """Offers ``selection`` every eligible pair that is within its query's limit."""
-        if not self._scan.listed:
+        if self._search.candidates is None:
             self._stage(self._scan.order, selection)
-        elif self._search.candidates is None:
-            self._offer_rows(self._search.filter.numbers(), selection)
         else:
             self._offer_candidates(selection)
-
-    def _offer_rows(self, rows: Array, selection: Selection) -> None:
-        ctx, search = self._ctx, self._search
-        score = row_scorer(ctx, search, self._queries, self._score)
-
-        def offer(some: slice) -> None:
-            scored = score(*fetched(ctx, search.corpus, rows[some]), rows[some], selection.limits)
-            selection.offer(self._eligible(scored))
-
-        ctx.parallel(len(rows), max(self._scoring_pairs // self._count, 1), offer)
 
     def _offer_candidates(self, selection: Selection) -> None:
         candidates = self._search.candidates_of(self._block)
@@ -150,52 +132,27 @@ class BlockScan:
 
         The rows go in stages of growing size, each screened with what the earlier ones found.
         """
-        if self._scan.listed:
+        if self._search.candidates is not None or not worth_screening(self._search):
             self.run(selection)
             return
         order = self._scan.order
         total = math.ceil(len(order.numbers) * share)
         overhead = STAGE_SCORES // (1 if self._search.corpus.in_memory else FETCH_COST)
-        # A stage g times the size of all before it has about g k rows within a query's limit. The
-        # rough estimates that pick seeds let as many again through.
-        passed = self._count * k * (2 if isinstance(self._screen, Seeding) else 1)
-        growth = min(max(overhead // passed, 1), MAX_GROWTH)
+        # A stage g times the size of all before it has about g k rows within a query's limit.
+        growth = min(max(overhead // (self._count * k), 1), MAX_GROWTH)
         first = k + max(overhead // (4 * self._count), PANEL)
         start, stop = 0, -(-first * len(order.numbers) // self._search.filter.count)
-        seeded = self._seed(selection, k, order.cut(0, min(total, SEED_PANELS)), stop)
         while start < total:
             if start >= self._ctx.threads * self._tile_panels or 2 * stop > total:
                 stop = total
             offered = self._stage(order.cut(start, stop), selection)
             selection.settle()
-            # Limits from seeds, or that came with the search, may prove to be tight already.
+            # Limits that came with the search, may prove to be tight already.
             tight = offered * PANEL < self._count * k
             if tight and self._search.limits is not None:
                 start, stop = stop, total
             else:
-                start, stop = stop, max(stop, seeded * tight) * (1 + growth)
-
-    def _seed(self, selection: Selection, k: int, sample: Panels, first_stage: int) -> int:
-        """Sets the limits from the k rows of ``sample`` that look nearest, if that pays.
-
-        Any k eligible rows give a true limit. These give nearly the sample's own, for k scores
-        where stages take k log(rows / k). Gives the number of panels that the limits stand for.
-        """
-        screen, search, panels = self._screen, self._search, len(sample.numbers)
-        if not isinstance(screen, Seeding) or search.limits is not None or k > MAX_SEEDED_K:
-            return 0
-        if panels < 4 * first_stage:
-            return 0
-        count, best = k + (self._own_rows is not None), shortlist(self._ctx, selection.limits, k)
-        size = min(TILE_PRODUCTS // (panels * PANEL * self._features), self._scoring_pairs // count)
-
-        def offer(queries: slice) -> None:
-            self._offer(screen.seeds(sample, queries, count), best)
-
-        if size:
-            self._ctx.parallel(self._count, size, offer)
-            best.settle()
-        return panels if size else 0
+                start, stop = stop, stop * (1 + growth)
 
     def _stage(self, stage: Panels, selection: Selection) -> int:
         """Gives the number of pairs that were offered."""
@@ -207,7 +164,7 @@ class BlockScan:
         def tile(some: slice) -> int:
             return self._tile(stage.cut(some.start, some.stop), selection)
 
-        return sum(self._ctx.parallel(panels, _even(panels, self._tile_panels, threads), tile))
+        return sum(self._ctx.parallel(panels, even_size(panels, self._tile_panels, threads), tile))
 
     def _tile(self, tile: Panels, selection: Selection) -> int:
         screen, scored, offered = self._screen, 0, 0
@@ -229,7 +186,7 @@ class BlockScan:
         selection.offer(scored)
         return len(pairs.rows), len(scored.rows)
 
-    def _eligible(self, pairs: P) -> P:
+    def _eligible(self, pairs: Pairs) -> Pairs:
         """Without a query's own row, or the rows of its group."""
         groups = self._search.groups
         if self._groups is not None and groups is not None:
@@ -244,11 +201,7 @@ class BlockScan:
         Costs are in exact scores. While limits are loose, many rows lie within them and a few times
         as many just outside, which is no fault of the screen.
         """
-        needless_scores = scored - 4 * offered
-        # A score costs four float32 products plus its overhead, and reading a row about a score.
-        product = (self._features + 8) / (4 * (self._features + SCORE_OVERHEAD))
-        next_screen = rows * (1 + self._count * product)
-        self._regret += needless_scores - next_screen
+        self._regret += regret(scored - 4 * offered, rows, self._count, self._features)
         if self._regret > PATIENCE * self._count:
             # Other threads go on with the old screen meanwhile, and find nothing to take here.
             following, self._next_screens = self._next_screens, []
@@ -257,7 +210,14 @@ class BlockScan:
                 self._next_screens, self._regret = following[1:], 0.0
 
 
-def _even(count: int, largest: int, multiple: int) -> int:
+def regret(needless_scores: int, rows: int, queries: int, features: int) -> float:
+    """What a screen has cost beyond what the next would have, as a number of exact scores."""
+    # A score costs four float32 products plus its overhead, and reading a row about a score.
+    product = (features + 8) / (4 * (features + SCORE_OVERHEAD))
+    return needless_scores - rows * (1 + queries * product)
+
+
+def even_size(count: int, largest: int, multiple: int) -> int:
     """The size, at most ``largest``, that cuts ``count`` evenly into a ``multiple`` of pieces."""
     pieces = -(-count // (largest * multiple)) * multiple
     return -(-count // pieces)

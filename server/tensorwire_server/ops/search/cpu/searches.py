@@ -1,19 +1,23 @@
 """The searches of one part on the CPU, for both of its back ends."""
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.parts import Part
+from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.search.cpu.scan import BlockScan, Scan
-from tensorwire_server.ops.search.cpu.screens.on_numpy import compact_copy
+from tensorwire_server.ops.search.cpu.screens.on_numpy import has_compact_copy, worth_screening
 from tensorwire_server.ops.search.cpu.select_on_numpy import (
     Matches,
     Shortlist,
     SortedShortlist,
     shortlist,
 )
-from tensorwire_server.ops.search.cpu.tree.on_numpy import tree_pays
 from tensorwire_server.ops.search.found import Found, chained
 from tensorwire_server.ops.search.request import Search
 
@@ -26,6 +30,38 @@ GUESS_FROM_SIZE = 16
 FEW_ROWS_SHARE = 0.1
 
 
+Scanner: TypeAlias = Callable[[Context, Search], Found]
+
+
+@kernel(numba=".tree.on_numba")
+def by_tree_or_scan(ctx: Context, scan: Scanner, search: Search) -> Found:
+    """What ``scan`` would find, through a tree where that is quicker."""
+    return scan(ctx, search)
+
+
+@kernel(numba=".tree.on_numba")
+def tree_pays(ctx: Context, search: Search) -> bool:
+    """Whether a tree that is built for this search alone would beat the scan."""
+    return False
+
+
+@kernel(numba=".one_pass_on_numba")
+def in_one_pass(ctx: Context, search: Search) -> Found | None:
+    """`nearest` by one compiled loop, or None where a `Scan` is quicker."""
+    return None
+
+
+@kernel(numba=".batches_on_numba")
+def small_batch(ctx: Context, search: Search) -> Found | None:
+    """The answer for a batch, or None where searching its corpora one by one does as well."""
+    return None
+
+
+@kernel(numba=".tree.on_numba")
+def prepare(ctx: Context, corpus: Part, metric: Metric) -> None:
+    """Starts on what searches of a stored corpus will derive from it, before any has come."""
+
+
 def reads_few_rows(ctx: Context, search: Search) -> bool:
     """Whether the kernels can search a file where it lies, without reading most of it."""
     if ctx.backend.device_memory is not None or not search.corpus.row_major:
@@ -33,14 +69,17 @@ def reads_few_rows(ctx: Context, search: Search) -> bool:
     wanted = search.filter.count if search.candidates is None else search.candidates.size
     if wanted < FEW_ROWS_SHARE * search.rows:
         return True
-    return not tree_pays(ctx, search) and compact_copy(ctx, search) is not None
+    return not tree_pays(ctx, search) and has_compact_copy(ctx, search)
 
 
 def nearest(ctx: Context, search: Search) -> Found:
     assert search.k is not None
+    if found := in_one_pass(ctx, search):
+        return found
     found, scan = Found.unfilled((search.count, search.k), search.dtype), Scan(ctx, search)
     large = GUESS_FROM_K <= search.k <= search.filter.count // GUESS_FROM_SIZE
-    guessing = large and search.limits is None and not scan.listed
+    guessing = large and search.limits is None and search.candidates is None
+    guessing = guessing and worth_screening(search)
     fill = _best_by_guessing if guessing else _best
     scan.blocks(ctx, lambda ctx, block: fill(ctx, scan, block, found.at(block)))
     return found

@@ -1,14 +1,12 @@
 """The screens in array code: a float32 matrix product, or none at all."""
 
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from tensorwire_server.core import blas
-from tensorwire_server.core.attachments import Attachment
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
@@ -20,8 +18,6 @@ from tensorwire_server.ops.search.request import Search
 SCORE_OVERHEAD = 80
 # Under this many features in all, scoring every pair is quicker than setting a screen up.
 MIN_SCREENED_STEPS = 400_000
-# Seeds are chosen from at most this many panels, a power of 2. More cost what they would save.
-SEED_PANELS = 128
 
 
 class Screen(Protocol):
@@ -29,14 +25,6 @@ class Screen(Protocol):
 
     def survivors(self, tile: Panels, limits: Array) -> Iterator[Pairs]:
         """Each pair with an eligible row, unless its distance is proved to be past the limit."""
-
-
-class Seeding(ABC):
-    """A screen that can also tell which rows are likely to be nearest."""
-
-    @abstractmethod
-    def seeds(self, sample: Panels, queries: slice, count: int) -> Pairs:
-        """Up to ``count`` distinct, eligible rows of ``sample`` for each of these queries."""
 
 
 # Makes a screen for a float64 block of queries.
@@ -47,7 +35,7 @@ ScreenMaker: TypeAlias = Callable[[Array], Screen]
 def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
     """The screens to try, cheapest first. A scan moves on when one lets too much through.
 
-    ``density`` is the share of eligible rows in the panels that have any.
+    ``density`` is the mean number of eligible rows in the panels that have any.
     """
     shape = bounds.region(search.metric)
     if shape is None or not worth_screening(search):
@@ -56,32 +44,15 @@ def screens(ctx: Context, search: Search, density: float) -> list[ScreenMaker]:
 
 
 @kernel(numba=".on_numba")
-def compact_copy(ctx: Context, search: Search) -> Attachment | None:
-    """The copy of a stored part that a screen reads in place of its rows, if there can be one."""
-    return None
+def has_compact_copy(ctx: Context, search: Search) -> bool:
+    """Whether a screen can read a copy of a stored part in place of its rows."""
+    return False
 
 
 def worth_screening(search: Search) -> bool:
-    enough = search.rows * _steps_per_row(search) >= MIN_SCREENED_STEPS
+    steps = search.count * (search.features * search.metric.cost + SCORE_OVERHEAD)
+    enough = search.filter.count * steps >= MIN_SCREENED_STEPS
     return enough and 0 < search.features <= bounds.MAX_FEATURES
-
-
-@kernel(numba=".on_numba")
-def few_eligible(ctx: Context, search: Search) -> bool:
-    """Whether a filter leaves so few rows that scoring them all is the quickest way.
-
-    A screen would first have to put every panel in order, which is twice its set-up again.
-    """
-    return very_few_eligible(search)
-
-
-def very_few_eligible(search: Search) -> bool:
-    steps = search.filter.count * _steps_per_row(search)
-    return steps < 3 * MIN_SCREENED_STEPS and 4 * search.filter.count < search.rows
-
-
-def _steps_per_row(search: Search) -> int:
-    return search.count * (search.features * search.metric.cost + SCORE_OVERHEAD)
 
 
 def reaches(limits: Array, search: Search) -> Array:
@@ -110,7 +81,7 @@ class ProductScreen:
     def __init__(self, ctx: Context, search: Search, shape: int, queries: Array) -> None:
         self.ctx, self.search, self.shape = ctx, search, shape
         self.frame = bounds.Frame.sampled(search.corpus, search.metric.name == "cosine")
-        asking = bounds.QueryPoints.of(queries, self.frame, search.metric)
+        asking = bounds.QueryPoints.of(queries, self.frame, shape)
         self.queries = asking.points.astype(np.float32)
         self.table = asking.table(self.queries, bounds.product_error(search.features))
 

@@ -1,4 +1,4 @@
-"""The float screen, and the pieces of the test in `bounds` that the integer screens share.
+"""The float screen, and the pieces of the test in `bounds` that the compact screen shares.
 
 Terms are stored by panel, as ``terms[panel, term, lane]``. A screen's verdicts are *hits*: for
 each panel and query, a uint16 with a bit set for each row that survives.
@@ -17,12 +17,13 @@ from tensorwire_server.core import blas
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.bounds import HALF_SPACE, WILD, Frame
+from tensorwire_server.ops.search.cpu.exact_on_numpy import WIDTH
 from tensorwire_server.ops.search.cpu.fetch_on_numpy import fetched
 from tensorwire_server.ops.search.cpu.panels import Pairs
 from tensorwire_server.ops.search.cpu.rows_on_numba import (
     ROWS_AHEAD,
-    WIDTH,
     Rows,
+    as_rows,
     padded,
     prefetch,
     read,
@@ -59,7 +60,7 @@ def points_of(corpus: Array, rows: Array, frame: Frame) -> tuple[Array, Array]:
     """The float32 points of ``rows``, with zeros for wild ones, and their squared lengths."""
     size = len(rows) * corpus.shape[1]
     points, squares = np.empty(size + WIDTH, np.float32), np.empty(len(rows))
-    _points(*Rows.of(corpus), rows, *frame, points, squares)
+    _points(*as_rows(corpus), rows, *frame, points, squares)
     return points[:size].reshape(len(rows), -1), squares
 
 
@@ -111,16 +112,21 @@ def set_terms(terms: Array, row: int, point: float, stand_in: float, residual: f
     terms[panel, LENGTH, lane] = length
 
 
+@borrowing
+def set_test(tests: Array, i: int, shape: int, reach: float, table: Array) -> None:
+    """A query's ``curved``, ``-per_residual``, ``-per_length`` and ``ceiling``."""
+    per_residual, per_length, ceiling = _coefficients(
+        shape, reach, table[0, i], table[1, i], table[2, i], table[3, i], table[4, i]
+    )
+    tests[i, 0], tests[i, 1] = shape != HALF_SPACE, -per_residual
+    tests[i, 2], tests[i, 3] = -per_length, ceiling
+
+
 @jit
 def query_tests(shape: int, reach: Array, table: Array) -> Array:
-    """Each query's ``curved``, ``-per_residual``, ``-per_length`` and ``ceiling``."""
     tests = np.empty((reach.size, 4), np.float32)
     for i in range(reach.size):
-        per_residual, per_length, ceiling = _coefficients(
-            shape, reach[i], table[0, i], table[1, i], table[2, i], table[3, i], table[4, i]
-        )
-        tests[i, 0], tests[i, 1] = shape != HALF_SPACE, -per_residual
-        tests[i, 2], tests[i, 3] = -per_length, ceiling
+        set_test(tests, i, shape, reach[i], table)
     return tests
 
 

@@ -17,10 +17,10 @@ SCAN_OVERHEAD, BUILD_OVERHEAD, WALK_OVERHEAD = 1.5e5, 1e5, 1.7e5
 def suits(search: Search) -> bool:
     """Whether a tree can answer it at all."""
     return (
-        search.metric.of_differences
+        0 < search.features <= MAX_FEATURES
+        and search.metric.of_differences
         and search.metric.p >= 1
         and search.candidates is None
-        and 0 < search.features <= MAX_FEATURES
         and (search.k or 0) <= MAX_K
     )
 
@@ -38,6 +38,10 @@ def of_build(rows: int, features: int) -> float:
 
 
 def of_walk(search: Search, rows: int, eligible: int) -> float:
+    return WALK_OVERHEAD + search.count * of_query(search, rows, eligible)
+
+
+def of_query(search: Search, rows: int, eligible: int) -> float:
     """In a tree of ``rows``, on data that fills all its dimensions, which is the worst.
 
     A cube that holds the wanted rows is ``side`` leaves long, so it touches (1 + side)^M of them.
@@ -46,8 +50,7 @@ def of_walk(search: Search, rows: int, eligible: int) -> float:
     features, k = search.features, min(search.k or MATCHES, eligible)
     side = (k * rows / eligible / PANEL) ** (1 / features) * (1 + 0.5 / search.metric.p)
     leaves = min((1 + side) ** features, rows / PANEL + 1)
-    each = leaves * (10 + 4 * features) + k * (60 * search.metric.cost + k / 4)
-    return WALK_OVERHEAD + search.count * (100 + each)
+    return float(100 + leaves * (10 + 4 * features) + k * (60 * search.metric.cost + k / 4))
 
 
 def of_own_tree(search: Search, rows: int) -> float:

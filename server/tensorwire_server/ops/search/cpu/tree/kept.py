@@ -1,9 +1,9 @@
 """The tree of a stored corpus, as an attachment.
 
-Rows that were appended or changed since it was built are *loose*, and are searched beside it. At
-first all rows are. Each search adds what they cost it to a debt, and the tree is built anew once
+The first is built in the background. Rows that were appended or changed since are *loose*, and are
+searched beside it. Each search adds what they cost it to a debt, and the tree is built anew once
 that would have paid for it. So no pattern of writes and searches takes much over twice the time of
-the best choice, and one query never waits for a tree that nobody else would use.
+the best choice. A search builds a tree itself only if that is the quickest way to its own answer.
 """
 
 import threading
@@ -42,6 +42,8 @@ class KeptTree(Growing):
     def __init__(self) -> None:
         self.built: Built | None = None
         self.debt = 0.0
+        # Whether any build has been started.
+        self.tried = False
         # Nobody waits for it: while one call builds, the others go on as before.
         self.building = threading.Lock()
 

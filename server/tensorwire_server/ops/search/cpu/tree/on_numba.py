@@ -1,22 +1,25 @@
 """Chooses the cheapest of a stored corpus's tree, a tree built for one call, and the scan."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
-from tensorwire_server.core.parts import HostPart, Location
+from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.search.cpu.tree import costs, on_numpy
+from tensorwire_server.ops.distance.metric import Metric
+from tensorwire_server.ops.search import bounds
+from tensorwire_server.ops.search.cpu import searches
+from tensorwire_server.ops.search.cpu.screens.codes_on_numba import RECIPES
+from tensorwire_server.ops.search.cpu.searches import Scanner
+from tensorwire_server.ops.search.cpu.tree import costs
 from tensorwire_server.ops.search.cpu.tree.build_on_numba import build, building_bytes, restricted
-from tensorwire_server.ops.search.cpu.tree.kept import Built, KeepTree, KeptTree
+from tensorwire_server.ops.search.cpu.tree.kept import Built, KeepTree
 from tensorwire_server.ops.search.cpu.tree.layout import tree_bytes
-from tensorwire_server.ops.search.cpu.tree.on_numpy import Scanner
 from tensorwire_server.ops.search.cpu.tree.queries import Queries
 from tensorwire_server.ops.search.filter import Filter
-from tensorwire_server.ops.search.found import NO_ROW, Found, merged
+from tensorwire_server.ops.search.found import Found, merged
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MERGING_BYTES
 
@@ -26,52 +29,32 @@ RESTRICTING_PASSES = 2
 MERGING_COST = 50
 
 
-@overrides(on_numpy.by_tree_or)
-def by_tree_or(ctx: Context, scan: Scanner, search: Search) -> Found:
+@overrides(searches.by_tree_or_scan)
+def by_tree_or_scan(ctx: Context, scan: Scanner, search: Search) -> Found:
     if not costs.suits(search) or search.corpus.location is not Location.HOST:
         return scan(ctx, search)
     built = _kept_tree(ctx, search)
     found = None if built is None else _by_kept_tree(ctx, scan, search, built)
-    return found or _by_own_tree_or(ctx, scan, search)
+    return found or _by_own_tree_or_scan(ctx, scan, search)
 
 
-@overrides(on_numpy.tree_pays)
+@overrides(searches.tree_pays)
 def tree_pays(ctx: Context, search: Search) -> bool:
     rows = search.filter.count
     return costs.suits(search) and costs.of_own_tree(search, rows) < costs.of_scan(search, rows)
 
 
-@overrides(on_numpy.batch_by_trees)
-def batch_by_trees(ctx: Context, search: Search) -> Found | None:
-    assert search.k is not None
-    assert search.lengths is not None
-    lengths, rows = search.lengths.tolist(), search.rows
-    if not (rows and costs.suits(search) and search.corpus.location is Location.HOST):
-        return None
-    if costs.of_own_tree(search, rows) > costs.of_scan(search, rows) - costs.SCAN_OVERHEAD:
-        return None
-    # With enough corpora, each thread takes its own.
-    outer, inner = copy.copy(ctx), copy.copy(ctx)
-    (inner if len(lengths) >= ctx.threads else outer).threads = 1
-
-    def answer(member: slice) -> None:
-        length, table = lengths[member.start], found.at(member.start)
-        if not length:
-            table.distances[:], table.indices[:] = np.nan, NO_ROW
-            return
-        matrix, queries = search.corpus.read(member)[0, :length], search.queries.read(member)[0]
-        one = replace(search, corpus=HostPart(matrix), queries=HostPart(queries))
-        Queries(one, build(inner, matrix, Filter(length))).fill(inner, table)
-
-    with ctx.borrowed(outer.threads * _bytes_to_build(inner, search, rows)) as granted:
-        if not granted:
-            return None
-        found = Found.unfilled((len(lengths), search.count, search.k), search.dtype)
-        outer.parallel(len(lengths), 1, answer)
-        return found
+@overrides(searches.prepare)
+def prepare(ctx: Context, corpus: Part, metric: Metric) -> None:
+    features = corpus.shape[1]
+    if features <= costs.MAX_FEATURES and metric.of_differences and metric.p >= 1:
+        if corpus.in_memory and (kept := corpus.attachment(ctx, KeepTree())) and not kept.tried:
+            _rebuild(ctx, corpus)
+    elif bounds.region(metric) is not None and features <= bounds.MAX_FEATURES:
+        corpus.ready_attachment(ctx, RECIPES[metric.name == "cosine"], 0)
 
 
-def _by_own_tree_or(ctx: Context, scan: Scanner, search: Search) -> Found:
+def _by_own_tree_or_scan(ctx: Context, scan: Scanner, search: Search) -> Found:
     if tree_pays(ctx, search):
         with ctx.borrowed(_bytes_to_build(ctx, search, search.filter.count)) as granted:
             if granted:
@@ -92,29 +75,36 @@ def _kept_tree(ctx: Context, search: Search) -> Built | None:
         without = min(without, costs.of_own_tree(search, eligible))
     if walk >= without or (kept := search.corpus.attachment(ctx, KeepTree())) is None:
         return None
-    built = kept.built
+    built, gain = kept.built, 0.0
     if built is None:
-        kept.debt += without - walk
+        gain = without - walk
     elif loose := built.count_loose(rows):
         merging = MERGING_COST * search.count * (search.k or costs.MATCHES)
-        kept.debt += costs.without_kept_tree(search, loose) + merging + rows / 4
-    if kept.debt >= costs.of_build(rows, search.features):
-        _rebuild(ctx, search, kept)
+        gain = costs.without_kept_tree(search, loose) + merging + rows / 4
+    if gain:
+        kept.debt += gain
+        cost = costs.of_build(rows, search.features)
+        if gain >= cost or (ctx.defer is None and kept.debt >= cost):
+            _rebuild(ctx, search.corpus)
+        elif ctx.defer and (kept.debt >= cost or not kept.tried):
+            ctx.defer(search.corpus.attachments, KeepTree(), _rebuild)
     return kept.built
 
 
-def _rebuild(ctx: Context, search: Search, kept: KeptTree) -> None:
-    if not kept.building.acquire(blocking=False):
+def _rebuild(ctx: Context, corpus: Part) -> None:
+    kept = corpus.attachment(ctx, KeepTree())
+    if kept is None or not kept.building.acquire(blocking=False):
         return
     try:
         # If this call's deadline is too short for it, the next calls do not fail as well.
-        kept.debt = 0.0
-        rows, nbytes = search.rows, building_bytes(search.rows, search.features, ctx.threads)
+        kept.debt, kept.tried = 0.0, True
+        rows, features = corpus.shape
+        nbytes = building_bytes(rows, features, ctx.threads)
         if kept.built is not None:  # The recipe has room for one tree.
-            nbytes += tree_bytes(rows, search.features)
+            nbytes += tree_bytes(rows, features)
         with ctx.borrowed(nbytes) as granted:
             if granted:
-                tree = build(ctx, search.corpus.read(), Filter(rows))
+                tree = build(ctx, corpus.read(), Filter(rows))
                 kept.built, kept.debt = Built(tree, rows, np.empty(0, np.int64)), 0.0
     finally:
         kept.building.release()
@@ -149,7 +139,7 @@ def _by_kept_tree(ctx: Context, scan: Scanner, search: Search, built: Built) -> 
         if search.k is not None:
             limits = np.fmin(search.limits_of(slice(0, search.count)), found.distances[:, -1])
             rest = replace(rest, k=min(search.k, len(rows)), limits=limits)
-        return merged(ctx, [found, _by_own_tree_or(ctx, scan, rest)], search.k)
+        return merged(ctx, [found, _by_own_tree_or_scan(ctx, scan, rest)], search.k)
 
 
 def _flags(search: Search, built: Built) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.search.cpu.tree import costs
 from tensorwire_server.ops.search.cpu.tree.layout import Tree
 from tensorwire_server.ops.search.cpu.tree.walk_on_numba import SHIFT, Norm, by_cell, locate, walk
 from tensorwire_server.ops.search.found import Found, chained
@@ -18,8 +19,10 @@ from tensorwire_server.ops.search.sorting import MOVE_STEP, SORT_STEP, Scored, i
 WALK_STEPS = 1 << 15
 # The most queries that are sorted together, which takes about as long.
 MAX_SORTED = 1 << 18
-# Threads take queries in tasks: several each, to end together, unless that makes them too small.
-TASKS_EACH, MIN_TASK_QUERIES = 8, 64
+# Fewer queries share too little of the tree to gain by being sorted.
+MIN_SORTED = 1024
+# Threads take queries in tasks: several each, to end together, but of so many nanoseconds at least.
+TASKS_EACH, MIN_TASK_COST = 8, 1e5
 # The queries that are converted and located between two checks.
 LOCATING_STEP = 1 << 14
 
@@ -78,8 +81,7 @@ class Queries:
         search = self._search
         queries, order = self._sorted(ctx, search.queries.read(block))
         limits = _NO_LIMITS if search.limits is None else search.limits_of(block)
-        groups = search.query_groups
-        left_out = search.own_rows(block) if groups is None else groups[block].copy()
+        left_out = search.left_out(block)
         single = search.dtype == np.float32
         distances = (out.distances, _NO_DOUBLES) if single else (_NO_SINGLES, out.distances)
         own = queries, limits, _NO_ROWS if left_out is None else left_out, (*distances, out.indices)
@@ -94,13 +96,17 @@ class Queries:
                 ctx.check()
                 keep(lists[:, : walk(*every)])
 
-        tasks = TASKS_EACH * ctx.threads if ctx.threads > 1 else 1
-        ctx.parallel(len(order), max(-(-len(order) // tasks), MIN_TASK_QUERIES), task)
+        tasks = 1
+        if ctx.threads > 1:
+            rows = len(self._tree.points) * PANEL
+            cost = len(order) * costs.of_query(search, rows, rows)
+            tasks = min(TASKS_EACH * ctx.threads, max(int(cost / MIN_TASK_COST), 1))
+        ctx.parallel(len(order), -(-len(order) // tasks), task)
 
     def _sorted(self, ctx: Context, values: Array) -> tuple[Array, Array]:
         """The queries in float64, and the order to take them in."""
         tree, count = self._tree, len(values)
-        if count < MIN_TASK_QUERIES:
+        if count < MIN_SORTED:
             return values.astype(np.float64), np.arange(count)
         queries, cells = np.empty(values.shape), np.empty(count, np.int64)
         shift = (len(tree.axes) // count).bit_length()

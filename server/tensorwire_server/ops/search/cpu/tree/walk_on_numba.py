@@ -19,7 +19,7 @@ from tensorwire_server.backends.cpu.jit import borrowing, jit
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import NAMES
 from tensorwire_server.ops.search.cpu.exact_on_numba import MINKOWSKI, distance
-from tensorwire_server.ops.search.cpu.rows_on_numba import WIDTH
+from tensorwire_server.ops.search.cpu.exact_on_numpy import WIDTH
 from tensorwire_server.ops.search.cpu.tree.layout import LANE_BITS, ROW_MASK, ROW_SHIFT, VACANT
 from tensorwire_server.ops.search.found import NO_ROW
 from tensorwire_server.ops.search.request import Search
