@@ -56,6 +56,7 @@ def trees(monkeypatch):
 def check(monkeypatch, trees):
     """Runs a call through a tree of its own and through a kept one, and holds both to the scan."""
     monkeypatch.setattr(costs, "of_scan", lambda search, rows: 1e30)
+    monkeypatch.setattr(queries, "MIN_SORTED", 64)
 
     def check(op, *arguments, **options):
         expected = scanned(op, *arguments, **options)
