@@ -5,8 +5,6 @@ import os
 import threading
 from contextlib import ExitStack, closing
 
-from threadpoolctl import threadpool_limits
-
 from tensorwire_server.backends.cpu import compiling, machine
 from tensorwire_server.collection.names import LOG
 from tensorwire_server.core.budget import Budget
@@ -49,6 +47,8 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
 
 def assemble_in_own_process(settings: EngineSettings) -> Engine:
     """`assemble`, for a process that does nothing else, and so is tuned for the engine."""
+    from threadpoolctl import threadpool_limits  # Importing it changes the environment.
+
     machine.tune_allocator()
     compiling.owns_process = True
     # Arrow's own allocator would keep what it frees, outside the budget.

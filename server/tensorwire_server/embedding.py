@@ -16,7 +16,6 @@ from tensorwire.call import Call, Result
 from tensorwire.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
-    InternalError,
     InvalidArgumentError,
     UnavailableError,
 )
@@ -109,8 +108,7 @@ class Embedded:
             return self._engine.run(call, cancellation)
         except Exception as cause:
             traceback.clear_frames(cause.__traceback__)  # They hold the call's arrays.
-            error = self._error(call, cause)
-            raise error from (cause if isinstance(error, InternalError) else None)
+            raise self._error(call, cause) from None
         finally:
             self._calls.pop(cancellation, None)
             if self._closed:

@@ -35,6 +35,13 @@ def maps_large_blocks():
 
 
 def manners(folder):
+    os.environ.pop("KMP_DUPLICATE_LIB_OK", None)  # The test's own process has it.
+    environment = dict(os.environ)
+    with tensorwire.embedded(backend="numba") as client:
+        client.matmul(TABLE, TABLE.T)
+        client.create_collection("docs", 1).upsert([1], [[0]])
+    assert dict(os.environ) == environment, "one of the libraries that it imports changed it"
+
     import numba
     import pyarrow as pa
     from numba.core import event
@@ -85,7 +92,8 @@ def interrupts(folder):
         p.add_to_rows("t", [1], -1)
         p.run()
         client.knn(TABLE, "t", 1)
-        client.append("log", TABLE, persistent=rng.random() < 0.1)
+        client.put("log", TABLE, persistent=rng.random() < 0.1)
+        client.append("log", TABLE)
         client.delete("log")
 
     work()

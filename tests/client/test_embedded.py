@@ -1,9 +1,11 @@
 """`tensorwire.embedded` is a client like any other: its settings, arrays, folder and threads."""
 
+import contextlib
 import copy
 import gc
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -116,6 +118,25 @@ def test_the_store_keeps_no_array_of_its_caller_and_gives_out_none_of_its_own(tm
         ids, vectors, fields = docs.get(vectors=True)
         assert ids.tolist() == fields["n"].tolist() == [0, 1, 2, 3]
         assert_same(vectors, TABLE)
+
+
+def test_no_call_holds_on_to_its_argument_however_it_ends(client):
+    mine = TABLE.copy()
+    still_there = weakref.ref(mine)
+    gc.disable()
+    try:
+        client.knn(mine, client.put("t", mine), 1)
+        with contextlib.suppress(InvalidArgumentError):
+            client.take(mine, [9])
+        del mine
+        assert still_there() is None
+    finally:
+        gc.enable()
+
+
+def test_a_step_of_a_pipeline_has_no_timeout_of_its_own(client):
+    with pytest.raises(InvalidArgumentError, match=r"step 0 \(max_abs\): a step has no timeout"):
+        client.pipeline().max_abs(TABLE, timeout=1)
 
 
 def test_what_a_message_would_change_on_the_way_gives_the_same_bits(both, rng):

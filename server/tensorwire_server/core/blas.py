@@ -6,6 +6,7 @@ an embedded engine holds it only while one of its products runs.
 """
 
 import functools
+import os
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,6 +17,8 @@ from tensorwire_server.core.spec import Array
 
 # Up to this size, an array that is both operands reaches a server as two.
 _SENT_TWICE_BYTES = 512 << 10
+# Importing threadpoolctl sets this variable, and a guest leaves the environment as it was.
+_SET_BY_THREADPOOLCTL = "KMP_DUPLICATE_LIB_OK"
 
 _guard: CountedGuard | None = None
 
@@ -49,8 +52,11 @@ def eigenvectors(symmetric: Array) -> Array:
 
 @functools.cache
 def _one_thread() -> CountedGuard:
+    was_set = _SET_BY_THREADPOOLCTL in os.environ
     from threadpoolctl import ThreadpoolController
 
+    if not was_set:
+        os.environ.pop(_SET_BY_THREADPOOLCTL, None)
     libraries: list[Any] = ThreadpoolController().select(user_api="blas").lib_controllers
     setters = [_setter(library) for library in libraries]
 
