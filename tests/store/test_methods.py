@@ -124,7 +124,7 @@ def test_append_creates_a_tensor(client):
 
 def test_persistent_applies_only_to_a_tensor_that_append_creates(client, data):
     client.put("memory", TABLE, persistent=False)
-    with refused(tensorwire.FailedPreconditionError, "an append cannot make it persistent"):
+    with refused(FailedPreconditionError, "an append cannot make it persistent"):
         client.append("memory", TABLE, persistent=True)
     assert not client.append("memory", TABLE).persistent
     assert client.append("file", TABLE, persistent=True).persistent
