@@ -6,6 +6,7 @@ import gc
 import importlib
 import inspect
 import os
+import statistics
 import sys
 import threading
 import time
@@ -40,7 +41,8 @@ class Contender:
         """Keeps the fastest form. Gives its sample, a note on it, and this process's BLAS."""
         if len(self._forms) > 1:
             trials = {
-                name: min(self._times(call, TRIAL_SECONDS)) for name, call in self._forms.items()
+                name: statistics.median(self._times(call, TRIAL_SECONDS))
+                for name, call in self._forms.items()
             }
             self._form = min(trials, key=trials.get)
         note = ", ".join(filter(None, (self._form, self._timed.note)))

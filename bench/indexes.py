@@ -1,5 +1,6 @@
 """Peers' approximate indexes of the sentence embeddings. Each is built once, and kept on disk."""
 
+import functools
 import json
 from contextlib import suppress
 
@@ -71,13 +72,10 @@ def recall(found, true):
 def least_effort(reached):
     """The first of EFFORTS whose ``reached(effort)`` is RECALL, and that recall.
 
-    It bisects, since a try is slow.
+    If none is, it gives the last, which favours the peer. It bisects, since a try is slow.
     """
-    tried, low, high = {}, 0, len(EFFORTS)
+    reached, low, high = functools.cache(reached), 0, len(EFFORTS) - 1
     while low < high:
         middle = (low + high) // 2
-        tried[middle] = reached(EFFORTS[middle])
-        low, high = (low, middle) if tried[middle] >= RECALL else (middle + 1, high)
-    if low == len(EFFORTS):
-        raise RuntimeError(f"recall is only {tried[low - 1]:.1%} at an effort of {EFFORTS[-1]}")
-    return EFFORTS[low], tried[low]
+        low, high = (low, middle) if reached(EFFORTS[middle]) >= RECALL else (middle + 1, high)
+    return EFFORTS[low], reached(EFFORTS[low])

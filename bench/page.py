@@ -25,7 +25,7 @@ METHOD = f"""\
 - After a warm-up, in which the compact copy of a stored corpus is built, the contenders take turns
   of at least {runner.TURN_SECONDS * 1000:.0f} ms. A time is the median of all calls.
 - A peer gets its fastest form, which is named after its time. An approximate one gets the least
-  effort that finds {RECALL:.0%} of the true neighbours.
+  effort that finds {RECALL:.0%} of the true neighbours, up to a limit. Its recall is given.
 - **Peer** is the fastest one, unless the row is about a particular one. **Ratio** is its time over
   ours, so below 1 we lose.
 - **Of floor** is the time that the machine's rates allow a plain implementation, over our time. It

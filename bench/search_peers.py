@@ -7,6 +7,7 @@ indices. `peer` makes a workload's peer of it.
 from functools import partial
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from bench.workload import THREADS
 
@@ -52,6 +53,20 @@ def unit(rows):
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
+def blas_forms(search):
+    """For one query, waking BLAS's threads may cost more than they save."""
+    blas, current = ThreadpoolController().select(user_api="blas"), None
+
+    def run(threads, *arguments):
+        nonlocal current
+        if threads != current:
+            blas.limit(limits=threads)
+            current = threads
+        return search(*arguments)
+
+    return {"": partial(run, THREADS), "one thread": partial(run, 1)}
+
+
 def in_numpy(d, k, metric):
     """One matrix product, with the corpus's norms worked out beforehand."""
     corpus = unit(d.corpus) if metric == "cosine" else d.corpus
@@ -74,7 +89,7 @@ def in_numpy(d, k, metric):
         return scores, eligible[places]
 
     if not hasattr(d, "mask"):
-        return {"": search}
+        return blas_forms(search) if len(d.queries) == 1 else {"": search}
     return {
         "filters first": partial(filtered, "rows"),
         "filters last": partial(filtered, "columns"),
@@ -91,7 +106,7 @@ def one_unit_query_in_numpy(d, k):
         best = best[scores[best].argsort()[::-1]]
         return scores[best], best
 
-    return search, lambda found: (1 - found[0][None], found[1][None])
+    return blas_forms(search), lambda found: (1 - found[0][None], found[1][None])
 
 
 def faiss_forms(search, queries):

@@ -67,5 +67,4 @@ def test_the_least_effort_that_reaches_the_recall_is_found():
     for least in indexes.EFFORTS:
         found = indexes.least_effort(lambda effort, least=least: 0.99 if effort >= least else 0.98)
         assert found == (least, 0.99)
-    with pytest.raises(RuntimeError, match=r"only 98\.0% at an effort of 1000"):
-        indexes.least_effort(lambda effort: 0.98)
+    assert indexes.least_effort(lambda effort: 0.98) == (1000, 0.98)
