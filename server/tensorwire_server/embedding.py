@@ -1,6 +1,7 @@
 """The transport of `tensorwire.embedded`: an engine that is a guest in its caller's process."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which are slow.
+import ctypes
 import dataclasses
 import os
 import threading
@@ -31,6 +32,9 @@ from tensorwire_server.settings import EngineSettings, StartupError
 
 # Of the machine's memory, by default. The rest is left to the program.
 MEMORY_SHARE = 0.5
+# Python's `signal` also replaces a handler that a library such as Polars has set from C, so what
+# the system had is saved and put back. The call keeps the GIL, and the buffer fits any platform's.
+_sigaction, _SIGACTION_BYTES = ctypes.PyDLL(None).sigaction, 256
 _OF_THE_ENGINE = [field.name for field in dataclasses.fields(EngineSettings)]
 # They are checked and then have no effect, so that one set of settings serves `local` too.
 _OF_A_FRONT = (
@@ -49,6 +53,7 @@ class Embedded:
         self._calls: dict[Cancellation, int] = {}
         # The one that Ctrl-C cancels.
         self._on_main_thread = Cancellation()
+        self._outer_handler = ctypes.create_string_buffer(_SIGACTION_BYTES)
         self._closed = False
         self._releasing, self._released = threading.Lock(), threading.Event()
         # Like a file, it is also closed once nothing refers to it, and when Python exits.
@@ -101,6 +106,7 @@ class Embedded:
         try:
             if defers:
                 self._on_main_thread = cancellation
+                _sigaction(SIGINT, None, self._outer_handler)
                 _signal.signal(SIGINT, self._interrupt)
             self._calls[cancellation] = thread
             if self._closed:
@@ -113,8 +119,11 @@ class Embedded:
             self._calls.pop(cancellation, None)
             if self._closed:
                 self._release_if_idle()
-            if defers and _signal.signal(SIGINT, default_int_handler) is default_int_handler:
-                raise KeyboardInterrupt from None
+            if defers:
+                interrupted = _signal.signal(SIGINT, default_int_handler) is default_int_handler
+                _sigaction(SIGINT, self._outer_handler, None)
+                if interrupted:
+                    raise KeyboardInterrupt from None
 
     def _retry(self, call: Call, cancellation: Cancellation, error: UnavailableError) -> Result:
         """A read waits for an engine that is busy, as it would for a server."""

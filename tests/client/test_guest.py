@@ -78,3 +78,15 @@ def test_ops_reach_blas_only_through_its_guard():
         if is_product(node)
     ]
     assert unguarded == []
+
+
+def test_a_handler_of_ctrl_c_that_was_set_from_c_stays():
+    """faulthandler sets one behind the back of `signal`, as Polars does."""
+    program = """
+import faulthandler, signal, sys, tensorwire
+faulthandler.register(signal.SIGINT, sys.stdout)
+with tensorwire.embedded(backend="numpy") as client:
+    client.max_abs([1.0])
+signal.raise_signal(signal.SIGINT)
+"""
+    assert "most recent call" in subprocess.check_output([sys.executable, "-c", program], text=True)

@@ -7,10 +7,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from zlib_ng.zlib_ng import crc32
-
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.disk import npy
+from tensorwire_server.store.disk.checksums import crc32
 from tensorwire_server.store.disk.files import Inode, Role, TensorFile, stamp_of
 from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout, Seal

@@ -13,13 +13,13 @@ from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
-from zlib_ng.zlib_ng import adler32, crc32
 
 from tensorwire.errors import UnavailableError
 from tensorwire_server.core import mappings
 from tensorwire_server.core.parts import RowReader
 from tensorwire_server.core.spec import BLOCK_BYTES, Array
 from tensorwire_server.store.disk import npy
+from tensorwire_server.store.disk.checksums import adler32, crc32
 from tensorwire_server.store.disk.npy import Layout, Seal
 from tensorwire_server.store.disk.system import FormatError, explained, opened, prefetch, reporting
 

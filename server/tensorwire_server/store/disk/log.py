@@ -14,9 +14,8 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from tensorwire_server.store.disk import npy
+from tensorwire_server.store.disk.checksums import crc32
 from tensorwire_server.store.disk.drafts import draft_path
 from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout

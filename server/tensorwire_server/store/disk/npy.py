@@ -9,11 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy_format
-from zlib_ng.zlib_ng import crc32  # zlib's own would take as long as reading the file.
 
 from tensorwire.arguments import MAX_RANK, WIRE_TYPES
 from tensorwire.casting import check_addressable
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
+from tensorwire_server.store.disk.checksums import crc32
 from tensorwire_server.store.disk.system import FormatError
 
 # Files are read and written in pieces that stay in the cache while they are summed or converted.
