@@ -4,6 +4,7 @@ A search is three: match, search and fetch. A write is one that makes its entrie
 own appends of those.
 """
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -25,14 +26,30 @@ def expand(call: Call, snapshot: Snapshot) -> Call:
     return Call(call.name, tuple(steps.steps), steps.inputs, tuple(steps.wanted), call.owns_arrays)
 
 
-class _Steps:
+class _StepList:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.wanted: list[Output] = []
+
+    def add(self, op: str | Callable[..., Any], *wanted: str, **arguments: Any) -> int:
+        """Adds a step, of which the caller gets the ``wanted`` outputs, and gives its number."""
+        number, given = len(self.steps), [pair for pair in arguments.items() if pair[1] is not None]
+        self.steps.append(Step(op if isinstance(op, str) else op.__name__, Arguments(given)))
+        self.wanted += [Output(number, name) for name in wanted]
+        return number
+
+    def reinterpreted(self, given: Input, dtype: str | None) -> Input | Output:
+        if dtype is None:
+            return given
+        return Output(self.add(vectors.reinterpret, x=given, dtype=dtype), "result")
+
+
+class _Steps(_StepList):
     """The call that is being built. The collection's state goes in as one more input."""
 
     def __init__(self, call: Call, name: str, snapshot: Snapshot) -> None:
         self.name, self.snapshot = name, snapshot
-        self.steps: list[Step] = []
-        self.inputs = call.inputs.copy()
-        self.wanted: list[Output] = []
+        self.steps, self.inputs, self.wanted = [], call.inputs.copy(), []
 
     def state(self) -> State:
         return look_up(self.name, self.snapshot)
@@ -49,22 +66,14 @@ class _Steps:
     def corpus(self) -> Input:
         return self.input(Stored(self.name + VECTORS))
 
-    def add(self, op: str | Callable[..., Any], *wanted: str, **arguments: Any) -> int:
-        """Adds a step, of which the caller gets the ``wanted`` outputs, and gives its number."""
-        number, given = len(self.steps), [pair for pair in arguments.items() if pair[1] is not None]
-        self.steps.append(Step(op if isinstance(op, str) else op.__name__, Arguments(given)))
-        self.wanted += [Output(number, name) for name in wanted]
-        return number
-
     def append(self, ending: str, values: Input | Output, persistent: bool | None = None) -> None:
         self.add("append", name=self.name + ending, values=values, persistent=persistent)
 
-    def as_stored_bits(self, state: State, given: Input) -> Input | Output:
-        """Packed bits in the collection's type, if theirs has the other sign."""
+    def type_for_bits(self, state: State, given: Input) -> str | None:
+        """The collection's type, if ``given`` is packed bits in the type of the other sign."""
         dtype = state.vectors.dtype
-        if not vectors.differ_in_sign_only(state.metric, self.value(given).dtype, dtype):
-            return given
-        return Output(self.add(vectors.reinterpret, x=given, dtype=dtype.name), "result")
+        differs = vectors.differ_in_sign_only(state.metric, self.value(given).dtype, dtype)
+        return dtype.name if differs else None
 
     def row_bytes(self, rows: Input | None) -> int:
         return 0 if rows is None else int(self.value(rows).nbytes)
@@ -133,20 +142,40 @@ def _search(
     all_fields: bool = False,
 ) -> None:
     now = steps.state()
-    state, corpus = steps.input(now), steps.corpus()
-    names = steps.input(now.wanted(fields, all_fields))
-    settings = {"metric": now.metric, "p": now.ledger.distance.p, **limits}
-    results = ("distances",) if op == "knn" else ("distances", "offsets")
+    first = len(steps.inputs)
+    steps.inputs += now, Stored(now.name + VECTORS), now.wanted(fields, all_fields)
     masks = where is not None or now.ledger.count < now.ledger.slots
+    bits = None if queries is None else steps.type_for_bits(now, queries)
+    distance = now.ledger.distance
+    made = _search_steps(
+        op, first, queries, where, masks, bits, metric=distance.metric, p=distance.p, **limits
+    )
+    steps.steps, steps.wanted = made.steps, made.wanted
+
+
+@functools.lru_cache(maxsize=256)  # Listing them would be a sixth of a small search.
+def _search_steps(
+    op: str,
+    first_input: int,
+    queries: Input | None,
+    where: Input | None,
+    masks: bool,
+    bits: str | None,
+    **settings: Any,
+) -> _StepList:
+    """The inputs from ``first_input`` on are the state, the vectors and the fields' names."""
+    steps = _StepList()
+    state, corpus, names = map(Input, range(first_input, first_input + 3))
+    results = ("distances",) if op == "knn" else ("distances", "offsets")
     match = steps.add(
         searches.match, state=state, corpus=corpus, queries=queries, where=where, masks=masks
     )
     mask = Output(match, "mask") if masks else None
     if queries is not None:
-        rows = steps.as_stored_bits(now, queries)
+        rows = steps.reinterpreted(queries, bits)
         found = steps.add(op, *results, corpus=corpus, queries=rows, mask=mask, **settings)
         steps.add(searches.fetch, ALL, state=state, fields=names, indices=Output(found, "indices"))
-        return
+        return steps
     searched: Input | Output = corpus
     slots = None
     if mask is not None:
@@ -155,6 +184,7 @@ def _search(
     found = steps.add(op, corpus=searched, mask=mask, **settings)
     outputs = {name: Output(found, name) for name in (*results, "indices")}
     steps.add(searches.fetch_own, ALL, state=state, fields=names, mask=mask, slots=slots, **outputs)
+    return steps
 
 
 def upsert_rows(steps: _Steps, rows: Input, vectors: Input) -> None:
@@ -169,7 +199,7 @@ def upsert_rows(steps: _Steps, rows: Input, vectors: Input) -> None:
         collection=state.name,
     )
     steps.append(LOG, Output(made, "log"))
-    steps.append(VECTORS, steps.as_stored_bits(state, vectors))
+    steps.append(VECTORS, steps.reinterpreted(vectors, steps.type_for_bits(state, vectors)))
 
 
 def update_rows(steps: _Steps, rows: Input) -> None:

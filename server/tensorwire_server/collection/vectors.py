@@ -31,11 +31,11 @@ def check_finite(ctx: Context, name: str, vectors: Operand) -> None:
         return
     tiles = ctx.tiles(vectors.shape[0], vectors.block_rows) if vectors.ndim == 2 else [None]
     for tile in tiles:
-        block = np.atleast_2d(vectors.part(ctx).read(tile))
+        block = vectors.part(ctx).read(tile)
         if not (finite := np.isfinite(block)).all():
-            row, column = np.unravel_index(finite.argmin(), block.shape)
+            row = int(finite.argmin()) // block.shape[-1]
             raise InvalidArgumentError(
-                f"{name} must be finite, got {block[row, column]} "
+                f"{name} must be finite, got {block.flat[finite.argmin()]} "
                 f"in row {row + (tile.start if tile else 0)}"
             )
 
