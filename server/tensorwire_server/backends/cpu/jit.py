@@ -42,8 +42,8 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def borrowing(function: F) -> F:
-    """An `inline` piece that neither makes nor returns an array.
+def inline_without_refcounts(function: F) -> F:
+    """`inline`, for a piece that neither makes nor returns an array.
 
     Numba counts references to the arrays that a piece with branches is given, with atomic steps
     that can take longer than the piece itself. This one goes without.

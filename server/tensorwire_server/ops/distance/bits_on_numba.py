@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
+from tensorwire_server.backends.cpu.jit import inline, inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -61,7 +61,7 @@ def panel_buffers(width: int) -> tuple[Array, Array, Array]:
     return buffer[simd.until_aligned(buffer, 0) :], own, np.zeros(PANEL * width + CHUNK, np.uint8)
 
 
-@borrowing
+@inline_without_refcounts
 def pack(rows: Array, at: int, width: int, packed: Array, own: Array, spare: Array) -> None:
     """Packs the panel that starts at byte ``at``. Lanes past the last row get any value.
 
@@ -76,7 +76,7 @@ def pack(rows: Array, at: int, width: int, packed: Array, own: Array, spare: Arr
     _transpose(spare, 0, width, packed, own)
 
 
-@borrowing
+@inline_without_refcounts
 def _transpose(rows: Array, at: int, width: int, packed: Array, own: Array) -> None:
     for byte in range(0, width, CHUNK):
         start, to, mask = at + byte, byte // 4 * PANEL, _four_chunks(own, byte, 0)
@@ -92,14 +92,14 @@ def _transpose(rows: Array, at: int, width: int, packed: Array, own: Array) -> N
         simd.store(packed, to + 3 * PANEL, _high_pairs(ab, cd))
 
 
-@borrowing
+@inline_without_refcounts
 def _four_chunks(rows: Array, at: int, step: int) -> Any:
     low = simd.join(simd.load(rows, at, CHUNK), simd.load(rows, at + step, CHUNK))
     high = simd.join(simd.load(rows, at + 2 * step, CHUNK), simd.load(rows, at + 3 * step, CHUNK))
     return simd.bitcast(simd.join(low, high), np.uint32)
 
 
-@borrowing
+@inline_without_refcounts
 def panel_counts(packed: Array, words: Array, row: int) -> Any:
     """The bits in which a row of `padded_words` differs from each row of a packed panel."""
     length, word = words.shape[-1], 0
@@ -113,7 +113,7 @@ def panel_counts(packed: Array, words: Array, row: int) -> Any:
     return counts
 
 
-@borrowing
+@inline_without_refcounts
 def pair_count(x: Array, i: int, y: Array, j: int) -> Any:
     """The bits in which two rows of bytes differ, with no packing."""
     width, n = x.shape[-1], simd.lanes(x)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -118,7 +118,7 @@ def _from_products(
     return doubt
 
 
-@borrowing
+@inline_without_refcounts
 def _write(
     square: Any,
     p: float,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -20,7 +20,7 @@ def sort_short(ctx: Context, entries: Array, offsets: Array) -> None:
     sort_lists(entries, offsets)
 
 
-@borrowing
+@inline_without_refcounts
 def before(a: complex, b: complex) -> bool:
     """The order of entries. Its one branch goes the same way nearly every time."""
     x, y = a.real, b.real
@@ -48,14 +48,14 @@ def sort_lists(entries: Array, offsets: Array) -> None:
             _merge_sort(entries, start + ends[bucket], start + ends[bucket + 1], spare)
 
 
-@borrowing
+@inline_without_refcounts
 def _bucket(distance: float, least: float, scale: float, last: int) -> int:
     """It never falls as the distance grows, and is the last for NaN."""
     place = (distance - least) * scale
     return int(max(place, 0.0)) if place < last else last
 
 
-@borrowing
+@inline_without_refcounts
 def _into_buckets(entries: Array, start: int, stop: int, spare: Array, ends: Array) -> int:
     """Orders a list by equal ranges of distance. Gives their number, with their ``ends``."""
     count, least, most = stop - start, np.inf, -np.inf
@@ -80,7 +80,7 @@ def _into_buckets(entries: Array, start: int, stop: int, spare: Array, ends: Arr
     return count
 
 
-@borrowing
+@inline_without_refcounts
 def _merge_sort(entries: Array, start: int, stop: int, spare: Array) -> None:
     width = 1
     while width < stop - start:
@@ -89,7 +89,7 @@ def _merge_sort(entries: Array, start: int, stop: int, spare: Array) -> None:
         width *= 2
 
 
-@borrowing
+@inline_without_refcounts
 def _merge(entries: Array, start: int, middle: int, stop: int, spare: Array) -> None:
     count = middle - start
     for i in range(count):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -96,14 +96,14 @@ def _screen_for(metric: Metric) -> int:
     return {2: _SQUARES, 1: _GAPS, math.inf: _WIDEST}.get(metric.p, _UNSCREENED)
 
 
-@borrowing
+@inline_without_refcounts
 def _ceiling(limit: float, squared: bool) -> float:
     """Allows for rounding to float32, even below its normal range, and for both sums' errors."""
     reach = limit * (1 + 2.0**-22) + 2.0**-149
     return reach * reach if squared else reach
 
 
-@borrowing
+@inline_without_refcounts
 def _sums(screen: int, panels: Array, at: int, block: Array, query: int, features: int) -> Any:
     total = simd.zeros(panels, PANEL)
     for j in range(features):
@@ -117,7 +117,7 @@ def _sums(screen: int, panels: Array, at: int, block: Array, query: int, feature
     return total
 
 
-@borrowing
+@inline_without_refcounts
 def _hits(screen: int, panels: Array, place: int, block: Array, query: int, ceiling: float) -> Any:
     """A bit for each row of a panel that survives."""
     features = panels.shape[1]
@@ -125,7 +125,7 @@ def _hits(screen: int, panels: Array, place: int, block: Array, query: int, ceil
     return np.int64(simd.mask_bits(~(sums > ceiling)))
 
 
-@borrowing
+@inline_without_refcounts
 def _next_hits(
     screen: int, panels: Array, place: int, block: Array, query: int, ceiling: float
 ) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -65,23 +65,23 @@ def prepared(queries: Any, count: int, cosine: bool) -> tuple[Array, Array]:
     return block, squares
 
 
-@borrowing
+@inline_without_refcounts
 def _add_square(x: Any, y: Any, total: Any) -> Any:
     return total + (x - y) * (x - y)
 
 
-@borrowing
+@inline_without_refcounts
 def _add_gap(x: Any, y: Any, total: Any) -> Any:
     return total + abs(x - y)
 
 
-@borrowing
+@inline_without_refcounts
 def _add_sign(x: Any, y: Any, total: Any) -> Any:
     gap = abs(x - y)
     return total + simd.select(gap > 0, 1.0, gap)
 
 
-@borrowing
+@inline_without_refcounts
 def _keep_widest(x: Any, y: Any, widest: Any) -> Any:
     gap = abs(x - y)
     return simd.select(gap != gap, gap, simd.maximum(gap, widest))
@@ -90,7 +90,7 @@ def _keep_widest(x: Any, y: Any, widest: Any) -> Any:
 _squares, _gaps, _signs, _widest = map(lanewise, (_add_square, _add_gap, _add_sign, _keep_widest))
 
 
-@borrowing
+@inline_without_refcounts
 def _powers(x: Array, at: int, y: Array, p: float, scale: float) -> float:
     total = simd.zeros(y, POWER_LANES)
     for i in range(0, y.size, POWER_LANES):
@@ -102,12 +102,12 @@ def _powers(x: Array, at: int, y: Array, p: float, scale: float) -> float:
     return result
 
 
-@borrowing
+@inline_without_refcounts
 def _in_range(total: float) -> bool:
     return not (total < LEAST_SAFE_SUM or total == math.inf)
 
 
-@borrowing
+@inline_without_refcounts
 def _norm(x: Array, at: int, y: Array, p: float) -> Any:
     if p == 0:
         return simd.sum_lanes(_signs(x, at, y))
@@ -125,18 +125,18 @@ def _norm(x: Array, at: int, y: Array, p: float) -> Any:
     return widest * _powers(x, at, y, p, widest) ** (1 / p)
 
 
-@borrowing
+@inline_without_refcounts
 def _cosine_distance(product: float, squares: float) -> float:
     cosine = 0.0 if squares == 0 else product / math.sqrt(squares)
     return 0.0 if cosine > 1 else 2.0 if cosine < -1 else 1 - cosine
 
 
-@borrowing
+@inline_without_refcounts
 def rounded(exact: float, single: bool) -> float:
     return float(np.float64(np.float32(exact)) if single else exact)
 
 
-@borrowing
+@inline_without_refcounts
 def distance(
     x: Array, at: int, y: Array, squares: float, name: int, p: float, single: bool
 ) -> float:

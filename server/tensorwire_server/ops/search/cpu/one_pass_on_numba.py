@@ -13,7 +13,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array, DType
@@ -236,7 +236,7 @@ def _start(
     return (block, squares, heaps, vacant, limits), encode_queries(block, features, shape, encoding)
 
 
-@borrowing
+@inline_without_refcounts
 def _least_limit(limits: Array, query: int, tasks: int) -> Any:
     """Any thread's limit holds for all."""
     limit = math.nan
@@ -246,7 +246,7 @@ def _least_limit(limits: Array, query: int, tasks: int) -> Any:
     return limit
 
 
-@borrowing
+@inline_without_refcounts
 def _renew(tests: Array, query: int, limit: float, settings: Settings, table: Array) -> None:
     """Sets a query's test for a reach that is at least the next number above its limit."""
     _, _, single, shape, _ = settings
@@ -255,12 +255,12 @@ def _renew(tests: Array, query: int, limit: float, settings: Settings, table: Ar
     set_test(tests, query, shape, limit + margin, table)
 
 
-@borrowing
+@inline_without_refcounts
 def _is_left_out(groups: Array, left_out: Array, query: int, row: int) -> Any:
     return left_out.size > 0 and left_out[query] == (groups[row] if groups.size else row)
 
 
-@borrowing
+@inline_without_refcounts
 def _widen(corpus: Any, row: int, cosine: bool, out: Array) -> float:
     """Gives the row's squared length, if ``cosine`` needs it."""
     raw, kind, features, row_bytes, _ = corpus
@@ -268,7 +268,7 @@ def _widen(corpus: Any, row: int, cosine: bool, out: Array) -> float:
     return safe_square(out) if cosine else 0.0
 
 
-@borrowing
+@inline_without_refcounts
 def _offer(
     state: Block, settings: Settings, task: int, query: int, row: int, y: Array, square: float
 ) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts
 from tensorwire_server.backends.cpu.vector import Definition, primitive
 from tensorwire_server.core.dtypes import TYPES, type_code
 from tensorwire_server.core.spec import Array
@@ -62,7 +62,7 @@ def _unchanged(values: Any) -> Definition:
 
 
 def _widener(decode: Callable[..., Any]) -> Callable[..., None]:
-    @borrowing
+    @inline_without_refcounts
     def widen(values: Array, start: int, count: int, out: Array) -> None:
         whole = count - count % WIDTH
         for i in range(0, whole, WIDTH):
@@ -77,12 +77,12 @@ def _widener(decode: Callable[..., Any]) -> Callable[..., None]:
 _widen, _widen_halves = _widener(_unchanged), _widener(simd.from_half)
 
 
-@borrowing
+@inline_without_refcounts
 def padded(features: int) -> int:
     return (features + WIDTH - 1) // WIDTH * WIDTH
 
 
-@borrowing
+@inline_without_refcounts
 def read(rows: Rows, row: int, out: Array) -> None:
     """Widens a row into ``out``, whose size is `padded`."""
     raw, kind, count, _ = rows
@@ -114,7 +114,7 @@ def read(rows: Rows, row: int, out: Array) -> None:
                 simd.store(out, i, simd.minimum(simd.load(out, i, WIDTH), 1.0))
 
 
-@borrowing
+@inline_without_refcounts
 def prefetch(rows: Rows, row: int) -> None:
     start = row * rows.row_bytes
     for offset in range(0, min(rows.row_bytes + _CACHE_LINE - 1, _PREFETCH_BYTES), _CACHE_LINE):
@@ -124,7 +124,7 @@ def prefetch(rows: Rows, row: int) -> None:
 def lanewise(step: Callable[..., Any]) -> Callable[..., Any]:
     """Makes ``fold(x, at, y)``, which runs ``total = step(x[at + i], y[i], total)`` by lanes."""
 
-    @borrowing
+    @inline_without_refcounts
     def fold(x: Array, at: int, y: Array) -> Any:
         total = simd.zeros(y, WIDTH)
         for i in range(0, y.size, WIDTH):
@@ -135,11 +135,11 @@ def lanewise(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # Not `simd.fma`, which NumPy and some CPUs lack.
-products = lanewise(borrowing(lambda x, y, total: total + x * y))
-_peaks = lanewise(borrowing(lambda _, y, peak: simd.maximum(abs(y), peak)))
+products = lanewise(inline_without_refcounts(lambda x, y, total: total + x * y))
+_peaks = lanewise(inline_without_refcounts(lambda _, y, peak: simd.maximum(abs(y), peak)))
 
 
-@borrowing
+@inline_without_refcounts
 def safe_square(row: Array) -> float:
     """A widened row's squared length, after scaling it in place if that leaves the range."""
     square: float = simd.sum_lanes(products(row, 0, row))

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import overrides
 from tensorwire_server.core.spec import Array
@@ -49,7 +49,7 @@ class Heaps:
         out.fill(self._ctx, entries)
 
 
-@borrowing
+@inline_without_refcounts
 def push(query: int, entry: complex, heaps: Array, k: int, vacant: Array, limits: Array) -> None:
     """A heap fills from the back, where entries have little way to sink. Its top comes last."""
     top = query * k

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
+from tensorwire_server.backends.cpu.jit import inline, inline_without_refcounts, jit
 from tensorwire_server.core.attachments import Growing, Source, lengthened, mapped
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
@@ -158,7 +158,7 @@ NO_ROW_CODES: Any = tuple(np.empty(spec.shape, spec.dtype) for spec in _specs(0,
 NO_ENCODING: Encoding = np.empty(0), 1.0, False, _NO_AXES, 0.0, 0, 0
 
 
-@borrowing
+@inline_without_refcounts
 def quads_until(stop: int, head_quads: int) -> int:
     return head_quads >> LAST_STOP - stop
 
@@ -184,7 +184,7 @@ def _rotated(points: Array, axes: Array) -> Array:
     return out
 
 
-@borrowing
+@inline_without_refcounts
 def _take(points: Array, number: int, miss: Array, stand_in: Array) -> None:
     """Starts on a point, with a stand-in of 0 that misses all of it."""
     features = points.shape[1]
@@ -194,7 +194,7 @@ def _take(points: Array, number: int, miss: Array, stand_in: Array) -> None:
         simd.store(stand_in, j, simd.zeros(miss, WIDTH))
 
 
-@borrowing
+@inline_without_refcounts
 def _quantise(miss: Array, stand_in: Array, start: int, stop: int, most: int, levels: Array) -> Any:
     """Moves what it can of some features from ``miss`` to ``stand_in``. Gives the step."""
     peak = simd.zeros(miss, WIDTH)
@@ -211,7 +211,7 @@ def _quantise(miss: Array, stand_in: Array, start: int, stop: int, most: int, le
     return step
 
 
-@borrowing
+@inline_without_refcounts
 def _squares(values: Array, start: int, stop: int) -> Any:
     total, whole = simd.zeros(values, WIDTH), stop - (stop - start) % WIDTH
     for j in range(start, whole, WIDTH):
@@ -223,7 +223,7 @@ def _squares(values: Array, start: int, stop: int) -> Any:
     return simd.sum_lanes(total)
 
 
-@borrowing
+@inline_without_refcounts
 def _measure(stand_in: Array, head: int, rests: Array) -> Any:
     """Fills ``rests``, and gives the stand-in's squared length."""
     end, square = stand_in.size, 0.0
@@ -298,7 +298,7 @@ def _query_points(block: Array, features: int, shape: int, encoding: Encoding, t
     return points
 
 
-@borrowing
+@inline_without_refcounts
 def _total(levels: Array, start: int, stop: int) -> Any:
     total = np.int32(0)
     for j in range(start, stop):

@@ -16,7 +16,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
+from tensorwire_server.backends.cpu.jit import inline, inline_without_refcounts, jit
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.exact_on_numba import prepared
 from tensorwire_server.ops.search.cpu.panels import Pairs, Panels
@@ -92,7 +92,7 @@ def _hits(
     return hits
 
 
-@borrowing
+@inline_without_refcounts
 def run_panels(queries: int) -> int:
     return max(min(RUN_ENTRIES // queries, RUN_PANELS), 1)
 
@@ -103,23 +103,23 @@ def no_entries(most: int) -> Entries:
     return np.empty(most + GROUP, np.int64), products, np.empty(GROUP * PANEL, np.int32)
 
 
-@borrowing
+@inline_without_refcounts
 def _entry(line: int, query: int, bits: Any) -> Any:
     """``line`` is the place of its panel in the run."""
     return line << 40 | query << PANEL | np.int64(bits)
 
 
-@borrowing
+@inline_without_refcounts
 def parts_of(entry: int) -> tuple[int, int, Any]:
     return entry >> 40, entry >> PANEL & 0xFFFFFF, entry & ALL_ROWS
 
 
-@borrowing
+@inline_without_refcounts
 def _add(sums: Any, codes: Any, quads: Array, at: int) -> Any:
     return simd.small_byte_products(sums, codes, simd.broadcast(quads, at, PANEL))
 
 
-@borrowing
+@inline_without_refcounts
 def _scaled(sums: Any, steps: Any, codes: QueryCodes, line: int, until: int, step: int) -> Any:
     """The products of stand-ins, from those of a panel's codes and a line of levels."""
     _, totals, scales, _ = codes
@@ -128,7 +128,7 @@ def _scaled(sums: Any, steps: Any, codes: QueryCodes, line: int, until: int, ste
     return simd.convert(levels, scales) * steps * own
 
 
-@borrowing
+@inline_without_refcounts
 def _left(
     products: Any, rows: RowCodes, panel: int, stop: int, scales: Array, tests: Array, query: int
 ) -> Any:
@@ -138,14 +138,14 @@ def _left(
     return np.int64(surviving(most, rows[1], panel, tests, query))
 
 
-@borrowing
+@inline_without_refcounts
 def _prefetch_terms(rows: RowCodes, panel: int, stop: int) -> None:
     for which in range(TERMS):
         simd.prefetch(rows[1], (panel * TERMS + which) * PANEL)
     simd.prefetch(rows[2], (panel * TERMS + stop) * PANEL)
 
 
-@borrowing
+@inline_without_refcounts
 def _multiply_group(
     heads: Array, at: int, ahead: int, depth: int, quads: Array, line: int, out: Array
 ) -> None:
@@ -165,7 +165,7 @@ def _multiply_group(
         simd.store(out, 4 * PANEL, simd.join(simd.join(e, f), simd.join(g, h)))
 
 
-@borrowing
+@inline_without_refcounts
 def _by_groups(
     rows: RowCodes,
     copied: int,
@@ -205,7 +205,7 @@ def _by_groups(
     return listed
 
 
-@borrowing
+@inline_without_refcounts
 def _stream(rows: RowCodes, panels: Array, keys: Array, i: int, last: int, stop: int) -> Any:
     """For an entry: where its panel's head starts, its query, and where the next one's starts.
 
@@ -217,7 +217,7 @@ def _stream(rows: RowCodes, panels: Array, keys: Array, i: int, last: int, stop:
     return panels[line] * words, query, ahead * words
 
 
-@borrowing
+@inline_without_refcounts
 def _advance(
     sums: Any, heads: Array, quads: Array, stream: Any, piece: int, quad: int, depth: int
 ) -> Any:
@@ -277,7 +277,7 @@ def _thin(
     return kept
 
 
-@borrowing
+@inline_without_refcounts
 def _prefetch_tails(rows: RowCodes, panels: Array, entry: int) -> None:
     (line, _, bits), tails = parts_of(entry), rows[3]
     simd.prefetch(rows[2], (panels[line] * TERMS + TAIL) * PANEL)
@@ -288,7 +288,7 @@ def _prefetch_tails(rows: RowCodes, panels: Array, entry: int) -> None:
         bits &= bits - 1
 
 
-@borrowing
+@inline_without_refcounts
 def _through_tails(
     rows: RowCodes, panels: Array, codes: QueryCodes, tests: Array, entries: Entries, listed: int
 ) -> int:
@@ -320,7 +320,7 @@ def _through_tails(
     return kept
 
 
-@borrowing
+@inline_without_refcounts
 def _list(copied: int, panels: Array, eligible: Array, count: int, step: int, keys: Array) -> int:
     """Lists one in ``step`` of the run's entries, with all their eligible rows."""
     listed, line, query = 0, 0, 0

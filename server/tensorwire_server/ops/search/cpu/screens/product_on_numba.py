@@ -12,7 +12,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, inline, jit
+from tensorwire_server.backends.cpu.jit import inline, inline_without_refcounts, jit
 from tensorwire_server.core import blas
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search import bounds
@@ -100,7 +100,7 @@ def _points(
                 simd.store(points, i * features + j, simd.zeros(points, WIDTH))
 
 
-@borrowing
+@inline_without_refcounts
 def set_terms(terms: Array, row: int, point: float, stand_in: float, residual: float) -> None:
     """Writes a row's terms, given the squared lengths of its point and of its stand-in."""
     bias, residual, length = _row_terms(stand_in, residual)
@@ -112,7 +112,7 @@ def set_terms(terms: Array, row: int, point: float, stand_in: float, residual: f
     terms[panel, LENGTH, lane] = length
 
 
-@borrowing
+@inline_without_refcounts
 def set_test(tests: Array, i: int, shape: int, reach: float, table: Array) -> None:
     """A query's ``curved``, ``-per_residual``, ``-per_length`` and ``ceiling``."""
     per_residual, per_length, ceiling = _coefficients(
@@ -130,13 +130,13 @@ def query_tests(shape: int, reach: Array, table: Array) -> Array:
     return tests
 
 
-@borrowing
+@inline_without_refcounts
 def term(terms: Array, panel: int, which: int, like: Any) -> Any:
     """In panels that are as wide as the vector ``like``."""
     return simd.load(terms, (panel * TERMS + which) * simd.lanes(like), simd.lanes(like))
 
 
-@borrowing
+@inline_without_refcounts
 def surviving(products: Any, terms: Array, panel: int, tests: Array, query: int) -> Any:
     """The test itself, for a panel and a query, as a bit for each row."""
     floors = -products

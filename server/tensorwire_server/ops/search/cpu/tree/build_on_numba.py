@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.cpu.tree.layout import (
@@ -154,7 +154,7 @@ def _fit(
         simd.store(box_tags, node * PANEL, own | ranks << LANE_BITS)
 
 
-@borrowing
+@inline_without_refcounts
 def _item(value: float, origin: float, number: int, mask: int) -> Any:
     """Integers that are in the order of the values, with NaN last, and have ``number`` at the end.
 
@@ -220,7 +220,7 @@ def _widest_feature(values: Array, items: Array, start: int, stop: int) -> tuple
     return widest, simd.lane(typical, widest)
 
 
-@borrowing
+@inline_without_refcounts
 def _pivot(items: Array, low: int, high: int) -> int:
     """The median of three places, which are scattered so that no order of the rows is slow."""
     mixed, count = (low + 31 * high) * 0x2545F4914F6CDD1D, high - low
@@ -231,7 +231,7 @@ def _pivot(items: Array, low: int, high: int) -> int:
     return b if ab == bc else c if ab == ac else a
 
 
-@borrowing
+@inline_without_refcounts
 def _sort_few(items: Array, start: int, count: int) -> None:
     """Up to `FEW`. Each goes to the place that the count of lesser ones gives, with no branch."""
     own, places = simd.load_first(items, start, count, FEW), simd.zeros(items, FEW)

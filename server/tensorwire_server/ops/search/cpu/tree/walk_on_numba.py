@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorwire_server.backends.cpu import simd
-from tensorwire_server.backends.cpu.jit import borrowing, jit
+from tensorwire_server.backends.cpu.jit import inline_without_refcounts, jit
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.distance.metric import NAMES
 from tensorwire_server.ops.search.cpu.exact_on_numba import MINKOWSKI, distance
@@ -59,17 +59,17 @@ class Norm(NamedTuple):
         return cls(NAMES.index(search.metric.name), p, single, fold, gain, offset, spare)
 
 
-@borrowing
+@inline_without_refcounts
 def _key(value: float) -> Any:
     return np.float64(value + 0.0).view(np.int64) if value == value else NAN_KEY
 
 
-@borrowing
+@inline_without_refcounts
 def _before(key: int, row: int, other_key: int, other_row: int) -> bool:
     return (key < other_key) | ((key == other_key) & (row < other_row))
 
 
-@borrowing
+@inline_without_refcounts
 def _ceiling(norm: Norm, bar: int) -> Any:
     """The greatest bound that a child can have, if one of its rows is within the limit.
 
@@ -85,7 +85,7 @@ def _ceiling(norm: Norm, bar: int) -> Any:
     return -1 if bar < 0 else _key(reach + 2.0**-1000) | norm.spare
 
 
-@borrowing
+@inline_without_refcounts
 def _doubtful_from(norm: Norm, bar: int, bar_row: int, ceiling: int) -> int:
     """The bound from which a child is worth a closer look, as it may at best tie with the bar."""
     limit = np.int64(bar).view(np.float64)
@@ -95,7 +95,7 @@ def _doubtful_from(norm: Norm, bar: int, bar_row: int, ceiling: int) -> int:
     return ceiling - (norm.spare << 8) if sharp else 0
 
 
-@borrowing
+@inline_without_refcounts
 def _least_key(norm: Norm, boxes: Array, node: int, lane: int, x: Array, y: Array) -> Any:
     """No row of a child has a lower key. It is that of the box's nearest point, or just below.
 
@@ -120,21 +120,21 @@ def _least_key(norm: Norm, boxes: Array, node: int, lane: int, x: Array, y: Arra
     return _key(np.float64(np.float32(least)) if norm.single else least)
 
 
-@borrowing
+@inline_without_refcounts
 def _folded(fold: int, gaps: Any, total: Any) -> Any:
     if fold == _SQUARES:
         return simd.fma(gaps, gaps, total)
     return total + abs(gaps) if fold == _GAPS else simd.maximum(abs(gaps), total)
 
 
-@borrowing
+@inline_without_refcounts
 def _tagged(norm: Norm, sums: Any, tags: Array, place: int) -> Any:
     """A sum that is NaN counts as infinite. A vacant lane's bound is above every ceiling."""
     keys = simd.bitcast(simd.minimum(sums, math.inf), np.int64)
     return keys & ~norm.spare | simd.load(tags, place * PANEL, PANEL) & ~ROW_MASK
 
 
-@borrowing
+@inline_without_refcounts
 def _row_sums(fold: int, points: Array, leaf: int, x: Array, least: float) -> Any:
     features, total = points.shape[1], simd.splat(least, PANEL)
     for j in range(features):
@@ -143,7 +143,7 @@ def _row_sums(fold: int, points: Array, leaf: int, x: Array, least: float) -> An
     return total
 
 
-@borrowing
+@inline_without_refcounts
 def _box_sums(fold: int, boxes: Array, node: int, x: Array, least: float) -> Any:
     features, total = boxes.shape[1], simd.splat(least, PANEL)
     for j in range(features):
@@ -156,7 +156,7 @@ def _box_sums(fold: int, boxes: Array, node: int, x: Array, least: float) -> Any
     return total
 
 
-@borrowing
+@inline_without_refcounts
 def _take_row(points: Array, leaf: int, lane: int, y: Array) -> None:
     """By one vector store, since a vector load would have to wait for several scalar ones."""
     features, row = points.shape[1], simd.zeros(y, WIDTH)
@@ -170,7 +170,7 @@ def _take_row(points: Array, leaf: int, lane: int, y: Array) -> None:
 _shifted = simd.shuffler(lambda count: range(count - 1, 2 * count - 1))
 
 
-@borrowing
+@inline_without_refcounts
 def _insert(keys: Array, rows: Array, at: int, key: int, row: int) -> None:
     """Into a sorted list, whose last vector in use is ``at``."""
     own_keys, own_rows = simd.load(keys, at, SHIFT), simd.load(rows, at, SHIFT)
@@ -190,7 +190,7 @@ def _insert(keys: Array, rows: Array, at: int, key: int, row: int) -> None:
         own_keys, own_rows, at = next_keys, next_rows, at - SHIFT
 
 
-@borrowing
+@inline_without_refcounts
 def _write(keys: Array, rows: Array, query: int, table: Table) -> None:
     singles, doubles, indices = table
     k = indices.shape[1]
@@ -203,7 +203,7 @@ def _write(keys: Array, rows: Array, query: int, table: Table) -> None:
         simd.store_first(indices, place, k - at, simd.load(rows, at, SHIFT))
 
 
-@borrowing
+@inline_without_refcounts
 def _prefetch_leaf(points: Array, row_tags: Array, leaf: int) -> None:
     size = points.shape[1] * PANEL
     for at in range(leaf * size, (leaf + 1) * size, PANEL):
@@ -213,7 +213,7 @@ def _prefetch_leaf(points: Array, row_tags: Array, leaf: int) -> None:
     simd.prefetch(row_tags, leaf * PANEL + PANEL // 2)
 
 
-@borrowing
+@inline_without_refcounts
 def _prefetch_query(query: int, queries: Array, table: Table) -> None:
     singles, doubles, indices = table
     place = query * indices.shape[1]
