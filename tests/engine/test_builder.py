@@ -9,10 +9,14 @@ import pytest
 
 pytest.importorskip("tensorwire_server.backends.cpu.jit")
 
+import tensorwire
 from tensorwire.call import Call, Stored
+from tensorwire_server.backends.cpu.deferred import DeferredNumba
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Budget
+from tensorwire_server.engine import builder
 from tensorwire_server.engine.engine import Engine
+from tensorwire_server.ops.search.cpu import panels, searches
 from tensorwire_server.ops.search.cpu.screens.codes_on_numba import CompactCorpus
 from tensorwire_server.ops.search.cpu.tree import on_numba as tree
 from tensorwire_server.store.store import Store
@@ -106,6 +110,15 @@ def test_a_search_derives_only_a_few_changed_rows_itself(engine, filled, rng, ch
     assert filled == {thread: changed}
 
 
+def test_the_builder_leaves_a_copy_to_a_search_that_makes_it(engine, filled, rng):
+    corpus = rng.standard_normal((40_000, 64), np.float32)
+    write(engine, "put", tensor=corpus)
+    check(engine, corpus[:60], corpus)
+    engine.builder.wait()
+    assert filled["MainThread"] > 0
+    assert filled.total() == 40_000
+
+
 def test_closing_ends_a_build(engine, filled, rng):
     corpus = rng.standard_normal((20_000, 64), np.float32)
     write(engine, "put", tensor=corpus)
@@ -154,6 +167,62 @@ def test_the_first_search_starts_the_tree(engine, monkeypatch, rng):
     assert builders == [BUILDER]
 
 
+def wait_for_every_builder():
+    for thread in threading.enumerate():
+        if thread.name == BUILDER:
+            thread.join()
+
+
+def test_a_collection_is_prepared_when_it_is_written_and_when_it_is_loaded(filled, rng, tmp_path):
+    vectors = rng.standard_normal((17_010, 64), np.float32)
+    with tensorwire.embedded(data_dir=tmp_path, backend="numba") as client:
+        collection = client.create_collection("docs", 64, metric="cosine")
+        for rows in (range(17_000), range(17_000, 17_010)):
+            collection.upsert(rows, vectors[rows])
+            wait_for_every_builder()
+            assert filled == {BUILDER: rows.stop}
+    with tensorwire.embedded(data_dir=tmp_path, backend="numba") as client:
+        wait_for_every_builder()
+        assert client.collection("docs").search(vectors[-1], 1).ids == [17_009]
+    assert filled == {BUILDER: 2 * 17_010}
+
+
+def test_closing_starts_nothing_that_was_still_to_come(monkeypatch, rng):
+    prepared = []
+    monkeypatch.setattr(builder, "WRITE_DELAY_SECONDS", 1000)
+    monkeypatch.setattr(searches, "prepare", lambda *a, **k: prepared.append(1))
+    with tensorwire.embedded(backend="numba") as client:
+        client.create_collection("docs", 64).upsert(range(17_000), rng.random((17_000, 64)))
+        assert BUILDER in {thread.name for thread in threading.enumerate()}
+    assert not prepared
+
+
+def test_a_search_that_numpy_answers_starts_the_copy_too(filled, rng):
+    corpus, engine = (
+        rng.standard_normal((17_000, 64), np.float32),
+        Engine(DeferredNumba(1, lambda: True)),
+    )
+    write(engine, "put", tensor=corpus)
+    check(engine, corpus[0], corpus)
+    engine.builder.wait()
+    engine.close()
+    assert filled == {BUILDER: 17_000}
+
+
+def test_a_filter_of_a_collection_is_put_in_order_once(monkeypatch, rng):
+    orders, order = [], panels._order
+    monkeypatch.setattr(panels, "_order", lambda *a: orders.append(a[0].count) or order(*a))
+    vectors = rng.standard_normal((2000, 20), np.float32)
+    with tensorwire.embedded(backend="numba") as client:
+        collection = client.create_collection("docs", 20)
+        collection.upsert(range(2000), vectors, fields={"group": np.arange(2000) % 100})
+        for row in (7, 107, 207):
+            assert collection.search(vectors[row], 1, where={"group": 7}).ids == [row]
+        collection.delete([7])
+        assert collection.search(vectors[7], 1, where={"group": 7}).ids != [7]
+    assert orders == [20, 19]
+
+
 def test_a_small_search_takes_few_python_calls_and_three_launches(rng):
     engine = Engine(Backend("numba", 1))
     corpus = rng.standard_normal((20_000, 384), np.float32)
@@ -177,4 +246,4 @@ def test_a_small_search_takes_few_python_calls_and_three_launches(rng):
     own = [code.co_name for code in codes if "ops/search" in code.co_filename]
     assert [name for name in own if name in kernels] == ["_start", "_scan", "sort_lists"]
     assert len(own) <= 30
-    assert len(codes) <= 160
+    assert len(codes) <= 140

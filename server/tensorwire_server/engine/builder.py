@@ -20,16 +20,15 @@ from tensorwire_server.core.gate import Gate
 from tensorwire_server.core.parts import Part
 from tensorwire_server.engine.scheduler import Scheduler
 from tensorwire_server.ops.distance.metric import Metric
-from tensorwire_server.ops.search.cpu.searches import prepare
+from tensorwire_server.ops.search.cpu.searches import prepare_later
 from tensorwire_server.store.snapshot import Snapshot
 from tensorwire_server.store.store import Store
 
 log = logging.getLogger(__name__)
 
-# A collection with fewer values is searched in a millisecond anyway, and is left to its searches.
-MIN_PREPARED_VALUES = 1 << 20
-# Writes are followed this much later, so that a stream of small ones does not start a step each.
-WRITE_DELAY_SECONDS = 0.05
+# Writes are followed this much later, so that a stream of small ones does not start a step each,
+# and a program that closes at once loads no kernels.
+WRITE_DELAY_SECONDS = 0.1
 
 # Tells whether there is more to do.
 Step: TypeAlias = Callable[[Context, Part], object]
@@ -39,7 +38,7 @@ class _Job(NamedTuple):
     attachments: Attachments
     step: Step
     # By `time.monotonic`.
-    not_before: float = 0.0
+    not_before: float
     # Of the tensor, once it has been looked up.
     name: str | None = None
 
@@ -59,26 +58,20 @@ class Builder:
         self._working = False
         self._cancellation, self._closing = Cancellation(), threading.Event()
 
-    def defer(self, attachments: Attachments, key: Hashable, step: Step) -> None:
-        """See `core.context.Defer`."""
-        self._add((id(attachments), key), _Job(attachments, step))
+    def defer(self, attachments: Attachments, key: Hashable, step: Step, delay: float = 0) -> None:
+        """See `core.context.Defer`. Only Numba's searches derive anything in the background."""
+        if self._backend.name == "numba":
+            self._add((id(attachments), key), _Job(attachments, step, time.monotonic() + delay))
 
     def consider(self, names: Iterable[str]) -> None:
         """After these tensors were written or loaded: prepares the searches of collections."""
         versions = self._store.versions
-        for name in names:
-            if not name.endswith(LOG):
-                continue
+        for name in [each for each in names if each.endswith(LOG)]:
             vectors = versions.get(name.removesuffix(LOG) + VECTORS)
             ledger: Any = getattr(versions.get(name), "index", None)
-            if ledger is None or vectors is None or vectors.part.size < MIN_PREPARED_VALUES:
-                continue
-            if (attachments := vectors.part.attachments) is not None:
-                step = partial(
-                    prepare, metric=Metric.parse(ledger.distance.metric, ledger.distance.p)
-                )
-                start = time.monotonic() + WRITE_DELAY_SECONDS
-                self._add((id(attachments), LOG), _Job(attachments, step, start, vectors.name))
+            if ledger is not None and vectors is not None:
+                metric = Metric.parse(ledger.distance.metric, ledger.distance.p)
+                prepare_later(partial(self.defer, delay=WRITE_DELAY_SECONDS), vectors.part, metric)
 
     def wait(self) -> None:
         """Until all that was asked for is derived."""
@@ -106,17 +99,15 @@ class Builder:
                     self._jobs.clear()
                     self._working = False
                     return
-                key, job = next(iter(self._jobs.items()))
+                key, job = min(self._jobs.items(), key=lambda item: item[1].not_before)
             self._closing.wait(job.not_before - time.monotonic())
             with self._lock:  # From here on, a write asks for the job again.
                 del self._jobs[key]
             start, job = time.monotonic(), job._replace(name=job.name or self._name_of(job))
             if self._step(job):
-                self._add(key, job)
-            if (
-                sum(gate.cores for gate in list(self._scheduler.gates))
-                >= self._backend.threads.count
-            ):
+                self._add(key, job._replace(not_before=time.monotonic()))
+            busy = sum(gate.cores for gate in list(self._scheduler.gates))
+            if busy >= self._backend.threads.count:
                 self._closing.wait(time.monotonic() - start)
 
     def _name_of(self, job: _Job) -> str | None:
@@ -126,7 +117,7 @@ class Builder:
 
     def _step(self, job: _Job) -> bool:
         """It reads the tensor as a call does. One that has been replaced needs nothing more."""
-        if job.name is None:
+        if job.name is None or self._closing.is_set():
             return False
         snapshot, claim = Snapshot(self._store), Claim(self._store.budgets[-1])
         ctx = Context(self._backend, 1, None, [claim], Gate(self._cancellation), self.defer)

@@ -72,8 +72,7 @@ class Attachments:
                 return entry.attachment, rows
             # One that is outgrown may have to be made anew.
             backlog = rows if entry is None or entry.capacity < rows else entry.backlog(rows)
-            taken = recipe in self._building and self._building[recipe].locked()
-            defer = ctx.defer if backlog > most or taken else None
+            defer = ctx.defer if backlog > most or self._is_being_derived(recipe) else None
             # Its memory is claimed at once, or this call would ask for what cannot be had.
             if defer and entry is None and self._borrow(ctx, recipe, part) is None:
                 return None
@@ -87,8 +86,13 @@ class Attachments:
 
     def _step(self, recipe: Recipe[Any], ctx: Context, part: Source) -> bool:
         """Derives some rows. Tells whether more are to come."""
+        if self._is_being_derived(recipe):  # By a call, which derives them all.
+            return False
         some = self.get_some(ctx, recipe, part, _rows_in(BACKGROUND_STEP_BYTES, part))
         return some is not None and some[1] < part.shape[0]
+
+    def _is_being_derived(self, recipe: Recipe[Any]) -> bool:
+        return recipe in self._building and self._building[recipe].locked()
 
     def get_some(
         self, ctx: Context, recipe: Recipe[A], part: Source, most: int

@@ -51,6 +51,7 @@ def examples() -> Iterator[tuple[str, Fields]]:
         yield "knn", {"queries": queries, "corpus": stored, "k": 3}
         yield "knn", {"queries": queries, "corpus": long, "k": 3}
         yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 5.0}
+        yield "radius_search", {"queries": queries, "corpus": corpus, "radius": 20.0, "p": 1.0}
         yield "radius_search", {"queries": queries, "corpus": long, "radius": 5.0}
         yield "knn", {"corpus": corpus.reshape(3, -1, 24)[:, :9].copy(), "k": 2}
     bits = rng.integers(256, size=(600, 3), dtype=np.uint8)

@@ -41,7 +41,7 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     """A (B, Q, k) table: `nearest` for each corpus of a batch. Some may have no rows."""
     assert search.k is not None
     assert search.lengths is not None
-    if not searches.tree_pays(ctx, search) and (found := searches.small_batch(ctx, search)):
+    if found := searches.small_batch(ctx, search):
         return found
     lengths = search.lengths.tolist()
     shape = (len(lengths), search.count, search.k)

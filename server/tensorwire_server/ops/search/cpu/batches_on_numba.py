@@ -26,6 +26,7 @@ from tensorwire_server.ops.search.cpu.exact_on_numba import COSINE, MINKOWSKI, d
 from tensorwire_server.ops.search.cpu.panels import spread
 from tensorwire_server.ops.search.cpu.rows_on_numba import Rows, as_rows, padded, read, safe_square
 from tensorwire_server.ops.search.cpu.select_on_numba import Heaps, push
+from tensorwire_server.ops.search.cpu.tree import costs
 from tensorwire_server.ops.search.found import Found
 from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import PANEL, query_bytes
@@ -46,6 +47,11 @@ def small_batch(ctx: Context, search: Search) -> Found | None:
     assert search.lengths is not None
     if search.metric.of_bits:
         return None
+    if search.rows and costs.suits(search):
+        # Unlike a scan, this loop has no overhead for each corpus.
+        scanning = costs.of_scan(search, search.rows) - costs.SCAN_OVERHEAD
+        if costs.of_own_tree(search, search.rows) < scanning:
+            return None
     k, lengths, count, sizes = search.k, search.lengths, search.count, search.sizes
     rows, features, screen = search.rows, search.features, _screen_for(search.metric)
     # Of rows in random order, about this many are among the best k when they arrive.

@@ -1,12 +1,13 @@
 """The searches of one part on the CPU, for both of its back ends."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 
-from tensorwire_server.core.context import Context
+from tensorwire_server.core.context import Context, Defer
 from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.parts import Part
 from tensorwire_server.ops.distance.metric import Metric
@@ -28,6 +29,8 @@ GUESS_SHARE = 1 / 32
 GUESS_FROM_SIZE = 16
 # With a smaller share of a file's rows wanted, fetching them one by one beats reading it whole.
 FEW_ROWS_SHARE = 0.1
+# A smaller corpus is searched in a millisecond anyway, and is not worth loading kernels for.
+MIN_PREPARED_VALUES = 1 << 20
 
 
 Scanner: TypeAlias = Callable[[Context, Search], Found]
@@ -36,6 +39,7 @@ Scanner: TypeAlias = Callable[[Context, Search], Found]
 @kernel(numba=".tree.on_numba")
 def by_tree_or_scan(ctx: Context, scan: Scanner, search: Search) -> Found:
     """What ``scan`` would find, through a tree where that is quicker."""
+    prepare_later(ctx.defer, search.corpus, search.metric)  # NumPy may be standing in for Numba.
     return scan(ctx, search)
 
 
@@ -60,6 +64,11 @@ def small_batch(ctx: Context, search: Search) -> Found | None:
 @kernel(numba=".tree.on_numba")
 def prepare(ctx: Context, corpus: Part, metric: Metric) -> None:
     """Starts on what searches of a stored corpus will derive from it, before any has come."""
+
+
+def prepare_later(defer: Defer | None, corpus: Part, metric: Metric) -> None:
+    if defer and corpus.attachments and corpus.size >= MIN_PREPARED_VALUES:
+        defer(corpus.attachments, metric, functools.partial(prepare, metric=metric))
 
 
 def reads_few_rows(ctx: Context, search: Search) -> bool:

@@ -177,7 +177,9 @@ def _by_groups(
     entries: Entries,
 ) -> int:
     """Takes every query through each panel up to ``stop``. Lists the entries that are left."""
-    (heads, terms, _, _), (quads, _, scales, _), (keys, products, sums) = rows, codes, entries
+    (heads, terms, _, tails), (quads, _, scales, _), (keys, products, sums) = rows, codes, entries
+    # Where a fair share is left, writing every entry costs less than mispredicting which.
+    often = np.int64(tails.size > 0 and stop == LAST_STOP)
     count, words, listed = len(tests), heads.shape[1] * PANEL, 0
     lines, depth = count + -count % GROUP, quads_until(stop, heads.shape[1])
     for line in range(panels.size):
@@ -199,9 +201,10 @@ def _by_groups(
                         simd.store(products, (start + i) * PANEL, total)
                         continue
                     bits = _left(total, rows, panel, stop, scales, tests, first + i) & wanted
-                    keys[np.uint64(listed)] = _entry(line, first + i, bits)
-                    simd.store(products, listed * PANEL, total)
-                    listed += bits != 0
+                    if bits | often:
+                        keys[np.uint64(listed)] = _entry(line, first + i, bits)
+                        simd.store(products, listed * PANEL, total)
+                        listed += bits != 0
     return listed
 
 
