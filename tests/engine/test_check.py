@@ -9,18 +9,22 @@ from click.testing import CliRunner
 
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine import selection
+from tensorwire_server.engine.engine import Engine
 from tensorwire_server.main import main
 from tensorwire_server.ops import registry, sized_calls
 
 
 def checked(monkeypatch, spoil):
-    class Spoilt(Backend):
-        def to_host(self, array):
-            return spoil(array)
+    spoilt, run = Backend("numpy", 2), Engine.run
 
+    def spoiling(engine, call):
+        (outputs,) = run(engine, call)
+        return [{n: spoil(a) for n, a in outputs.items()} if engine.backend is spoilt else outputs]
+
+    monkeypatch.setattr(Engine, "run", spoiling)
     monkeypatch.setattr(sized_calls, "calls", list)
     monkeypatch.setattr("tensorwire_server.logs.configure", lambda *arguments: None)
-    monkeypatch.setattr(selection, "select", lambda name, threads: Spoilt("numpy", threads))
+    monkeypatch.setattr(selection, "select", lambda name, threads: spoilt)
     done = CliRunner().invoke(main, ["--check"])
     return done.exit_code, dict(line.split(": ", 1) for line in done.stdout.splitlines()[1:])
 

@@ -61,13 +61,9 @@ def record_folder():
 
 
 def record_searches():
-    if not searches.has_fma():
-        raise SystemExit("recording needs a CPU with fused multiply-add")
-    answers = {}
-    for recording, (backend, variables) in searches.RECORDINGS.items():
-        with Server(backend=backend, env=variables) as server, server.client() as client:
-            for case, digests in searches.CASES.items():
-                answers[f"{recording}, {case}"] = digests(client)
+    """Without FMA, as that release's last bits depended on it, and later ones' do not."""
+    with Server(backend="numba", env={"NUMBA_CPU_NAME": "generic"}) as server:
+        answers = {case: digests(server.client()) for case, digests in searches.CASES.items()}
     write_json("searches.json", answers)
 
 

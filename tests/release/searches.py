@@ -2,20 +2,11 @@
 
 import functools
 import hashlib
-import os
 
-import llvmlite.binding
 import numpy as np
 
 from tests.release.data import tensor
 
-# Each recording's back end and environment. Numba fuses a multiply and an add where the CPU can,
-# which changes the last bits.
-RECORDINGS = {
-    "numpy": ("numpy", {}),
-    "numba": ("numba", {}),
-    "numba without FMA": ("numba", {"NUMBA_CPU_NAME": "generic"}),
-}
 METRICS = {
     **{name: {"metric": name} for name in ("euclidean", "cityblock", "chebyshev")},
     **{name: {"metric": name} for name in ("sqeuclidean", "cosine", "neg_dot")},
@@ -112,8 +103,3 @@ def _digest(answer, rounded):
     for array in (distances, *integers):
         digest.update(array.tobytes())
     return digest.hexdigest()[:12]
-
-
-def has_fma():
-    generic = os.environ.get("NUMBA_CPU_NAME") == "generic"
-    return not generic and llvmlite.binding.get_host_cpu_features().get("fma", True)

@@ -18,5 +18,5 @@ def searcher(request):
 
 @pytest.mark.parametrize("case", searches.CASES)
 def test_the_bits_of_every_answer(searcher, case):
-    """Both back ends now give the bits that the release's Numba gave on a CPU without FMA."""
-    assert searches.CASES[case](searcher) == RELEASED[f"numba without FMA, {case}"]
+    """Both back ends give the bits that the release's Numba gave on a CPU without FMA."""
+    assert searches.CASES[case](searcher) == RELEASED[case]
