@@ -20,8 +20,9 @@ class LocalClient(Client):
     def __init__(
         self, address: str, server: "subprocess.Popen[str]", stop: Callable[[], None]
     ) -> None:
-        self._stop = weakref.finalize(self, stop)
         super().__init__(address)
+        # A pipeline holds only the transport, and may outlast its client.
+        self._stop = weakref.finalize(self._transport, stop)
         self.address = address
         self.pid = server.pid
         self._server = server

@@ -57,10 +57,10 @@ def local(**settings: object) -> "LocalClient":
         from tensorwire.local_client import LocalClient
 
         _await_ready(server)
+        return LocalClient(address, server, stop)
     except BaseException:
         stop()
         raise
-    return LocalClient(address, server, stop)
 
 
 def flags(settings: dict[str, object]) -> Iterable[str]:

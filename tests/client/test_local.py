@@ -1,5 +1,6 @@
 """`tensorwire.local`: a server for this user alone, that leaves nothing behind."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,18 @@ def test_it_is_private_takes_settings_and_ends_with_its_client(monkeypatch):
         assert psutil.Process(client.pid).net_connections("inet") == []
     assert is_gone(client.pid)
     assert not folder.exists()
+
+
+def test_it_lasts_as_long_as_a_pipeline_of_its_client():
+    client = tensorwire.local(backend="numpy")
+    pid, pipeline = client.pid, client.pipeline()
+    del client
+    gc.collect()
+    assert not is_gone(pid)
+    assert pipeline.run(pipeline.max_abs([-2.0])) == 2
+    del pipeline
+    gc.collect()
+    assert is_gone(pid)
 
 
 def test_it_ends_when_its_parent_is_killed():
