@@ -75,6 +75,15 @@ def test_a_pickle_keeps_the_timeout(server):
 
 
 @both_kinds
+def test_a_pipeline_is_not_pickled(kind):
+    """Unlike pickle itself, cloudpickle could take all that it refers to, and so the token."""
+    pipeline = kind("127.0.0.1:1", token=TOKEN).pipeline()
+    for holder in (pipeline, pipeline.max_abs([1.0])):
+        with pytest.raises(TypeError, match="cannot pickle a pipeline"):
+            pickle.dumps(holder)
+
+
+@both_kinds
 def test_a_literal_secret_is_copied_but_never_pickled(kind, tmp_path):
     issued = trustme.CA().issue_cert("client.test")
     issued.private_key_pem.write_to_path(tmp_path / "key")

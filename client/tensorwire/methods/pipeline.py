@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, NoReturn, TypeAlias, TypeVar, overload
 
 from tensorwire import results as r
 from tensorwire.arguments import Fields, identity
@@ -34,6 +34,10 @@ class Steps(Recording, Ops, Store):
         self._steps: list[Step] = []
         # Each input once, with its number and its `_sample`. An array is known by its memory.
         self._inputs: dict[Hashable, tuple[Input, Any, bytes]] = {}
+
+    def __reduce__(self) -> NoReturn:
+        """It knows its arrays by their addresses, and its transport holds the client's token."""
+        raise TypeError("cannot pickle a pipeline; pickle its client, and record the steps anew")
 
     def _perform(
         self,
