@@ -53,12 +53,12 @@ class Route:
         forks.watch(self)
 
     def acquire(self) -> Connection:
-        with forks.lock:
-            self._current = self._current or Connection(self._connect())
-            if self._renews:
-                self._current = self._renewed(self._current)
-            self._current.calls += 1
-            return self._current
+        """Starts a call. Hold `forks.lock`."""
+        self._current = self._current or Connection(self._connect())
+        if self._renews:
+            self._current = self._renewed(self._current)
+        self._current.calls += 1
+        return self._current
 
     def release(self, connection: Connection) -> list[Any]:
         """Ends a call, and gives the channels that are now to be closed."""

@@ -125,6 +125,15 @@ def test_a_closed_client_says_so(either):
         either.info()
 
 
+@pytest.mark.parametrize("size", [1, 1 << 18], ids=["one message", "a stream"])
+def test_a_call_that_is_about_to_start_at_the_close_is_not_sent(server, size):
+    client = Client(server.address)
+    with pytest.raises(tensorwire.FailedPreconditionError, match="put: the client is closed"):
+        client.put("too-late", np.ones(size), progress=lambda done, total: client.close())
+    with Client(server.address) as other, pytest.raises(tensorwire.NotFoundError):
+        other.stat("too-late")
+
+
 def test_threads_and_tasks_each_get_their_own_answer(server):
     inputs = [np.full((2, 150_000 if n % 4 == 0 else 3), n, np.float32) for n in range(32)]
 

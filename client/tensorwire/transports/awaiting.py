@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from tensorwire.routes import Connection
 from tensorwire.transports.remote import Remote
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
@@ -22,21 +23,17 @@ class AsyncRemote(Remote):
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    async def _close_channel(self, channel: Any) -> None:
+        await channel.close()
+
     async def _exchange(
-        self, replica: int, request: Request, reply: Reply, timeout: float | None
+        self, connection: Connection, request: Request, reply: Reply, timeout: float | None
     ) -> None:
-        route, method = self._routes[replica], request.method
-        connection = route.acquire()
-        options = {"timeout": timeout, "metadata": self._metadata}
-        try:
-            if not request.arrays and not method.streams_reply:
-                reply.add(await connection.unary(method.path)(request.header, **options))
-            else:
-                call = connection.channel.stream_stream(method.path)(**options)
-                await _stream(call, request, reply)
-        finally:
-            for channel in route.release(connection):
-                await channel.close()
+        method, options = request.method, {"timeout": timeout, "metadata": self._metadata}
+        if not request.arrays and not method.streams_reply:
+            reply.add(await connection.unary(method.path)(request.header, **options))
+        else:
+            await _stream(connection.channel.stream_stream(method.path)(**options), request, reply)
 
 
 async def _stream(call: Any, request: Request, reply: Reply) -> None:

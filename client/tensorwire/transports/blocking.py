@@ -10,6 +10,7 @@ import grpc
 
 from tensorwire.call import Call, Result
 from tensorwire.options import Progress
+from tensorwire.routes import Connection
 from tensorwire.transports.remote import Remote
 from tensorwire.wire.replies import Reply
 from tensorwire.wire.requests import Request
@@ -34,22 +35,20 @@ class BlockingRemote(Remote):
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    async def _close_channel(self, channel: Any) -> None:
+        channel.close()
+
     async def _exchange(
-        self, replica: int, request: Request, reply: Reply, timeout: float | None
+        self, connection: Connection, request: Request, reply: Reply, timeout: float | None
     ) -> None:
-        route, method = self._routes[replica], request.method
-        connection = route.acquire()
-        try:
-            # On the wire a stream of one message is a unary call, and that needs no second thread.
-            if not request.arrays and not method.streams_reply:
-                reply.add(connection.unary(method.path)(request.header, timeout, self._metadata))
-            else:
-                stub = connection.channel.stream_stream(method.path)
-                start = functools.partial(stub, timeout=timeout, metadata=self._metadata)
-                _stream(start, request, reply)
-        finally:
-            for channel in route.release(connection):
-                channel.close()
+        method = request.method
+        # On the wire a stream of one message is a unary call, and that needs no second thread.
+        if not request.arrays and not method.streams_reply:
+            reply.add(connection.unary(method.path)(request.header, timeout, self._metadata))
+        else:
+            stub = connection.channel.stream_stream(method.path)
+            start = functools.partial(stub, timeout=timeout, metadata=self._metadata)
+            _stream(start, request, reply)
 
 
 def _stream(start: Callable[[Iterator[bytes]], Any], request: Request, reply: Reply) -> None:

@@ -17,7 +17,7 @@ from tensorwire.errors import (
 )
 from tensorwire.options import Progress, check_progress
 from tensorwire.retries import Attempts, check_timeout
-from tensorwire.routes import routes
+from tensorwire.routes import Connection, routes
 from tensorwire.target import Target
 from tensorwire.transports.statuses import typed_error
 from tensorwire.wire.replies import Reply
@@ -75,12 +75,15 @@ class Remote(ABC):
 
     @abstractmethod
     async def _exchange(
-        self, replica: int, request: Request, reply: Reply, timeout: float | None
+        self, connection: Connection, request: Request, reply: Reply, timeout: float | None
     ) -> None:
         """Sends ``request`` and feeds ``reply``, or raises ``grpc.RpcError``."""
 
     @abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def _close_channel(self, channel: Any) -> None: ...
 
     def _abandon(self) -> list[Any]:
         """Refuses all further calls, and gives the channels that are to be closed."""
@@ -123,21 +126,34 @@ class Remote(ABC):
     async def _attempt(
         self, replica: int, request: Request, reply: Reply, attempts: Attempts
     ) -> None:
-        op = attempts.op
-        if self._closed:
-            raise FailedPreconditionError(f"{op}: the client is closed")
+        op, route = attempts.op, self._routes[replica]
         forks.check(op)
-        request.begin()
-        if (seconds := attempts.time_left()) == 0:
-            raise DeadlineExceededError(f"{op}: the deadline passed before it was sent")
+        with forks.lock:  # So that no connection is opened after `close` has collected them.
+            if self._closed:
+                raise _closed_error(op)
+            connection = route.acquire()
         try:
-            await self._exchange(replica, request, reply, seconds)
+            request.begin()
+            if (seconds := attempts.time_left()) == 0:
+                raise DeadlineExceededError(f"{op}: the deadline passed before it was sent")
+            await self._exchange(connection, request, reply, seconds)
+        except ValueError:  # gRPC's error for a channel that another thread has just closed.
+            if self._closed:
+                raise _closed_error(op) from None
+            raise
         except grpc.RpcError as failure:
             error = typed_error(failure, op, self._addresses[replica], attempts.time_left())
             if error.reason == Reason.UNAVAILABLE:
                 self._lost.add(replica)
             raise error from None
+        finally:
+            for channel in route.release(connection):
+                await self._close_channel(channel)
         self._lost.discard(replica)
+
+
+def _closed_error(op: str) -> FailedPreconditionError:
+    return FailedPreconditionError(f"{op}: the client is closed")
 
 
 def _is_small(call: Call) -> bool:
