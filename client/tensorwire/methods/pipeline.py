@@ -123,9 +123,9 @@ class Pipeline(Steps):
     The writes commit together at the end, or not at all. Arrays are read when it runs.
     """
 
-    def __init__(self, transport: Callable[[Call, float | None], Result]) -> None:
+    def __init__(self, run_call: Callable[[Call, float | None], Result]) -> None:
         super().__init__()
-        self._transport = transport
+        self._run_call = run_call
 
     @overload
     def run(self, *, timeout: Seconds = None) -> None: ...
@@ -159,15 +159,15 @@ class Pipeline(Steps):
         A `Value` gives its array, a whole result its usual type, and a write or ``stat`` what the
         client's method gives. A pipeline that writes is never retried.
         """
-        return _answers(wanted, self._transport(self._call(wanted), timeout))
+        return _answers(wanted, self._run_call(self._call(wanted), timeout))
 
 
 class AsyncPipeline(Steps):
     """`Pipeline` for asyncio. Only its ``run`` is awaited."""
 
-    def __init__(self, transport: Callable[[Call, float | None], Awaitable[Result]]) -> None:
+    def __init__(self, run_call: Callable[[Call, float | None], Awaitable[Result]]) -> None:
         super().__init__()
-        self._transport = transport
+        self._run_call = run_call
 
     @overload
     async def run(self, *, timeout: Seconds = None) -> None: ...
@@ -201,7 +201,7 @@ class AsyncPipeline(Steps):
     async def run(self, *wanted: Any, timeout: Seconds = None) -> Any: ...
     async def run(self, *wanted: Any, timeout: float | None = None) -> Any:
         """See `Pipeline.run`."""
-        return _answers(wanted, await self._transport(self._call(wanted), timeout))
+        return _answers(wanted, await self._run_call(self._call(wanted), timeout))
 
 
 def _answers(wanted: Sequence[Any], result: Result) -> Any:

@@ -5,12 +5,12 @@ message keeps its chunk in field 1, so one small codec serves them all.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from tensorwire.results import Array, DType
-from tensorwire.wire.tensors import malformed, to_native
+from tensorwire.results import Array
+from tensorwire.wire.tensors import Shaped, malformed, to_native
 
 MAX_CHUNK_BYTES = 2 << 20
 # Small enough to stay in cache from one copy to the next.
@@ -69,21 +69,10 @@ def peek(message: bytes) -> tuple[int, memoryview] | None:
     return None
 
 
-class Declared(Protocol):
-    """An array, or the description of one."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> DType: ...
-    @property
-    def nbytes(self) -> int: ...
-
-
 class Tally:
     """Counts the chunks of the declared streams, and refuses bytes that do not add up."""
 
-    def __init__(self, declared: Mapping[int, Declared]) -> None:
+    def __init__(self, declared: Mapping[int, Shaped]) -> None:
         self.declared = declared
         self._sent = dict.fromkeys(declared, 0)
         self.total = sum(tensor.nbytes for tensor in declared.values())
