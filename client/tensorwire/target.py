@@ -9,6 +9,10 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire.paths import user_path
 
 
+class TokenInTheClearError(InvalidArgumentError):
+    """It has a class of its own, so that the command line can advise its flags instead."""
+
+
 class Target:
     """A client's arguments, checked. It reads their files, and makes no connection."""
 
@@ -25,7 +29,7 @@ class Target:
         self.metadata = _authorization(_token(token, token_file, token_env))
         remote = [each for each in self.addresses if not is_local(each)]
         if self.metadata and remote and tls is None:
-            raise InvalidArgumentError(
+            raise TokenInTheClearError(
                 f"the token would travel in the clear to {remote[0]!r:.200}; pass tls=True or a "
                 "tensorwire.TLS, or tls=False on a network that you trust"
             )

@@ -36,7 +36,7 @@ ids_argument = click.argument("ids", nargs=-1)
 def create(server: Server, name: str, dim: int, measure: dict[str, Any], **options: Any) -> None:
     """Make the empty collection NAME."""
     server.require_store(create=True)
-    if server.private and options["persistent"] is False:
+    if server.is_embedded and options["persistent"] is False:
         raise CommandError("--no-persistent would lose the collection when this command ends")
     made = server.call("create_collection", name, dim, **measure, **options)
     _describe([made.info(timeout=server.timeout)])

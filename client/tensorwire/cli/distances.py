@@ -58,7 +58,7 @@ def _blocks(
     server: Server, x: Tensor, y: Tensor, shape: tuple[int, ...], measure: dict[str, Any]
 ) -> Generator[Array, None, None]:
     x, done = server.values(x), 0
-    is_held = len(y.shape) == 2 and (server.private or isinstance(y, StoredTensor))
+    is_held = len(y.shape) == 2 and (server.is_embedded or isinstance(y, StoredTensor))
     operand = server.reused(y) if is_held else nullcontext(server.values(y))
     with operand as y, progress.bar("cdist", " distances") as report:
         # A matrix of y that travels with each block needs a block large enough to pay for it.

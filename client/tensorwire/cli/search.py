@@ -100,7 +100,7 @@ def _search(job: Job, op: str, limit: float, queries: str, corpus: str | None, *
 def _in_blocks(server: Server, op: str, asked: Any, rows: Any, limit: float, **options: Any) -> Any:
     """The op's results for consecutive blocks of the queries."""
     step = max(BLOCK_PRODUCTS // max(math.prod(rows.shape), 1), MIN_BLOCK_QUERIES)
-    sent_once = server.private or isinstance(rows, StoredTensor)
+    sent_once = server.is_embedded or isinstance(rows, StoredTensor)
     if asked is None or len(asked.shape) != 2 or asked.shape[0] <= step or not sent_once:
         return [server.compute(op, asked, rows, limit, **options)]
     asked, parts = server.values(asked), []

@@ -25,7 +25,7 @@ Tensor = Array | StoredTensor
 
 @dataclass
 class Server:
-    """Connects on first use, so that a bad input is refused before any server starts."""
+    """Connects on first use, so that a bad input is refused before any engine starts."""
 
     address: str | None
     tls: bool | None
@@ -39,7 +39,7 @@ class Server:
     _may_create: bool = False
 
     @property
-    def private(self) -> bool:
+    def is_embedded(self) -> bool:
         return self.address is None
 
     @functools.cached_property
@@ -60,16 +60,17 @@ class Server:
         return context.with_resource(self._remote_client(self.address))
 
     def _remote_client(self, address: str) -> "tensorwire.Client":
-        from tensorwire.channels import addresses, is_local
+        from tensorwire.target import TokenInTheClearError
 
         token = None if self.token_file else os.environ.get("TENSORWIRE_TOKEN")
         tls = self.credentials()
-        if (token or self.token_file) and tls is None and not is_local(*addresses(address)):
+        try:
+            return tensorwire.Client(address, token=token, token_file=self.token_file, tls=tls)
+        except TokenInTheClearError:
             raise CommandError(
                 f"the token would travel in the clear to {quoted(address)}; pass --tls or "
                 "--tls-ca, or --no-tls on a network that you trust"
-            )
-        return tensorwire.Client(address, token=token, token_file=self.token_file, tls=tls)
+            ) from None
 
     def credentials(self) -> "tensorwire.TLS | bool | None":
         files = self.tls_ca, self.tls_client_cert, self.tls_client_key
@@ -109,7 +110,7 @@ class Server:
 
     def require_store(self, *, create: bool = False) -> None:
         """Only a command that stores a tensor may ``create`` the data folder."""
-        if not self.private:
+        if not self.is_embedded:
             return
         if self.data_dir is None:
             raise CommandError(
@@ -154,7 +155,7 @@ class Server:
                     f"@{tensor.name} changed while it was in use; run the command again"
                 )
             return
-        if self.private:
+        if self.is_embedded:
             with suppress(FailedPreconditionError):  # With TENSORWIRE_READ_ONLY it stores nothing.
                 name = f"operand-{secrets.token_hex(8)}"
                 tensor = self.transfer("put", name, tensor, persistent=False)

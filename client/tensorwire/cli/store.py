@@ -33,7 +33,7 @@ version_option = click.option(
 def put(server: Server, inputs: Inputs, name: str, source: str, **options: Any) -> None:
     """Store INPUT under NAME, replacing what was there."""
     server.require_store(create=True)
-    if server.private and options["persistent"] is False:
+    if server.is_embedded and options["persistent"] is False:
         raise CommandError("--no-persistent would lose the tensor when this command ends")
     tensor = inputs.load(server, source)
     if dtype := options.pop("dtype"):
