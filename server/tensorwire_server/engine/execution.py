@@ -23,7 +23,6 @@ from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine import expansion, permissions
 from tensorwire_server.engine.admission import Admission, Reservation
 from tensorwire_server.engine.builder import Builder
-from tensorwire_server.engine.planner import wire_bytes
 from tensorwire_server.engine.program import Grant, Program, ProgramCache
 from tensorwire_server.engine.reads import Blocks
 from tensorwire_server.engine.runner import Runner
@@ -31,7 +30,7 @@ from tensorwire_server.engine.scheduler import Scheduler
 from tensorwire_server.engine.sharing import SharedPasses
 from tensorwire_server.store.parts import Uploaded
 from tensorwire_server.store.snapshot import Snapshot
-from tensorwire_server.store.store import Store
+from tensorwire_server.store.store import Store, in_flight_bytes
 from tensorwire_server.store.transaction import Transaction
 from tensorwire_server.store.writes import Write
 
@@ -177,7 +176,7 @@ class Execution:
             if self._snapshot:
                 self._snapshot.release()
             size = sum([getattr(value, "nbytes", 0) for value in outputs])
-            needs = size + wire_bytes(size), 0
+            needs = size + in_flight_bytes(size), 0
             for claim, nbytes in zip(self._reservation.claims, needs, strict=False):
                 claim.try_resize(nbytes)
 

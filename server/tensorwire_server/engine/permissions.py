@@ -2,19 +2,17 @@
 
 import logging
 
-from tensorwire.call import Call, Input, Stored
+from tensorwire.call import WRITES, Call, Input, Stored
 from tensorwire.errors import TensorwireError
 from tensorwire_server.collection import names as collections
 from tensorwire_server.core.caller import Caller
 from tensorwire_server.engine import expansion
 from tensorwire_server.engine.planner import name_step, references
 from tensorwire_server.store.names import check_name
-from tensorwire_server.store.writes import WRITES
 
 log = logging.getLogger(__name__)
 
-_WRITES = {*WRITES, *collections.WRITES}
-_OF_THE_STORE = {*_WRITES, *expansion.EXPANDED}
+_OF_THE_STORE = {*WRITES, *expansion.EXPANDED}
 _DELETES = ("delete", "delete_collection", "delete_rows")
 
 
@@ -29,7 +27,7 @@ def check(call: Call, caller: Caller) -> bool:
             continue
         uses_store = True
         try:
-            if op in _WRITES:
+            if op in WRITES:
                 caller.check_may_write()
             if op not in expansion.LISTINGS:
                 kind = "collection" if op in collections.CALLS else "tensor"

@@ -15,7 +15,7 @@ from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops import registry
 from tensorwire_server.ops.plan import Plan, Workspace
-from tensorwire_server.store.writes import WRITES, Write
+from tensorwire_server.store.writes import WRITE_CLASSES, Write
 
 # Lists of bytes have an entry for each budget: the host's, and then the device's if there is one.
 HOST, BACK_END = 0, -1
@@ -114,7 +114,7 @@ def link(call: Call, owned: Collection[int]) -> list[LinkedStep]:
     for slot, user in last_users.items():
         user.last_uses.append(slot)
     for step in steps:
-        if step.op in WRITES:
+        if step.op in WRITE_CLASSES:
             step.expendable = keepable.intersection(step.last_uses)
             keepable.difference_update(step.takes.values())
     return steps
@@ -134,8 +134,8 @@ def plan_step(step: LinkedStep, operands: Mapping[int, Operand], backend: Backen
         return own[step.takes[value]] if isinstance(value, Input | Output) else value
 
     write = None
-    if step.op in WRITES:
-        write = registry.call(WRITES[step.op], as_fields(step.arguments))
+    if step.op in WRITE_CLASSES:
+        write = registry.call(WRITE_CLASSES[step.op], as_fields(step.arguments))
         plan = Plan({}, lambda ctx: {}, reads_in_parts=write.source, on_host=True)
     else:
         plan = registry.plan(step.op, as_fields(step.arguments))
@@ -160,11 +160,11 @@ def plan_step(step: LinkedStep, operands: Mapping[int, Operand], backend: Backen
 
 def unplanned_write(step: LinkedStep) -> Write:
     """Its name and its conditions, for a write whose operands have no shapes yet."""
-    return registry.call(WRITES[step.op], dict(step.arguments))
+    return registry.call(WRITE_CLASSES[step.op], dict(step.arguments))
 
 
 def _check_outputs(step: LinkedStep, plan: Plan) -> None:
-    gives_description = step.op == "stat" or (step.op in WRITES and step.op != "delete")
+    gives_description = step.op == "stat" or (step.op in WRITE_CLASSES and step.op != "delete")
     asked = step.wanted - ({ALL, "stored"} if gives_description else {ALL})
     for name in (asked | step.gives.keys()) - plan.outputs.keys():
         names = ", ".join(plan.outputs) or "none"
@@ -210,8 +210,3 @@ def check_outputs_addressable(step: LinkedStep, planned: PlannedStep) -> None:
 
 def nbytes(specs: Collection[Spec]) -> int:
     return sum([spec.nbytes for spec in specs])
-
-
-def wire_bytes(payload: int) -> int:
-    """The copies of a payload that are in flight: two of a message, or a stream's few chunks."""
-    return 2 * min(payload, 4 << 20)

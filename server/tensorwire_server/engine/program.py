@@ -16,8 +16,9 @@ from tensorwire_server.core.spec import Spec
 from tensorwire_server.engine import planner
 from tensorwire_server.engine.planner import BACK_END, HOST, LinkedStep, PlannedStep
 from tensorwire_server.ops.plan import Workspace
+from tensorwire_server.store.store import in_flight_bytes
 from tensorwire_server.store.transaction import Transaction
-from tensorwire_server.store.writes import WRITES, Write
+from tensorwire_server.store.writes import WRITE_CLASSES, Write
 
 # The cache holds programs with this many steps and inputs in all, at a few kilobytes each.
 MAX_CACHED_SIZE = 2048
@@ -33,7 +34,9 @@ class Grant(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stage:
+class SizedStep:
+    """A step of a program, with its plan and the memory that the call has by then."""
+
     step: LinkedStep
     # None if only the values can tell whether it fits its operands.
     planned: PlannedStep | None
@@ -50,7 +53,7 @@ class Program:
         sent = [operand for operand in inputs if operand.stored is None]
         steps = planner.link(call, [operand.slot for operand in sent if call.owns_arrays])
         self.slots = len(inputs) + sum(len(step.gives) for step in steps)
-        self.stages: list[Stage] = []
+        self.sized_steps: list[SizedStep] = []
         # The outputs that go back to the caller, as far as they are planned.
         self.results: list[Spec] = []
         # The bytes of each value that is still needed, with its budget.
@@ -64,7 +67,7 @@ class Program:
         ):
             own = planned.needs if planned else [0] * len(held)
             needs = [before + more for before, more in zip(held, own, strict=True)]
-            self.stages.append(Stage(step, planned, exact, needs))
+            self.sized_steps.append(SizedStep(step, planned, exact, needs))
             for name, spec in planned.plan.outputs.items() if planned else ():
                 if step.is_wanted(name):  # A result stays until the call ends.
                     self.results.append(spec)
@@ -78,12 +81,14 @@ class Program:
                 budget, nbytes = live.pop(slot, (HOST, 0))
                 held[budget] -= 0 if budget == HOST and slot in step.expendable else nbytes
         self.sent_bytes = planner.nbytes(sent)
-        self._wire = planner.wire_bytes(self.sent_bytes + planner.nbytes(self.results))
+        self._in_flight = in_flight_bytes(self.sent_bytes + planner.nbytes(self.results))
         # Known even for a write that is not planned: the turn is taken before any step runs.
-        self.writes = [_write(stage) for stage in self.stages if stage.step.op in WRITES]
+        self.writes = [
+            _write(sized) for sized in self.sized_steps if sized.step.op in WRITE_CLASSES
+        ]
         # For each stored input, the steps that take it.
         self._stored = [
-            (operand, [s for s in self.stages if operand.slot in s.step.takes.values()])
+            (operand, [s for s in self.sized_steps if operand.slot in s.step.takes.values()])
             for operand in inputs
             if operand.stored is not None
         ]
@@ -96,14 +101,14 @@ class Program:
 
     @property
     def size(self) -> int:
-        return len(self.stages) + len(self.inputs)
+        return len(self.sized_steps) + len(self.inputs)
 
     def holds_for(self, values: Sequence[Any]) -> bool:
         """Whether it suits these stored tensors, whose lengths are no part of its key."""
-        for operand, stages in self._stored:
+        for operand, sized_steps in self._stored:
             if (value := values[operand.slot]).shape != operand.shape:
-                for stage in stages:
-                    if stage.planned and not stage.planned.holds_for(operand, value):
+                for sized in sized_steps:
+                    if sized.planned and not sized.planned.holds_for(operand, value):
                         return False
         return True
 
@@ -124,32 +129,32 @@ class Program:
         return self._grant(0, transaction)
 
     def check_addressable(self) -> None:
-        for stage in self.stages:
-            if stage.planned:
-                planner.check_outputs_addressable(stage.step, stage.planned)
+        for sized in self.sized_steps:
+            if sized.planned:
+                planner.check_outputs_addressable(sized.step, sized.planned)
 
     def _grant(self, free: float, transaction: Transaction | None) -> Grant:
         peaks, workspaces = self._before_steps.copy(), list[Workspace | None]()
-        writes = _Writes(transaction, self.writes) if transaction else None
-        for stage in self.stages:
-            needs, planned = stage.needs.copy(), stage.planned
-            if writes and stage.step.op in WRITES:
-                workspace = writes.plan(stage)
+        writes = _WritePlanner(transaction, self.writes) if transaction else None
+        for sized in self.sized_steps:
+            needs, planned = sized.needs.copy(), sized.planned
+            if writes and sized.step.op in WRITE_CLASSES:
+                workspace = writes.plan(sized)
             else:
-                wire = self._wire if len(needs) == 1 else 0
+                in_flight = self._in_flight if len(needs) == 1 else 0
                 staged = writes.held if writes and len(needs) == 1 else 0
-                left = free - needs[BACK_END] - wire - staged
+                left = free - needs[BACK_END] - in_flight - staged
                 workspace = planned.grant(left) if planned else None
                 if planned and workspace:
                     needs[BACK_END if planned.on_gpu else HOST] += workspace.nbytes
             needs[HOST] += writes.held if writes else 0
             peaks = list(map(max, peaks, needs))
             workspaces.append(workspace)
-        peaks[HOST] += self._wire
+        peaks[HOST] += self._in_flight
         return Grant(peaks, workspaces)
 
 
-class _Writes:
+class _WritePlanner:
     """Plans a call's writes in turn, each on the state that the earlier ones leave."""
 
     def __init__(self, transaction: Transaction, writes: Sequence[Write]) -> None:
@@ -160,10 +165,10 @@ class _Writes:
         # The bytes that the writes hold until the commit: their own, and the operands they keep.
         self.held = self._kept = 0
 
-    def plan(self, stage: Stage) -> Workspace | None:
-        write, planned, states = next(self._writes), stage.planned, self._states
+    def plan(self, sized: SizedStep) -> Workspace | None:
+        write, planned, states = next(self._writes), sized.planned, self._states
         name, workspace = write.name, None
-        if not stage.exact:
+        if not sized.exact:
             self._inexact.add(name)
         try:
             self._transaction.store.check(write)
@@ -174,7 +179,7 @@ class _Writes:
                 workspace = Workspace(nbytes, planned.backend.threads.count, 1)
         except TensorwireError as error:
             if name not in self._inexact or not isinstance(error, InvalidArgumentError):
-                planner.name_step(error, stage.step.number, stage.step.op)
+                planner.name_step(error, sized.step.number, sized.step.op)
                 raise
         return workspace
 
@@ -184,10 +189,10 @@ def kept_bytes(planned: PlannedStep) -> int:
     return sum([o.nbytes for o in planned.operands if o.expendable and o.location is Location.HOST])
 
 
-def _write(stage: Stage) -> Write:
-    if stage.planned and stage.planned.write:
-        return stage.planned.write
-    return planner.unplanned_write(stage.step)
+def _write(sized: SizedStep) -> Write:
+    if sized.planned and sized.planned.write:
+        return sized.planned.write
+    return planner.unplanned_write(sized.step)
 
 
 class ProgramCache:

@@ -19,6 +19,7 @@ from tensorwire_server.engine.program import Grant, Program, kept_bytes
 from tensorwire_server.engine.scheduler import Scheduler
 from tensorwire_server.engine.sharing import SharedPasses
 from tensorwire_server.ops.plan import Plan, Workspace
+from tensorwire_server.store.store import in_flight_bytes
 from tensorwire_server.store.transaction import Transaction
 
 T = TypeVar("T")
@@ -54,10 +55,10 @@ class Runner:
         try:
             self._scheduler.enter(ctx.gate)
             with np.errstate(all="ignore"):  # NaN and infinity are results here.
-                for stage, workspace in zip(program.stages, grant.workspaces, strict=True):
-                    step = stage.step
+                for sized, workspace in zip(program.sized_steps, grant.workspaces, strict=True):
+                    step = sized.step
                     try:
-                        self._run_step(step, stage.planned, workspace)
+                        self._run_step(step, sized.planned, workspace)
                     except TensorwireError as error:
                         planner.name_step(error, step.number, step.op)
                         raise
@@ -221,8 +222,8 @@ class Runner:
         results = [v for outputs in self._result for v in outputs.values() if hasattr(v, "nbytes")]
         returned = planner.nbytes(results)
         coming = planner.nbytes([s for n, s in planned.plan.outputs.items() if step.is_wanted(n)])
-        wire = planner.wire_bytes(self._program.sent_bytes + returned + coming)
-        on_host, on_device = returned + self._written + wire, 0
+        in_flight = in_flight_bytes(self._program.sent_bytes + returned + coming)
+        on_host, on_device = returned + self._written + in_flight, 0
         for part in self._ctx.values:
             if isinstance(part, DevicePart):
                 on_device += part.nbytes

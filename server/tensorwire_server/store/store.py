@@ -250,9 +250,14 @@ class Store:
                 self._trimmer.submit(mappings.trim_heap)
 
 
+def in_flight_bytes(payload: int) -> int:
+    """The copies of a payload that is sent or received: two of a message, or a few chunks."""
+    return min(2 * payload, STREAM_BYTES)
+
+
 def fits(need: int, free: int) -> bool:
     """With room to send or receive those bytes."""
-    return need + min(2 * need, STREAM_BYTES) <= free
+    return need + in_flight_bytes(need) <= free
 
 
 def _bytes_of(version: Version | None) -> int:

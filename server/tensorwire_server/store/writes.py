@@ -353,7 +353,7 @@ class AddToRows(_RowUpdate):
         return rows.added(ctx, table, earlier, update, self.scale)
 
 
-WRITES: dict[str, type[Write]] = {
+WRITE_CLASSES: dict[str, type[Write]] = {
     "put": Put,
     "append": Append,
     "set_rows": SetRows,
