@@ -85,7 +85,7 @@ def _follow(loader: Loader, opened: ExitStack) -> None:
     opened.callback(stop.set)
 
 
-def _equip_worker(threads: int, memory_limit: int | None) -> Engine:
+def _start_worker_engine(threads: int, memory_limit: int | None) -> Engine:
     """Runs on a Dask worker, whose hardware need not be the server's."""
     name = os.environ.get("TENSORWIRE_BACKEND") or "auto"
     if name not in ("auto", *selection.CANDIDATES):
@@ -103,4 +103,4 @@ def _cluster(settings: EngineSettings, opened: ExitStack) -> Cluster | None:
         from tensorwire_server.cluster.part import DaskCluster
     except ImportError as error:
         raise StartupError(f"--cluster needs the extra [dask] ({error})") from None
-    return opened.enter_context(closing(DaskCluster(settings.cluster, _equip_worker)))
+    return opened.enter_context(closing(DaskCluster(settings.cluster, _start_worker_engine)))

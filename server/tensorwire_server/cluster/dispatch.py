@@ -15,7 +15,7 @@ from distributed import Future, KilledWorker
 from tensorwire.errors import TensorwireError, UnavailableError
 from tensorwire_server.cluster.link import CONNECT_SECONDS, Link, Members
 from tensorwire_server.cluster.placement import Placement
-from tensorwire_server.cluster.worker import Equip, Shards, Task
+from tensorwire_server.cluster.worker import Shards, StartEngine, Task
 from tensorwire_server.core.cancellation import CallCancelledError
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.ops.search.corpus import Admit
@@ -60,9 +60,9 @@ class _Held:
 class Dispatcher:
     """Any thread may call it. Dask's client and all state live on an event loop of its own."""
 
-    def __init__(self, address: str, equip: Equip) -> None:
+    def __init__(self, address: str, start_engine: StartEngine) -> None:
         self._link = Link(address)
-        self._equip = equip
+        self._start_engine = start_engine
         self._held: dict[str, _Held] = {}
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -109,7 +109,7 @@ class Dispatcher:
                 if members.client.status == "running" and not isinstance(error, _LOSSES):
                     raise
                 log.warning("a search lost part of the cluster: %r", error)
-            self._link.doubt()
+            self._link.expire_members()
         raise UnavailableError(f"the cluster failed {MAX_ATTEMPTS} times during this search")
 
     async def _members(self, check: Callable[[], None]) -> Members:
@@ -179,7 +179,7 @@ class Dispatcher:
         }
         for worker in shards.keys() - held.shards.keys():
             held.shards[worker] = members.client.submit(
-                Shards, self._equip, workers=worker, key=_key()
+                Shards, self._start_engine, workers=worker, key=_key()
             )
         return held
 

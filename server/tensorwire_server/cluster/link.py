@@ -70,7 +70,7 @@ class Link:
             asking.add_done_callback(lambda done: done.cancelled() or done.exception())
         return asking
 
-    def doubt(self) -> None:
+    def expire_members(self) -> None:
         """Makes the next caller ask the scheduler again."""
         self._answered = -math.inf
 

@@ -1,7 +1,7 @@
 """A sharded tensor, as the one part of a corpus whose rows the workers search."""
 
 from tensorwire_server.cluster.dispatch import Dispatcher, Round
-from tensorwire_server.cluster.worker import Equip, Task
+from tensorwire_server.cluster.worker import StartEngine, Task
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Spec
@@ -15,8 +15,8 @@ from tensorwire_server.store.parts import FilePart, RowsInFile
 class DaskCluster:
     """The store's `Cluster`."""
 
-    def __init__(self, address: str, equip: Equip) -> None:
-        self._dispatcher = Dispatcher(address, equip)
+    def __init__(self, address: str, start_engine: StartEngine) -> None:
+        self._dispatcher = Dispatcher(address, start_engine)
 
     def part(self, file: TensorFile, spec: Spec) -> "ClusterPart":
         return ClusterPart(self._dispatcher, file, spec)

@@ -36,7 +36,7 @@ from tensorwire_server.store.attachments import Attachments
 log = logging.getLogger(__name__)
 
 # Starts an engine, given the threads and perhaps a memory limit.
-Equip: TypeAlias = Callable[[int, int | None], Engine]
+StartEngine: TypeAlias = Callable[[int, int | None], Engine]
 
 # Past this share of a worker's --memory-limit Dask starts to spill, which would drop shards.
 MEMORY_SHARE = 0.6
@@ -76,13 +76,13 @@ class _Kept:
 class Shards:
     """A worker's shards of one tensor. It is a task's result, so it lives as long as its future."""
 
-    def __init__(self, equip: Equip) -> None:
-        self._equip = equip
+    def __init__(self, start_engine: StartEngine) -> None:
+        self._start_engine = start_engine
         self._kept: dict[range, _Kept] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """If Dask moves or spills it, the rows stay behind: the file has them."""
-        return Shards, (self._equip,)
+        return Shards, (self._start_engine,)
 
     def search(self, task: Task) -> list[Found] | None:
         """What Dask runs. It gives None if the server has lost interest."""
@@ -101,7 +101,7 @@ class Shards:
 
     def _search(self, task: Task, cancellation: Cancellation) -> list[Found]:
         with _lock:
-            engine = _engine(self._equip)
+            engine = _engine(self._start_engine)
             budgets = engine.store.budgets
             self._kept = {rows: self._kept.get(rows) or _Kept(budgets) for rows in task.shards}
             kept = {rows.start: each for rows, each in self._kept.items()}
@@ -162,10 +162,10 @@ class _TaskCancellation(Cancellation):
 
 
 @functools.cache
-def _engine(equip: Equip) -> Engine:
+def _engine(start_engine: StartEngine) -> Engine:
     worker = get_worker()
     limit = worker.memory_manager.memory_limit
     try:
-        return equip(worker.state.nthreads, int(limit * MEMORY_SHARE) if limit else None)
+        return start_engine(worker.state.nthreads, int(limit * MEMORY_SHARE) if limit else None)
     except StartupError as error:
         raise UnavailableError(str(error)) from None

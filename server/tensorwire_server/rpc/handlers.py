@@ -69,7 +69,7 @@ class Handlers(grpc.GenericRpcHandler):
     def service(self, handler_call_details: Any) -> Any:
         return self._by_path.get(handler_call_details.method)
 
-    def outwait(self, deadline: float) -> None:
+    def wait_for_open_calls(self, deadline: float) -> None:
         """Waits for the calls that are open now to end, until a time of `time.monotonic`."""
         calls = self._open.copy()
         while not calls.isdisjoint(self._open.copy()) and time.monotonic() < deadline:

@@ -74,7 +74,8 @@ def serve(settings: Settings) -> int:
     if tokens and settings.tokens:
         signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=tokens.reload).start())
     if settings.parent is not None:
-        threading.Thread(target=_follow, args=(settings.parent, address), daemon=True).start()
+        watched = settings.parent, address
+        threading.Thread(target=_exit_with_parent, args=watched, daemon=True).start()
 
     engine = assemble_in_own_process(settings)
     backend = engine.backend
@@ -123,10 +124,10 @@ def _drain(servers: list[grpc.Server], handlers: Handlers, seconds: float, healt
     """
     deadline = time.monotonic() + seconds
     if healthy:
-        handlers.outwait(deadline)
+        handlers.wait_for_open_calls(deadline)
     # This alone would wait out the whole period for a client that watches health.
     servers[0].stop(seconds + _FLUSH_SECONDS)
-    handlers.outwait(deadline)
+    handlers.wait_for_open_calls(deadline)
     for closed in [each.stop(_FLUSH_SECONDS) for each in servers]:
         closed.wait()
 
@@ -164,7 +165,7 @@ def _metrics_port(settings: Settings, admission: Admission, backend: Backend) ->
     return metrics
 
 
-def _follow(parent: int, address: Address) -> None:
+def _exit_with_parent(parent: int, address: Address) -> None:
     """Ends a private server with its parent, however that ends.
 
     A pipe would stay open in the parent's forks, and PR_SET_PDEATHSIG follows a thread.

@@ -119,8 +119,8 @@ class Store:
         if write.name in self.unusable and (not write.replaces or write.if_version is not None):
             raise self.missing(write.name)
         current = self.versions.get(write.name)
-        if write.if_version not in (None, current.token if current else ""):
-            state = f"is at version {current.token!r}" if current else "does not exist"
+        if write.if_version not in (None, current.tag if current else ""):
+            state = f"is at version {current.tag!r}" if current else "does not exist"
             raise FailedPreconditionError(
                 f"{write.name!r} {state}, and if_version is {write.if_version!r:.100}",
                 Reason.VERSION_MISMATCH,

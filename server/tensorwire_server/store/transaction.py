@@ -71,10 +71,10 @@ class Transaction:
         old = self._staged[write.name]
         state, _ = self.plan(write, old.state, written)
         new = self._staged[write.name] = write.stage(ctx, old, state, self, claim)
-        new.token = _next_version(new)
+        new.tag = _next_version(new)
         if (spec := state.spec) is None:
             return None
-        return StoredTensor(write.name, spec.shape, spec.dtype, state.persistent, new.token)
+        return StoredTensor(write.name, spec.shape, spec.dtype, state.persistent, new.tag)
 
     def commit(self, snapshot: Snapshot, cancellation: Cancellation) -> None:
         """Lets go of the snapshot first: two that waited for each other's reads would deadlock."""
@@ -116,10 +116,10 @@ class Transaction:
         if isinstance(saved, Draft):
             return Replace(name, saved)
         if saved is not None:
-            if lineage(new.token) == saved.lineage:
-                return Extend(name, saved, spec, new.token, _blocks(parts))
+            if lineage(new.tag) == saved.lineage:
+                return Extend(name, saved, spec, new.tag, _blocks(parts))
             parts = [new.resident] if new.resident else [FilePart(saved, saved.spec), *parts]
-        draft = self.draft(name, spec, new.token)
+        draft = self.draft(name, spec, new.tag)
         draft.fill(_blocks(parts))
         return Replace(name, draft)
 
@@ -138,7 +138,7 @@ class Transaction:
             if new.patch is not None and new.resident is not None:
                 new.resident.overwrite(new.patch)
             part = new.resident or (self.store.file_part(name, file) if file else None)
-            versions[name] = Version(name, part, file, new.token) if part else None
+            versions[name] = Version(name, part, file, new.tag) if part else None
         self.buffers.keep_growth()
         self.store.publish(versions)
 

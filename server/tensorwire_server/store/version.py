@@ -22,12 +22,13 @@ class Version:
     part: Part
     # For a persistent tensor, whether or not its rows are also in memory.
     file: TensorFile | None
-    token: str
+    # What callers know as its version, and give as ``if_version``.
+    tag: str
     index: Index | None = None
 
     def describe(self) -> StoredTensor:
         persistent = self.file is not None
-        return StoredTensor(self.name, self.part.shape, self.part.dtype, persistent, self.token)
+        return StoredTensor(self.name, self.part.shape, self.part.dtype, persistent, self.tag)
 
 
 # Given a new version and the name's last, gives the new one's index, if it has one. If it raises a

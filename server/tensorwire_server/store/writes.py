@@ -87,7 +87,8 @@ class Staged:
     unsaved: list[Unsaved] = field(default_factory=list)
     # Rows of `resident` that the commit overwrites in place.
     patch: rows.Patch | None = None
-    token: str = ""
+    # See `Version.tag`.
+    tag: str = ""
 
 
 class Space(Protocol):
