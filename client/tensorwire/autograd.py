@@ -13,7 +13,7 @@ from tensorwire.results import StoredTensor
 
 # From the client or a pipeline, and the arguments: the result, and then any tensors of indices.
 Forward: TypeAlias = Callable[..., Sequence[Any]]
-# From `Call.run`, the arguments followed by those indices, the result's gradient, and which
+# From `TorchCall.run`, the arguments followed by those indices, the result's gradient, and which
 # arguments need a gradient: the gradients of the first arguments.
 Backward: TypeAlias = Callable[
     [Callable[..., Any], Sequence[Any], torch.Tensor, Sequence[bool]], Sequence[Any]
@@ -32,12 +32,12 @@ def apply(
     op: str, client: Client, forward: Forward, backward: Backward, *arguments: Any
 ) -> tuple[torch.Tensor, ...]:
     """What ``forward`` gives, with the first differentiable."""
-    call = Call(op, client, forward, backward, arguments)
+    call = TorchCall(op, client, forward, backward, arguments)
     outputs: tuple[torch.Tensor, ...] = _Result.apply(call, *arguments)  # type: ignore[no-untyped-call]
     return outputs
 
 
-class Call:
+class TorchCall:
     """The two passes of an op, which must see the same versions of its stored arguments."""
 
     def __init__(
@@ -98,7 +98,7 @@ class _Function(torch.autograd.Function):
 
 class _Result(_Function):
     @staticmethod
-    def forward(call: Call, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    def forward(call: TorchCall, *arguments: Any) -> tuple[torch.Tensor, ...]:
         def record(ops: Any) -> Sequence[Any]:
             return call.forward(ops, *on_host(arguments))
 
@@ -133,7 +133,7 @@ class _Gradients(_Function):
 
     @staticmethod
     def forward(
-        call: Call, needed: Sequence[bool], grad: torch.Tensor, *arguments: Any
+        call: TorchCall, needed: Sequence[bool], grad: torch.Tensor, *arguments: Any
     ) -> tuple[torch.Tensor | None, ...]:
         gradients = call.backward(call.run, on_host(arguments), grad.cpu(), needed)
         return tuple(

@@ -35,9 +35,9 @@ MEMORY_SHARE = 0.5
 # Python's `signal` also replaces a handler that a library such as Polars has set from C, so what
 # the system had is saved and put back. The call keeps the GIL, and the buffer fits any platform's.
 _sigaction, _SIGACTION_BYTES = ctypes.PyDLL(None).sigaction, 256
-_OF_THE_ENGINE = [field.name for field in dataclasses.fields(EngineSettings)]
+_ENGINE_SETTINGS = [field.name for field in dataclasses.fields(EngineSettings)]
 # They are checked and then have no effect, so that one set of settings serves `local` too.
-_OF_A_FRONT = (
+_SERVER_SETTINGS = (
     *("max_message_size", "max_calls", "stall_timeout", "grace_period"),
     *("log_format", "log_level"),
 )
@@ -57,11 +57,13 @@ class Embedded:
         self._closed = False
         self._releasing, self._released = threading.Lock(), threading.Event()
         # Like a file, it is also closed once nothing refers to it, and when Python exits.
-        self._unreferenced = weakref.finalize(self, _abandon, self._engine, self._pid, self._calls)
+        self._unreferenced = weakref.finalize(
+            self, _close_unreferenced, self._engine, self._pid, self._calls
+        )
 
     def run(self, call: Call, timeout: float | None, progress: Progress | None = None) -> Result:
         if progress is not None:
-            return self._run_reporting(call, timeout, progress)
+            return self._run_with_progress(call, timeout, progress)
         if timeout is not None:
             check_timeout(call.label, timeout)
             timeout = float(timeout)
@@ -102,9 +104,10 @@ class Embedded:
                 "parent process; call tensorwire.embedded() again in the child"
             )
         thread = threading.get_ident()
-        defers = thread == self._main_thread and _signal.getsignal(SIGINT) is default_int_handler
+        on_main = thread == self._main_thread
+        defers_ctrl_c = on_main and _signal.getsignal(SIGINT) is default_int_handler
         try:
-            if defers:
+            if defers_ctrl_c:
                 self._on_main_thread = cancellation
                 _sigaction(SIGINT, None, self._outer_handler)
                 _signal.signal(SIGINT, self._interrupt)
@@ -119,7 +122,8 @@ class Embedded:
             self._calls.pop(cancellation, None)
             if self._closed:
                 self._release_if_idle()
-            if defers:
+            if defers_ctrl_c:
+                # If Python's handler is back already, `_interrupt` has run.
                 interrupted = _signal.signal(SIGINT, default_int_handler) is default_int_handler
                 _sigaction(SIGINT, self._outer_handler, None)
                 if interrupted:
@@ -148,7 +152,7 @@ class Embedded:
             return FailedPreconditionError(f"{call.label}: the client is closed")
         return DeadlineExceededError(f"{call.label}: the deadline passed")
 
-    def _run_reporting(self, call: Call, timeout: float | None, progress: Progress) -> Result:
+    def _run_with_progress(self, call: Call, timeout: float | None, progress: Progress) -> Result:
         """All bytes move at once. As in an upload, a callback that raises stops the write."""
         check_progress(call.name, progress)
         if call.writes:
@@ -169,7 +173,7 @@ class Embedded:
                 self._released.set()
 
 
-def _abandon(engine: Engine, pid: int, calls: dict[Cancellation, int]) -> None:
+def _close_unreferenced(engine: Engine, pid: int, calls: dict[Cancellation, int]) -> None:
     if os.getpid() != pid:
         return
     if threading.current_thread().name.startswith("tensorwire-"):
@@ -181,14 +185,14 @@ def _abandon(engine: Engine, pid: int, calls: dict[Cancellation, int]) -> None:
 
 def _open(flags: list[str]) -> Engine:
     """From the server's flags and variables, which are checked as the server checks them."""
-    taken = [each for each in main.params if each.name in (*_OF_THE_ENGINE, *_OF_A_FRONT)]
+    taken = [each for each in main.params if each.name in (*_ENGINE_SETTINGS, *_SERVER_SETTINGS)]
     command = click.Command("embedded", params=taken, add_help_option=False)
     try:
         given = command.make_context("embedded", flags).params
     except click.UsageError as error:
         raise InvalidArgumentError(f"embedded: {error.format_message()}") from None
     blas.share_the_process()
-    settings = EngineSettings(**{name: given[name] for name in _OF_THE_ENGINE})
+    settings = EngineSettings(**{name: given[name] for name in _ENGINE_SETTINGS})
     try:
         engine = assemble(settings, MEMORY_SHARE)
     except StartupError as error:

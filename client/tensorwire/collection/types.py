@@ -2,7 +2,6 @@
 
 import pyarrow as pa
 
-from tensorwire.collection.plain import ID as ID
 from tensorwire.collection.plain import Values
 
 ARROW_TYPES = {

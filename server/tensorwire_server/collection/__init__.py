@@ -1,1 +1,1 @@
-"""The plans of the calls on collections, made of the store's ledgers and of search."""
+"""Collections: their ledgers, the steps of their calls, and their compactor."""

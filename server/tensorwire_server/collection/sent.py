@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorwire.collection import limits
-from tensorwire.collection.types import ID, WORDS
+from tensorwire.collection.plain import ID
+from tensorwire.collection.types import WORDS
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.ledger.sizes import value_bytes
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorwire.collection.limits import MAX_DIM
-from tensorwire.collection.types import ID
+from tensorwire.collection.plain import ID
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from tensorwire_server.collection.ledger import entries
 from tensorwire_server.collection.ledger import ids as index
@@ -16,10 +16,7 @@ from tensorwire_server.collection.ledger.ledger import SLOT_BYTES
 from tensorwire_server.collection.reads import chosen
 from tensorwire_server.collection.sent import COPIES, checked_rows
 from tensorwire_server.collection.state import State
-from tensorwire_server.collection.vectors import (
-    check_finite,
-    default_dtype,
-)
+from tensorwire_server.collection.vectors import check_finite, default_dtype
 from tensorwire_server.collection.where import filter_of, filter_scratch
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand

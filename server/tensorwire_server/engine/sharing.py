@@ -32,7 +32,6 @@ class _WaitingCall:
     # The pass that it was put in, if any yet.
     joined: _Pass | None = None
     outputs: Outputs | None = None
-
     # Whether it is to run that pass.
     leads: bool = False
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorwire.collection.types import ID
+from tensorwire.collection.plain import ID
 from tensorwire_server.collection.ledger.ledger import Ledger
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array

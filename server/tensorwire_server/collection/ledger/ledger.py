@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tensorwire.collection.types import ID
+from tensorwire.collection.plain import ID
 from tensorwire_server.collection.ledger import entries
 from tensorwire_server.collection.ledger.entries import SLOT, Entry, Kind
 from tensorwire_server.collection.ledger.records import Records
