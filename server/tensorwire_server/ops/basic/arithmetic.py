@@ -10,6 +10,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.basic import conversion
+from tensorwire_server.ops.broadcasting import at_rank
 from tensorwire_server.ops.exact_integers import check_exact, holds_all
 from tensorwire_server.ops.plan import Scratch
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64, INT64, converted_bytes
@@ -34,9 +35,7 @@ def combine(ctx: Context, x: Operand, y: Operand, how: str, result: Spec) -> Arr
     shape, function = result.shape or (1,), getattr(ctx.xp, how)
     target = out.reshape(shape)
     left, right = (
-        _loaded(ctx, name, operand, dtype).reshape(
-            (1,) * (len(shape) - operand.ndim) + operand.shape
-        )
+        _loaded(ctx, name, operand, dtype).reshape(at_rank(operand.shape, len(shape)))
         for name, operand in (("x", x), ("y", y))
     )
     may_overflow = out.dtype == INT64 and how in _NOUNS

@@ -33,7 +33,7 @@ def take(ctx: Context, x: Operand, indices: Operand, axis: int) -> Array:
     out = ctx.empty(Spec((outer, indices.size, inner), x.dtype))
     if out.size == 0:
         return out
-    if x.part(ctx).location not in (Location.HOST, Location.DEVICE):
+    if not x.part(ctx).in_memory:
         _read_rows(ctx, x, ctx.backend.to_host(picks), out[0])
     elif inner > LONG_SLICE and ctx.backend.device_memory is None:
         _copy_long_slices(ctx, x.host(ctx).reshape(outer, count, inner), picks, out)

@@ -39,7 +39,6 @@ def sum_set_steps(ctx: Context, steps: Steps, tmat: Array, sums: Array, *, scale
     sums[...] = scale * np.where(steps.bits, tmat, 0).sum(axis=1, dtype=np.float64)
 
 
-@kernel()
 def subtract_bits(ctx: Context, steps: Steps, tmat: Array) -> None:
     """``tmat[i, j] -= bit``. One array operation is as fast as a kernel, on every back end."""
     tmat -= steps.bits

@@ -122,7 +122,7 @@ def gradients(
         weights = stacked(grad[tile].astype(dtype, order="C"))
         parts = {side: total.target(tile, blocks[side]) for side, total in sums.items()}
         fill_gradients(ctx, metric, *blocks, weights, parts.get(0), parts.get(1))
-        finished = [parts[side] for side, total in sums.items() if total.direct]
+        finished = [parts[side] for side, total in sums.items() if total.in_place]
         if not ranges.in_range(ctx, dtype, blocks, finished):  # While they are in the cache.
             in_range = False
         return {side: total.over_copies(tile, parts[side]) for side, total in sums.items()}
@@ -137,7 +137,7 @@ def gradients(
         add([tiling[number] for number in range(numbers.start, numbers.stop)])
     for total in sums.values():
         total.finish()
-    summed = [total.out for total in sums.values() if not total.direct]
+    summed = [total.out for total in sums.values() if not total.in_place]
     return in_range and ranges.in_range(ctx, dtype, [], summed)
 
 
@@ -152,15 +152,17 @@ class _Sum:
             axis for axis, size in enumerate(tiling.sizes[:-2]) if size > out.shape[axis]
         )
         # Where no row gets a second term, the tiles write straight into the result.
-        self.direct = visits == 1 and not self.broadcast
+        self.in_place = visits == 1 and not self.broadcast
         if _sums_in_float64(tiling, side, out.shape):
             self.total = np.zeros(out.shape, np.float64)
-        elif not self.direct:
+        elif not self.in_place:
             out.fill(0)
 
     def target(self, tile: Tile, block: Array) -> Array:
         """Where a tile writes its part."""
-        return stacked(rows_of(self.out, tile, self.side)) if self.direct else np.empty_like(block)
+        return (
+            stacked(rows_of(self.out, tile, self.side)) if self.in_place else np.empty_like(block)
+        )
 
     def over_copies(self, tile: Tile, part: Array) -> Array:
         """A tile's part, summed over the matrices that are copies of one."""
@@ -170,7 +172,7 @@ class _Sum:
         return part
 
     def add(self, tile: Tile, part: Array) -> None:
-        if not self.direct:
+        if not self.in_place:
             rows = rows_of(self.total, tile, self.side)
             rows += part
 

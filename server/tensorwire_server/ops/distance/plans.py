@@ -5,6 +5,7 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.ops import rules
+from tensorwire_server.ops.broadcasting import at_rank
 from tensorwire_server.ops.distance import (
     bits_on_cuda,
     bits_on_numpy,
@@ -139,7 +140,7 @@ def _pairs_shape(x: Spec, y: Spec) -> Shape:
 
 def _fewest_batch_axes(x: Shape, y: Shape, pairs: Shape) -> tuple[Shape, Shape, Shape]:
     """The three shapes at one rank. Matrices of x that all meet one matrix of y become one."""
-    x, y = ((1,) * (len(pairs) - len(shape)) + shape for shape in (x, y))
+    x, y = at_rank(x, len(pairs)), at_rank(y, len(pairs))
     while len(y) > 2 and y[-3] == 1:
         x, y, pairs = ((*s[:-3], s[-3] * s[-2], s[-1]) for s in (x, y, pairs))
     return x, y, pairs

@@ -72,7 +72,7 @@ class TabledTree:
         of_bits = self.bits.part(ctx).attachment(ctx, _KeepTree(0))
         if of_nodes is None or of_bits is None:
             return _derive(ctx, self.table, self.bits, self.nodes)
-        key, kept = (of_nodes.token, of_bits.token, self.classes), of_nodes.tree
+        key, kept = (of_nodes.stamp, of_bits.stamp, self.classes), of_nodes.tree
         if kept is None or kept[0] != key:
             kept = of_nodes.tree = key, _derive(ctx, self.table, self.bits, self.nodes)
         return kept[1]
@@ -90,12 +90,12 @@ def parse_tree(classes: int | None, paths: Fields | None, nodes: int) -> Complet
 class _KeptTree:
     def __init__(self) -> None:
         # It is replaced whenever the tensor's rows change.
-        self.token = object()
-        # With the tokens and the number of classes that it was derived from.
+        self.stamp = object()
+        # With the stamps and the number of classes that it was derived from.
         self.tree: tuple[tuple[object, object, int], Tree] | None = None
 
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
-        self.token, self.tree = object(), None
+        self.stamp, self.tree = object(), None
 
 
 @dataclass(frozen=True)
