@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.state import State
-from tensorwire_server.collection.vectors import check_finite
+from tensorwire_server.collection.vectors import check_finite, checking_bytes
 from tensorwire_server.collection.where import filter_of, filter_scratch
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
@@ -45,7 +45,7 @@ def match(
     return Plan(
         {"mask": Spec((slots,), _BOOL)} if masks else {},
         run,
-        filter_scratch(most, where) * masks + (queries.block_bytes if queries else 0),
+        filter_scratch(most, where) * masks + (checking_bytes(queries) if queries else 0),
         reads_in_parts=corpus,
         tolerates={corpus: range(slots * dim, most * dim + 1)},
         on_host=True,

@@ -23,10 +23,7 @@ def default_dtype(metric: str, dim: int) -> DType:
 
 
 def check_finite(ctx: Context, name: str, vectors: Operand) -> None:
-    """With NaN or infinity, a vector is no nearer to one row than to another.
-
-    It needs ``vectors.block_bytes`` of scratch.
-    """
+    """With NaN or infinity, a vector is no nearer to one row than to another."""
     if vectors.dtype.kind != "f":
         return
     tiles = ctx.tiles(vectors.shape[0], vectors.block_rows) if vectors.ndim == 2 else [None]
@@ -38,6 +35,12 @@ def check_finite(ctx: Context, name: str, vectors: Operand) -> None:
                 f"{name} must be finite, got {block.flat[finite.argmin()]} "
                 f"in row {row + (tile.start if tile else 0)}"
             )
+
+
+def checking_bytes(vectors: Operand) -> int:
+    """The scratch of `check_finite`: a flag for each value of a block, which may be read too."""
+    flags = vectors.block_bytes // vectors.dtype.itemsize
+    return flags if vectors.location is Location.HOST else flags + vectors.block_bytes
 
 
 def differ_in_sign_only(metric: str, given: DType, stored: DType) -> bool:

@@ -16,7 +16,7 @@ from tensorwire_server.collection.ledger.ledger import SLOT_BYTES
 from tensorwire_server.collection.reads import chosen
 from tensorwire_server.collection.sent import COPIES, checked_rows
 from tensorwire_server.collection.state import State
-from tensorwire_server.collection.vectors import check_finite, default_dtype
+from tensorwire_server.collection.vectors import check_finite, checking_bytes, default_dtype
 from tensorwire_server.collection.where import filter_of, filter_scratch
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
@@ -91,7 +91,7 @@ def upsert_entries(
         return _log([entries.rows({ID: ids, **fields}), *_dead(dead)])
 
     # With the indexes that the ledger will have for these rows.
-    scratch = COPIES * row_bytes + 2 * SLOT_BYTES * count + vectors.block_bytes
+    scratch = COPIES * row_bytes + 2 * SLOT_BYTES * count + checking_bytes(vectors)
     return _appending(run, row_bytes + 8 * count, scratch, vectors)
 
 

@@ -10,7 +10,7 @@ from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
-from tensorwire_server.core.spec import Array, DType, Spec
+from tensorwire_server.core.spec import Array, DType
 from tensorwire_server.ops.distance.bits_on_cuda import as_words, padding_bytes
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import DIFFERENCE_STEPS, THREADS, Kind, tile_grid
@@ -101,12 +101,6 @@ def cheapest(ctx: Context, search: Search, loaded: Array | None) -> Screen:
 
 def codes_apply(search: Search) -> bool:
     return bounds.region(search.metric) is not None and _worth_coding(search.rows, search.features)
-
-
-def compact_bytes(corpus: Spec) -> int:
-    """What the compact copy of a stored corpus takes, if it gets one."""
-    rows, features = corpus.shape
-    return KeepCompactCopy(False).nbytes(corpus, rows) if _worth_coding(rows, features) else 0
 
 
 def _worth_coding(rows: int, features: int) -> bool:
