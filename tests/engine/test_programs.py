@@ -124,8 +124,8 @@ def report_workspace(x: Operand) -> Plan:
 
 def test_the_same_plan_gets_less_workspace_as_the_budget_fills(engine, planned):
     granted = []
-    for stored in (0, 36, 50, 57):
-        engine.store.budgets[0].stored = stored * MIB
+    for stored in (0, 60, 62.25, 62.95):
+        engine.store.budgets[0].stored = int(stored * MIB)
         granted.append(call(engine, "report_workspace", x=np.zeros(1))["sizes"])
     assert granted == [(2, 1), (2, 2), (2, 8), (1, 64)]
     engine.store.budgets[0].stored = 63 * MIB
@@ -144,14 +144,14 @@ def test_the_cache_is_bounded(engine, planned, monkeypatch):
 def test_a_call_that_was_let_in_is_not_refused_for_wanting_more_workspace_later(engine):
     budget = engine.store.budgets[0]
     call(engine, "put", name="c", tensor=np.zeros(1))
-    budget.stored += 57 * MIB
+    budget.stored += 63 * MIB - 40_000
     execution = engine.begin(
         Call.of("report_workspace", {"x": Stored("c")}), Cancellation(), ANYONE
     )
     with closing(execution), Claim(budget) as others:
         execution.prepare()
         execution.reserve()
-        budget.stored -= 57 * MIB
+        budget.stored -= 63 * MIB - 40_000
         call(engine, "put", name="c", tensor=np.ones(1))
         others.resize(budget.limit - budget.used)
         assert execution.run() == [{"sizes": (1, 64)}]

@@ -19,9 +19,6 @@ from tensorwire_server.store.writes import WRITE_CLASSES, Write
 
 # Lists of bytes have an entry for each budget: the host's, and then the device's if there is one.
 HOST, BACK_END = 0, -1
-# A step's workspace takes at most this share of the memory that it leaves free, unless it cannot
-# run in less. The rest is worth more to attachments, to results and to other calls.
-WORKSPACE_SHARE = 1 / 8
 
 
 @dataclass(eq=False)
@@ -67,12 +64,19 @@ class PlannedStep:
     def _workspaces(self) -> list[Workspace]:
         return [self.most] if self.plan.on_host else list(self.plan.workspaces(self.backend))
 
+    @functools.cached_property
+    def attachment_bytes(self) -> int:
+        estimate = self.plan.attachment_bytes
+        return estimate(self.backend) if estimate else 0
+
     def grant(self, free: float) -> Workspace:
-        """The workspace that it gets, if ``free`` bytes are left beside its other needs."""
-        share = free * WORKSPACE_SHARE
-        if self.most.nbytes <= share:
+        """The largest workspace in ``free`` bytes: beside its attachment, if any fits there."""
+        if self.most.nbytes + self.attachment_bytes <= free:
             return self.most
-        return next((w for w in self._workspaces if w.nbytes <= share), self._workspaces[-1])
+        least = self._workspaces[-1]
+        if least.nbytes + self.attachment_bytes <= free:
+            free -= self.attachment_bytes
+        return next((each for each in self._workspaces if each.nbytes <= free), least)
 
     def holds_for(self, operand: Operand, value: Spec) -> bool:
         return value.shape == operand.shape or value.size in self.plan.tolerates.get(operand, ())

@@ -96,8 +96,8 @@ class Program:
         self._ample, self._full_grant = 0, Grant([], [])
         if not self.writes:
             self._full_grant = self._grant(math.inf, None)
-            most = max([each.nbytes for each in self._full_grant.workspaces if each], default=0)
-            self._ample = self._full_grant.needs[BACK_END] + int(most / planner.WORKSPACE_SHARE)
+            attached = [each.planned.attachment_bytes for each in self.sized_steps if each.planned]
+            self._ample = self._full_grant.needs[BACK_END] + max(attached, default=0)
 
     @property
     def size(self) -> int:

@@ -72,6 +72,8 @@ class Plan:
     gpu_scratch: int = 0
     # And more, for an op that divides its tiles by ``ctx.tile_divisor``: a function of that.
     tile_scratch: Callable[[int], TileScratch | Scratch] | None = None
+    # By back end, the size of an attachment that is worth more to it than any tiles and threads.
+    attachment_bytes: Callable[[Backend], int] | None = None
     sharing: Sharing[Any] | None = None
     # An operand that the op reads wherever it lies. Any other is brought into memory whole.
     reads_in_parts: Operand | None = None

@@ -246,7 +246,7 @@ class Append(Write):
                 f"got {values.shape}"
             )
         check_addressable("the result", spec.shape)
-        scratch = CAST_BYTES * min(values.size, CAST_BLOCK)
+        scratch = CAST_BYTES * min(values.size, CAST_BLOCK) if values.dtype != spec.dtype else 0
         scratch += values.block_bytes if self._is_on_disk else 0
         stays = spec.nbytes <= state.reserve
         growth = max(spec.nbytes - state.capacity, 0) if stays else spec.nbytes

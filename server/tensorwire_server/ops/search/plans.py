@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, Part
@@ -17,7 +18,7 @@ from tensorwire_server.ops.exact_integers import may_change
 from tensorwire_server.ops.plan import Outputs, Plan, Scratch, Sharing, with_headroom
 from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
-from tensorwire_server.ops.search import kernels
+from tensorwire_server.ops.search import bounds, kernels
 from tensorwire_server.ops.search.arguments import Arguments
 from tensorwire_server.ops.search.corpus import nearest, within
 from tensorwire_server.ops.search.cuda.searches import search_scratch
@@ -29,6 +30,7 @@ from tensorwire_server.ops.search.sizes import (
     MERGING_BYTES,
     Sizes,
     capacity,
+    compact_bytes,
     query_bytes,
 )
 
@@ -80,6 +82,7 @@ def knn(
         sharing=_sharing(call, k),
         reads_in_parts=None if call.batched else corpus,
         bounded=outputs if call.uneven or call.filtered else (),
+        attachment_bytes=functools.partial(_compact_bytes, call),
         tolerates=_tolerated(call, rows),
         small=_is_small(call, rows),
     )
@@ -96,6 +99,18 @@ def _is_small(call: Arguments, rows: int) -> bool:
     """For NumPy, which takes a few nanoseconds for each pair of coordinates."""
     in_memory = call.corpus.location is Location.HOST
     return in_memory and call.count * rows * call.corpus.shape[-1] <= MAX_SMALL_COORDINATES
+
+
+def _compact_bytes(call: Arguments, backend: Backend) -> int:
+    """Without its compact copy, each search reads a whole file, or uploads a whole corpus."""
+    corpus, on_gpu = call.corpus, backend.device_memory is not None
+    if call.batched or not corpus.stored or bounds.region(call.metric) is None:
+        return 0
+    if backend.name == "numpy" or corpus.location is not (
+        Location.HOST if on_gpu else Location.FILE
+    ):
+        return 0
+    return compact_bytes(*corpus.shape)
 
 
 def _tolerated(call: Arguments, rows: int) -> dict[Operand, range]:
@@ -221,6 +236,7 @@ def radius_search(
         tile_scratch=functools.partial(_scratch, call, rows, k or min(rows, 1), bool(k)),
         reads_in_parts=corpus,
         bounded=("distances", "indices"),
+        attachment_bytes=functools.partial(_compact_bytes, call),
         tolerates=_tolerated(call, rows),
         small=_is_small(call, rows),
     )

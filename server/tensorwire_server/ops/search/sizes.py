@@ -30,6 +30,11 @@ def query_bytes(features: int, k: int, candidates: int = 0) -> int:
     return 56 * features + 128 * capacity(k) + 40 * candidates + 256
 
 
+def compact_bytes(rows: int, features: int) -> int:
+    """About the most for a compact copy: a byte for each feature, some terms a row, and axes."""
+    return (rows + PANEL) * (features + 64) + 16 * features * min(features, 1024)
+
+
 @dataclass(frozen=True)
 class Sizes:
     """The defaults are for speed. A call that is short of memory takes them `divided`."""
