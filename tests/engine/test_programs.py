@@ -127,7 +127,7 @@ def test_the_same_plan_gets_less_workspace_as_the_budget_fills(engine, planned):
     for stored in (0, 60, 62.25, 62.95):
         engine.store.budgets[0].stored = int(stored * MIB)
         granted.append(call(engine, "report_workspace", x=np.zeros(1))["sizes"])
-    assert granted == [(2, 1), (2, 2), (2, 8), (1, 64)]
+    assert granted == [(2, 1), (2, 2), (1, 4), (1, 64)]
     engine.store.budgets[0].stored = 63 * MIB
     with pytest.raises(tensorwire.ResourceExhaustedError, match="stored tensors take 66,060,288"):
         call(engine, "report_workspace", x=np.zeros(1))

@@ -16,6 +16,8 @@ Member = TypeVar("Member")
 MAX_THREAD_SCRATCH = 160 << 20
 # Tiles that are any smaller would spend their time in Python.
 TILE_DIVISORS = (1, 2, 4, 8, 16, 32, 64)
+# Threads become fewer before tiles are divided by more than this.
+SMALLEST_SHARED_TILES = 4
 
 
 class TileScratch(TypedDict):
@@ -97,19 +99,22 @@ class Plan:
     def workspaces(self, backend: Backend) -> Iterator[Workspace]:
         """From the most that helps to the least that it can run in.
 
-        The tiles shrink first, and then the threads become fewer.
+        Threads take turns at the Python around a tile, so with small tiles one is as fast as many.
         """
-        on_gpu = backend.device_memory is not None
-        for divisor in TILE_DIVISORS if self.tile_scratch else (1,):
+        on_gpu, most_threads = backend.device_memory is not None, backend.threads.count
+        divisors = TILE_DIVISORS if self.tile_scratch else TILE_DIVISORS[:1]
+        for divisor in divisors:
             tiles: Mapping[str, Any] = self.tile_scratch(divisor) if self.tile_scratch else {}
             once = self.scratch + tiles.get("scratch", 0)
             each = self.thread_scratch + tiles.get("thread_scratch", 0)
-            threads = max(1, min(backend.threads.count, MAX_THREAD_SCRATCH // max(each, 1)))
+            threads = max(1, min(most_threads, MAX_THREAD_SCRATCH // max(each, 1)))
             if on_gpu:
                 once, each = once + self.gpu_scratch + tiles.get("gpu_scratch", 0), 0
             yield Workspace(once + threads * each, threads, divisor)
-        for fewer in range(threads - 1 if each else 0, 0, -1):
-            yield Workspace(once + fewer * each, fewer, divisor)
+            if each and divisor in (SMALLEST_SHARED_TILES, divisors[-1]):
+                most_threads = 1
+                for fewer in range(threads - 1, 0, -1):
+                    yield Workspace(once + fewer * each, fewer, divisor)
 
 
 def with_headroom(rows: int) -> int:

@@ -32,7 +32,7 @@ def query_bytes(features: int, k: int, candidates: int = 0) -> int:
 
 def compact_bytes(rows: int, features: int) -> int:
     """About the most for a compact copy: a byte for each feature, some terms a row, and axes."""
-    return (rows + PANEL) * (features + 64) + 16 * features * min(features, 1024)
+    return (rows + PANEL) * (features + -features % 64 + 32) + 5 * features * min(features, 1024)
 
 
 @dataclass(frozen=True)

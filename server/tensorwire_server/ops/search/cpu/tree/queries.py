@@ -20,7 +20,7 @@ WALK_STEPS = 1 << 15
 # The most queries that are sorted together, which takes about as long.
 MAX_SORTED = 1 << 18
 # Fewer queries share too little of the tree to gain by being sorted.
-MIN_SORTED = 1024
+MIN_SORTED = 512
 # Threads take queries in tasks: several each, to end together, but of so many nanoseconds at least.
 TASKS_EACH, MIN_TASK_COST = 8, 1e5
 # The queries that are converted and located between two checks.
