@@ -22,9 +22,7 @@ WIRE_TYPES = (
 MAX_RANK = 32
 WIRE_DTYPES = frozenset(map(np.dtype, WIRE_TYPES))
 # The items of a list that can have no missing values of their own.
-_PLAIN_ITEMS = frozenset(
-    {bool, int, float, list, tuple, np.ndarray, *(dtype.type for dtype in WIRE_DTYPES)}
-)
+_PLAIN_ITEMS = frozenset({bool, int, float, np.ndarray, *(dtype.type for dtype in WIRE_DTYPES)})
 
 
 class SupportsDLPack(Protocol):
@@ -119,15 +117,20 @@ def _read(value: Any) -> Array:
 
 
 def _with_rows_read(rows: Sequence[Any]) -> Sequence[Any]:
-    """NumPy would drop the mask of a row, and read the nulls of a series as NaN."""
-    if _PLAIN_ITEMS.issuperset(map(type, rows)):
+    """NumPy would drop the mask and the labels of a row, and read the nulls of a series as NaN."""
+    kinds = set(map(type, rows))
+    if kinds <= {list, tuple}:  # A matrix takes one pass, and no call for each row.
+        kinds = set(map(type, itertools.chain.from_iterable(rows)))
+    if kinds <= _PLAIN_ITEMS:
         return rows
-    read = []
+    read, names = [], frames.column_names(rows)
     for number, row in enumerate(rows):
         if _is_masked(row):
             raise ValueError(f"row {number} has masked entries")
+        if names and (place := frames.misordered(names, frames.column_names(row))):
+            raise ValueError(f"rows 0 and {number} must have the same order, but {place}")
         try:
-            column = frames.read(row)
+            column = _with_rows_read(row) if isinstance(row, list | tuple) else frames.read(row)
         except ValueError as error:
             raise ValueError(f"in item {number}, {error}") from None
         read.append(row if column is None else column)

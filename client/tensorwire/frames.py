@@ -81,9 +81,11 @@ def _pandas_column(column: Any) -> Array:
 
 
 def column_names(value: Any) -> Sequence[Hashable] | None:
-    """Those of a frame, or of a row that was taken out of one."""
-    if type(value) in (list, np.ndarray):  # Quicker than the tests below.
+    """Those of a frame, or of rows that were taken out of one."""
+    if type(value) is np.ndarray:  # Quicker than the tests below.
         return None
+    if isinstance(value, list | tuple):
+        return column_names(value[0]) if value and _is(value[0], "pandas", "Series") else None
     if _is(value, "polars", "Series") and _is(value.dtype, "polars", "Struct"):
         return list(value.struct.fields)
     if _is(getattr(value, "type", None), "pyarrow", "StructType"):

@@ -104,6 +104,8 @@ def test_a_list_of_hashes_makes_the_round_trip(client):
         ([[1, 2], pl.Series([None, 1])], "in item 1, row 0 is null"),
         ([[1, 2], np.ma.masked_equal([1, 2], 2)], "row 1 has masked entries"),
         ([1, np.ma.masked], "row 1 has masked entries"),
+        ([[1, 2], [3, np.ma.masked]], "in item 1, row 1 has masked entries"),
+        ([[np.ma.masked_equal([1, 2], 2)]], "in item 0, row 0 has masked entries"),
     ],
 )
 def test_a_missing_value_is_refused_by_row(given, message):
@@ -145,6 +147,15 @@ def test_the_same_columns_in_another_order_are_refused(client, frame):
     ):
         with pytest.raises(InvalidArgumentError, match=r"same order, but column 0 is '.' in one"):
             call()
+
+
+def test_a_list_of_labelled_rows_has_an_order_too(client):
+    row, turned = pd.Series({"a": 0.0, "b": 1.0}), pd.Series({"b": 1.0, "a": 0.0})
+    assert client.cdist([row, row], pd.DataFrame([row])).tolist() == [[0], [0]]
+    with refused("rows 0 and 1 must have the same order, but column 0 is 'a' in one"):
+        read([row, turned])
+    with pytest.raises(InvalidArgumentError, match="same order, but column 0 is 'b' in one"):
+        client.cdist([turned], pd.DataFrame([row]))
 
 
 def test_a_column_of_structs_has_an_order_too(client):
