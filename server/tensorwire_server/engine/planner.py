@@ -35,6 +35,8 @@ class LinkedStep:
     # The slots that no later step takes, and those of them whose array a write may keep.
     last_uses: list[int] = field(default_factory=list)
     expendable: set[int] = field(default_factory=set)
+    # The outputs that only the next step takes, and on the host. They leave a GPU with the results.
+    for_host: set[str] = field(default_factory=set)
 
     def is_wanted(self, output: str) -> bool:
         return ALL in self.wanted or output in self.wanted

@@ -1,5 +1,6 @@
 """A program: the plans of a call's steps, for any call with those steps and such inputs."""
 
+import itertools
 import math
 import threading
 from collections.abc import Hashable, Sequence
@@ -80,6 +81,10 @@ class Program:
             for slot in step.last_uses:
                 budget, nbytes = live.pop(slot, (HOST, 0))
                 held[budget] -= 0 if budget == HOST and slot in step.expendable else nbytes
+        for before, after in itertools.pairwise(self.sized_steps):
+            if after.planned and after.planned.plan.on_host and not after.planned.write:
+                gives, last_uses = before.step.gives, after.step.last_uses
+                before.step.for_host = {name for name in gives if gives[name] in last_uses}
         self.sent_bytes = planner.nbytes(sent)
         self._in_flight = in_flight_bytes(self.sent_bytes + planner.nbytes(self.results))
         # Known even for a write that is not planned: the turn is taken before any step runs.

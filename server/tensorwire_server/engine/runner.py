@@ -163,15 +163,21 @@ class Runner:
                     or (value.base is not None and np.may_share_memory(value, part.array))
                 ):
                     outputs[name] = value.copy()
+        on_host = outputs
+        if on_device:
+            names = [name for name in outputs if step.is_wanted(name) or name in step.for_host]
+            arrays = ctx.backend.all_to_host([outputs[name] for name in names])
+            on_host = dict(zip(names, arrays, strict=True))
         for name, slot in step.gives.items():
             if isinstance(value := outputs[name], Part):
                 values[slot] = value
+            elif on_device and name not in step.for_host:
+                values[slot] = DevicePart(value, ctx.backend)
             else:
-                values[slot] = DevicePart(value, ctx.backend) if on_device else HostPart(value)
+                values[slot] = HostPart(on_host[name])
+        outputs = on_host
         if ALL not in step.wanted:
             outputs = {name: value for name, value in outputs.items() if name in step.wanted}
-        if on_device:
-            outputs = dict(zip(outputs, ctx.backend.all_to_host([*outputs.values()]), strict=True))
         if step.number is None and self._result:
             self._result[0] |= outputs
         else:
@@ -206,7 +212,8 @@ class Runner:
             claim = claims[BACK_END]
             others = claim.budget.used - claim.nbytes - moved[len(claims) - 1]
             free = claim.budget.limit - others - needs[BACK_END]
-            workspace = planned.grant(free if ctx.may_borrow else 0)
+            # Below 0, so that tiles shrink even where all their memory is claimed as it runs.
+            workspace = planned.grant(free if ctx.may_borrow else -1)
         needs[BACK_END if planned.on_gpu else HOST] += workspace.nbytes
         for claim, need, granted, own in zip(claims, needs, self._grant.needs, moved, strict=False):
             claim.budget.check_possible(need)
