@@ -21,10 +21,9 @@ from tensorwire_server.ops.search.cpu.screens.codes_on_numba import CompactCorpu
 from tensorwire_server.ops.search.cpu.tree import on_numba as tree
 from tensorwire_server.store.store import Store
 from tests.ops.search.reference import assert_same
-from tests.support.in_process import InProcess
+from tests.support.in_process import BUILDER, InProcess, wait_for_every_builder
 
 NUMBA, NUMPY = Backend("numba", 2), Backend("numpy", 1)
-BUILDER = "tensorwire-builder"
 
 
 @pytest.fixture
@@ -165,12 +164,6 @@ def test_the_first_search_starts_the_tree(engine, monkeypatch, rng):
         check(engine, corpus[0], corpus)
         engine.builder.wait()
     assert builders == [BUILDER]
-
-
-def wait_for_every_builder():
-    for thread in threading.enumerate():
-        if thread.name == BUILDER:
-            thread.join()
 
 
 def test_a_collection_is_prepared_when_it_is_written_and_when_it_is_loaded(filled, rng, tmp_path):

@@ -71,7 +71,7 @@ def test_the_standard_suite_passes_sync_and_async(tmp_path):
     results = ElementTree.parse(report)
     assert not results.findall(".//skipped")
     names = {case.get("name") for case in results.iter("testcase")}
-    assert {"test_get_by_ids[created]", "test_get_by_ids_async[absent]"} <= names
+    assert {"test_get_by_ids[created-server]", "test_get_by_ids_async[absent-embedded]"} <= names
 
 
 @pytest.mark.parametrize("search_type", ["similarity", "mmr"])

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.v1 import store_pb2, store_pb2_grpc
 from tests.store.harness import (
@@ -17,6 +18,7 @@ from tests.store.harness import (
     serving,
     whole_numbers,
 )
+from tests.support.in_process import wait_for_every_builder
 from tests.support.servers import eventually
 from tests.support.service import operand
 
@@ -159,12 +161,13 @@ def test_the_number_of_names_is_bounded(client):
 def test_searches_stay_right_as_attachments_come_and_go(rng):
     """With the Numba back end, whose kernels may have to compile. See also test_attachments.py."""
     corpus, queries = whole_numbers(rng, 40_000, 64), whole_numbers(rng, 2, 64)
-    with serving("--memory-limit=96MiB", "--threads=1", backend="numba") as client:
+    with tensorwire.embedded(memory_limit="96MiB", threads=1, backend="numba") as client:
 
         def attached_by_search():
             """The bytes that a search left behind."""
             before = client.info().memory_used
             assert_search(client, "t", queries, corpus)
+            wait_for_every_builder()
             return client.info().memory_used - before
 
         client.put("t", corpus)
@@ -182,8 +185,11 @@ def test_searches_stay_right_as_attachments_come_and_go(rng):
         assert attached_by_search() == 0
 
         info = client.info()
-        client.put("filler", np.zeros(info.memory_limit - info.memory_used - 7 * MIB, np.uint8))
-        client.delete("filler")
+        fillers = [f"filler{n}" for n in range((info.memory_limit - info.memory_used) // MIB - 1)]
+        for name in fillers:
+            client.put(name, np.zeros(MIB, np.uint8))
+        for name in fillers:
+            client.delete(name)
         assert client.info().memory_used < info.memory_used - corpus.size
         assert attached_by_search() > corpus.size
         client.delete("t")

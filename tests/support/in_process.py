@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import tracemalloc
 from contextlib import contextmanager
 
@@ -167,3 +168,12 @@ class Traced(InProcess):
         allowed = planned.plan.output_bytes + self._workspace(planned.plan).nbytes + self.reserved
         assert peak <= allowed + self.SLACK, f"{op} took {peak} bytes, and planned {allowed}"
         return outputs
+
+
+BUILDER = "tensorwire-builder"
+
+
+def wait_for_every_builder():
+    for thread in threading.enumerate():
+        if thread.name == BUILDER:
+            thread.join()
