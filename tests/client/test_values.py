@@ -159,7 +159,7 @@ def test_a_list_of_labelled_rows_has_an_order_too(client):
 
 
 def test_a_column_of_structs_has_an_order_too(client):
-    structs = pa.array([{"b": 5.0, "a": 1.0}])
+    structs = pa.StructArray.from_arrays([pa.array([5.0]), pa.array([1.0])], ["b", "a"])
     with pytest.raises(InvalidArgumentError, match="same order, but column 0 is 'a' in one"):
         client.cdist(pd.DataFrame({"a": [1.0], "b": [5.0]}), structs)
 

@@ -40,7 +40,7 @@ class WithCorpus(InProcess):
         return super()._plan(op, fields | {"corpus": self.part})
 
     def _workspace(self, plan):
-        return [*plan.workspaces(self.backend)][self.shrinks]
+        return next(w for w in plan.workspaces(self.backend) if w.tile_divisor == 2**self.shrinks)
 
 
 class TracedWithCorpus(WithCorpus, Traced):
