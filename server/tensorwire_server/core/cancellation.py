@@ -1,4 +1,4 @@
-"""How a call is told to stop, and how it waits without missing that."""
+"""How a call is told to stop, how it waits without missing that, and how far it has come."""
 
 import contextlib
 import math
@@ -17,11 +17,13 @@ class CallCancelledError(Exception):
 class Cancellation:
     """Belongs to one call. Any thread, or a signal handler, may cancel or wake it."""
 
-    __slots__ = ("_wakeups", "deadline")
+    __slots__ = ("_wakeups", "deadline", "share_done")
 
     def __init__(self, timeout: float | None = None) -> None:
         # By `time.monotonic`. Cancelling moves it into the past.
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # From 0 to 1. The op writes it, and a front that was asked for progress reads it.
+        self.share_done = 0.0
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def cancel(self) -> None:

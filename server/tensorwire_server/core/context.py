@@ -1,6 +1,7 @@
 """What a running op is given: its operands' values, its share of the machine, and the word to
 pause or stop."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias, TypeVar
@@ -21,6 +22,9 @@ Defer: TypeAlias = Callable[[Any, Hashable, Callable[["Context", Any], object]],
 
 class Context:
     """One call's access to its back end."""
+
+    # Where the work now running starts, and how long it is, as shares of the whole call.
+    _span = 0.0, 1.0
 
     def __init__(
         self,
@@ -82,20 +86,48 @@ class Context:
         """
         return self.gate.exempt()
 
-    def tiles(self, count: int, size: int) -> Iterator[slice]:
-        """``range(count)`` in slices of ``size``, with a `check` before each."""
+    def progress(self, done: float, total: float) -> None:
+        """Notes how far the work is, in any unit and on any thread. It only stores a number."""
+        start, length = self._span
+        self.gate.cancellation.share_done = start + length * done / (total or 1)
+
+    @contextmanager
+    def progress_between(self, start: float, stop: float, total: float) -> Iterator[None]:
+        """Inside, `progress` from none to all counts as that from ``start`` to ``stop``."""
+        outer = first, length = self._span
+        unit = length / (total or 1)
+        self._span = first + start * unit, (stop - start) * unit
+        try:
+            yield
+        finally:
+            self._span = outer
+        self.progress(stop, total)
+
+    def tiles(self, count: int, size: int, *, reports: bool = False) -> Iterator[slice]:
+        """``range(count)`` in slices of ``size``, with a `check` before each.
+
+        A loop that ``reports`` is all the work, and each tile its share of the `progress`.
+        """
         for start in range(0, count, size):
             self.check()
-            yield slice(start, min(start + size, count))
+            tile = slice(start, min(start + size, count))
+            if reports and count > size:
+                with self.progress_between(start, tile.stop, count):
+                    yield tile
+            else:
+                yield tile
 
-    def parallel(self, count: int, size: int, work: Callable[[slice], T]) -> list[T]:
+    def parallel(
+        self, count: int, size: int, work: Callable[[slice], T], *, reports: bool = False
+    ) -> list[T]:
         """``[work(tile) for tile in tiles(count, size)]``, on this call's threads.
 
         Where the tiling decides the order of a sum, ``size`` must not depend on ``threads``.
+        If it ``reports``, then ``work`` must not.
         """
         if self.threads == 1 or count <= size:
-            return [work(tile) for tile in self.tiles(count, size)]
-        in_progress = self.gate.tiles
+            return [work(tile) for tile in self.tiles(count, size, reports=reports)]
+        in_progress, tasks, finished = self.gate.tiles, -(-count // size), itertools.count(1)
 
         def run(task: int) -> T:
             in_progress.append(None)
@@ -105,8 +137,10 @@ class Context:
                     return work(slice(task * size, min((task + 1) * size, count)))
             finally:
                 in_progress.pop()
+                if reports:
+                    self.progress(next(finished), tasks)
 
-        return self.backend.threads.map(run, -(-count // size), self.threads)
+        return self.backend.threads.map(run, tasks, self.threads)
 
     def empty(self, spec: Spec) -> Array:
         """An unfilled array of the back end."""
