@@ -8,6 +8,8 @@ CLIENT = Path(__file__).parents[1] / "client"
 PATH = CLIENT / "tensorwire/v1/signatures.json"
 # A tensor, and the parts of a collection's request that go into a call as data.
 INPUTS = {"Operand": "tensor", "Rows": "data", "Filter": "data", "Column": "data"}
+# Declared fields go into a call as pairs of a name and a type's word.
+KINDS = INPUTS | {"Field": "pair list"}
 
 
 def message(descriptor):
@@ -25,7 +27,7 @@ def kind(field):
     from tensorwire.wire.schema import enum_numbers
 
     if field.message_type:
-        return INPUTS.get(field.message_type.name) or message(field.message_type)
+        return KINDS.get(field.message_type.name) or message(field.message_type)
     if field.enum_type:
         return list(enum_numbers(field.enum_type))
     words = ("int64", "double", "bool", "string")

@@ -12,6 +12,7 @@ MAX_STEPS = 256
 WRITES = frozenset(
     {"put", "append", "set_rows", "add_to_rows", "delete"}
     | {"create_collection", "delete_collection", "upsert_rows", "update_rows", "delete_rows"}
+    | {"rename_collection", "compact_collection", "declare_fields", "drop_field"}
 )
 
 

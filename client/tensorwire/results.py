@@ -149,8 +149,9 @@ class ServerInfo:
 class CollectionInfo:
     """A collection's settings, its number of rows, and the types of its ids and fields.
 
-    A type is "bool", "int", "float", "string", "timestamp" or "string_list", or "null" for a field
-    that has had no value yet. ``id_type`` is None before the first row.
+    A type is "bool", "int", "float", "string", "timestamp", "string_list", "int_list" or "json",
+    or "null" for a field that has had no value yet. ``id_type`` is None before the first row.
+    ``commit`` grows with each write, never goes back for this name, and is the same on replicas.
     """
 
     name: str
@@ -162,6 +163,7 @@ class CollectionInfo:
     count: int
     id_type: str | None
     fields: dict[str, str]
+    commit: int = 0
 
 
 class Rows(NamedTuple):

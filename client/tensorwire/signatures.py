@@ -114,6 +114,7 @@ _SCALARS: dict[str, Callable[[Any], Any]] = {
     "string": _string,
     "int64 list": _int64_list,
     "string list": tuple,  # The names of fields, which a collection has checked.
+    "pair list": tuple,  # Their names and types, likewise.
 }
 
 

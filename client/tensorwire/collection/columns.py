@@ -41,12 +41,13 @@ _MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, NotImplement
 class Table:
     """The ids and fields that a call brings."""
 
-    ids: pa.Array
+    # None in an update by a filter, where each field has one value.
+    ids: pa.Array | None
     fields: dict[str, pa.Array]
     # About what they take, in memory or in a message.
     nbytes: int
 
-    def read(self) -> tuple[pa.Array, dict[str, pa.Array]]:
+    def read(self) -> tuple[pa.Array | None, dict[str, pa.Array]]:
         return self.ids, self.fields
 
 
@@ -71,6 +72,21 @@ def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> Table:
             f"got {nbytes:,}; send them in batches"
         )
     return Table(known, columns, nbytes)
+
+
+def assignments(op: str, fields: Any) -> Table:
+    """One value for each field, and no ids."""
+    if not isinstance(fields, Mapping):
+        raise InvalidArgumentError(
+            f"{op}: with where, fields must map names to one value each, got {fields!r:.100}"
+        )
+    check_field_count(len(fields), f"{op}: ")
+    columns = {}
+    for name, value in fields.items():
+        check_name(f"{op}: a field's name", name)
+        label = f"{op}: field {name!r:.150}"
+        columns[name] = column(label, [value], lambda row: "for the rows that match")
+    return Table(None, columns, sum(map(_size, columns.values())))
 
 
 def _size(values: pa.Array) -> int:

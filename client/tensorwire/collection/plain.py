@@ -1,6 +1,7 @@
 """Filters and short columns as plain Python values, which are quick to make, hash and read."""
 
 import hashlib
+import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from tensorwire.results import Array
 
 # The ids' name among the columns of a table, and in a filter.
 ID = "$id"
+DECLARABLE = ("bool", "int", "float", "string", "timestamp", "string_list", "int_list", "json")
 # The types whose fields are masked arrays. The others are arrays of objects.
 MASKED = {"bool": "bool", "int": "int64", "float": "float64", "timestamp": "datetime64[us]"}
 # What a condition takes in a message, beside its field's name and its values.
@@ -22,7 +24,7 @@ _LARGEST_KEY_BYTES = 4096
 
 
 class Values(NamedTuple):
-    """A column. A null is None, and a timestamp is microseconds since 1970.
+    """A column. A null is None, a timestamp is microseconds since 1970, and JSON is text.
 
     The type's ``word`` tells 1, 1.0 and True apart, which are equal and hash alike.
     """
@@ -33,7 +35,7 @@ class Values(NamedTuple):
     @property
     def nbytes(self) -> int:
         """About what it takes in a message."""
-        if self.word != "string":
+        if self.word not in ("string", "json"):
             return (1 if self.word == "bool" else 8) * len(self.items)
         return len("".join(filter(None, self.items)).encode()) + 2 * len(self.items)
 
@@ -122,11 +124,14 @@ def _from_arrow(name: str, column: Any) -> Array:
     if word == "string":
         strings: Array = column.to_numpy(zero_copy_only=False)
         return strings
+    if word == "json":
+        values = (json.loads(text or "null") for text in column.to_pylist())
+        return np.fromiter(values, object, len(column))
     if word not in MASKED:
         return np.fromiter(column.to_pylist(), object, len(column))
     nulls = np.zeros(len(column), bool)
     if column.null_count:
         nulls[:] = column.is_null().to_numpy(zero_copy_only=False)
         column = column.fill_null(False if word == "bool" else 0)
-    values = np.array(column.to_numpy(zero_copy_only=False), MASKED[word])
-    return values if name == ID else np.ma.MaskedArray(values, nulls)
+    array = np.array(column.to_numpy(zero_copy_only=False), MASKED[word])
+    return array if name == ID else np.ma.MaskedArray(array, nulls)

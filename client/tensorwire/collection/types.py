@@ -12,7 +12,11 @@ ARROW_TYPES = {
     "string": pa.string(),
     "timestamp": pa.timestamp("us"),
     "string_list": pa.list_(pa.string()),
+    "int_list": pa.list_(pa.int64()),
+    # UTF-8 text. Arrow has had a type of its own for JSON only since release 19.
+    "json": pa.binary(),
 }
+JSON = ARROW_TYPES["json"]
 WORDS = {arrow_type: word for word, arrow_type in ARROW_TYPES.items()}
 
 
@@ -22,7 +26,8 @@ def as_arrow(values: Values) -> pa.Array:
 
 def as_values(column: pa.Array) -> Values:
     word = WORDS[column.type]
-    items = (column.view(pa.int64()) if word == "timestamp" else column).to_pylist()
-    if word == "string_list":
+    plain = {"timestamp": pa.int64(), "json": pa.string()}.get(word)
+    items = (column if plain is None else column.view(plain)).to_pylist()
+    if pa.types.is_list(column.type):
         items = [None if each is None else tuple(each) for each in items]
     return Values(word, tuple(items))

@@ -1,13 +1,13 @@
 """All that the blocking and the asyncio client have in common."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 from numpy.typing import DTypeLike
 
 from tensorwire import options
-from tensorwire.methods.collections import CollectionMethods
+from tensorwire.methods.collections import CollectionMethods, declarations
 from tensorwire.methods.kinds import method, nothing
 from tensorwire.methods.ops import Ops
 from tensorwire.methods.store import Store
@@ -54,19 +54,21 @@ class ClientMethods(Ops, Store, Generic[C]):
         dtype: DTypeLike | None = None,
         persistent: bool | None = None,
         exist_ok: bool = False,
+        fields: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> C:
         """An empty collection. It is persistent if the server has a data folder, unless told not.
 
         Without a ``dtype``, vectors are uint8 for ``bit_hamming``, float64 up to 16 features, and
         otherwise float32. With ``exist_ok``, one that has this name and these settings will do,
-        and without a ``dtype`` it may have any.
+        and without a ``dtype`` it may have any. ``fields`` declares names and their types.
         """
         op = "create_collection"
-        fields = {"collection": name, "dim": dim, "exist_ok": exist_ok}
-        fields |= options.metric_fields(op, metric, p)
-        fields |= {"dtype": options.vector_type(op, dtype), "persistent": persistent}
-        return self._perform(op, fields, lambda: self._collection(self, name), timeout)
+        request = {"collection": name, "dim": dim, "exist_ok": exist_ok}
+        request |= options.metric_fields(op, metric, p)
+        request |= {"dtype": options.vector_type(op, dtype), "persistent": persistent}
+        request["fields"] = None if fields is None else declarations(op, fields)
+        return self._perform(op, request, lambda: self._collection(self, name), timeout)
 
     @method
     def collection(self, name: str, *, timeout: float | None = None) -> C:
@@ -85,6 +87,14 @@ class ClientMethods(Ops, Store, Generic[C]):
     def delete_collection(self, name: str, *, timeout: float | None = None) -> None:
         """Removes a collection and its rows. A missing one is no error."""
         return self._perform("delete_collection", {"collection": name}, nothing, timeout)
+
+    @method
+    def rename_collection(
+        self, old: str, new: str, *, replace: bool = False, timeout: float | None = None
+    ) -> None:
+        """In one commit. With ``replace``, it takes the place of a collection named ``new``."""
+        request = {"collection": old, "new_name": new, "replace": replace}
+        return self._perform("rename_collection", request, nothing, timeout)
 
 
 def _info(info: ServerInfo) -> ServerInfo:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorwire.arguments import TensorLike
-from tensorwire.collection.plain import ID, as_numpy
+from tensorwire.collection.plain import DECLARABLE, ID, as_numpy
 from tensorwire.collection.where import read_filter
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.methods.kinds import Awaiting, Methods, method, nothing
@@ -39,20 +39,63 @@ class CollectionMethods:
         ids: Any,
         vectors: TensorLike,
         *,
-        fields: Mapping[str, Any] | None = None,
+        fields: Any = None,
+        replace_where: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Adds rows, or replaces the whole of those that exist. Of repeated ids, the last wins."""
+        """Adds rows, or replaces the whole of those that exist. Of repeated ids, the last wins.
+
+        ``fields`` maps names to columns, or is a data frame or a dictionary for each row. The same
+        commit deletes the rows that match ``replace_where`` and are not among ``ids``.
+        """
         op = "upsert_rows"
         request = {"collection": self.name, "rows": _table(op, ids, fields), "vectors": vectors}
+        if replace_where is not None:
+            request["replace_where"] = read_filter(op, replace_where)
         return self._client._perform(op, request, nothing, timeout)
 
     @method
-    def update(self, ids: Any, fields: Mapping[str, Any], *, timeout: float | None = None) -> None:
-        """Changes some fields of rows that exist."""
+    def update(
+        self,
+        ids: Any = None,
+        fields: Any = None,
+        *,
+        where: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Changes some fields of rows that exist, and says of how many rows.
+
+        With ``where``, each field has one value, and any ``ids`` narrow the rows as in `delete`.
+        """
+        from tensorwire.collection.columns import assignments
+
         op = "update_rows"
-        request = {"collection": self.name, "rows": _table(op, ids, fields)}
+        if where is None and ids is None:
+            raise InvalidArgumentError(f"{op}: ids or a where with a condition is required")
+        if where is not None and ids is not None:
+            where = {"$and": [{ID: {"$in": ids}}, where]}
+        request = self._request(op, where)
+        request["rows"] = _table(op, ids, fields) if where is None else assignments(op, fields)
+        return self._client._perform(op, request, lambda count=0: count, timeout)
+
+    @method
+    def declare_fields(self, fields: Mapping[str, str], *, timeout: float | None = None) -> None:
+        """Sets types that no write then changes, as in ``{"price": "float", "meta": "json"}``."""
+        op = "declare_fields"
+        request = {"collection": self.name, "fields": declarations(op, fields)}
         return self._client._perform(op, request, nothing, timeout)
+
+    @method
+    def drop_field(self, name: str, *, timeout: float | None = None) -> None:
+        """Removes a field from every row, and frees its name and its type."""
+        request = {"collection": self.name, "name": name}
+        return self._client._perform("drop_field", request, nothing, timeout)
+
+    @method
+    def compact(self, *, timeout: float | None = None) -> None:
+        """Returns once no file holds a deleted row or a dropped field."""
+        request = {"collection": self.name}
+        return self._client._perform("compact_collection", request, nothing, timeout)
 
     @method
     def delete(
@@ -154,7 +197,20 @@ class AsyncCollection(Awaiting, CollectionMethods):
     """A collection of an `AsyncClient`."""
 
 
-def _table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> object:
+def declarations(op: str, fields: Any) -> tuple[tuple[str, str], ...] | None:
+    """Pairs of a name and a type's word, or None for no field, as on the wire."""
+    if not isinstance(fields, Mapping):
+        raise InvalidArgumentError(f"{op}: fields must map names to types, got {fields!r:.100}")
+    for name, word in fields.items():
+        if not isinstance(word, str) or word not in DECLARABLE:
+            raise InvalidArgumentError(
+                f"{op}: the type of field {name!r:.150} must be one of {', '.join(DECLARABLE)}, "
+                f"got {word!r:.100}"
+            )
+    return tuple(zip(_names(op, fields), map(str.__str__, fields.values()), strict=True)) or None
+
+
+def _table(op: str, ids: Any, fields: Any = None) -> object:
     from tensorwire.collection.columns import table  # With it comes Arrow, which takes a while.
 
     return table(op, ids, fields)

@@ -43,6 +43,13 @@ class _FieldTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Microseconds since 1970 began in UTC, in `ints`."""
     FIELD_TYPE_STRING_LIST: _FieldType.ValueType  # 7
     """Lists of strings, one after another in `strings`, with their lengths in `ints`."""
+    FIELD_TYPE_INT_LIST: _FieldType.ValueType  # 8
+    """Lists of 64-bit integers, one after another in `items`, with their lengths in `ints`."""
+    FIELD_TYPE_JSON: _FieldType.ValueType  # 9
+    """Any JSON values, each as text in `strings`, nested at most 64 deep. Such a column may also be
+    sent to a field of another type that holds its values, and for a float field a whole text may
+    be NaN, Infinity or -Infinity.
+    """
 
 class FieldType(_FieldType, metaclass=_FieldTypeEnumTypeWrapper):
     """What a column holds."""
@@ -63,6 +70,13 @@ FIELD_TYPE_TIMESTAMP: FieldType.ValueType  # 6
 """Microseconds since 1970 began in UTC, in `ints`."""
 FIELD_TYPE_STRING_LIST: FieldType.ValueType  # 7
 """Lists of strings, one after another in `strings`, with their lengths in `ints`."""
+FIELD_TYPE_INT_LIST: FieldType.ValueType  # 8
+"""Lists of 64-bit integers, one after another in `items`, with their lengths in `ints`."""
+FIELD_TYPE_JSON: FieldType.ValueType  # 9
+"""Any JSON values, each as text in `strings`, nested at most 64 deep. Such a column may also be
+sent to a field of another type that holds its values, and for a float field a whole text may
+be NaN, Infinity or -Infinity.
+"""
 global___FieldType = FieldType
 
 class _FilterOperator:
@@ -92,11 +106,11 @@ class _FilterOperatorEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper.
     FILTER_OPERATOR_LTE: _FilterOperator.ValueType  # 9
     """The field is at most the one value."""
     FILTER_OPERATOR_IN: _FilterOperator.ValueType  # 10
-    """The field equals one of the values."""
+    """The field, or an item of a list, equals one of the values."""
     FILTER_OPERATOR_NIN: _FilterOperator.ValueType  # 11
-    """The field equals none of the values."""
+    """The field, or each item of a list, equals none of the values."""
     FILTER_OPERATOR_CONTAINS: _FilterOperator.ValueType  # 12
-    """The one string is an item of a list, or a part of a string."""
+    """The one value is an item of a list, or a part of a string."""
     FILTER_OPERATOR_EXISTS: _FilterOperator.ValueType  # 13
     """The one boolean tells whether the field is not null. It is never unknown."""
 
@@ -124,11 +138,11 @@ FILTER_OPERATOR_LT: FilterOperator.ValueType  # 8
 FILTER_OPERATOR_LTE: FilterOperator.ValueType  # 9
 """The field is at most the one value."""
 FILTER_OPERATOR_IN: FilterOperator.ValueType  # 10
-"""The field equals one of the values."""
+"""The field, or an item of a list, equals one of the values."""
 FILTER_OPERATOR_NIN: FilterOperator.ValueType  # 11
-"""The field equals none of the values."""
+"""The field, or each item of a list, equals none of the values."""
 FILTER_OPERATOR_CONTAINS: FilterOperator.ValueType  # 12
-"""The one string is an item of a list, or a part of a string."""
+"""The one value is an item of a list, or a part of a string."""
 FILTER_OPERATOR_EXISTS: FilterOperator.ValueType  # 13
 """The one boolean tells whether the field is not null. It is never unknown."""
 global___FilterOperator = FilterOperator
@@ -146,6 +160,7 @@ class Column(google.protobuf.message.Message):
     INTS_FIELD_NUMBER: builtins.int
     FLOATS_FIELD_NUMBER: builtins.int
     STRINGS_FIELD_NUMBER: builtins.int
+    ITEMS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The field's name: 1 to 128 bytes that do not start with "$". Unused for ids and in filters."""
     type: global___FieldType.ValueType
@@ -172,6 +187,10 @@ class Column(google.protobuf.message.Message):
     def strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """See FieldType."""
 
+    @property
+    def items(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """See FieldType."""
+
     def __init__(
         self,
         *,
@@ -182,8 +201,9 @@ class Column(google.protobuf.message.Message):
         ints: collections.abc.Iterable[builtins.int] | None = ...,
         floats: collections.abc.Iterable[builtins.float] | None = ...,
         strings: collections.abc.Iterable[builtins.str] | None = ...,
+        items: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bools", b"bools", "floats", b"floats", "ints", b"ints", "name", b"name", "nulls", b"nulls", "strings", b"strings", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bools", b"bools", "floats", b"floats", "ints", b"ints", "items", b"items", "name", b"name", "nulls", b"nulls", "strings", b"strings", "type", b"type"]) -> None: ...
 
 global___Column = Column
 
@@ -233,14 +253,16 @@ class Filter(google.protobuf.message.Message):
     operator: global___FilterOperator.ValueType
     """The test."""
     field: builtins.str
-    """For the others: the name of a field, or "$id"."""
+    """For the others: the name of a field, "$id", or a path into a JSON field, such as "meta.a.b".
+    In a path, a backslash goes before a dot or a backslash that is part of a key.
+    """
     @property
     def filters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Filter]:
         """For AND, OR and NOT."""
 
     @property
     def values(self) -> global___Column:
-        """What the field is compared with. None is null or NaN."""
+        """What the field is compared with. None is null or NaN. Values of several types go as JSON."""
 
     def __init__(
         self,
@@ -266,7 +288,7 @@ class Field(google.protobuf.message.Message):
     name: builtins.str
     """Its name."""
     type: global___FieldType.ValueType
-    """The type of its first value that was not null."""
+    """The type that was declared, or else that its values have given it."""
     def __init__(
         self,
         *,
@@ -292,6 +314,7 @@ class CollectionInfo(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     ID_TYPE_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     dim: builtins.int
@@ -308,6 +331,8 @@ class CollectionInfo(google.protobuf.message.Message):
     """The number of rows."""
     id_type: global___FieldType.ValueType
     """INT or STRING, or NULL before the first row."""
+    commit: builtins.int
+    """Grows with each write, never goes back for this name, and is the same on replicas."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]:
         """Its fields, in the order in which they came."""
@@ -324,9 +349,10 @@ class CollectionInfo(google.protobuf.message.Message):
         count: builtins.int = ...,
         id_type: global___FieldType.ValueType = ...,
         fields: collections.abc.Iterable[global___Field] | None = ...,
+        commit: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_p", b"_p", "p", b"p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_p", b"_p", "count", b"count", "dim", b"dim", "dtype", b"dtype", "fields", b"fields", "id_type", b"id_type", "metric", b"metric", "name", b"name", "p", b"p", "persistent", b"persistent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_p", b"_p", "commit", b"commit", "count", b"count", "dim", b"dim", "dtype", b"dtype", "fields", b"fields", "id_type", b"id_type", "metric", b"metric", "name", b"name", "p", b"p", "persistent", b"persistent"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
 
 global___CollectionInfo = CollectionInfo
@@ -344,6 +370,7 @@ class CreateCollectionRequest(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     PERSISTENT_FIELD_NUMBER: builtins.int
     EXIST_OK_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The collection's name."""
     dim: builtins.int
@@ -360,6 +387,10 @@ class CreateCollectionRequest(google.protobuf.message.Message):
     """Whether it is kept on disk. If unset, whether the server has a data folder."""
     exist_ok: builtins.bool
     """Whether a collection that exists with the same settings will do."""
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]:
+        """Fields to declare, as by DeclareFields."""
+
     def __init__(
         self,
         *,
@@ -370,9 +401,10 @@ class CreateCollectionRequest(google.protobuf.message.Message):
         dtype: tensorwire.v1.tensor_pb2.DataType.ValueType = ...,
         persistent: builtins.bool | None = ...,
         exist_ok: builtins.bool = ...,
+        fields: collections.abc.Iterable[global___Field] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_p", b"_p", "_persistent", b"_persistent", "p", b"p", "persistent", b"persistent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_p", b"_p", "_persistent", b"_persistent", "collection", b"collection", "dim", b"dim", "dtype", b"dtype", "exist_ok", b"exist_ok", "metric", b"metric", "p", b"p", "persistent", b"persistent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_p", b"_p", "_persistent", b"_persistent", "collection", b"collection", "dim", b"dim", "dtype", b"dtype", "exist_ok", b"exist_ok", "fields", b"fields", "metric", b"metric", "p", b"p", "persistent", b"persistent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
     @typing.overload
@@ -495,6 +527,146 @@ class DeleteCollectionResponse(google.protobuf.message.Message):
 global___DeleteCollectionResponse = DeleteCollectionResponse
 
 @typing.final
+class RenameCollectionRequest(google.protobuf.message.Message):
+    """The request of RenameCollection."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    NEW_NAME_FIELD_NUMBER: builtins.int
+    REPLACE_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    new_name: builtins.str
+    """The name that it is to have."""
+    replace: builtins.bool
+    """Whether a collection that has the new name is deleted in the same commit."""
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        new_name: builtins.str = ...,
+        replace: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "new_name", b"new_name", "replace", b"replace"]) -> None: ...
+
+global___RenameCollectionRequest = RenameCollectionRequest
+
+@typing.final
+class RenameCollectionResponse(google.protobuf.message.Message):
+    """The response of RenameCollection."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RenameCollectionResponse = RenameCollectionResponse
+
+@typing.final
+class CompactCollectionRequest(google.protobuf.message.Message):
+    """The request of CompactCollection."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection"]) -> None: ...
+
+global___CompactCollectionRequest = CompactCollectionRequest
+
+@typing.final
+class CompactCollectionResponse(google.protobuf.message.Message):
+    """The response of CompactCollection."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CompactCollectionResponse = CompactCollectionResponse
+
+@typing.final
+class DeclareFieldsRequest(google.protobuf.message.Message):
+    """The request of DeclareFields."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]:
+        """New fields, or ones that exist. An INT field may become FLOAT if that changes no value, and a
+        STRING field may become JSON if each of its values is JSON text.
+        """
+
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        fields: collections.abc.Iterable[global___Field] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "fields", b"fields"]) -> None: ...
+
+global___DeclareFieldsRequest = DeclareFieldsRequest
+
+@typing.final
+class DeclareFieldsResponse(google.protobuf.message.Message):
+    """The response of DeclareFields."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeclareFieldsResponse = DeclareFieldsResponse
+
+@typing.final
+class DropFieldRequest(google.protobuf.message.Message):
+    """The request of DropField."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    name: builtins.str
+    """The field's name."""
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "name", b"name"]) -> None: ...
+
+global___DropFieldRequest = DropFieldRequest
+
+@typing.final
+class DropFieldResponse(google.protobuf.message.Message):
+    """The response of DropField."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DropFieldResponse = DropFieldResponse
+
+@typing.final
 class UpsertRowsRequest(google.protobuf.message.Message):
     """The request of UpsertRows."""
 
@@ -503,6 +675,7 @@ class UpsertRowsRequest(google.protobuf.message.Message):
     COLLECTION_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     VECTORS_FIELD_NUMBER: builtins.int
+    REPLACE_WHERE_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The collection's name."""
     @property
@@ -515,15 +688,20 @@ class UpsertRowsRequest(google.protobuf.message.Message):
         collection's type would change. Packed bits of int8 and of uint8 stand for each other.
         """
 
+    @property
+    def replace_where(self) -> global___Filter:
+        """Optional: the same commit deletes the rows that match and are not among the ids."""
+
     def __init__(
         self,
         *,
         collection: builtins.str = ...,
         rows: global___Rows | None = ...,
         vectors: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        replace_where: global___Filter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rows", b"rows", "vectors", b"vectors"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collection", b"collection", "rows", b"rows", "vectors", b"vectors"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["replace_where", b"replace_where", "rows", b"rows", "vectors", b"vectors"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "replace_where", b"replace_where", "rows", b"rows", "vectors", b"vectors"]) -> None: ...
 
 global___UpsertRowsRequest = UpsertRowsRequest
 
@@ -547,20 +725,26 @@ class UpdateRowsRequest(google.protobuf.message.Message):
 
     COLLECTION_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The collection's name."""
     @property
     def rows(self) -> global___Rows:
-        """The ids, and the fields that change."""
+        """The ids, and the fields that change. With `where`: no ids, and one value for each field."""
+
+    @property
+    def where(self) -> global___Filter:
+        """In place of ids: which rows."""
 
     def __init__(
         self,
         *,
         collection: builtins.str = ...,
         rows: global___Rows | None = ...,
+        where: global___Filter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collection", b"collection", "rows", b"rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["rows", b"rows", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "rows", b"rows", "where", b"where"]) -> None: ...
 
 global___UpdateRowsRequest = UpdateRowsRequest
 
@@ -570,9 +754,15 @@ class UpdateRowsResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    COUNT_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """The number of rows that were updated."""
     def __init__(
         self,
+        *,
+        count: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count"]) -> None: ...
 
 global___UpdateRowsResponse = UpdateRowsResponse
 

@@ -58,6 +58,26 @@ class CollectionServiceStub(object):
                 request_serializer=tensorwire_dot_v1_dot_collection__pb2.DeleteCollectionRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_collection__pb2.DeleteCollectionResponse.FromString,
                 _registered_method=True)
+        self.RenameCollection = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/RenameCollection',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.RenameCollectionRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.RenameCollectionResponse.FromString,
+                _registered_method=True)
+        self.CompactCollection = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/CompactCollection',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.CompactCollectionRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.CompactCollectionResponse.FromString,
+                _registered_method=True)
+        self.DeclareFields = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/DeclareFields',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.DeclareFieldsRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.DeclareFieldsResponse.FromString,
+                _registered_method=True)
+        self.DropField = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/DropField',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.DropFieldRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.DropFieldResponse.FromString,
+                _registered_method=True)
         self.UpsertRows = channel.unary_unary(
                 '/tensorwire.v1.CollectionService/UpsertRows',
                 request_serializer=tensorwire_dot_v1_dot_collection__pb2.UpsertRowsRequest.SerializeToString,
@@ -130,6 +150,34 @@ class CollectionServiceServicer(object):
 
     def DeleteCollection(self, request, context):
         """Removes a collection and its rows. A missing name is not an error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenameCollection(self, request, context):
+        """Gives a collection another name, in one commit. The caller needs the right to both names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompactCollection(self, request, context):
+        """Returns once no file of the collection holds a deleted row or a dropped field.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeclareFields(self, request, context):
+        """Sets the types of fields, which no write then changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropField(self, request, context):
+        """Removes a field from every row, and frees its name and its type.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,6 +262,26 @@ def add_CollectionServiceServicer_to_server(servicer, server):
                     servicer.DeleteCollection,
                     request_deserializer=tensorwire_dot_v1_dot_collection__pb2.DeleteCollectionRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_collection__pb2.DeleteCollectionResponse.SerializeToString,
+            ),
+            'RenameCollection': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenameCollection,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.RenameCollectionRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.RenameCollectionResponse.SerializeToString,
+            ),
+            'CompactCollection': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompactCollection,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.CompactCollectionRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.CompactCollectionResponse.SerializeToString,
+            ),
+            'DeclareFields': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeclareFields,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.DeclareFieldsRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.DeclareFieldsResponse.SerializeToString,
+            ),
+            'DropField': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropField,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.DropFieldRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.DropFieldResponse.SerializeToString,
             ),
             'UpsertRows': grpc.unary_unary_rpc_method_handler(
                     servicer.UpsertRows,
@@ -368,6 +436,114 @@ class CollectionService(object):
             '/tensorwire.v1.CollectionService/DeleteCollection',
             tensorwire_dot_v1_dot_collection__pb2.DeleteCollectionRequest.SerializeToString,
             tensorwire_dot_v1_dot_collection__pb2.DeleteCollectionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenameCollection(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/RenameCollection',
+            tensorwire_dot_v1_dot_collection__pb2.RenameCollectionRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.RenameCollectionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompactCollection(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/CompactCollection',
+            tensorwire_dot_v1_dot_collection__pb2.CompactCollectionRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.CompactCollectionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeclareFields(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/DeclareFields',
+            tensorwire_dot_v1_dot_collection__pb2.DeclareFieldsRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.DeclareFieldsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropField(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/DropField',
+            tensorwire_dot_v1_dot_collection__pb2.DropFieldRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.DropFieldResponse.FromString,
             options,
             channel_credentials,
             insecure,

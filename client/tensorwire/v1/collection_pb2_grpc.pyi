@@ -49,6 +49,30 @@ class CollectionServiceStub:
     ]
     """Removes a collection and its rows. A missing name is not an error."""
 
+    RenameCollection: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.RenameCollectionRequest,
+        tensorwire.v1.collection_pb2.RenameCollectionResponse,
+    ]
+    """Gives a collection another name, in one commit. The caller needs the right to both names."""
+
+    CompactCollection: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.CompactCollectionRequest,
+        tensorwire.v1.collection_pb2.CompactCollectionResponse,
+    ]
+    """Returns once no file of the collection holds a deleted row or a dropped field."""
+
+    DeclareFields: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.DeclareFieldsRequest,
+        tensorwire.v1.collection_pb2.DeclareFieldsResponse,
+    ]
+    """Sets the types of fields, which no write then changes."""
+
+    DropField: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.DropFieldRequest,
+        tensorwire.v1.collection_pb2.DropFieldResponse,
+    ]
+    """Removes a field from every row, and frees its name and its type."""
+
     UpsertRows: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.collection_pb2.UpsertRowsRequest,
         tensorwire.v1.collection_pb2.UpsertRowsResponse,
@@ -129,6 +153,30 @@ class CollectionServiceAsyncStub:
         tensorwire.v1.collection_pb2.DeleteCollectionResponse,
     ]
     """Removes a collection and its rows. A missing name is not an error."""
+
+    RenameCollection: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.RenameCollectionRequest,
+        tensorwire.v1.collection_pb2.RenameCollectionResponse,
+    ]
+    """Gives a collection another name, in one commit. The caller needs the right to both names."""
+
+    CompactCollection: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.CompactCollectionRequest,
+        tensorwire.v1.collection_pb2.CompactCollectionResponse,
+    ]
+    """Returns once no file of the collection holds a deleted row or a dropped field."""
+
+    DeclareFields: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.DeclareFieldsRequest,
+        tensorwire.v1.collection_pb2.DeclareFieldsResponse,
+    ]
+    """Sets the types of fields, which no write then changes."""
+
+    DropField: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.DropFieldRequest,
+        tensorwire.v1.collection_pb2.DropFieldResponse,
+    ]
+    """Removes a field from every row, and frees its name and its type."""
 
     UpsertRows: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.collection_pb2.UpsertRowsRequest,
@@ -218,6 +266,38 @@ class CollectionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.collection_pb2.DeleteCollectionResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.DeleteCollectionResponse]]:
         """Removes a collection and its rows. A missing name is not an error."""
+
+    @abc.abstractmethod
+    def RenameCollection(
+        self,
+        request: tensorwire.v1.collection_pb2.RenameCollectionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.RenameCollectionResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.RenameCollectionResponse]]:
+        """Gives a collection another name, in one commit. The caller needs the right to both names."""
+
+    @abc.abstractmethod
+    def CompactCollection(
+        self,
+        request: tensorwire.v1.collection_pb2.CompactCollectionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.CompactCollectionResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.CompactCollectionResponse]]:
+        """Returns once no file of the collection holds a deleted row or a dropped field."""
+
+    @abc.abstractmethod
+    def DeclareFields(
+        self,
+        request: tensorwire.v1.collection_pb2.DeclareFieldsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.DeclareFieldsResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.DeclareFieldsResponse]]:
+        """Sets the types of fields, which no write then changes."""
+
+    @abc.abstractmethod
+    def DropField(
+        self,
+        request: tensorwire.v1.collection_pb2.DropFieldRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.DropFieldResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.DropFieldResponse]]:
+        """Removes a field from every row, and frees its name and its type."""
 
     @abc.abstractmethod
     def UpsertRows(

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tensorwire.collection.plain import ID, Values
 from tensorwire.collection.types import ARROW_TYPES, WORDS, as_values
 from tensorwire.v1.collection_pb2 import Column, FieldType, Rows
-from tensorwire.wire.rows import LISTS, column_fields
+from tensorwire.wire.rows import ITEMS, LISTS, column_fields
 from tensorwire.wire.schema import enum_numbers, enum_words
 from tensorwire.wire.tensors import malformed
 
@@ -34,9 +34,11 @@ def write_column(message: Any, values: pa.Array) -> None:
     message.type = _NUMBERS[word]
     if has_nulls:
         _append(message.nulls, values.is_null())
-    if word == "string_list":
-        _append(message.strings, values.flatten())
+    if word in ITEMS:
+        _append(getattr(message, ITEMS[word]), values.flatten())
         values = pc.list_value_length(values)
+    elif word == "json":
+        values = values.view(pa.string())
     elif word == "timestamp":
         values = values.view(pa.int64())
     if word != "null":
@@ -55,7 +57,7 @@ def _checked(label: str, message: Column) -> tuple[str, Any]:
     if (word := _WORDS.get(message.type)) is None:
         raise malformed(f"{label} must have a known FieldType, got {message.type}")
     name = LISTS[word][0]
-    used = {"name", "type", "nulls", name, "strings" if word == "string_list" else name}
+    used = {"name", "type", "nulls", name, ITEMS.get(word, name)}
     for field, _ in message.ListFields():
         if field.name not in used:
             raise malformed(f"{label} is of type {word}, and must have no {field.name}")
@@ -70,7 +72,7 @@ def _checked(label: str, message: Column) -> tuple[str, Any]:
 
 def read_values(label: str, message: Column) -> Values:
     word, entries = _checked(label, message)
-    if message.nulls or word == "string_list":
+    if message.nulls or word in ITEMS:
         return as_values(read_column(label, message))
     return Values(word, tuple(entries[:]))
 
@@ -80,17 +82,18 @@ def read_column(label: str, message: Column) -> pa.Array:
     if word == "null":
         return pa.nulls(len(entries))
     nulls = _array(message.nulls, pa.bool_()) if message.nulls else None
-    if word == "string_list":
-        return _lists(label, message, nulls)
+    if word in ITEMS:
+        return _lists(label, message, word, nulls)
     values = _array(entries, ARROW_TYPES[word])
     return values if nulls is None else pc.if_else(nulls, pa.scalar(None, values.type), values)
 
 
-def _lists(label: str, message: Column, nulls: pa.Array | None) -> pa.Array:
-    lengths, total = _array(message.ints, pa.int64()).to_numpy(), len(message.strings)
+def _lists(label: str, message: Column, word: str, nulls: pa.Array | None) -> pa.Array:
+    name = ITEMS[word]
+    lengths, total = _array(message.ints, pa.int64()).to_numpy(), len(getattr(message, name))
     if ((lengths < 0) | (lengths > total)).any() or lengths.sum() != total:
-        raise malformed(f"{label} must have lengths in ints that add up to its {total:,} strings")
-    items = _array(message.strings, pa.string())
+        raise malformed(f"{label} must have lengths in ints that add up to its {total:,} {name}")
+    items = _array(getattr(message, name), ARROW_TYPES[word].value_type)
     if nulls is not None:  # Arrow's kernels disagree on whether a null list has items.
         valid = ~np.asarray(nulls)
         items, lengths = items.filter(np.repeat(valid, lengths)), lengths * valid

@@ -65,7 +65,7 @@ class Reply:
         if name == "get_server_info":
             fields = [getattr(body, field.name) for field in dataclasses.fields(ServerInfo)]
             return [{"info": ServerInfo(*fields)}]
-        if name in ("count_rows", "delete_rows"):
+        if name in ("count_rows", "update_rows", "delete_rows"):
             return [{"count": body.count}]
         return [{field.name: self._output(field.name, value) for field, value in body.ListFields()}]
 

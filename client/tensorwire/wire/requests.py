@@ -12,8 +12,10 @@ from tensorwire.options import Progress
 from tensorwire.results import Array
 from tensorwire.v1 import collection_pb2
 from tensorwire.wire import chunks, tensors
-from tensorwire.wire.rows import filter_fields
+from tensorwire.wire.rows import declared_fields, filter_fields
 from tensorwire.wire.schema import METHODS, OPS, Method, enum_numbers
+
+_FIELD = collection_pb2.Field.DESCRIPTOR
 
 
 def payload_bytes(call: Call) -> int:
@@ -90,6 +92,8 @@ class Request:
                 value = self._fields(descriptor.fields_by_name[name].message_type, value)
             elif kind is Output:
                 value = {"output": value._asdict()}
+            elif kind is tuple and descriptor.fields_by_name[name].message_type is _FIELD:
+                value = declared_fields(value)
             fields[name] = value
         return fields
 
@@ -126,7 +130,8 @@ class Request:
         if not isinstance(value, Table):
             write_column(column := collection_pb2.Column(), value)
             return column
-        write_rows(rows := collection_pb2.Rows(), {ID: value.ids, **value.fields})
+        ids = {} if value.ids is None else {ID: value.ids}
+        write_rows(rows := collection_pb2.Rows(), ids | value.fields)
         if not self._streamed or len(data := rows.SerializeToString()) <= tensors.INLINE_BYTES:
             return rows
         return {"packed": self._tensor(np.frombuffer(data, np.uint8))}

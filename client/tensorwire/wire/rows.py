@@ -1,5 +1,7 @@
 """The messages of collections that need no Arrow: filters going out, and replies coming in."""
 
+import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,16 @@ LISTS = {
     "string": ("strings", ""),
     "timestamp": ("ints", 0),
     "string_list": ("ints", 0),
+    "int_list": ("ints", 0),
+    "json": ("strings", ""),
 }
+# For each type of list, where its items are.
+ITEMS = {"string_list": "strings", "int_list": "items"}
+
+
+def declared_fields(pairs: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
+    """Those of some ``Field`` messages."""
+    return [{"name": name, "type": _TYPE_NUMBERS[word]} for name, word in pairs]
 
 
 def filter_fields(condition: Condition) -> dict[str, Any]:
@@ -41,8 +52,8 @@ def column_fields(values: Values) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": _TYPE_NUMBERS[word]}
     if None in items:
         fields["nulls"] = [item is None for item in items]
-    if word == "string_list":
-        fields["strings"] = [text for item in items for text in item or ()]
+    if word in ITEMS:
+        fields[ITEMS[word]] = [each for item in items for each in item or ()]
         fields[name] = [len(item or ()) for item in items]
     else:
         fields[name] = [filler if item is None else item for item in items]
@@ -61,6 +72,7 @@ def collection_info(message: collection_pb2.CollectionInfo) -> CollectionInfo:
         message.count,
         None if (word := _TYPES.get(message.id_type, "unknown")) == "null" else word,
         {field.name: _TYPES.get(field.type, "unknown") for field in message.fields},
+        message.commit,
     )
 
 
@@ -72,14 +84,16 @@ def read_rows(rows: collection_pb2.Rows) -> dict[str, Array]:
 
 
 def _column(message: collection_pb2.Column) -> Array:
-    word, nulls = _TYPES.get(message.type), message.nulls[:]
+    word, nulls = _TYPES.get(message.type, "unknown"), message.nulls[:]
     if word in MASKED:
         values = np.array(getattr(message, LISTS[word][0])[:], MASKED[word])
         return np.ma.MaskedArray(values, nulls or np.zeros(len(values), bool))
-    items: list[Any] = message.strings[:]
-    if word == "string_list":
+    items: list[Any] = getattr(message, ITEMS.get(word, "strings"))[:]
+    if word in ITEMS:
         ends = np.cumsum(message.ints[:], dtype=np.int64).tolist()
         items = [items[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    elif word == "json":
+        items = [json.loads(text or "null") for text in items]
     elif word == "null":
         items = [None] * len(nulls)
     elif word != "string":

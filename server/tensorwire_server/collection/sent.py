@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tensorwire.collection import limits
 from tensorwire.collection.plain import ID
 from tensorwire.collection.types import WORDS
-from tensorwire.errors import InvalidArgumentError
+from tensorwire.errors import InvalidArgumentError, Reason
 from tensorwire_server.collection.ledger.sizes import value_bytes
 
 # Parsed, as Python's objects, as Arrow's arrays and as an entry of the log.
@@ -24,7 +24,7 @@ class SentRows(Protocol):
 
     nbytes: int
 
-    def read(self) -> tuple[pa.Array, dict[str, pa.Array]]: ...
+    def read(self) -> tuple[pa.Array | None, dict[str, pa.Array]]: ...
 
 
 def lone_ids(rows: SentRows, types: Mapping[str, pa.DataType]) -> pa.Array:
@@ -52,7 +52,9 @@ def checked_rows(
     return ids, {name: _field(name, each, ids, types) for name, each in fields.items()}
 
 
-def checked_ids(label: str, ids: pa.Array, types: Mapping[str, pa.DataType]) -> pa.Array:
+def checked_ids(label: str, ids: pa.Array | None, types: Mapping[str, pa.DataType]) -> pa.Array:
+    if ids is None:
+        raise InvalidArgumentError("rows must have a column of ids", Reason.MALFORMED_REQUEST)
     if not len(ids):
         return pa.nulls(0, types[ID])
     if ids.null_count:

@@ -2,7 +2,7 @@
 
 import logging
 
-from tensorwire.call import WRITES, Call, Input, Stored
+from tensorwire.call import WRITES, Arguments, Call, Input, Stored
 from tensorwire.errors import TensorwireError
 from tensorwire_server.collection import names as collections
 from tensorwire_server.core.caller import Caller
@@ -13,7 +13,9 @@ from tensorwire_server.store.names import check_name
 log = logging.getLogger(__name__)
 
 _OF_THE_STORE = {*WRITES, *expansion.EXPANDED}
-_DELETES = ("delete", "delete_collection", "delete_rows")
+_DELETES = ("delete", "delete_collection", "delete_rows", "drop_field")
+# These delete only if they have this argument.
+_MAY_DELETE = {"upsert_rows": "replace_where", "rename_collection": "replace"}
 
 
 def check(call: Call, caller: Caller) -> bool:
@@ -31,8 +33,9 @@ def check(call: Call, caller: Caller) -> bool:
                 caller.check_may_write()
             if op not in expansion.LISTINGS:
                 kind = "collection" if op in collections.CALLS else "tensor"
-                check_name(name := _name(op, arguments), of=kind)
-                caller.check_name(name)
+                for name in _names(op, arguments):
+                    check_name(name, of=kind)
+                    caller.check_name(name)
         except TensorwireError as error:
             name_step(error, number if call.name == "pipeline" else None, op)
             raise
@@ -59,9 +62,16 @@ def name_first_user(error: TensorwireError, call: Call, slot: int) -> None:
 def log_deletes(call: Call, caller: Caller) -> None:
     """Comes before the commit, so that neither a crash nor a cancellation can hide a delete."""
     if caller.label is not None:
-        for name in sorted({_name(*step) for step in call.steps if step.op in _DELETES}):
+        for name in sorted({_names(*step)[-1] for step in call.steps if _deletes(*step)}):
             log.info("token %r deletes: %s: %r", caller.label, call.name, name)
 
 
-def _name(op: str, arguments: tuple[tuple[str, object], ...]) -> str:
-    return str(dict(arguments).get("collection" if op in collections.CALLS else "name", ""))
+def _deletes(op: str, arguments: Arguments) -> bool:
+    return op in _DELETES or (op in _MAY_DELETE and bool(dict(arguments).get(_MAY_DELETE[op])))
+
+
+def _names(op: str, arguments: Arguments) -> list[str]:
+    """The tensors or collections that a step names. Any delete is from the last."""
+    keys = ["collection" if op in collections.CALLS else "name"]
+    keys += ["new_name"] * (op == "rename_collection")
+    return [str(dict(arguments).get(key, "")) for key in keys]

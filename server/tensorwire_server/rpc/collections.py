@@ -1,6 +1,6 @@
 """The messages of collections: rows and filters coming in, and answers going out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection import limits
-from tensorwire.collection.plain import Condition, Filter, FilterReader
+from tensorwire.collection.plain import DECLARABLE, Condition, Filter, FilterReader
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.results import CollectionInfo
 from tensorwire.v1 import collection_pb2, compute_pb2
@@ -20,8 +20,9 @@ from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
 
 _OPERATORS = enum_words(collection_pb2.FilterOperator.DESCRIPTOR)
-_LISTS = ("nulls", "bools", "ints", "floats", "strings")
+_LISTS = ("nulls", "bools", "ints", "floats", "strings", "items")
 _TYPES = enum_numbers(collection_pb2.FieldType.DESCRIPTOR)
+_WORDS = enum_words(collection_pb2.FieldType.DESCRIPTOR)
 _METRICS = enum_numbers(compute_pb2.Metric.DESCRIPTOR)
 
 
@@ -30,7 +31,7 @@ class _UnreadRows:
     """They are read only once the call has its memory and its thread."""
 
     nbytes: int
-    read: Callable[[], tuple[pa.Array, dict[str, pa.Array]]]
+    read: Callable[[], tuple[pa.Array | None, dict[str, pa.Array]]]
 
 
 def column(label: str, message: collection_pb2.Column) -> pa.Array:
@@ -59,16 +60,31 @@ def packed_rows(
     )
 
 
-def _read(name: str, message: collection_pb2.Rows) -> tuple[pa.Array, dict[str, pa.Array]]:
-    if not message.HasField("ids") or message.HasField("packed"):
-        raise malformed(f"{name} must have a column of ids")
+def _read(name: str, message: collection_pb2.Rows) -> tuple[pa.Array | None, dict[str, pa.Array]]:
+    if message.HasField("packed"):
+        raise malformed(f"{name} must be packed only once")
     limits.check_field_count(len(message.fields))
     fields = {}
     for each in message.fields:
         if each.name in fields:
             raise InvalidArgumentError(f"field {each.name!r:.150} must come once, got it twice")
         fields[each.name] = column(f"field {each.name!r:.150}", each)
-    return column("ids", message.ids), fields
+    return column("ids", message.ids) if message.HasField("ids") else None, fields
+
+
+def declarations(fields: Sequence[collection_pb2.Field]) -> tuple[tuple[str, str], ...]:
+    """Pairs of a name and a type's word."""
+    limits.check_field_count(len(fields))
+    words: dict[str, str] = {}
+    for field in fields:
+        refuse_unknown_fields(field)
+        label = f"field {field.name!r:.150}"
+        if _WORDS.get(field.type) not in DECLARABLE:
+            raise malformed(f"{label} must have a known FieldType but NULL, got {field.type}")
+        if field.name in words:
+            raise InvalidArgumentError(f"{label} must come once, got it twice")
+        words[field.name] = _WORDS[field.type]
+    return tuple(words.items())
 
 
 def where(message: collection_pb2.Filter) -> Filter:
@@ -97,6 +113,7 @@ def describe(message: Any, info: CollectionInfo) -> None:
     message.name, message.dim, message.metric = info.name, info.dim, _METRICS[info.metric]
     message.dtype, message.persistent = tensors.DATA_TYPES[info.dtype], info.persistent
     message.count, message.id_type = info.count, _TYPES[info.id_type or "null"]
+    message.commit = info.commit
     if info.p is not None:
         message.p = info.p
     for name, word in info.fields.items():

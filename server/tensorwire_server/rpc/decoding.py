@@ -97,6 +97,10 @@ class Decoded:
             return self._operand(field.name, value)
         if isinstance(value, _OF_COLLECTIONS):
             return self._input(self._of_collection(field.name, value))
+        if field.message_type is collection_pb2.Field.DESCRIPTOR:
+            from tensorwire_server.rpc.collections import declarations
+
+            return declarations(value)
         if isinstance(value, Message):
             return self._message(value)
         if field.enum_type is not None:
