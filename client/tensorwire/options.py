@@ -14,8 +14,10 @@ from tensorwire.results import Quantized
 Metric: TypeAlias = Literal[
     "minkowski",
     "euclidean",
+    "l2",
     "cityblock",
     "manhattan",
+    "l1",
     "chebyshev",
     "sqeuclidean",
     "cosine",
@@ -27,10 +29,14 @@ CodeType: TypeAlias = Literal["int16", "int8"]
 Factor: TypeAlias = TensorLike | Quantized[TensorLike, TensorLike]
 Reduction: TypeAlias = Literal["sum", "mean", "min", "max"]
 Combination: TypeAlias = Literal["add", "subtract", "multiply", "divide", "minimum", "maximum"]
-# Called with the bytes moved so far, and the bytes in all.
+# Called with how much is done, and how much there is: bytes of a transfer, or an op's work.
 Progress: TypeAlias = Callable[[int, int], object]
 
-_NAMED_NORMS = {"euclidean": 2.0, "cityblock": 1.0, "manhattan": 1.0, "chebyshev": math.inf}
+_NAMED_NORMS = {
+    **dict.fromkeys(("euclidean", "l2"), 2.0),
+    **dict.fromkeys(("cityblock", "manhattan", "l1"), 1.0),
+    "chebyshev": math.inf,
+}
 _WIRE_METRICS = ("minkowski", "sqeuclidean", "cosine", "neg_dot", "bit_hamming")
 _METRICS = (*_WIRE_METRICS, *_NAMED_NORMS)
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorwire.errors import InvalidArgumentError
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Floats: TypeAlias = NDArray[np.floating[Any]]
@@ -48,6 +50,15 @@ class Neighbors(NamedTuple, Generic[F, N]):
     distances: F
     indices: N
 
+    def to_csr(self, n: int) -> Any:
+        """As `Matches.to_csr`. An infinite distance, which padding has, is no entry."""
+        distances, indices = np.atleast_2d(np.asarray(self.distances), np.asarray(self.indices))
+        if indices.ndim > 2:
+            raise InvalidArgumentError(f"to_csr: a batch is no one graph, got {indices.shape}")
+        found = distances != np.inf
+        offsets = np.append(0, found.sum(axis=1).cumsum())
+        return Matches(distances[found], indices[found], offsets).to_csr(n)
+
 
 class Matches(NamedTuple, Generic[F, N]):
     """Rows within a radius. Query ``i`` owns ``offsets[i]:offsets[i + 1]`` of the other two."""
@@ -55,6 +66,19 @@ class Matches(NamedTuple, Generic[F, N]):
     distances: F
     indices: N
     offsets: N
+
+    def to_csr(self, n: int) -> Any:
+        """A SciPy matrix of the distances, with a row for each query and ``n`` columns.
+
+        A distance of 0 is an entry too. Each row stays in order of distance, as scikit-learn wants.
+        """
+        from scipy.sparse import csr_matrix
+
+        distances, indices, offsets = map(np.asarray, self)
+        if n < (least := indices.max(initial=-1) + 1):
+            raise InvalidArgumentError(f"to_csr: n must be at least {least}, got {n}")
+        # A copy, since SciPy may sort the entries in place.
+        return csr_matrix((distances, indices, offsets), (len(offsets) - 1, n), copy=True)
 
 
 class _CodesAndMaxAbs(NamedTuple, Generic[Codes, MaxAbs]):

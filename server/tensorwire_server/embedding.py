@@ -9,7 +9,7 @@ import time
 import traceback
 import weakref
 from _signal import SIGINT, default_int_handler
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -25,6 +25,7 @@ from tensorwire.retries import Attempts, check_timeout
 from tensorwire_server.assembly import assemble
 from tensorwire_server.core import blas
 from tensorwire_server.core.cancellation import CallCancelledError, Cancellation
+from tensorwire_server.core.progress import watched
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.engine import Engine, public_error
 from tensorwire_server.main import main
@@ -62,18 +63,12 @@ class Embedded:
         )
 
     def run(self, call: Call, timeout: float | None, progress: Progress | None = None) -> Result:
-        if progress is not None:
-            return self._run_with_progress(call, timeout, progress)
         if timeout is not None:
             check_timeout(call.label, timeout)
             timeout = float(timeout)
-        cancellation = Cancellation(timeout)
-        try:
-            return self._attempt(call, cancellation)
-        except UnavailableError as error:
-            if call.writes:
-                raise
-            return self._retry(call, cancellation, error)
+        if progress is not None:
+            return self._run_with_progress(call, Cancellation(timeout), progress)
+        return self._run(call, Cancellation(timeout))
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # The engine is the parent's.
@@ -92,6 +87,14 @@ class Embedded:
             "cannot pickle an embedded client, whose data is in this process; open one in each "
             "process, or share a server through tensorwire.local() or tensorwire.Client"
         )
+
+    def _run(self, call: Call, cancellation: Cancellation) -> Result:
+        try:
+            return self._attempt(call, cancellation)
+        except UnavailableError as error:
+            if call.writes:
+                raise
+            return self._retry(call, cancellation, error)
 
     def _attempt(self, call: Call, cancellation: Cancellation) -> Result:
         """A KeyboardInterrupt at any line of the engine could leave a lock held, or half a commit.
@@ -152,16 +155,28 @@ class Embedded:
             return FailedPreconditionError(f"{call.label}: the client is closed")
         return DeadlineExceededError(f"{call.label}: the deadline passed")
 
-    def _run_with_progress(self, call: Call, timeout: float | None, progress: Progress) -> Result:
+    def _run_with_progress(
+        self, call: Call, cancellation: Cancellation, progress: Progress
+    ) -> Result:
         """All bytes move at once. As in an upload, a callback that raises stops the write."""
         check_progress(call.name, progress)
         if call.writes:
             total = sum(getattr(value, "nbytes", 0) for value in call.inputs)
             progress(total, total)
-            return self.run(call, timeout)
-        result = self.run(call, timeout)
-        progress(total := result[0]["tensor"].nbytes, total)
-        return result
+            return self._run(call, cancellation)
+        if call.name == "get":
+            result = self._run(call, cancellation)
+            progress(total := result[0]["tensor"].nbytes, total)
+            return result
+        # The callback runs outside the engine, so it may take its time, or make calls itself.
+        reports = watched(lambda: self._run(call, cancellation), cancellation, progress)
+        try:
+            while True:
+                next(reports)
+        except StopIteration as ended:
+            return cast(Result, ended.value)
+        finally:
+            reports.close()
 
     def _release_if_idle(self) -> None:
         """Whoever is last out closes the engine."""

@@ -10,7 +10,7 @@ from tensorwire import options
 from tensorwire.arguments import TensorLike, weak_if_number
 from tensorwire.codes import Code, Paths, code_fields, paths_fields
 from tensorwire.methods.kinds import Methods, step
-from tensorwire.options import CodeType, Combination, Factor, Metric, Reduction, Wrt
+from tensorwire.options import CodeType, Combination, Factor, Metric, Progress, Reduction, Wrt
 from tensorwire.results import (
     Array,
     Classes,
@@ -119,6 +119,7 @@ class Ops(Methods):
         groups: TensorLike | None = None,
         query_groups: TensorLike | None = None,
         lengths: TensorLike | None = None,
+        progress: Progress | None = None,
         timeout: float | None = None,
     ) -> Neighbors:
         """The exact ``k`` nearest rows of ``corpus``, or all eligible rows if there are fewer.
@@ -142,7 +143,7 @@ class Ops(Methods):
             "lengths": lengths,
             **options.metric_fields("knn", metric, p),
         }
-        return self._perform("knn", fields, Neighbors, timeout)
+        return self._perform("knn", fields, Neighbors, timeout, progress)
 
     @step(Matches[Value, Value])
     def radius_search(
@@ -159,6 +160,7 @@ class Ops(Methods):
         groups: TensorLike | None = None,
         query_groups: TensorLike | None = None,
         max_neighbors: int | None = None,
+        progress: Progress | None = None,
         timeout: float | None = None,
     ) -> Matches:
         """Every row of ``corpus`` at a distance of at most ``radius``, in the order of `knn`.
@@ -178,7 +180,7 @@ class Ops(Methods):
             **options.radius_fields(radius),
             **options.metric_fields("radius_search", metric, p),
         }
-        return self._perform("radius_search", fields, Matches, timeout)
+        return self._perform("radius_search", fields, Matches, timeout, progress)
 
     @step(Value)
     def cross(

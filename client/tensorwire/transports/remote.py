@@ -64,7 +64,9 @@ class Remote(ABC):
         attempts = Attempts(call.label, seconds, len(self._addresses))
         send = self._write if call.writes else self._read
         carrier = _CARRIER_OF.get(call.name)
-        if carrier is None or _is_small(call):
+        if carrier is not None and progress is not None:
+            progress = _only_rising(progress)
+        elif carrier is None or _is_small(call):
             try:
                 return await send(call, METHODS[call.name], attempts, progress)
             except ResourceExhaustedError as error:
@@ -99,7 +101,8 @@ class Remote(ABC):
         only: int | None = None,
     ) -> Result:
         """Makes a call that changes nothing: on each replica in turn, until one answers."""
-        request, turn = Request(call, method), next(self._turns)
+        request = Request(call, method, None, method.carries_others and progress is not None)
+        turn = next(self._turns)
         while True:
             replica = turn % len(self._addresses) if only is None else only
             reply = Reply(method.response, progress)
@@ -154,6 +157,18 @@ class Remote(ABC):
 
 def _closed_error(op: str) -> FailedPreconditionError:
     return FailedPreconditionError(f"{op}: the client is closed")
+
+
+def _only_rising(progress: Progress) -> Progress:
+    """A call that is tried again starts over, and is silent until it has caught up."""
+    furthest = -1
+
+    def report(done: int, total: int) -> None:
+        nonlocal furthest
+        if done > furthest:
+            progress(furthest := done, total)
+
+    return report
 
 
 def _is_small(call: Call) -> bool:

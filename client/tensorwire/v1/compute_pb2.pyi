@@ -250,6 +250,9 @@ class RunRequest(google.protobuf.message.Message):
     RESHAPE_FIELD_NUMBER: builtins.int
     CAST_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
+    REPORT_PROGRESS_FIELD_NUMBER: builtins.int
+    report_progress: builtins.bool
+    """In the first message, asks for `progress` messages before the response. Not for a pipeline."""
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -418,9 +421,10 @@ class RunRequest(google.protobuf.message.Message):
         reshape: global___ReshapeRequest | None = ...,
         cast: global___CastRequest | None = ...,
         pipeline: global___PipelineRequest | None = ...,
+        report_progress: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "report_progress", b"report_progress", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline"] | None: ...
 
 global___RunRequest = RunRequest
@@ -464,6 +468,7 @@ class RunResponse(google.protobuf.message.Message):
     RESHAPE_FIELD_NUMBER: builtins.int
     CAST_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -596,6 +601,10 @@ class RunResponse(google.protobuf.message.Message):
     def pipeline(self) -> global___PipelineResponse:
         """Answers Pipeline."""
 
+    @property
+    def progress(self) -> global___Progress:
+        """Comes before the op's response, and only if the request had `report_progress`."""
+
     def __init__(
         self,
         *,
@@ -632,12 +641,37 @@ class RunResponse(google.protobuf.message.Message):
         reshape: global___ReshapeResponse | None = ...,
         cast: global___CastResponse | None = ...,
         pipeline: global___PipelineResponse | None = ...,
+        progress: global___Progress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "progress", b"progress", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "progress", b"progress", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline", "progress"] | None: ...
 
 global___RunResponse = RunResponse
+
+@typing.final
+class Progress(google.protobuf.message.Message):
+    """How far an op is. The first has a `done` of 0, and the last of an op that succeeds has `total`.
+    Searches and the ops on all pairs send up to ten a second between those two.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DONE_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    done: builtins.int
+    """Greater in each message than in the one before."""
+    total: builtins.int
+    """The same in all messages of a call. It has no unit."""
+    def __init__(
+        self,
+        *,
+        done: builtins.int = ...,
+        total: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "total", b"total"]) -> None: ...
+
+global___Progress = Progress
 
 @typing.final
 class PipelineRequest(google.protobuf.message.Message):

@@ -33,7 +33,8 @@ class Reply:
         self.tensors: dict[str, Array] = {}
         self._kind = kind
         self._has_chunks = "chunk" in kind.DESCRIPTOR.fields_by_name
-        self._progress = progress
+        # It follows the op's work on Run, and otherwise the download.
+        self._progress, self._is_of_run = progress, kind is compute_pb2.RunResponse
         self._assembler: chunks.Assembler | None = None
 
     def add(self, data: bytes) -> None:
@@ -41,7 +42,7 @@ class Reply:
             self._add_chunk(*chunk)
         else:
             self._add_message(self._kind.FromString(data))
-        if self._progress is not None and self.tensors:
+        if self._progress is not None and self.tensors and not self._is_of_run:
             total = sum(array.nbytes for array in self.tensors.values())
             due = self._assembler.total - self._assembler.received if self._assembler else 0
             self._progress(total - due, total)
@@ -93,6 +94,8 @@ class Reply:
     def _add_message(self, message: Any) -> None:
         if self._has_chunks and message.HasField("chunk"):
             self._add_chunk(message.chunk.stream_id, message.chunk.data)
+        elif self._progress is not None and self._is_of_run and message.HasField("progress"):
+            self._progress(message.progress.done, message.progress.total)
         elif not self._has_chunks or message.WhichOneof("part"):
             self.messages.append(message)
             if streamed := self._read_tensors(message):

@@ -30,7 +30,14 @@ class Request:
     Messages are put together as dictionaries, which protobuf then reads in one go.
     """
 
-    def __init__(self, call: Call, method: Method, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        method: Method,
+        progress: Progress | None = None,
+        report_progress: bool = False,
+    ) -> None:
+        """``progress`` follows the upload, and ``report_progress`` asks for that of the op."""
         self.method, self._progress, self._inputs = method, progress, call.inputs
         self._total = payload_bytes(call) if method.takes_stream else 0
         self._streamed = self._total > tensors.INLINE_BYTES
@@ -44,6 +51,8 @@ class Request:
             fields = self._fields(METHODS[call.name].arguments, call.steps[0].arguments)
         if method.takes_stream:
             fields = {call.name if method.carries_others else "header": fields}
+        if report_progress:
+            fields["report_progress"] = True
         if self._streamed:
             self._total = sum(array.nbytes for array in self.arrays)
         self.header = method.request(**fields).SerializeToString()

@@ -76,7 +76,7 @@ METHODS = {
     for method in _methods(module)
 }
 OPS = [
-    n for n in compute_pb2.RunRequest.DESCRIPTOR.fields_by_name if n not in ("chunk", "pipeline")
+    n for n in compute_pb2.RunRequest.DESCRIPTOR.fields_by_name if n in METHODS and n != "pipeline"
 ]
 
 

@@ -1,6 +1,7 @@
 """What a running op is given: its operands' values, its share of the machine, and the word to
 pause or stop."""
 
+import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -89,7 +90,14 @@ class Context:
     def progress(self, done: float, total: float) -> None:
         """Notes how far the work is, in any unit and on any thread. It only stores a number."""
         start, length = self._span
-        self.gate.cancellation.share_done = start + length * done / (total or 1)
+        if length:
+            self.gate.cancellation.share_done = start + length * done / (total or 1)
+
+    def without_progress(self) -> "Context":
+        """A copy for pieces of work that run side by side, whose own `progress` would mislead."""
+        quiet = copy.copy(self)
+        quiet._span = 0.0, 0.0
+        return quiet
 
     @contextmanager
     def progress_between(self, start: float, stop: float, total: float) -> Iterator[None]:

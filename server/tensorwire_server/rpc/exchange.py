@@ -12,6 +12,7 @@ from tensorwire.wire.tensors import malformed
 from tensorwire_server.core import mappings
 from tensorwire_server.core.caller import ANYONE
 from tensorwire_server.core.cancellation import CallCancelledError, Cancellation
+from tensorwire_server.core.progress import watched
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.engine.execution import Execution
@@ -44,6 +45,7 @@ class Exchange:
     # The steps of a pipeline, for the metrics.
     ops: Collection[str] = ()
     execution: Execution | None = None
+    _reports_progress = False
 
     def __init__(
         self, method: Method, requests: Iterator[bytes], context: Any, settings: Settings
@@ -63,7 +65,10 @@ class Exchange:
             execution.reserve()
             if self.method.takes_stream:
                 self._receive(request, execution, engine)
-            result = execution.run()
+            if self._reports_progress:
+                result = yield from watched(execution.run, self.cancellation, self._progress)
+            else:
+                result = execution.run()
             reply = Reply(self.method, self.name, result, request.reply_as_values)
             self._check_fits(reply.specs, request)  # Now, so that a refused call wrote nothing.
             execution.commit()
@@ -81,6 +86,11 @@ class Exchange:
             f"the client {failing} for {self._settings.stall_timeout:g} seconds",
             Reason.STREAM_STALLED,
         )
+
+    def _progress(self, done: int, total: int) -> bytes:
+        message = self.method.response(progress={"done": done, "total": total}).SerializeToString()
+        self.bytes_out += len(message)
+        return message
 
     def _read(self) -> bytes | None:
         self.reading_since = time.monotonic()
@@ -103,9 +113,12 @@ class Exchange:
                     f"a stream must start with a request, got {part or 'an empty message'}"
                 )
             self.name = part if self.method.carries_others else self.name
+            self._reports_progress = getattr(message, "report_progress", False)
             message = getattr(message, part)
         request = Decoded(self.name, message)
         if self.name == "pipeline":
+            if self._reports_progress:
+                raise malformed("report_progress is for one op, not for a pipeline")
             self.ops = [step.op for step in request.call.steps]
         if self.method.takes_stream:
             return request

@@ -67,7 +67,7 @@ def _rounds(ctx: Context, search: Search) -> Iterator[tuple[slice, Found]]:
     """The merged answers for one block of queries after another, on the host."""
     size = search.sizes.round_queries(search.features, search.k or 1, search.candidate_count)
     if search.corpus.location is not Location.CLUSTER:
-        for block in ctx.tiles(search.count, size):
+        for block in ctx.tiles(search.count, size, reports=True):
             yield block, in_turn(ctx, [search.of_queries(block)])[0]
         return
     remote = cast(RemotePart, search.corpus)
@@ -85,7 +85,7 @@ def _rounds(ctx: Context, search: Search) -> Iterator[tuple[slice, Found]]:
 
     if search.k is not None:
         admit(size * workers * search.k * ENTRY_BYTES)
-    for block in ctx.tiles(search.count, size):
+    for block in ctx.tiles(search.count, size, reports=True):
         answers = remote.ask(ctx, search.of_queries(block), None if search.k else admit)
         yield block, merged(ctx, answers, search.k)
 
@@ -133,6 +133,7 @@ def _in_memory(ctx: Context, searches: Iterable[Search]) -> Iterator[Search]:
         if file.location is not Location.FILE or reads_few_rows(ctx, search):
             yield search
             continue
-        for rows in ctx.tiles(search.rows, search.sizes.part_rows(file.nbytes // search.rows)):
+        size = search.sizes.part_rows(file.nbytes // search.rows)
+        for rows in ctx.tiles(search.rows, size, reports=True):
             if search.filter.cut(rows).count:
                 yield search.of_part(HostPart(file.read(rows), file.start + rows.start))

@@ -48,7 +48,7 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     table = Found(ctx.xp.empty(shape, search.dtype), ctx.xp.empty(shape, np.int64))
     # With enough corpora, each thread takes its own. Their scratch is planned for only one.
     each = query_bytes(search.features, search.k) * search.count + 3 * search.rows
-    outer, inner = copy.copy(ctx), copy.copy(ctx)
+    outer, inner = copy.copy(ctx), ctx.without_progress()
 
     def answer(member: slice) -> None:
         number, rows = member.start, lengths[member.start]
@@ -61,7 +61,7 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     apart = ctx.backend.device_memory is None and len(lengths) >= ctx.threads
     with ctx.borrowed(apart * (ctx.threads - 1) * each) as granted:
         (inner if apart and granted else outer).threads = 1
-        outer.parallel(len(lengths), 1, answer)
+        outer.parallel(len(lengths), 1, answer, reports=True)
     return table
 
 

@@ -92,7 +92,7 @@ def small_batch(ctx: Context, search: Search) -> Found | None:
         _search(*arguments)
         heaps.write(Found(found.distances[some, block], found.indices[some, block]))
 
-    ctx.parallel(len(tasks), 1, answer)
+    ctx.parallel(len(tasks), 1, answer, reports=True)
     return found
 
 

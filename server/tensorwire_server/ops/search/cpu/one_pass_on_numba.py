@@ -205,11 +205,12 @@ def _nearest(
     if threads > 1 and own >= MIN_OWN_QUERIES:
         alone = copy.copy(ctx)
         alone.threads = 1
-        ctx.parallel(count, even_size(count, own, threads), lambda block: answer(alone, block, 1))
+        own = even_size(count, own, threads)
+        ctx.parallel(count, own, lambda block: answer(alone, block, 1), reports=True)
     else:
         # A query's scratch has room for the heaps of so many threads.
         tasks = min(threads, each // (32 * k))
-        for block in ctx.tiles(count, even_size(count, size, 1)):
+        for block in ctx.tiles(count, even_size(count, size, 1), reports=True):
             answer(ctx, block, tasks)
     return found
 

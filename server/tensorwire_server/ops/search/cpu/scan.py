@@ -71,10 +71,12 @@ class Scan:
         size = min(max(sizes.block_bytes // each, 1), sizes.block_queries)
         own = min(size, count // ctx.threads, sizes.all_blocks_bytes // ctx.threads // each)
         if own < MIN_OWN_BLOCK:
-            return [answer(ctx, block) for block in ctx.tiles(count, even_size(count, size, 1))]
+            blocks = ctx.tiles(count, even_size(count, size, 1), reports=True)
+            return [answer(ctx, block) for block in blocks]
         alone = copy.copy(ctx)
         alone.threads = 1
-        return ctx.parallel(count, even_size(count, own, ctx.threads), lambda b: answer(alone, b))
+        own = even_size(count, own, ctx.threads)
+        return ctx.parallel(count, own, lambda block: answer(alone, block), reports=True)
 
 
 class BlockScan:

@@ -128,7 +128,7 @@ def nearest_in_batch(ctx: Context, search: Search) -> Found:
     table, block = _table(ctx, search, len(lengths), search.count), slice(0, search.count)
     best = _best(ctx, search, len(lengths) * search.count)
     screen = _own_screen(best) or screens.finest(ctx, search, corpora)
-    for members in ctx.tiles(len(lengths), together):
+    for members in ctx.tiles(len(lengths), together, reports=True):
         lines = table.at(members)
         queries = Queries(ctx, search, block, given[members], lines, screen.form, screen.frame)
         strip = Strip(corpora[members], lengths=ctx.backend.to_device(lengths[members]))
@@ -203,7 +203,7 @@ class _Scan:
         )
 
     def blocks(self) -> Iterator[slice]:
-        return self.ctx.tiles(self.search.count, _block_size_of(self.search))
+        return self.ctx.tiles(self.search.count, _block_size_of(self.search), reports=True)
 
     def answer(self, block: slice, table: Found | None) -> Queries:
         """Gives the scorer every pair of these queries that it may want."""

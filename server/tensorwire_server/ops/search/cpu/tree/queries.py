@@ -44,7 +44,7 @@ class Queries:
     def answer(self, ctx: Context) -> Found:
         search = self._search
         if search.k is None:
-            blocks = ctx.tiles(search.count, self._block)
+            blocks = ctx.tiles(search.count, self._block, reports=True)
             return chained(ctx, [self._within(ctx, block) for block in blocks])
         found = Found.unfilled((search.count, search.k), search.dtype)
         self.fill(ctx, found)
@@ -56,7 +56,7 @@ class Queries:
             lines = MOVE_STEP // found.indices.shape[1]
             ctx.parallel(len(found.indices), lines, lambda some: _clear(found.at(some)))
         width = -(-found.indices.shape[1] // SHIFT) * SHIFT
-        for block in ctx.tiles(self._search.count, self._block):
+        for block in ctx.tiles(self._search.count, self._block, reports=True):
             self._walk(ctx, block, found.at(block), width, lambda matches: None)
 
     def _within(self, ctx: Context, block: slice) -> Found:
@@ -101,7 +101,7 @@ class Queries:
             rows = len(self._tree.points) * PANEL
             cost = len(order) * costs.of_query(search, rows, rows)
             tasks = min(TASKS_EACH * ctx.threads, max(int(cost / MIN_TASK_COST), 1))
-        ctx.parallel(len(order), -(-len(order) // tasks), task)
+        ctx.parallel(len(order), -(-len(order) // tasks), task, reports=True)
 
     def _sorted(self, ctx: Context, values: Array) -> tuple[Array, Array]:
         """The queries in float64, and the order to take them in."""
