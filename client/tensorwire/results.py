@@ -1,12 +1,14 @@
 """What the client's methods return."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorwire.collection import records
 from tensorwire.errors import InvalidArgumentError
 
 Array: TypeAlias = NDArray[Any]
@@ -197,8 +199,26 @@ class Rows(NamedTuple):
     vectors: Array | None
     fields: dict[str, Array]
 
+    def records(self) -> list[dict[str, Any]]:
+        """For each row its ``id``, any ``vector``, and its fields that are not null."""
+        return records.as_records(self._own(), self.fields)
 
-@dataclass(frozen=True)
+    def to_arrow(self) -> Any:
+        """A table with the columns of `records`. A ``json`` field is its text, as bytes."""
+        return records.as_table(self._own(), self.fields)
+
+    def to_pandas(self) -> Any:
+        """A data frame with the columns of `records`."""
+        return records.as_frame(self._own(), self.fields)
+
+    def _own(self) -> dict[str, Array]:
+        return {"id": self.ids} | ({} if self.vectors is None else {"vector": self.vectors})
+
+    def __repr__(self) -> str:
+        return records.summary("Rows", self.ids, self.fields)
+
+
+@dataclass(frozen=True, repr=False)
 class Hits:
     """What a collection's search found. ``ids`` and each field are shaped like ``distances``."""
 
@@ -209,7 +229,50 @@ class Hits:
     offsets: Indices | None = None
     # Where the rows searched each other: the id of each query.
     query_ids: Array | None = None
+    # Whether the query was one vector and no matrix, which ``offsets`` does not tell.
+    _one_query: bool = field(default=False, kw_only=True)
 
     def __iter__(self) -> Iterator[Any]:
         """It unpacks as ``distances, ids, fields``."""
         return iter((self.distances, self.ids, self.fields))
+
+    def records(self) -> list[Any]:
+        """A dictionary for each hit, less its nulls. For a matrix of queries, a list for each."""
+        flat = records.as_records(self._own(), self.fields)
+        if (offsets := self._offsets()) is None:
+            return flat
+        return [flat[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+    def to_arrow(self) -> Any:
+        """A table of all hits, with ``query`` or ``query_id`` for a matrix of queries."""
+        return records.as_table(self._queries() | self._own(), self.fields)
+
+    def to_pandas(self) -> Any:
+        """A data frame with the columns of `to_arrow`."""
+        return records.as_frame(self._queries() | self._own(), self.fields)
+
+    def _own(self) -> dict[str, Array]:
+        """The columns that are not fields, with a row for each hit."""
+        own = {"id": self.ids, "distance": self.distances}
+        return {
+            name: values.reshape(self.ids.size, *values.shape[self.ids.ndim :])
+            for name, values in own.items()
+            if values is not None
+        }
+
+    def _offsets(self) -> Indices | None:
+        """Where the hits of each query begin, or None for one query."""
+        if self.ids.ndim == 2:
+            return np.arange(len(self.ids) + 1) * self.ids.shape[1]
+        return None if self._one_query else self.offsets
+
+    def _queries(self) -> dict[str, Array]:
+        if (offsets := self._offsets()) is None:
+            return {}
+        numbers = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        return (
+            {"query": numbers} if self.query_ids is None else {"query_id": self.query_ids[numbers]}
+        )
+
+    def __repr__(self) -> str:
+        return records.summary("Hits", self.ids, self.fields)

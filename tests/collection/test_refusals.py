@@ -1,6 +1,7 @@
 """What is refused is named, and nothing of it is stored."""
 
 import datetime
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,12 @@ def nested(depth):
     return {"n": 1} if depth == 1 else {"$not": nested(depth - 1)}
 
 
+def wrapped(depth, inner=1, copies=1):
+    return [wrapped(depth - 1, inner, copies)] * copies if depth else inner
+
+
+ENDLESS = {}
+ENDLESS["again"] = ENDLESS
 WRITES = {
     r"vectors must have shape \(N, 2\), the dim of 'docs', got \(2, 3\)": upsert(
         vectors=np.ones((2, 3))
@@ -45,29 +52,62 @@ WRITES = {
     "field 'n' must have a value for each of the 2 ids, got 3": upsert(n=[1, 2, 3]),
     "field 's' must be a list of values, got 'xy'": upsert(s="xy"),
     "field 'n' is of type int, which cannot hold the string '2' for id 'z'": upsert(n=[None, "2"]),
-    "field 'n' is of type int, which cannot hold the float 1.0 for id 'a'": upsert(n=[1.0, 2.5]),
     "field 'n' is of type int, which cannot hold the bool True": upsert(n=[True, False]),
     "field 'tags' is of type string_list, which cannot hold the string": upsert(tags=["t", "u"]),
     "field 'x' is of type float, which cannot hold the int 9007199254740993 for id 'z'": upsert(
         x=[1, 2**53 + 1]
     ),
-    "field 'y' must be a number that a float holds exactly.* for id 'z'": upsert(
+    "field 'y' is of type float, which cannot hold the int 9007199254740993 for id 'z'": upsert(
         y=[0.5, 2**53 + 1]
     ),
-    "field 'y' must be of one type, float, got True for id 'z'": upsert(y=[0.5, True]),
+    "field 'y' is of type float, which cannot hold the bool True for id 'z'": upsert(y=[0.5, True]),
     "field 'y' must be of one type, timestamp, got 5 for id 'z'": upsert(y=[datetime.date.min, 5]),
-    "field 'y' must be of one type, string_list, got 'ab'": upsert(y=[["a"], "ab"]),
-    "field 'y' must be a 64-bit signed integer, got 9223372036854775808 for id 'z'": upsert(
+    "'y' is of type string, .* the int 3 for id 'z'; .*declare .* as json": upsert(y=["iv", 3]),
+    "field 's' is of type string, .* the int 3 for id 'a'; .*declare": upsert(s=[3, "iv"]),
+    "field 'y' is of type int, which cannot hold the int 9223372036854775808 for id 'z'": upsert(
         y=[1, 2**63]
     ),
-    "field 'y' must be a 64-bit signed integer.* for id 'a'": upsert(y=np.uint64([2**63, 1])),
+    "field 'y' is of type int, which cannot hold .* for id 'a'": upsert(y=np.uint64([2**63, 1])),
     "field 'y' must be a time in whole microseconds.*1001.* for id 'z'": upsert(y=NANOSECONDS),
     "field 'y' must be a time in whole microseconds.* for id 'z'": upsert(y=pd.Series(NANOSECONDS)),
-    r"field 'y' must be a list of strings, got \[1\] for id 'z'": upsert(y=[["a"], [1]]),
-    r"field 'y' must be a list of strings, got \[None\] for id 'a'": upsert(y=[[None], []]),
-    "field 'y' must be a boolean, .* or a list of strings, got {} for id 'z'": upsert(y=[1, {}]),
+    "field 'n' is of type int, which cannot hold the json {} for id 'z'": upsert(n=[1, {}]),
+    r"'y' must be a boolean, .* or a dictionary, got \{1} for id 'z'": upsert(y=[1, {1}]),
+    "field 'y' must be a decimal that prints the same .* for id 'z'": upsert(
+        y=[Decimal("0.1"), Decimal("0.1000000000000000000001")]
+    ),
+    "field 'y' must be valid Unicode, got .* for id 'z'": upsert(y=["a", "\ud800"]),
+    r"'y' must be valid Unicode, got \[.* for id 'z'": upsert(y=[[], ["\ud800"]]),
+    "'y' must be valid Unicode, got {.* for id 'z'": upsert(y=[{}, {"\udc00": 1}]),
+    "field 'y' must be JSON that is nested at most 64 deep, .* for id 'z'": upsert(
+        y=[wrapped(64), wrapped(65)]
+    ),
+    "'y' must be JSON that is nested at most 64 deep, .* for id 'a'": upsert(y=[ENDLESS, 1]),
+    "'y' must be at most 1,048,576 bytes as JSON, .* for id 'z'": upsert(
+        y=[{}, wrapped(60, ["x" * 1000], copies=2)]
+    ),
+    "a value of field 'y' may take 1,048,576 bytes, got 1,048,584 for id 'z'": upsert(
+        y=[{}, {"k": "é" * 2**19}]
+    ),
+    "'y' must be JSON, whose keys are strings, got {1: 2} for id 'z'": upsert(y=[{}, {1: 2}]),
+    "'y' must be JSON, which has no NaN or infinity, .* for id 'z'": upsert(y=[{}, [np.nan]]),
+    "'y' is of type json, which cannot hold the float inf for id 'z'": upsert(y=[{}, np.inf]),
+    "'y' must be JSON, which has no bytes, .* for id 'z'": upsert(y=[{}, {"k": b"x"}]),
+    "'y' must be a number of at most 4,300 digits, .* for id 'z'": upsert(y=[{}, 10**5000]),
+    "'y' must be valid JSON, got the text '{' for id 'z'": upsert(y=pa.array([b"{}", b"{"])),
+    r"'y' must be valid Unicode, got b'\\xff' for id 'z'": upsert(y=pa.array([b"{}", b"\xff"])),
+    "named 'y.k', which is also a path into the json field 'y'": upsert(
+        **{"y.k": [1, 2], "y": [{}, {}]}
+    ),
+    "fields must have a dictionary for each of the 2 ids, got 1": lambda docs: docs.upsert(
+        ["a", "z"], TWO, fields=[{"n": 1}]
+    ),
+    "fields must be a list of dictionaries, got 7 at row 1": lambda docs: docs.upsert(
+        ["a", "z"], TWO, fields=[{"n": 1}, 7]
+    ),
+    "each row must change the same fields, but rows 0 and 1 differ in 's'": lambda docs: (
+        docs.update(["a", "b"], [{"n": 1}, {"n": 1, "s": "x"}])
+    ),
     "field 'y' must be a boolean, .*got b'x' for id 'a'": upsert(y=[b"x", b"y"]),
-    "field 'y' must be a boolean, .*got list<item: int64>": upsert(y=pa.array([[1], [2]])),
     "ids must be one column, got a DataFrame": upsert(pd.DataFrame({"id": ["a", "z"]})),
     "ids must be a boolean, .*got MultiIndex": upsert(pd.MultiIndex.from_tuples(["ab", "cd"])),
     "ids must be a boolean, .*timedelta64": upsert(np.array([1, 2], "m8[ns]")),

@@ -9,7 +9,7 @@ import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 from tensorwire.call import Call
-from tensorwire.collection.columns import table
+from tensorwire.collection.tables import table
 from tensorwire.collection.where import read_filter
 from tensorwire.methods.pipeline import Steps
 from tensorwire.v1 import collection_pb2, tensor_pb2

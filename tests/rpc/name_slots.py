@@ -10,7 +10,10 @@ from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor
 import tensorwire.v1
 
 # A string is taken for a name unless it is listed here, so a new one is tested by default.
-NO_NAMES = ("if_version", "StepOutput.name", "fields", "Filter.field", "Column.name", "strings")
+NO_NAMES = (
+    *("if_version", "StepOutput.name", "fields", "Filter.field", "Column.name", "strings"),
+    *("Field.name", "DropFieldRequest.name"),
+)
 
 
 def rpcs():

@@ -1,22 +1,27 @@
-"""Reads a caller's list, array or series as an Arrow array of one of the field types."""
+"""Reads a caller's list, array or series as an Arrow array of one of the field types.
+
+Values that no other type keeps as they were given become JSON. The server, which knows the field,
+then decides whether they fit.
+"""
 
 import datetime
+import decimal
 import functools
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorwire.collection.limits import MAX_ROWS_BYTES, check_field_count
-from tensorwire.collection.types import ARROW_TYPES
-from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
+from tensorwire.collection import json_text
+from tensorwire.collection.plain import Values
+from tensorwire.collection.types import ARROW_TYPES, JSON, as_values
+from tensorwire.errors import InvalidArgumentError
 from tensorwire.frames import from_polars
-from tensorwire.names import is_unicode
 
 # Words a row for an error, as in "of id 'a'".
 Place: TypeAlias = Callable[[int], str]
@@ -24,103 +29,33 @@ Place: TypeAlias = Callable[[int], str]
 # The first that fits decides, as a bool is also an int, and so is NumPy's duration.
 _CLASSES: tuple[tuple[str | None, tuple[type, ...]], ...] = (
     (None, (np.timedelta64,)),
-    ("null", (type(None), type(np.ma.masked))),
     ("bool", (bool, np.bool_)),
     ("int", (int, np.integer)),
     ("float", (float, np.floating)),
     ("string", (str,)),
     ("timestamp", (datetime.date, np.datetime64)),
-    ("string_list", (list, tuple, np.ndarray)),
+    ("list", (list, tuple, np.ndarray)),
+    ("json", (Mapping,)),
 )
-_ANY_TYPE = "a boolean, an integer, a float, a string, a timestamp or a list of strings"
+_ANY_TYPE = "a boolean, an integer, a float, a string, a timestamp, a list or a dictionary"
+# JSON holds what these do not: an integer past 64 bits, and a list with a null.
+_ELSE_JSON = ("int", "string_list", "int_list")
 # What Arrow, NumPy and pandas raise for a value that does not convert.
 _MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, NotImplementedError)
 
 
-@dataclass(frozen=True)
-class Table:
-    """The ids and fields that a call brings."""
-
-    # None in an update by a filter, where each field has one value.
-    ids: pa.Array | None
-    fields: dict[str, pa.Array]
-    # About what they take, in memory or in a message.
-    nbytes: int
-
-    def read(self) -> tuple[pa.Array | None, dict[str, pa.Array]]:
-        return self.ids, self.fields
-
-
-def table(op: str, ids: Any, fields: Mapping[str, Any] | None = None) -> Table:
-    """The ids and each field as a column. A data frame or an Arrow table will do for ``fields``."""
-    known = column(f"{op}: ids", ids, lambda row: f"at row {row}")
-    columns: dict[str, pa.Array] = {}
-    for name, values in _named(op, from_polars(fields)):
-        check_name(f"{op}: a field's name", name)
-        label = f"{op}: field {name!r:.150}"
-        if name in columns:
-            raise InvalidArgumentError(f"{label} must be one column, but several have that name")
-        if _length(label, values) != len(known):
-            raise InvalidArgumentError(
-                f"{label} must have a value for each of the {len(known):,} ids, got {len(values):,}"
-            )
-        columns[name] = column(label, values, lambda row: f"for id {known[row].as_py()!r:.100}")
-    check_field_count(len(columns), f"{op}: ")
-    if (nbytes := sum(map(_size, [known, *columns.values()]))) > MAX_ROWS_BYTES:
-        raise ResourceExhaustedError(
-            f"{op}: ids and fields may take {MAX_ROWS_BYTES:,} bytes in one call, "
-            f"got {nbytes:,}; send them in batches"
-        )
-    return Table(known, columns, nbytes)
-
-
-def assignments(op: str, fields: Any) -> Table:
-    """One value for each field, and no ids."""
-    if not isinstance(fields, Mapping):
-        raise InvalidArgumentError(
-            f"{op}: with where, fields must map names to one value each, got {fields!r:.100}"
-        )
-    check_field_count(len(fields), f"{op}: ")
-    columns = {}
-    for name, value in fields.items():
-        check_name(f"{op}: a field's name", name)
-        label = f"{op}: field {name!r:.150}"
-        columns[name] = column(label, [value], lambda row: "for the rows that match")
-    return Table(None, columns, sum(map(_size, columns.values())))
-
-
-def _size(values: pa.Array) -> int:
-    """A message has a byte for a null or a boolean, and a wider length for a list than Arrow."""
-    more = (values.null_count > 0) + (values.type == pa.bool_()) + 4 * pa.types.is_list(values.type)
-    return int(values.nbytes + more * len(values))
-
-
-def _named(op: str, fields: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(fields, pa.Table | pa.RecordBatch):
-        return zip(fields.column_names, fields.columns, strict=True)
-    if fields is not None and not hasattr(fields, "items"):
-        raise InvalidArgumentError(f"{op}: fields must map names to columns, got {fields!r:.100}")
-    return () if fields is None else fields.items()
-
-
-def check_name(label: str, name: Any) -> None:
-    if not isinstance(name, str) or name.startswith("$"):
-        raise InvalidArgumentError(
-            f"{label} must be text that does not start with $, got {name!r:.100}"
-        )
-    if not is_unicode(name):
-        raise InvalidArgumentError(f"{label} must be valid Unicode, got {name!r:.100}")
-
-
-def column(label: str, values: Any, place: Place, as_decimals: bool = True) -> pa.Array:
+def column(
+    label: str, values: Any, place: Place, as_decimals: bool = True, one_type: bool = False
+) -> pa.Array:
     """What pandas counts as missing is null, and so is what a NumPy mask hides.
 
+    With ``one_type``, as for ids, what only JSON could hold is refused.
     With ``as_decimals``, a float32 or float16 becomes the float64 that prints as it does: 4.7, and
     not its exact value of 4.699999809265137.
     """
     if isinstance(values, set | frozenset):
         raise InvalidArgumentError(f"{label} must be a list, since a set has no order")
-    _length(label, values)
+    length(label, values)
     try:
         plain = _plain(from_polars(values))
     except _MISFIT as error:
@@ -128,31 +63,35 @@ def column(label: str, values: Any, place: Place, as_decimals: bool = True) -> p
         raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {kind}") from error
     if as_decimals:
         plain = _with_decimals(plain)
-    return (_of_objects if isinstance(plain, list) else _cast)(label, plain, place)
+    elif isinstance(plain, list):
+        plain = [float(each) if type(each) in (np.float16, np.float32) else each for each in plain]
+    return (_of_objects if isinstance(plain, list) else _cast)(label, plain, place, one_type)
 
 
-def compared(label: str, operator: str, values: Any) -> tuple[str, pa.Array]:
+def compared(label: str, operator: str, values: Any) -> tuple[str, Values]:
     """A filter's test, by which a float32 equals both its shortest decimal and its exact value.
 
     A row has the first if it was sent as a float32, and the second if its writer had widened it.
     """
     read = functools.partial(column, label, values, lambda row: "in the filter")
-    decimals = read()
-    if decimals.type != pa.float64() or decimals.equals(exact := read(as_decimals=False)):
+    decimals = as_values(read())
+    if decimals.word not in ("float", "json"):
         return operator, decimals
-    both = pa.concat_arrays([decimals, exact.filter(pc.not_equal(decimals, exact))])
-    if operator in ("$gte", "$lt"):
-        return operator, both.sort()[:1]
-    if operator in ("$gt", "$lte"):
-        return operator, both.sort()[-1:]
-    if operator in ("$eq", "$in"):
-        return "$in", both
-    return ("$nin", both) if operator in ("$ne", "$nin") else (operator, decimals)
+    exact = as_values(read(as_decimals=False)).items
+    if not (more := [e for e, d in zip(exact, decimals.items, strict=True) if e != d and e == e]):
+        return operator, decimals
+    both = (*decimals.items, *more)
+    if operator in ("$gte", "$lt", "$gt", "$lte"):
+        return operator, Values("float", ((min if operator in ("$gte", "$lt") else max)(both),))
+    widened = {"$eq": "$in", "$in": "$in", "$ne": "$nin", "$nin": "$nin"}.get(operator)
+    return (widened, Values(decimals.word, both)) if widened else (operator, decimals)
 
 
 def _plain(values: Any) -> Any:
     """A list, or an Arrow column that is not dictionary-encoded."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
+        if getattr(values.type, "extension_name", None) == "arrow.json":
+            return values.cast(values.type.storage_type).cast(JSON)
         is_encoded = pa.types.is_dictionary(values.type)
         return values.cast(values.type.value_type) if is_encoded else values
     if hasattr(values, "isna"):
@@ -188,7 +127,7 @@ def _decimals(values: Any) -> Any:
     return values
 
 
-def _length(label: str, values: Any) -> int:
+def length(label: str, values: Any) -> int:
     """A lone string would otherwise be a column of its letters."""
     if hasattr(type(values), "columns"):
         raise InvalidArgumentError(f"{label} must be one column, got a {type(values).__name__}")
@@ -199,33 +138,89 @@ def _length(label: str, values: Any) -> int:
 
 
 def _word(kind: type) -> str | None:
-    pandas = sys.modules.get("pandas")  # Another thread may be halfway through importing it.
-    if kind in (type(getattr(pandas, name, None)) for name in ("NA", "NaT")):
+    if json_text.is_null(kind):
         return "null"
     return next((word for word, classes in _CLASSES if issubclass(kind, classes)), None)
 
 
-def _of_objects(label: str, values: list[Any], place: Place) -> pa.Array:
+def _words(values: Any) -> set[str | None]:
+    return set(map(_word, set(map(type, values))))
+
+
+def _of_objects(label: str, values: list[Any], place: Place, one_type: bool) -> pa.Array:
     """Arrow's own guess would take True for 1.0, and 5 for a time."""
-    words = {kind: _word(kind) for kind in set(map(type, values))}
-    if any(word == "null" and kind is not type(None) for kind, word in words.items()):
-        values = [None if words[type(value)] == "null" else value for value in values]
-    first = next((words[type(value)] for value in values if value is not None), "null")
-    fitting = {"null", first, *(("int", "float") if first in ("int", "float") else ())} - {None}
-    if not fitting.issuperset(words.values()):
-        row = next(
-            i for i, v in enumerate(values) if v is not None and words[type(v)] not in fitting
-        )
-        rule = f"of one type, {first}" if first and words[type(values[row])] else _ANY_TYPE
-        raise InvalidArgumentError(f"{label} must be {rule}, got {values[row]!r:.100} {place(row)}")
-    word = "float" if "float" in words.values() else str(first)
+    values = _standard(label, values, place)
+    words = _words(values) - {"null"}
+    if "float" in words and not words <= {"int", "float"}:
+        values = [None if isinstance(v, float | np.floating) and v != v else v for v in values]
+        words = _words(values) - {"null"}
+    if None in words or (len(words) > 1 and (one_type or "timestamp" in words)):
+        each = [_word(type(value)) for value in values]
+        first = next(word for word in each if word != "null")
+        row = next(i for i, word in enumerate(each) if word is None or word not in ("null", first))
+        rule = f"of one type, {first}" if each[row] else _ANY_TYPE
+        raise _refusal(label, rule, values[row], place(row))
+    word = "json" if len(words) > 1 else str(next(iter(words), "null"))
+    if word == "list":
+        word = _list_word(values)
+    if word == "json":
+        return pa.array(_each(label, values, json_text.dumps, place), JSON)
 
     def convert(some: Sequence[Any]) -> pa.Array:
         if word == "timestamp":
             some = [None if value is None else _microseconds(value) for value in some]
         return pa.array(some, ARROW_TYPES[word])
 
+    if word in _ELSE_JSON and not one_type:
+        with suppress(*_MISFIT):
+            return convert(values)
+        return pa.array(_each(label, values, json_text.dumps, place), JSON)
     return _converted(label, values, word, convert, place)
+
+
+def _standard(label: str, values: list[Any], place: Place) -> list[Any]:
+    """With None for each kind of null, strings for UUIDs and paths, and floats for decimals."""
+    changes: dict[type, Callable[[Any], Any]] = {}
+    for kind in set(map(type, values)) - {type(None)}:
+        if json_text.is_null(kind):
+            changes[kind] = lambda value: None
+        elif issubclass(kind, json_text.AS_STRINGS):
+            changes[kind] = str
+        elif issubclass(kind, decimal.Decimal):
+            changes[kind] = json_text.as_float
+    if not changes:
+        return values
+    return _each(label, values, lambda v: changes[type(v)](v) if type(v) in changes else v, place)
+
+
+def _list_word(lists: list[Any]) -> str:
+    try:
+        words = _words(itertools.chain.from_iterable(each for each in lists if each is not None))
+    except TypeError:  # An array with no axes.
+        return "json"
+    return "string_list" if words <= {"string"} else "int_list" if words == {"int"} else "json"
+
+
+def _each(label: str, values: list[Any], convert: Callable[[Any], Any], place: Place) -> list[Any]:
+    """``convert`` raises a ValueError that says what a value must be."""
+    converted: list[Any] = []
+    try:
+        for value in values:
+            converted.append(None if value is None else convert(value))
+    except ValueError as rule:
+        raise _refusal(label, rule, values[len(converted)], place(len(converted))) from None
+    return converted
+
+
+def _refusal(label: str, rule: object, value: Any, place: str) -> InvalidArgumentError:
+    """`repr` alone would walk all of a value that is too large or too deep."""
+    short = reprlib.Repr()
+    short.maxlevel, short.maxstring, short.maxother, short.maxlong = 3, 100, 100, 100
+    try:
+        shown = short.repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits.
+        shown = "a longer one"
+    return InvalidArgumentError(f"{label} must be {rule}, got {shown:.100} {place}")
 
 
 def _microseconds(value: Any) -> int | None:
@@ -243,24 +238,39 @@ def _microseconds(value: Any) -> int | None:
     return int(rounded.astype(np.int64))
 
 
-def _cast(label: str, values: Any, place: Place) -> pa.Array:
-    if (word := _arrow_word(values.type)) is None:
-        raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {values.type}")
+def _cast(label: str, values: Any, place: Place, one_type: bool) -> pa.Array:
+    kind, word = values.type, _arrow_word(values.type)
 
     def convert(some: Any) -> pa.Array:
-        cast = pc.cast(some, ARROW_TYPES[word])
+        cast = pc.cast(some, ARROW_TYPES["string" if word == "json" else str(word)])
         cast = cast.combine_chunks() if isinstance(cast, pa.ChunkedArray) else cast
+        if not pa.types.is_list(cast.type):
+            return cast.view(JSON) if word == "json" else cast
         # Arrow's kernels disagree on whether a null list has items, and `take` leaves it none.
-        has_null_lists = word == "string_list" and cast.null_count
-        return cast.take(np.arange(len(cast))) if has_null_lists else cast
+        cast = cast.take(np.arange(len(cast))) if cast.null_count else cast
+        if cast.flatten().null_count:
+            raise ValueError
+        return cast
 
-    return _converted(label, values, word, convert, place)
+    if word in _ELSE_JSON:
+        with suppress(*_MISFIT):
+            return convert(values)
+    elif word is not None:
+        return _converted(label, values, word, convert, place)
+    is_uuid = getattr(kind, "extension_name", None) == "arrow.uuid"
+    if word or is_uuid or pa.types.is_nested(kind) or pa.types.is_decimal(kind):
+        with suppress(*_MISFIT):  # Such as a time that Python cannot hold.
+            values = values.to_pylist()
+    if not isinstance(values, list):
+        raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {kind}")
+    return _of_objects(label, values, place, one_type)
 
 
 def _arrow_word(kind: pa.DataType) -> str | None:
     types = pa.types
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return "string_list" if _arrow_word(kind.value_type) in ("string", "null") else None
+        lists = {"null": "string_list", "string": "string_list", "int": "int_list"}
+        return lists.get(_arrow_word(kind.value_type) or "")
     tests = {
         "null": (types.is_null,),
         "bool": (types.is_boolean,),
@@ -268,6 +278,7 @@ def _arrow_word(kind: pa.DataType) -> str | None:
         "float": (types.is_floating,),
         "string": (types.is_string, types.is_large_string, types.is_string_view),
         "timestamp": (types.is_timestamp, types.is_date),
+        "json": (types.is_binary,),
     }
     return next((word for word, some in tests.items() if any(test(kind) for test in some)), None)
 
@@ -275,9 +286,7 @@ def _arrow_word(kind: pa.DataType) -> str | None:
 _RULES = {
     "int": "a 64-bit signed integer",
     "float": "a number that a float holds exactly",
-    "string": "valid Unicode",
     "timestamp": "a time in whole microseconds",
-    "string_list": "a list of strings",
 }
 
 
@@ -286,10 +295,9 @@ def _converted(
 ) -> pa.Array:
     def attempt(some: Any) -> pa.Array | None:
         try:
-            array = convert(some)
+            return convert(some)
         except _MISFIT:
             return None
-        return None if word == "string_list" and pc.list_flatten(array).null_count else array
 
     if (array := attempt(values)) is not None:
         return array
@@ -298,9 +306,6 @@ def _converted(
     while stop - start > 1:
         middle = (start + stop) // 2
         start, stop = (start, middle) if attempt(values[start:middle]) is None else (middle, stop)
-    got = values[start]
-    shown = (
-        got.cast(pa.string()).as_py() if word == "timestamp" and isinstance(got, pa.Scalar) else got
-    )
-    shown = shown.as_py() if isinstance(shown, pa.Scalar) else shown
-    raise InvalidArgumentError(f"{label} must be {_RULES[word]}, got {shown!r:.100} {place(start)}")
+    if isinstance(got := values[start], pa.Scalar):
+        got = (got.cast(pa.string()) if word == "timestamp" else got).as_py()
+    raise _refusal(label, _RULES.get(word, "valid Unicode"), got, place(start))

@@ -7,6 +7,7 @@ MAX_ID_BYTES = 512
 MAX_FIELDS = 256
 MAX_FIELD_NAME_BYTES = 128
 MAX_VALUE_BYTES = 1 << 20
+MAX_JSON_DEPTH = 64
 # The ids and fields of one request or one reply. Protobuf and Arrow both end at twice this.
 MAX_ROWS_BYTES = 1 << 30
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwire.collection.limits import MAX_FILTER_DEPTH, MAX_FILTER_VALUES, MAX_FILTERS
+from tensorwire.collection.records import Fields
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.results import Array
 
@@ -104,34 +106,45 @@ class FilterReader:
         return InvalidArgumentError(f"{self.label} {rule}")
 
 
-def as_numpy(columns: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Array]:
+def split_path(path: str) -> list[str]:
+    """A field's name and then keys. A backslash keeps the next dot or backslash within a key."""
+    keys = [""]
+    for part in re.split(r"(\\[.\\]|\.)", path):
+        if part == ".":
+            keys.append("")
+        else:
+            keys[-1] += part[1] if part in ("\\.", "\\\\") else part
+    return keys
+
+
+def as_numpy(columns: Mapping[str, Any], shape: tuple[int, ...]) -> Fields:
     """The rows of a result. A reply has them so already, and the engine as `Values` or in Arrow."""
-    arrays = {}
+    arrays = Fields()
+    arrays.types |= getattr(columns, "types", {})
     for name, column in columns.items():
         if isinstance(column, Values):  # A few ids.
             column = np.array(column.items, np.int64 if column.word == "int" else object)
         elif not isinstance(column, np.ndarray):
-            column = _from_arrow(name, column)
+            arrays.types[name], column = _from_arrow(name, column)
         arrays[name] = column.reshape(shape)
     return arrays
 
 
-def _from_arrow(name: str, column: Any) -> Array:
-    """As an array of its own, since Arrow's may be the store's memory."""
+def _from_arrow(name: str, column: Any) -> tuple[str, Array]:
+    """Its type's word, and an array of its own, since Arrow's may be the store's memory."""
     from tensorwire.collection.types import WORDS
 
     word = WORDS[column.type]
     if word == "string":
-        strings: Array = column.to_numpy(zero_copy_only=False)
-        return strings
+        return word, column.to_numpy(zero_copy_only=False)
     if word == "json":
         values = (json.loads(text or "null") for text in column.to_pylist())
-        return np.fromiter(values, object, len(column))
+        return word, np.fromiter(values, object, len(column))
     if word not in MASKED:
-        return np.fromiter(column.to_pylist(), object, len(column))
+        return word, np.fromiter(column.to_pylist(), object, len(column))
     nulls = np.zeros(len(column), bool)
     if column.null_count:
         nulls[:] = column.is_null().to_numpy(zero_copy_only=False)
         column = column.fill_null(False if word == "bool" else 0)
     array = np.array(column.to_numpy(zero_copy_only=False), MASKED[word])
-    return array if name == ID else np.ma.MaskedArray(array, nulls)
+    return word, array if name == ID else np.ma.MaskedArray(array, nulls)

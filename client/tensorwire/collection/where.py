@@ -78,16 +78,12 @@ class _Reader(FilterReader):
             )
         given = value if operator in ("$in", "$nin") else [value]
         given = list(given) if isinstance(given, (set, frozenset)) else given
-        if (values := _plain(given)) is not None:
-            self.count(depth, len(given))
-        else:
+        if (values := _plain(given)) is None:
             from tensorwire.collection.columns import compared
-            from tensorwire.collection.types import as_values
 
             label = f"{self.label}: {operator} of {field!r:.150}"
-            operator, column = compared(label, operator, given)
-            self.count(depth, len(column))
-            values = as_values(column)
+            operator, values = compared(label, operator, given)
+        self.count(depth, len(values.items))
         return self.test(operator[1:], field, values)
 
 

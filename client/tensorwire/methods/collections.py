@@ -1,15 +1,16 @@
 """The methods of a collection."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorwire.arguments import TensorLike
+from tensorwire.arguments import TensorLike, as_array
 from tensorwire.collection.plain import DECLARABLE, ID, as_numpy
 from tensorwire.collection.where import read_filter
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.methods.kinds import Awaiting, Methods, method, nothing
 from tensorwire.names import is_unicode
-from tensorwire.results import Array, CollectionInfo, Hits, Rows
+from tensorwire.results import Array, CollectionInfo, Hits, Rows, StoredTensor
 
 
 class CollectionMethods:
@@ -67,7 +68,7 @@ class CollectionMethods:
 
         With ``where``, each field has one value, and any ``ids`` narrow the rows as in `delete`.
         """
-        from tensorwire.collection.columns import assignments
+        from tensorwire.collection.tables import assignments
 
         op = "update_rows"
         if where is None and ids is None:
@@ -154,7 +155,7 @@ class CollectionMethods:
         op = "search_rows"
         request = self._request(op, where, None, fields)
         request["queries"], request["k"] = queries, k
-        return self._client._perform(op, request, _hits, timeout)
+        return self._client._perform(op, request, functools.partial(_hits, queries), timeout)
 
     @method
     def radius_search(
@@ -171,7 +172,7 @@ class CollectionMethods:
         op = "radius_search_rows"
         request = self._request(op, where, None, fields)
         request |= {"queries": queries, "radius": radius, "max_neighbors": max_neighbors}
-        return self._client._perform(op, request, _hits, timeout)
+        return self._client._perform(op, request, functools.partial(_hits, queries), timeout)
 
     def _request(
         self, op: str, where: Any, ids: Any = None, fields: Sequence[str] | None = ()
@@ -211,7 +212,7 @@ def declarations(op: str, fields: Any) -> tuple[tuple[str, str], ...] | None:
 
 
 def _table(op: str, ids: Any, fields: Any = None) -> object:
-    from tensorwire.collection.columns import table  # With it comes Arrow, which takes a while.
+    from tensorwire.collection.tables import table  # With it comes Arrow, which takes a while.
 
     return table(op, ids, fields)
 
@@ -221,7 +222,7 @@ def _after(op: str, last_id: str | int | None) -> object:
         return None
     from tensorwire.collection.columns import column
 
-    return column(f"{op}: after", [last_id], lambda row: "as the id")
+    return column(f"{op}: after", [last_id], lambda row: "as the id", one_type=True)
 
 
 def _names(op: str, fields: Any) -> tuple[str, ...]:
@@ -248,6 +249,7 @@ def _rows(rows: Mapping[str, Any], vectors: Array | None = None) -> Rows:
 
 
 def _hits(
+    queries: Any,
     distances: Array,
     rows: Mapping[str, Any],
     offsets: Array | None = None,
@@ -255,4 +257,13 @@ def _hits(
 ) -> Hits:
     columns = as_numpy(rows, distances.shape)
     searchers = None if query_ids is None else as_numpy(query_ids, (-1,))[ID]
-    return Hits(distances, columns.pop(ID), columns, offsets, searchers)
+    is_one = offsets is not None and len(offsets) == 2 and _is_one_vector(queries)
+    return Hits(distances, columns.pop(ID), columns, offsets, searchers, _one_query=is_one)
+
+
+def _is_one_vector(queries: Any) -> bool:
+    """A stored tensor that is given only by its name counts as a matrix."""
+    if queries is None or isinstance(queries, str):
+        return False
+    given = queries if isinstance(queries, StoredTensor) else as_array("", "queries", queries)
+    return len(given.shape) == 1

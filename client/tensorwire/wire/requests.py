@@ -133,7 +133,7 @@ class Request:
 
     def _of_arrow(self, value: Any) -> Any:
         """One column, or a table. A large table is packed, so that it can be streamed."""
-        from tensorwire.collection.columns import Table
+        from tensorwire.collection.tables import Table
         from tensorwire.wire.columns import write_column, write_rows
 
         if not isinstance(value, Table):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire.collection.plain import ID, MASKED, Condition, Values
+from tensorwire.collection.records import Fields
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import Array, CollectionInfo
 from tensorwire.v1 import collection_pb2, compute_pb2
@@ -76,11 +77,15 @@ def collection_info(message: collection_pb2.CollectionInfo) -> CollectionInfo:
     )
 
 
-def read_rows(rows: collection_pb2.Rows) -> dict[str, Array]:
+def read_rows(rows: collection_pb2.Rows) -> Fields:
     """The ids and each field, as NumPy arrays."""
     are_numbers = _TYPES.get(rows.ids.type) == "int"
     ids = np.array(rows.ids.ints[:], np.int64) if are_numbers else _column(rows.ids)
-    return {ID: ids, **{each.name: _column(each) for each in rows.fields}}
+    columns = Fields()
+    columns[ID] = ids
+    for each in rows.fields:
+        columns[each.name], columns.types[each.name] = _column(each), _TYPES[each.type]
+    return columns
 
 
 def _column(message: collection_pb2.Column) -> Array:

@@ -1,22 +1,26 @@
 """The ids and fields that a call brings, and the checks that they pass."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorwire.collection import limits
-from tensorwire.collection.plain import ID
-from tensorwire.collection.types import WORDS
+from tensorwire.collection.plain import ID, split_path
+from tensorwire.collection.types import JSON, WORDS
 from tensorwire.errors import InvalidArgumentError, Reason
+from tensorwire_server.collection.fitting import EXACT, MisfitError, fitted, items, word_of
 from tensorwire_server.collection.ledger.sizes import value_bytes
 
 # Parsed, as Python's objects, as Arrow's arrays and as an entry of the log.
 COPIES = 8
-# A float holds every integer up to this.
-_EXACT = 2**53
+
+Types: TypeAlias = Mapping[str, pa.DataType]
+# Raises if the call is to stop.
+Check: TypeAlias = Callable[[], None]
 
 
 class SentRows(Protocol):
@@ -27,7 +31,7 @@ class SentRows(Protocol):
     def read(self) -> tuple[pa.Array | None, dict[str, pa.Array]]: ...
 
 
-def lone_ids(rows: SentRows, types: Mapping[str, pa.DataType]) -> pa.Array:
+def lone_ids(rows: SentRows, types: Types) -> pa.Array:
     ids, fields = rows.read()
     if fields:
         raise InvalidArgumentError("ids must come without fields")
@@ -35,9 +39,9 @@ def lone_ids(rows: SentRows, types: Mapping[str, pa.DataType]) -> pa.Array:
 
 
 def checked_rows(
-    rows: SentRows, types: Mapping[str, pa.DataType]
+    rows: SentRows, types: Types, declared: Container[str] = (), check: Check = lambda: None
 ) -> tuple[pa.Array, dict[str, pa.Array]]:
-    """The ids, and each field in the type that the collection has for it."""
+    """The ids, and each field in the type that it is to have, wider only if undeclared."""
     ids, fields = rows.read()
     ids = checked_ids("ids", ids, types)
     if ids.type == pa.string() and (row := _first_over(ids, limits.MAX_ID_BYTES)) is not None:
@@ -45,14 +49,58 @@ def checked_rows(
             f"an id may take {limits.MAX_ID_BYTES} bytes, got {ids[row].as_py()!r:.100}... "
             f"at row {row}"
         )
-    if (count := len(types.keys() | fields.keys()) - 1) > limits.MAX_FIELDS:
+    return ids, _fields(fields, ids, types, declared, check)
+
+
+def checked_values(
+    rows: SentRows, types: Types, declared: Container[str], check: Check
+) -> dict[str, pa.Array]:
+    """As `checked_rows`, for an update by a filter: each field has one value."""
+    ids, fields = rows.read()
+    if ids is not None:
+        raise InvalidArgumentError("rows must have no ids beside where; test $id in the filter")
+    return _fields(fields, None, types, declared, check)
+
+
+def check_declared(types: Types, new: Types) -> None:
+    """Holds the names of fields to their rules, as they would be with the ``new`` types."""
+    if not (changed := [name for name in new if name == ID or types.get(name) != new[name]]):
+        return
+    for name in changed:
+        if not 0 < len(name.encode()) <= limits.MAX_FIELD_NAME_BYTES or name.startswith("$"):
+            raise InvalidArgumentError(
+                f"a field's name must be 1 to {limits.MAX_FIELD_NAME_BYTES} bytes that do not "
+                f"start with $, got {name!r:.150}"
+            )
+    after = {**types, **new}
+    if (count := len(after.keys() - {ID})) > limits.MAX_FIELDS:
         raise InvalidArgumentError(
             f"a collection may have {limits.MAX_FIELDS} fields, and would have {count:,}"
         )
-    return ids, {name: _field(name, each, ids, types) for name, each in fields.items()}
+    for name in after:
+        field, *keys = split_path(name)
+        if keys and after.get(field) == JSON:
+            raise InvalidArgumentError(
+                f"a field must not be named {name!r}, which is also a path into the json field "
+                f"{field!r}"
+            )
 
 
-def checked_ids(label: str, ids: pa.Array | None, types: Mapping[str, pa.DataType]) -> pa.Array:
+def as_declared(
+    name: str, values: pa.Array, kind: pa.DataType, ids: pa.Array, check: Check
+) -> pa.Array:
+    """Stored values in their field's new type. Strings are taken for JSON text."""
+    as_sent = values.view(JSON) if (values.type, kind) == (pa.string(), JSON) else values
+    try:
+        return fitted(as_sent, kind, False, check)
+    except MisfitError as misfit:
+        raise InvalidArgumentError(
+            f"field {name!r} cannot become {WORDS[kind]}, since it has "
+            f"{shown(values, misfit.row)} {_place(ids, misfit.row)}"
+        ) from None
+
+
+def checked_ids(label: str, ids: pa.Array | None, types: Types) -> pa.Array:
     if ids is None:
         raise InvalidArgumentError("rows must have a column of ids", Reason.MALFORMED_REQUEST)
     if not len(ids):
@@ -71,11 +119,16 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array | int:
     """``values`` as a field of type ``kind`` holds them, or else the first row that it cannot."""
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
+    if values.type == JSON:
+        try:
+            return fitted(values, kind, False, lambda: None)
+        except MisfitError as misfit:
+            return misfit.row
     if kind in (values.type, pa.null()):
         return values
     misfits = values.is_valid()
     if (values.type, kind) == (pa.int64(), pa.float64()):
-        misfits = pc.or_(pc.greater(values, _EXACT), pc.less(values, -_EXACT))
+        misfits = pc.or_(pc.greater(values, EXACT), pc.less(values, -EXACT))
         if not pc.any(misfits).as_py():
             return values.cast(kind)
     return int(pc.index(misfits, True).as_py())
@@ -85,34 +138,57 @@ def shown(values: pa.Array, row: int) -> str:
     value = values.slice(row, 1)
     if pa.types.is_timestamp(value.type):  # Python's years end at 9999.
         return f"the timestamp {value.to_numpy(zero_copy_only=False)[0]}"
-    return f"the {WORDS[value.type]} {value[0].as_py()!r:.100}"
+    with suppress(MisfitError):
+        (item,) = items(value, lambda: None)
+        return f"the {'int' if type(item) is int else word_of(item)} {item!r:.100}"
+    return f"the text {value[0].as_py().decode()!r:.100}"
 
 
-def _field(
-    name: str, values: pa.Array, ids: pa.Array, types: Mapping[str, pa.DataType]
-) -> pa.Array:
-    label = f"field {name!r:.150}"
-    if not 0 < len(name.encode()) <= limits.MAX_FIELD_NAME_BYTES or name.startswith("$"):
-        raise InvalidArgumentError(
-            f"a field's name must be 1 to {limits.MAX_FIELD_NAME_BYTES} bytes that do not start "
-            f"with $, got {name!r:.150}"
-        )
-    if len(values) != len(ids):
-        raise InvalidArgumentError(
-            f"{label} must have a value for each of the {len(ids):,} ids, got {len(values):,}"
-        )
-    kind = types.get(name, pa.null())
-    if isinstance(typed := as_type(values, kind), int):
-        raise InvalidArgumentError(
-            f"{label} is of type {WORDS[kind]}, which cannot hold {shown(values, typed)} "
-            f"for id {ids[typed].as_py()!r:.100}"
-        )
-    if (row := _first_over(typed, limits.MAX_VALUE_BYTES)) is not None:
+def _fields(
+    fields: dict[str, pa.Array],
+    ids: pa.Array | None,
+    types: Types,
+    declared: Container[str],
+    check: Check,
+) -> dict[str, pa.Array]:
+    typed = {}
+    for name, values in fields.items():
+        label, kind = f"field {name!r:.150}", types.get(name, pa.null())
+        if len(values) != (1 if ids is None else len(ids)):
+            rule = "one value" if ids is None else f"a value for each of the {len(ids):,} ids"
+            raise InvalidArgumentError(f"{label} must have {rule}, got {len(values):,}")
+        _check_size(label, values, ids)
+        try:
+            typed[name] = fitted(values, kind, name not in declared, check)
+        except MisfitError as misfit:
+            got = f"{shown(values, misfit.row)} {_place(ids, misfit.row)}"
+            raise InvalidArgumentError(_refusal(label, misfit, got)) from None
+        if typed[name] is not values:
+            _check_size(label, typed[name], ids)
+    check_declared(types, {name: values.type for name, values in typed.items()})
+    return typed
+
+
+def _refusal(label: str, misfit: MisfitError, got: str) -> str:
+    if misfit.rule:
+        return f"{label} must be {misfit.rule}, got {got}"
+    advice = "; to keep any values as they are, declare a new field as json"
+    return f"{label} is of type {misfit.word}, which cannot hold {got}" + advice * (
+        misfit.word != "json"
+    )
+
+
+def _place(ids: pa.Array | None, row: int) -> str:
+    return "for the rows that match" if ids is None else f"for id {ids[row].as_py()!r:.100}"
+
+
+def _check_size(label: str, values: pa.Array, ids: pa.Array | None) -> None:
+    values = values.view(pa.string()) if values.type == JSON else values
+    if (row := _first_over(values, limits.MAX_VALUE_BYTES)) is not None:
         raise InvalidArgumentError(
             f"a value of {label} may take {limits.MAX_VALUE_BYTES:,} bytes, got "
-            f"{value_bytes(typed)[row]:,} for id {ids[row].as_py()!r:.100}"
+            f"{value_bytes(values)[row]:,} {_place(ids, row)}"
         )
-    return typed
 
 
 def _first_over(values: pa.Array, limit: int) -> int | None:
