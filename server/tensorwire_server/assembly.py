@@ -2,7 +2,6 @@
 
 import gc
 import os
-import threading
 from contextlib import ExitStack, closing
 
 from tensorwire_server.backends.cpu import compiling, machine
@@ -13,6 +12,7 @@ from tensorwire_server.engine.engine import Engine
 from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, EngineSettings, StartupError
 from tensorwire_server.store.disk.files import Role
 from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.following import Follower
 from tensorwire_server.store.loading import Loader
 from tensorwire_server.store.store import Cluster, Store
 from tensorwire_server.store.version import Index, Version
@@ -39,9 +39,12 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
         if settings.data_dir is not None:
             role = Role.FOLLOWER if settings.follow else Role.WRITER if folder else Role.READER
             loader = Loader(store, settings.data_dir, role)
+            follower = Follower(loader, settings.max_lag) if settings.follow else None
             loader.load()
-            if settings.follow:
-                _follow(loader, opened)
+            if follower:
+                store.follower = follower
+                follower.start()
+                opened.callback(follower.close)
         return Engine(backend, store, settings.max_queue, opened.pop_all())
 
 
@@ -73,16 +76,6 @@ def _index(new: Version, old: Version | None) -> Index | None:
     from tensorwire_server.collection.state import read_ledger  # Arrow is slow to import.
 
     return read_ledger(new, old)
-
-
-def _follow(loader: Loader, opened: ExitStack) -> None:
-    stop = threading.Event()
-    thread = threading.Thread(
-        target=loader.follow, args=(stop,), name="tensorwire-replica", daemon=True
-    )
-    thread.start()
-    opened.callback(thread.join)
-    opened.callback(stop.set)
 
 
 def _start_worker_engine(threads: int, memory_limit: int | None) -> Engine:

@@ -82,6 +82,18 @@ _COUNT = click.IntRange(min=1)
 @_option("--read-only/--no-read-only", "Refuse writes, and share the folder with other servers.")
 @_option("--follow/--no-follow", "With --read-only, show the writer's commits as they come.")
 @_option(
+    "--max-lag",
+    "Seconds behind the writer, past which a replica refuses stale reads. 0 is no limit.",
+    default=30,
+    type=seconds,
+)
+@_option(
+    "--purge-after",
+    "Seconds within which a collection's deleted rows leave the disk.",
+    default=3600,
+    type=seconds,
+)
+@_option(
     "--token-file", "Holds the token that clients must send. Or set TENSORWIRE_TOKEN.", type=_FILE
 )
 @_option("--tokens", "More tokens, with roles, as TOML. SIGHUP reads it again.", type=_FILE)

@@ -25,6 +25,8 @@ class EngineSettings:
     data_dir: Path | None = None
     read_only: bool = False
     follow: bool = False
+    max_lag: float = 30.0
+    purge_after: float = 3600.0
     max_tensors: int = 10_000
     cluster: str | None = None
 

@@ -10,7 +10,7 @@ from tests.support.servers import Server
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
-OWN_FILES = {".tensorwire.lock", ".tensorwire.log"}
+OWN_FILES = {".tensorwire.lock", ".tensorwire.log", ".tensorwire.reserve"}
 
 
 class OnFaultyDisk(Server):
@@ -60,7 +60,7 @@ def names(client):
 
 
 def contents(folder):
-    """Each file's bytes by its name, less the lock and the log."""
+    """Each file's bytes by its name, less the lock, the log and the reserve."""
     files = [path for path in folder.iterdir() if path.is_file()]
     return {path.name: path.read_bytes() for path in files if path.name not in OWN_FILES}
 

@@ -43,7 +43,7 @@ def test_others_get_no_access_to_what_is_new(tmp_path, umask, file, folder):
     with serving("--data-dir", tmp_path / "data", umask=umask) as client:
         client.put("t", TABLE)
         client.create_collection("c", 3).upsert(range(4), TABLE)
-    names = LOG, LOCK, "t.npy", "c@log.npy", "c@vectors.npy"
+    names = LOG, LOCK, ".tensorwire.reserve", "t.npy", "c@log.npy", "c@vectors.npy"
     assert modes(tmp_path / "data") == {".": folder} | dict.fromkeys(names, file)
 
 

@@ -119,7 +119,7 @@ class Builder:
         """It reads the tensor as a call does. One that has been replaced needs nothing more."""
         if job.name is None or self._closing.is_set():
             return False
-        snapshot, claim = Snapshot(self._store), Claim(self._store.budgets[-1])
+        snapshot, claim = Snapshot(self._store, refuses_stale=False), Claim(self._store.budgets[-1])
         ctx = Context(self._backend, 1, None, [claim], Gate(self._cancellation), self.defer)
         try:
             snapshot.find(job.name)

@@ -49,6 +49,8 @@ def expand(call: Call, snapshot: Snapshot, caller: Caller, backend: Backend) -> 
 
 
 def _listing(name: str, store: Store, caller: Caller, backend: Backend) -> SimpleNamespace:
+    if store.follower and name.startswith("list_"):
+        store.follower.check_current(None)
     if name == "list_tensors":
         return SimpleNamespace(tensors=[t for t in store.describe_all() if caller.may_use(t.name)])
     if name == "list_collections":

@@ -1,7 +1,6 @@
 """Brings the data folder's files into the store: at start, and as a replica follows."""
 
 import logging
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from tensorwire_server.store.version import Version
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.2
 # A name that is set aside for one of these waits for its next commit. Others are tried again.
 _LASTING = (Reason.DAMAGED_FILE, Reason.MEMORY_LIMIT)
 
@@ -47,6 +45,10 @@ class Loader:
         self._store = store
         self._replica = Replica(folder, role)
 
+    @property
+    def replica(self) -> Replica:
+        return self._replica
+
     def load(self) -> None:
         """For an empty store. Each name is loaded or set aside on its own."""
         allow_many_open_files()
@@ -60,20 +62,6 @@ class Loader:
                 self._publish(self._read({name: found.pop(name)}, buffers, starting=True), buffers)
         self._replica.advance()
         log.info("tensors from the data folder: %d", len(self._store.versions))
-
-    def follow(self, stop: threading.Event) -> None:
-        complaint = ""
-        while not stop.wait(POLL_SECONDS):
-            try:
-                self.catch_up()
-            except Exception as error:  # Or it would serve old rows for good, without a word.
-                if complaint != (complaint := str(error)):
-                    expected = isinstance(error, TensorwireError)
-                    log.warning("keeping the last state: %s", error, exc_info=not expected)
-            else:
-                if complaint:
-                    log.info("caught up with the writer")
-                complaint = ""
 
     def catch_up(self) -> None:
         """Publishes all that has changed at once. If it raises, nothing new is published."""

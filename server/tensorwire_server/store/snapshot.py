@@ -12,10 +12,10 @@ class Snapshot:
     """A call first looks names up, to be planned. It may use their values only once it `take`s
     the snapshot, which it does after any upload, so that a slow one never holds up a write."""
 
-    __slots__ = ("_claims", "_hold", "_versions", "store")
+    __slots__ = ("_claims", "_hold", "_refuses_stale", "_versions", "store")
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, refuses_stale: bool = True) -> None:
+        self.store, self._refuses_stale = store, refuses_stale
         # Every name that was looked up, with None for one that had no tensor.
         self._versions: dict[str, Version | None] = {}
         self._hold: Hold | None = None
@@ -24,6 +24,8 @@ class Snapshot:
     def find(self, name: str) -> Version | None:
         """It gives the same for a name each time, until the snapshot is taken."""
         if name not in self._versions:
+            if self._refuses_stale and self.store.follower:
+                self.store.follower.check_current(name)
             self._versions[name] = self.store.versions.get(name)
         return self._versions[name]
 

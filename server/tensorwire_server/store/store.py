@@ -51,6 +51,18 @@ class Cluster(Protocol):
         """The file has been replaced or removed."""
 
 
+class Follower(Protocol):
+    """Keeps a replica up with the writer."""
+
+    @property
+    def lag(self) -> float: ...
+
+    @property
+    def is_stale(self) -> bool: ...
+
+    def check_current(self, name: str | None) -> None: ...
+
+
 class Store:
     """Any thread may use it. A call reads through a `Snapshot`, and writes in a `Transaction`."""
 
@@ -70,6 +82,7 @@ class Store:
         self._read_only = read_only
         self._max_tensors = max_tensors
         self._indexer = indexer
+        self.follower: Follower | None = None
         # Held to change the versions, and to read several as they are at one moment.
         self.lock = threading.RLock()
         self.versions: dict[str, Version] = {}

@@ -12,7 +12,7 @@ from tensorwire_server.store.disk.replica import Replica
 
 
 def commit(folder, **writes):
-    """Each is ("put", array), ("append", array) or ("delete", None)."""
+    """Each is ("put", array), ("append", array), ("link", another name) or ("delete", None)."""
     changes = []
     with ExitStack() as drafts:
         for name, (kind, values) in writes.items():
@@ -24,6 +24,11 @@ def commit(folder, **writes):
                 file = TensorFile.open(folder.path / f"{name}.npy", Role.WRITER)
                 file.load()
                 changes.append(extension(name, file, len(values), [values]))
+            elif kind == "link":
+                file = TensorFile.open(folder.path / f"{values}.npy", Role.WRITER)
+                file.load()
+                link = drafts.enter_context(closing(folder.link(name, file)))
+                changes.append(Replace(name, link))
             else:
                 changes.append(Remove(name))
         return folder.commit(changes)
@@ -36,10 +41,12 @@ def extension(name, file, rows, blocks):
 
 def applied(tensors, writes):
     """What ``writes`` should make of ``tensors``."""
-    tensors = dict(tensors)
+    before, tensors = tensors, dict(tensors)
     for name, (kind, values) in writes.items():
         old = tensors.pop(name, None)
-        if kind != "delete":
+        if kind == "link":
+            tensors[name] = before[values]
+        elif kind != "delete":
             tensors[name] = values if kind == "put" else np.concatenate([old, values])
     return tensors
 

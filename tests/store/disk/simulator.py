@@ -77,16 +77,19 @@ class Disk:
         self.before_call = lambda call: None
         for path in folder.iterdir():
             path.unlink()
-        self._inodes = {}
+        self._inodes, names, first = {}, state.applied(state.unsynced).names, {}
         for name, (data, modified) in state.files().items():
+            if first.setdefault(names[name], name) != name:
+                (folder / name).hardlink_to(folder / first[names[name]])
+                continue
             (folder / name).write_bytes(data)
             os.utime(folder / name, ns=(modified, modified))
-            self._inodes[(folder / name).stat().st_ino] = state.applied(state.unsynced).names[name]
+            self._inodes[(folder / name).stat().st_ino] = names[name]
 
     def __enter__(self):
         self._patch = pytest.MonkeyPatch()
         self._real = {}
-        for name in ("open", "pwrite", "ftruncate", "fsync", "replace", "unlink"):
+        for name in ("open", "pwrite", "ftruncate", "fsync", "replace", "link", "unlink"):
             self._real[name] = getattr(os, name)
             self._patch.setattr(os, name, getattr(self, f"_{name}"))
         return self
@@ -150,6 +153,11 @@ class Disk:
         inode = self._inodes[Path(old).stat().st_ino]
         self._real["replace"](old, new)
         self._note((FOLDER, "link", Path(old).name, Path(new).name, inode))
+
+    def _link(self, old, new):
+        self._begin("link")
+        self._real["link"](old, new)
+        self._note((FOLDER, "link", None, Path(new).name, self._inodes[Path(old).stat().st_ino]))
 
     def _unlink(self, path):
         Path(path).lstat()

@@ -31,6 +31,8 @@ COMMITS = {
     "first append": {"plain": APPEND},
     "delete": {"a": DELETE},
     "two appends": {"a": APPEND, "plain": APPEND},
+    "two sealed appends": {"a": APPEND, "b": APPEND},
+    "rename": {"a": ("link", "b"), "b": DELETE, "c": APPEND},
     "two deletes": {"a": DELETE, "saved": DELETE},
     "mixed": {"a": APPEND, "b": PUT, "c": DELETE, "new": PUT, "saved": PUT},
 }
@@ -50,7 +52,7 @@ def history_of(path, start, writes):
     with Disk(path, start) as disk, closing(Folder(path)) as folder:
         del disk.history[:-1]
         commit(folder, **writes)
-    return disk.history
+        return disk.history.copy()
 
 
 def crashes(history, rng, samples, seen):
@@ -98,12 +100,64 @@ def test_a_crash_at_any_operation_leaves_all_or_none(tmp_path, start, rng, kind,
     assert outcomes == {(False, True), (True, True)} | half_applied
 
     for acknowledged in history[-1].after_power_loss(rng, samples):
-        assert recover(tmp_path, acknowledged)[:2] == (after, after)
+        found, whole, _ = recover(tmp_path, acknowledged)
+        assert found == after
+        # Of several names, one that grew may have its new header only in the log.
+        grew = [n for n, write in COMMITS[kind].items() if write is APPEND and n != "plain"]
+        late = {n: after[n] for n in grew if len(COMMITS[kind]) > 1 and whole[n] == before[n]}
+        assert whole | late == after
 
 
-def test_the_simulator_notices_each_sync_that_a_commit_leaves_out(tmp_path, start, rng):
-    """But for the last, which guards a file that a user puts back, as tested below."""
-    writes = {"a": APPEND, "b": PUT}
+BOTH, NOTHING = {"a": APPEND, "b": APPEND}, ("append", MORE[:0])
+
+
+@pytest.mark.parametrize("log_bytes", [0, 1 << 20], ids=["many logs", "one log"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        BOTH,
+        {"a": APPEND},
+        {"a": NOTHING, "b": NOTHING},
+        {"a": PUT},
+        {"a": DELETE, "b": PUT},
+        {"new": ("link", "a"), "a": DELETE},
+    ],
+    ids=["appends", "append", "no rows", "put", "delete and put", "rename"],
+)
+def test_headers_that_are_several_commits_behind_are_redone(
+    tmp_path, start, rng, monkeypatch, last, log_bytes
+):
+    monkeypatch.setattr(log, "MAX_LOG_BYTES", log_bytes)
+    before = applied(applied(START, BOTH), {"a": APPEND, "c": APPEND})
+    with Disk(tmp_path, start) as disk, closing(Folder(tmp_path)) as folder:
+        commit(folder, **BOTH)
+        commit(folder, a=APPEND, c=APPEND)
+        del disk.history[:-1]
+        files = commit(folder, **last)
+        history = disk.history.copy()
+    allowed = described(before), described(applied(before, last))
+    for state in history:  # Each loses all that is not synced, or only what is not the log's.
+        own = state.applied(state.unsynced).names[log.LOG_FILE]
+        for kept in {(), tuple(each for each in state.unsynced if each[0] == own)}:
+            assert recover(tmp_path, state.applied(kept))[0] in allowed
+    assert recover(tmp_path, history[-1].applied(()))[0] == allowed[1]
+    for name, file in files.items():
+        assert log.fingerprint(tmp_path / f"{name}.npy") == (file and file.seal.version)
+
+
+def test_two_appends_take_three_syncs_and_closing_leaves_whole_files(tmp_path, start):
+    with Disk(tmp_path, start) as disk, closing(Folder(tmp_path)) as folder:
+        disk.calls.clear()
+        commit(folder, **BOTH)
+        assert sum("sync" in call for call in disk.calls) == 3
+        assert MORE[1].tobytes() not in (tmp_path / log.LOG_FILE).read_bytes()
+    assert recover(tmp_path, disk.state.applied(()))[1] == described(applied(START, BOTH))
+
+
+@pytest.mark.parametrize(("writes", "count"), [({"a": APPEND, "b": PUT}, 5), (BOTH, 3)])
+def test_the_simulator_notices_each_sync_that_a_commit_leaves_out(
+    tmp_path, start, rng, writes, count
+):
     before, after = described(START), described(applied(START, writes))
 
     def is_safe_without(skipped):
@@ -112,16 +166,17 @@ def test_the_simulator_notices_each_sync_that_a_commit_leaves_out(tmp_path, star
             syncs = iter(range(99))
             disk._patch.setattr("os.fsync", lambda fd: next(syncs) == skipped or disk._fsync(fd))
             commit(folder, **writes)
+            history = disk.history.copy()
         try:
-            lost = disk.state.after_power_loss(rng, 0)
+            lost = history[-1].after_power_loss(rng, 0)
             return all(recover(tmp_path, state)[0] == after for state in lost) and all(
                 recover(tmp_path, state)[0] in (before, after)
-                for state in crashes(disk.history, rng, 0, set())
+                for state in crashes(history, rng, 0, set())
             )
         except (ValueError, EOFError, FailedPreconditionError):
             return False
 
-    assert [is_safe_without(skipped) for skipped in range(7)] == [False] * 6 + [True]
+    assert not any(map(is_safe_without, range(count)))
 
 
 def test_a_log_that_starts_anew_keeps_a_commit_under_way(tmp_path, start, rng, monkeypatch):
@@ -166,6 +221,12 @@ def test_recovery_leaves_alone_a_file_that_a_user_put_back(tmp_path, start, rng)
             assert recover(tmp_path, State.of(tmp_path))[0]["a"] == described(START)["a"]
 
 
+def test_recovery_takes_no_other_bytes_for_the_rows_of_an_append(tmp_path, start):
+    history_of(tmp_path, start, BOTH)
+    (tmp_path / "a.npy").write_bytes(start.files()["a.npy"][0] + bytes(MORE.nbytes))
+    assert recover(tmp_path, State.of(tmp_path))[0]["a"] == described(START)["a"]
+
+
 def test_a_copy_of_a_crashed_folder_recovers(tmp_path, start, tmp_path_factory):
     decided(tmp_path, start, COMMITS["mixed"])
     copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "data")
@@ -200,6 +261,7 @@ def test_a_full_disk_at_any_operation_leaves_all_or_none(tmp_path, start, kind, 
                 outcome, allowed = error.reason, [before]
                 assert numpy_sees(tmp_path) == replica_sees(tmp_path) == before
             if len(disk.calls) <= disk.fail_from:
+                disk.failures = 0
                 break
             outcomes.add(outcome)
             failed, disk.failures = disk.state, 0
@@ -211,7 +273,8 @@ def test_a_full_disk_at_any_operation_leaves_all_or_none(tmp_path, start, kind, 
         for state in (failed, failed.applied(())):
             assert recover(tmp_path, state)[0] in allowed
     assert {"in doubt", "done"} <= outcomes
-    assert "DISK_FULL" in outcomes or kind == "delete"
+    # A removal tries again, and a lone one needs no log.
+    assert "DISK_FULL" in outcomes or kind == "delete" or (kind, failures) == ("two deletes", 1)
 
 
 def test_a_server_starts_and_deletes_on_a_full_disk(tmp_path, start):
@@ -288,9 +351,11 @@ def test_a_writer_on_another_nfs_client_and_this_one_keep_each_other_out(tmp_pat
         with pytest.raises(BlockingIOError):
             lock_as_it_does()
         (tmp_path / ".tensorwire.lock").unlink()
-        with lock_as_it_does(), pytest.raises(FailedPreconditionError, match="now writes there"):
-            commit(folder, a=PUT)
-        (tmp_path / ".tensorwire.lock").unlink()
         commit(folder, a=PUT)
         with pytest.raises(BlockingIOError):
             lock_as_it_does()
+        (tmp_path / ".tensorwire.lock").unlink()
+        with lock_as_it_does(), pytest.raises(FailedPreconditionError, match="lost its lock"):
+            commit(folder, a=PUT)
+        with pytest.raises(FailedPreconditionError, match="lost its lock"):
+            commit(folder, a=PUT)

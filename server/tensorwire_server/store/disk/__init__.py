@@ -6,6 +6,7 @@ drafts    what a commit writes before it counts
 log       the commit log
 modes     who may read the files
 lock      what keeps a second writer out
+reserve   the disk space that is kept for deleting
 folder    the writer: commits and recovery
 replica   a reader beside the writer: whole commits, and what changed since the last look
 """

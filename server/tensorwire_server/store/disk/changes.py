@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.store.disk.drafts import Draft
+from tensorwire_server.store.disk.drafts import Draft, Link
 from tensorwire_server.store.disk.files import TensorFile
 
 
@@ -14,7 +14,7 @@ class Replace:
     """A finished draft becomes the name's file."""
 
     name: str
-    draft: Draft
+    draft: Draft | Link
 
 
 @dataclass(frozen=True)

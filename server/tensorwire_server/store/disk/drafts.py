@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Iterable
+import stat
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,10 @@ from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.checksums import crc32
 from tensorwire_server.store.disk.files import Inode, Role, TensorFile, stamp_of
+from tensorwire_server.store.disk.lock import LockLostError
 from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout, Seal
-from tensorwire_server.store.disk.system import opened, reporting, sync, write
+from tensorwire_server.store.disk.system import opened, reporting, sync, sync_path, write
 
 DRAFT_PATTERN = ".tensorwire-*.tmp"
 
@@ -69,7 +71,16 @@ class Draft:
             self.write(npy.elements(block))
         self.finish()
 
-    def finish(self) -> None:
+    def sync(self) -> None:
+        """Makes what is written so far durable, which leaves less for `finish` to wait for."""
+        with reporting(self.target):
+            sync(self._fd)
+
+    def finish(self, spec: Spec | None = None) -> None:
+        """``spec`` gives the number of rows, if that was not known at the start."""
+        if spec is not None:
+            assert (spec.shape[1:], spec.dtype) == (self.spec.shape[1:], self.spec.dtype)
+            self.spec = Spec(spec.shape, spec.dtype)
         layout = Layout.of(self.spec, Seal(self.version, self._crc))
         assert self._end == layout.end
         with reporting(self.target):
@@ -90,11 +101,40 @@ class Draft:
                 self.path.unlink()
 
 
+class Link:
+    """Like a finished `Draft`, but it is another name's sealed file, by a hard link."""
+
+    def __init__(self, target: Path, source: TensorFile, check_lock: Callable[[], None]) -> None:
+        self.target, self.source, self._check_lock = target, source, check_lock
+        self.committed = False
+        self.spec, self.version = source.spec, source.seal.version
+        self.path = draft_path(target, self.version)
+        os.link(source.path, self.path)
+        with ExitStack() as on_failure, reporting(target):
+            on_failure.callback(self.close)
+            sync_path(self.path)  # The log could redo its header only under its old name.
+            on_failure.pop_all()
+        inode = Inode(target, Role.WRITER, source.inode.stamp, draft=self.path)
+        self.file = TensorFile(inode, source.layout, source.modified_ns)
+
+    def take_over(self) -> None:
+        """Once the old name is gone, so that its readers know appends under the new one as ours."""
+        inode = self.file.inode = self.source.inode
+        inode.path, inode.draft = self.target, None
+
+    def close(self) -> None:
+        if not self.committed:
+            with suppress(OSError, LockLostError):
+                self._check_lock()  # The next writer's link would have the same name.
+                self.path.unlink()
+
+
 def can_grow(file: TensorFile, spec: Spec) -> bool:
     """Whether a sealed header for ``spec`` can replace its own, and no link shares the file."""
     layout, path = file.layout, file.path
     with reporting(path):
-        if path.is_symlink() or path.stat().st_nlink > 1 or not os.access(path, os.W_OK):
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode) or status.st_nlink > 1 or not os.access(path, os.W_OK):
             return False
     if layout.fortran_order or layout.dtype != layout.dtype.newbyteorder("<"):
         return False
@@ -104,35 +144,50 @@ def can_grow(file: TensorFile, spec: Spec) -> bool:
 
 
 class Tail:
-    """Rows being added to a file that `can_grow`. Closing it cuts them off, unless committed."""
+    """Rows being added to a file that `can_grow`. Closing it cuts them off, unless committed.
 
-    def __init__(self, before: TensorFile) -> None:
+    Another writer's rows would be in the same place, so it checks the lock before each change.
+    """
+
+    def __init__(self, before: TensorFile, check_lock: Callable[[], None]) -> None:
         before.check_unchanged()
         self.committed = False
         self._before = self.file = before
+        self._path, self._check_lock = before.path, check_lock
         before.inode.stamp = None
 
     def fill(self, spec: Spec, version: str, blocks: Iterable[Array]) -> None:
         """The header stays as it is, so the rows do not count yet."""
         before = self._before
         end, crc = before.layout.end, before.seal.crc
-        with reporting(before.path), opened(before.path, os.O_WRONLY) as fd:
+        with opened(self._path, os.O_WRONLY) as fd:
             for block in blocks:
+                self._check_lock()
                 crc = _write_summing(fd, npy.elements(block), end, crc)
                 end += block.nbytes
-            os.ftruncate(fd, end)  # A crash may have left more.
+            if (status := os.fstat(fd)).st_size > end:  # A crash left more.
+                self._check_lock()
+                os.ftruncate(fd, end)
+                status = os.fstat(fd)
             sync(fd)
-            layout = replace(before.layout, shape=spec.shape, seal=Seal(version, crc))
-            assert end == layout.end
-            # What it will be once it has its header.
-            self.file = TensorFile(before.inode, layout, os.fstat(fd).st_mtime_ns)
+        layout = replace(before.layout, shape=spec.shape, seal=Seal(version, crc))
+        assert end == layout.end
+        # What it will be once it has its header.
+        self.file = TensorFile(before.inode, layout, status.st_mtime_ns)
+
+    @property
+    def follows_a_seal(self) -> bool:
+        """Whether it has bytes, and the header before it a checksum to go on from."""
+        before = self._before.layout
+        return before.seal is not None and self.file.layout.end > before.end
 
     def close(self) -> None:
         before = self._before
         if not self.committed:  # This only gives the space back.
-            with suppress(OSError), opened(before.path, os.O_WRONLY) as fd:
+            with suppress(OSError, LockLostError), opened(self._path, os.O_WRONLY) as fd:
+                self._check_lock()
                 os.ftruncate(fd, before.layout.end)
         try:
-            before.inode.stamp = stamp_of(before.path.stat())
+            before.inode.stamp = stamp_of(self._path.stat())
         except OSError:
             before.inode.changed = True

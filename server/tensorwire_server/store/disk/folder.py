@@ -2,28 +2,30 @@
 
 import logging
 import os
-import shutil
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from tensorwire.errors import FailedPreconditionError, Reason, ResourceExhaustedError
+from tensorwire.errors import FailedPreconditionError, Reason
 from tensorwire_server.core.spec import Spec
 from tensorwire_server.settings import StartupError
-from tensorwire_server.store.disk.changes import Change, Extend, Replace
-from tensorwire_server.store.disk.drafts import DRAFT_PATTERN, Draft, Tail
+from tensorwire_server.store.disk.changes import Change, Extend, Remove, Replace
+from tensorwire_server.store.disk.drafts import DRAFT_PATTERN, Draft, Link, Tail
 from tensorwire_server.store.disk.files import TensorFile
-from tensorwire_server.store.disk.lock import LOCK_FILE, WriterLock
+from tensorwire_server.store.disk.lock import LOCK_FILE, LockLostError, WriterLock
 from tensorwire_server.store.disk.log import (
-    LOG_FILE,
     SUFFIX,
     Action,
     LogReader,
     LogWriter,
+    NewerFormatError,
     Step,
+    check_format,
     fingerprint,
 )
+from tensorwire_server.store.disk.reserve import RESERVE_BYTES, Reserve
 from tensorwire_server.store.disk.system import FULL, NEW_FOLDER_MODE, listed, reporting, sync_path
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,9 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._log = LogWriter(self.path)
+        self.reserve = Reserve(self.path)
+        # How many it has made.
+        self.commits = 0
         # Commits that the disk failed in, by their numbers.
         self._in_doubt: dict[int, Sequence[Step]] = {}
         self._settling = threading.Lock()
@@ -54,12 +58,17 @@ class Folder:
             self.path.mkdir(NEW_FOLDER_MODE, parents=True, exist_ok=True)
             for folder in made:
                 sync_path(folder.parent)
-            self._lock = WriterLock(self.path)
+            check_format(self.path)  # Before it makes even a lock file.
+            self.lock = WriterLock(self.path)
             with ExitStack() as on_failure:
-                on_failure.callback(self.close)
+                on_failure.callback(self.lock.release)
+                check_format(self.path)  # Another writer may have come and gone.
+                self._log = LogWriter(self.path, self.lock)
                 self._recover()
                 on_failure.pop_all()
-        except BlockingIOError:
+        except NewerFormatError as error:
+            raise StartupError(f"cannot use {path}: {error}") from None
+        except (BlockingIOError, LockLostError):
             raise StartupError(
                 f"another server writes to the data folder {path}; add --read-only to share it"
             ) from None
@@ -69,17 +78,24 @@ class Folder:
             ) from None
 
     def close(self) -> None:
-        self._lock.release()
+        with suppress(OSError):
+            self._log.sync_headers()
+        self.lock.release()
 
-    def check_room(self, name: str, spec: Spec) -> None:
-        """Spares the client an upload that the disk cannot take."""
+    def maintain(self) -> None:
+        """For an idle writer: raises `LockLostError`, or takes back what the reserve gave up."""
+        with suppress(OSError):
+            self._log.check_lock()
+            self.reserve.refill()
+
+    def check_room(self, name: str, spec: Spec, spare: int = 0, frees_space: bool = False) -> None:
+        """Spares the caller a draft that the disk cannot take. See `commit` for the rest."""
         with reporting(self._file(name)):
-            free = shutil.disk_usage(self.path).free
-        if spec.nbytes > free:
-            raise ResourceExhaustedError(
-                f"needs {spec.nbytes:,} bytes in the data folder, and {free:,} are free",
-                Reason.DISK_FULL,
-            )
+            self._log.check_lock()
+            if frees_space:
+                self.reserve.make_room(spec.nbytes)
+            else:
+                self.reserve.check(spec.nbytes, spare)
 
     def check_new(self, name: str, beside: Iterable[str] = ()) -> None:
         """Refuses a name that this disk would confuse with a file, or with a name ``beside`` it."""
@@ -99,38 +115,107 @@ class Folder:
     ) -> Draft:
         return Draft(self._file(name), spec, version, like)
 
-    def commit(self, changes: Sequence[Change]) -> dict[str, TensorFile | None]:
+    def link(self, name: str, file: TensorFile) -> Draft | Link:
+        """A finished draft that has ``file``'s rows and version. It is a copy only if it must be.
+
+        A commit that also removes the old name is a rename, and the file's readers go on.
+        """
+        target = self._file(name)
+        with reporting(target):
+            self._log.check_lock()
+        file.check_unchanged()
+        file.hold()
+        if file.layout.seal and not file.path.is_symlink():
+            with suppress(OSError):  # Some disks have no hard links.
+                return Link(target, file, self._log.check_lock)
+        with ExitStack() as on_failure:
+            draft = Draft(target, file.spec, file.seal.version, like=file.path)
+            on_failure.enter_context(closing(draft)).fill(file.blocks())
+            on_failure.pop_all()
+        return draft
+
+    def commit(
+        self, changes: Sequence[Change], spare: int = 0, frees_space: bool = False
+    ) -> dict[str, TensorFile | None]:
         """Makes all the changes or none, durably, and gives each name's file afterwards.
 
-        If it raises anything but `InDoubtError`, nothing has changed.
+        It must leave the disk's reserve and ``spare`` bytes free, unless it ``frees_space`` or
+        only removes files. If it raises anything but `InDoubtError` or `LockLostError`, nothing
+        has changed.
         """
         if not changes:
             return {}
         paths = [self._file(change.name) for change in changes]
-        with reporting(*paths), ExitStack() as tails:
-            self._check_lock()
+        need = sum(c.spec.nbytes - c.file.spec.nbytes for c in changes if isinstance(c, Extend))
+        with reporting(*paths):
+            self._log.check_lock()
             self._settle(paths)
-            prepared = [self._prepare(change, tails) for change in changes]
+            self.reserve.refill()
+            if frees_space or all(isinstance(change, Remove) for change in changes):
+                return self._commit_from_reserve(changes, paths, need)
+            with self.reserve.promising(need, spare):
+                return self._commit(changes, paths)
+
+    def _commit_from_reserve(
+        self, changes: Sequence[Change], paths: Sequence[Path], need: int
+    ) -> dict[str, TensorFile | None]:
+        if need > RESERVE_BYTES:  # Its rows are too many to keep for another try.
+            self.reserve.make_room(need)
+            return self._commit(changes, paths)
+        changes = [
+            replace(c, blocks=list(c.blocks)) if isinstance(c, Extend) else c for c in changes
+        ]
+        only_removes = all(isinstance(change, Remove) for change in changes)
+        # Even with no reserve a second try may work, since it starts by emptying the log.
+        may_try_again = True
+        while True:
+            try:
+                return self._commit(changes, paths)
+            except OSError as error:
+                if error.errno not in FULL:
+                    raise
+                self._log.check_lock()
+                if self.reserve.give_up(need, only_removes):
+                    continue
+                if not may_try_again:
+                    if only_removes and len(changes) == 1:  # That is atomic with no help.
+                        return self._commit(changes, paths, logged=False)
+                    raise
+                may_try_again = False
+
+    def _commit(
+        self, changes: Sequence[Change], paths: Sequence[Path], logged: bool = True
+    ) -> dict[str, TensorFile | None]:
+        with ExitStack() as tails:
+            prepared = [self._prepare(*each, tails) for each in zip(changes, paths, strict=True)]
             steps = [step for step, _ in prepared]
             if len(steps) > 1 and any(step.action is Action.REPLACE for step in steps):
                 sync_path(self.path)  # Recovery will need the drafts' names.
-            number = self._decide(steps)
+            number = self._log.begin(steps) if logged else None
             for _, written in prepared:
                 if written:
                     written.committed = True
+            # With several steps the log is synced, and can redo these headers.
+            redoable = [s for s, tail in prepared if isinstance(tail, Tail) and tail.follows_a_seal]
             try:
-                self._complete(number, steps)
+                self._complete(number, steps, redoable if len(steps) > 1 else ())
             except OSError as error:
                 if number is not None:
                     self._in_doubt[number] = steps
                 raise InDoubtError(paths, error) from None
+        for _, written in prepared:
+            if isinstance(written, Link) and written.source.inode.path in paths:
+                written.take_over()
+        self.commits += 1
         return {step.name: written.file if written else None for step, written in prepared}
 
-    def _prepare(self, change: Change, tails: ExitStack) -> tuple[Step, Draft | Tail | None]:
+    def _prepare(
+        self, change: Change, path: Path, tails: ExitStack
+    ) -> tuple[Step, Draft | Link | Tail | None]:
         """Does all that takes time and space, and nothing that shows."""
-        path = self._file(change.name)
         if isinstance(change, Extend):
-            tail = tails.enter_context(closing(Tail(change.file)))
+            tail = Tail(change.file, self._log.check_lock)
+            tails.callback(tail.close)
             tail.fill(change.spec, change.version, change.blocks)
             seal = change.file.layout.seal
             before = seal.version if seal else fingerprint(path)
@@ -142,55 +227,53 @@ class Folder:
             return Step(Action.REPLACE, path, fingerprint(path), draft.file.layout), draft
         return Step(Action.REMOVE, path, fingerprint(path), None), None
 
-    def _decide(self, steps: Sequence[Step]) -> int | None:
-        try:
-            return self._log.begin(steps)
-        except OSError as error:
-            # Deleting is how a user makes room, and one removal is atomic with no help.
-            if error.errno in FULL and [step.action for step in steps] == [Action.REMOVE]:
-                return None
-            raise
-
-    def _complete(self, number: int | None, steps: Sequence[Step]) -> None:
+    def _complete(
+        self, number: int | None, steps: Sequence[Step], unsynced: Collection[Step]
+    ) -> None:
         if len(steps) > 1:
             self._log.sync()
-        self._take(steps, steps)
+        self._take(steps, [step for step in steps if step not in unsynced])
         if number is None:
             self._log.restart()
             return
         # The commit is durable. Without this line, recovery would find it so.
         with suppress(OSError):
-            self._log.finish(number)
-            if len(steps) > 1 or steps[0].action is Action.REMOVE:
+            self._log.finish(number, unsynced)
+            if any(step.action is Action.REMOVE for step in steps):
                 self._log.sync()  # Or recovery might remove a file that a user has put back.
 
     def _take(self, due: Iterable[Step], steps: Sequence[Step]) -> None:
         """Takes the steps that are ``due``, and makes all ``steps`` durable."""
+        self._log.check_lock()  # A sync may have waited for as long as NFS was away.
         for step in due:
             step.take()
         for step in steps:
             if step.action is Action.EXTEND and step.path.is_file():
-                sync_path(step.path)
+                with suppress(PermissionError):  # A user's, since the writer could not append.
+                    sync_path(step.path)
         if any(step.action is not Action.EXTEND for step in steps):
             sync_path(self.path)
 
     def _redo(self, steps: Sequence[Step]) -> None:
         self._log.sync()
-        self._take(filter(Step.is_due, steps), steps)
+        self._take([step for step in steps if step.is_due()], steps)
 
     def _recover(self) -> None:
+        self._log.claim()
         # The last writer may have died before it synced a rename that new writes will build on.
         sync_path(self.path)
         commits = LogReader(self.path)
         commits.read()
+        if commits.appends:  # First, since a later step knows its file by the header.
+            self._redo(list(commits.appends.values()))
         for steps in commits.unfinished.values():
             log.info("finishing a commit of %s", listed(*(step.path for step in steps)))
             self._redo(steps)
-        # Removing comes first since it needs no space, so a server starts on a full disk too.
-        for path in (self.path / LOG_FILE, *self.path.glob(DRAFT_PATTERN)):
+        self._log.check_lock()
+        for path in self.path.glob(DRAFT_PATTERN):
             path.unlink(missing_ok=True)
-        sync_path(self.path)
         self._log.restart()
+        self.reserve.refill()
 
     def _settle(self, paths: Sequence[Path]) -> None:
         """Finishes the commits in doubt that a new one would otherwise overtake."""
@@ -202,14 +285,6 @@ class Folder:
                         del self._in_doubt[number]
                         with suppress(OSError):
                             self._log.finish(number)
-
-    def _check_lock(self) -> None:
-        try:
-            self._lock.renew()
-        except BlockingIOError:
-            raise FailedPreconditionError(
-                "the data folder's lock file was removed, and another server now writes there"
-            ) from None
 
     def _file(self, name: str) -> Path:
         return self.path / (name + SUFFIX)

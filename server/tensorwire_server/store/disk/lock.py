@@ -5,12 +5,19 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
+from tensorwire.errors import FailedPreconditionError, Reason
 from tensorwire_server.store.disk.system import NEW_FILE_MODE
 
 LOCK_FILE = ".tensorwire.lock"
 
 _held: "set[WriterLock]" = set()
+
+
+class LockLostError(FailedPreconditionError):
+    def __init__(self, message: str, reason: str | None = Reason.LOCK_LOST) -> None:
+        super().__init__(message, reason)
 
 
 def _locked(path: Path, flags: int) -> int:
@@ -34,6 +41,7 @@ class WriterLock:
     def __init__(self, folder: Path) -> None:
         self._path = folder / LOCK_FILE
         self._renewing = threading.Lock()
+        self.is_lost = False
         self._folder = _locked(folder, os.O_RDONLY)
         try:
             self._file = _locked(self._path, os.O_RDWR | os.O_CREAT)
@@ -43,13 +51,27 @@ class WriterLock:
         _held.add(self)
 
     def renew(self) -> None:
-        """Locks the file again if it was removed."""
+        """Locks the file again, since NFS may have dropped the lock, or a user removed the file."""
         with self._renewing:
-            with suppress(FileNotFoundError):
-                if os.path.samestat(self._path.stat(), os.fstat(self._file)):
-                    return
-            removed, self._file = self._file, _locked(self._path, os.O_RDWR | os.O_CREAT)
-            os.close(removed)
+            if self.is_lost:
+                self.lose()
+            try:
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(self._path.stat(), os.fstat(self._file)):
+                        fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        return
+                removed, self._file = self._file, _locked(self._path, os.O_RDWR | os.O_CREAT)
+                os.close(removed)
+            except BlockingIOError:
+                self.lose()
+
+    def lose(self) -> NoReturn:
+        """For good, since what this writer knows of the files may be out of date."""
+        self.is_lost = True
+        raise LockLostError(
+            "this writer lost its lock, and another has taken over the data folder; it writes no "
+            "more until it is started again"
+        ) from None
 
     def release(self) -> None:
         """A child that was just forked may still have the descriptors, so closing is not enough."""

@@ -22,6 +22,9 @@ FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NEW_FILE_MODE, NEW_FOLDER_MODE = 0o660, 0o770
 _PREFETCH_SAMPLE = 3
 
+# How often this process has synced a file or a folder.
+syncs = 0
+
 
 class FormatError(ValueError):
     """A file does not hold what it should. The message completes "the file ..."."""
@@ -76,15 +79,25 @@ def write(fd: int, data: bytes | memoryview, at: int) -> None:
 def prefetch(fd: int, offsets: Sequence[int], size: int) -> None:
     """Asks the disk for all these ranges at once, if a sample shows that they are not cached."""
     if sys.platform == "linux" and len(offsets) > _PREFETCH_SAMPLE:
-        try:
-            for at in offsets[:: len(offsets) // _PREFETCH_SAMPLE]:
-                os.preadv(fd, [bytearray(1)], at, os.RWF_NOWAIT)
-        except OSError as error:  # Some file systems cannot tell.
-            for at in offsets if error.errno == errno.EAGAIN else ():
+        if _may_wait(fd, offsets[:: len(offsets) // _PREFETCH_SAMPLE]):
+            for at in offsets:
                 os.posix_fadvise(fd, at, size, os.POSIX_FADV_WILLNEED)
 
 
+def _may_wait(fd: int, offsets: Sequence[int]) -> bool:
+    if not hasattr(os, "RWF_NOWAIT"):  # Python was built with old headers, as conda-forge's is.
+        return True
+    try:
+        for at in offsets:
+            os.preadv(fd, [bytearray(1)], at, os.RWF_NOWAIT)
+    except OSError as error:  # Some file systems cannot tell.
+        return error.errno == errno.EAGAIN
+    return False
+
+
 def sync(fd: int) -> None:
+    global syncs
+    syncs += 1
     if sys.platform == "darwin":
         fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's own cache.
     else:
