@@ -3,7 +3,9 @@
 import itertools
 import numbers
 import os
+import sys
 from collections.abc import Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -31,6 +33,48 @@ class SupportsDLPack(Protocol):
 
 TensorLike: TypeAlias = ArrayLike | SupportsDLPack | str | StoredTensor
 Fields: TypeAlias = Mapping[str, Any]
+# What ``__dlpack_device__`` gives: a kind of device, and its number.
+Device: TypeAlias = tuple[int, int]
+_CUDA = 2
+
+
+@dataclass(frozen=True, eq=False)
+class OnDevice:
+    """A caller's array on an embedded engine's GPU, which reads it there."""
+
+    array: Any
+
+    @property
+    def stream(self) -> int | None:
+        """The address of PyTorch's current stream, for a tensor of PyTorch's."""
+        if not (_is_torch(self.array) and self.array.is_cuda):
+            return None
+        return int(sys.modules["torch"].cuda.current_stream(self.array.device).cuda_stream)
+
+    @property
+    def writes(self) -> int:
+        """How often it has been changed in place, if its library keeps count."""
+        try:
+            return int(self.array._version)
+        except (AttributeError, RuntimeError):  # PyTorch keeps none in inference mode.
+            return 0
+
+
+def device_of(value: Any) -> Device | None:
+    try:
+        device: Device = value.__dlpack_device__()
+    except (AttributeError, BufferError, TypeError, ValueError):  # DLPack cannot carry it.
+        return None
+    return device
+
+
+def exportable(value: Any) -> Any:
+    """PyTorch exports neither bfloat16, nor a tensor in a graph, nor one that is lazily negated."""
+    if hasattr(value, "detach"):
+        value = value.detach()
+    if _is_torch(value):
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value.resolve_neg()
+    return value
 
 
 class Number(np.ndarray[Any, Any]):
@@ -43,8 +87,10 @@ def weak_if_number(value: TensorLike) -> TensorLike:
     return np.asarray(value).view(Number) if plain else value
 
 
-def identity(array: Array) -> Hashable:
+def identity(array: Array | OnDevice) -> Hashable:
     """Equal for views of the same elements, which need to be sent only once."""
+    if isinstance(array, OnDevice):
+        return OnDevice, id(array.array)
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 
@@ -70,13 +116,22 @@ def as_array(op: str, name: str, value: Any) -> Array:
         array = _read(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InvalidArgumentError(f"{op}: {name} cannot be read as a tensor: {error}") from error
+    check_numbers(op, name, value, array)
+    return array
+
+
+def check_numbers(op: str, name: str, value: Any, array: Array) -> None:
+    """``array`` is what was read of ``value``, on any device."""
     kind, size = array.dtype.kind, array.dtype.itemsize
     if kind not in "biuf" or size > 8:
         raise InvalidArgumentError(
             f"{op}: {name} must hold booleans, integers or floats of up to 64 bits, "
             f"got {_contents(value, array)}"
         )
-    return array
+
+
+def _is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _is_masked(value: Any) -> bool:
@@ -138,11 +193,14 @@ def _with_rows_read(rows: Sequence[Any]) -> Sequence[Any]:
 
 
 def _from_array_like(value: Any) -> Array:
-    if hasattr(value, "detach"):  # PyTorch exports neither bfloat16 nor a tensor in a graph.
-        value = value.detach()
-        if str(value.dtype) == "torch.bfloat16":
-            value = value.float()
+    value = exportable(value)
+    on_gpu = (device_of(value) or (None,))[0] == _CUDA
+    # PyTorch and CuPy copy to the host only when they are asked to.
+    if _is_torch(value):
+        value = value.cpu()
+    elif on_gpu and hasattr(value, "get"):
+        value = value.get()
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
+        return np.from_dlpack(value, device="cpu") if on_gpu else np.from_dlpack(value)
     array = promotion.from_sequence(value) if isinstance(value, Sequence) else np.asarray(value)
     return list_columns.from_objects(array) if list_columns.holds_lists(array) else array

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
 import torch
 
 from tensorwire.arguments import stored_name
@@ -24,8 +25,13 @@ def is_stored(argument: Any) -> bool:
     return isinstance(argument, str | StoredTensor)
 
 
-def on_host(arguments: Sequence[Any]) -> list[Any]:
-    return [each.cpu() if torch.is_tensor(each) else each for each in arguments]
+def as_tensor(array: Any) -> torch.Tensor:
+    """A result as a tensor, on the device where it is."""
+    return (
+        torch.as_tensor(array)
+        if isinstance(array, np.ndarray | torch.Tensor)
+        else torch.from_dlpack(array)
+    )
 
 
 def apply(
@@ -100,11 +106,11 @@ class _Result(_Function):
     @staticmethod
     def forward(call: TorchCall, *arguments: Any) -> tuple[torch.Tensor, ...]:
         def record(ops: Any) -> Sequence[Any]:
-            return call.forward(ops, *on_host(arguments))
+            return call.forward(ops, *arguments)
 
         outputs = call.run(record) if call.names else record(call.client)
         device = next((each.device for each in arguments if torch.is_tensor(each)), None)
-        return tuple(torch.as_tensor(each, device=device) for each in outputs)
+        return tuple(as_tensor(each).to(device) for each in outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -135,9 +141,9 @@ class _Gradients(_Function):
     def forward(
         call: TorchCall, needed: Sequence[bool], grad: torch.Tensor, *arguments: Any
     ) -> tuple[torch.Tensor | None, ...]:
-        gradients = call.backward(call.run, on_host(arguments), grad.cpu(), needed)
+        gradients = call.backward(call.run, arguments, grad, needed)
         return tuple(
-            torch.as_tensor(gradients[place]).to(arguments[place]) if wanted else None
+            as_tensor(gradients[place]).to(arguments[place]) if wanted else None
             for place, wanted in enumerate(needed)
         )
 

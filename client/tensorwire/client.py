@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from tensorwire.arguments import Fields
+from tensorwire.arguments import Device, Fields
 from tensorwire.call import Call, Result
 from tensorwire.methods.client import ClientMethods
 from tensorwire.methods.collections import Collection
@@ -42,6 +42,8 @@ class Client(ClientMethods[Collection]):
     """
 
     _collection = Collection
+    # Arrays on this device need no copy.
+    _device: Device | None = None
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class Client(ClientMethods[Collection]):
 
     def pipeline(self) -> Pipeline:
         """An empty pipeline: several ops and writes, run as one call."""
-        return Pipeline(self._transport.run)
+        return Pipeline(self._transport.run, self._device)
 
     def close(self) -> None:
         """Closes the connection, and cancels the calls in flight."""
@@ -82,4 +84,5 @@ class Client(ClientMethods[Collection]):
         timeout: float | None,
         progress: Progress | None = None,
     ) -> R:
-        return answer(**self._transport.run(call_of(op, fields), timeout, progress)[0])
+        call = call_of(op, fields, self._device)
+        return answer(**self._transport.run(call, timeout, progress)[0])

@@ -1,5 +1,6 @@
 """`embedded`: the engine in this process, behind the client's methods."""
 
+from tensorwire.arguments import Device
 from tensorwire.client import Client, Transport
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.private_server import flags
@@ -11,8 +12,8 @@ _ONLY_FOR_SERVERS = ("listen", "health_listen", "metrics_listen", "token", "tls_
 class EmbeddedClient(Client):
     """A `Client` whose calls run on the threads that make them."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, device: Device | None = None) -> None:
+        self._transport, self._device = transport, device
 
     def close(self) -> None:
         """Cancels the open calls, ends the threads, and gives back the memory and the folder."""
@@ -30,4 +31,5 @@ def embedded(**settings: object) -> Client:
     for name in settings:
         if name.startswith(_ONLY_FOR_SERVERS):
             raise InvalidArgumentError(f"embedded: {name} is no setting of an embedded client")
-    return EmbeddedClient(Embedded(list(flags(settings))))
+    transport = Embedded(list(flags(settings)))
+    return EmbeddedClient(transport, transport.device)

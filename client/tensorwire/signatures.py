@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorwire import arguments
-from tensorwire.arguments import MAX_RANK, WIRE_DTYPES, Fields
+from tensorwire.arguments import MAX_RANK, WIRE_DTYPES, Device, Fields, OnDevice
 from tensorwire.call import Arguments, Call, Input, Step, Stored
 from tensorwire.casting import check_addressable
 from tensorwire.errors import InvalidArgumentError, Reason
@@ -148,20 +148,27 @@ def _compile(op: str, message: Fields) -> _Signature:
 _SIGNATURES = {op: _compile(op, rpc) for op, rpc in RPCS.items()}
 
 
-def call_of(op: str, fields: Fields) -> Call:
-    """The call of a lone step."""
+def call_of(op: str, fields: Fields, device: Device | None = None) -> Call:
+    """The call of a lone step. An array on ``device`` stays there."""
     inputs: list[Any] = []
-    step = op, _arguments(op, _SIGNATURES[op], fields, inputs, ())
+    step = op, _arguments(op, _SIGNATURES[op], fields, inputs, (), device)
     return Call(op, (tuple.__new__(Step, step),), inputs)  # `Step(...)` is one more Python call.
 
 
-def step_of(label: str, op: str, fields: Fields, inputs: list[Any], stand_in: type) -> Step:
+def step_of(
+    label: str, op: str, fields: Fields, inputs: list[Any], stand_in: type, device: Device | None
+) -> Step:
     """A step of a pipeline. A tensor that is a ``stand_in`` goes among ``inputs`` as it is."""
-    return Step(op, _arguments(label, _SIGNATURES[op], fields, inputs, stand_in))
+    return Step(op, _arguments(label, _SIGNATURES[op], fields, inputs, stand_in, device))
 
 
 def _arguments(
-    label: str, signature: _Signature, fields: Fields, inputs: list[Any], stand_in: Any
+    label: str,
+    signature: _Signature,
+    fields: Fields,
+    inputs: list[Any],
+    stand_in: Any,
+    device: Device | None,
 ) -> Arguments:
     """Adds the fields that are data to ``inputs``. Every call comes through here, so it is flat."""
     tensors, scalars, messages, never_none, zeros = signature
@@ -177,6 +184,8 @@ def _arguments(
                     value = _array(label, name, value)
             elif isinstance(value, (str, StoredTensor)):
                 value = _stored(label, name, value)
+            elif device and arguments.device_of(value) == device:
+                value = OnDevice(value)
             elif not isinstance(value, stand_in):
                 converted[name], value = value, _array(label, name, value)
         elif name in scalars:
@@ -186,7 +195,7 @@ def _arguments(
                 raise _refusal(label, name, rule, value) from None
             continue
         elif name in messages:
-            checked[name] = _arguments(label, messages[name], value, inputs, stand_in)
+            checked[name] = _arguments(label, messages[name], value, inputs, stand_in, device)
             continue
         checked[name] = _INPUTS[len(inputs)]
         inputs.append(value)

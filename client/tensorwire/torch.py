@@ -1,7 +1,8 @@
 """Ops as differentiable PyTorch functions. Each takes a client first.
 
 Any argument that is not a PyTorch tensor, such as the name of a stored one, is a constant.
-Results are on the device of the first tensor. ``torch.func.grad``, ``jacrev`` and ``vmap`` work.
+Results are on the device of the first tensor. On an embedded client's own GPU nothing is copied,
+and otherwise tensors go through the host. ``torch.func.grad``, ``jacrev`` and ``vmap`` work.
 Asking for a second or a forward-mode derivative raises ``NotImplementedError``.
 """
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from tensorwire.arguments import TensorLike, as_array
-from tensorwire.autograd import Backward, apply, is_stored, on_host
+from tensorwire.autograd import Backward, apply, as_tensor, is_stored
 from tensorwire.client import Client
 from tensorwire.codes import ClassCode, Code, CustomCode, Paths, SimpleCode, code_fields
 from tensorwire.errors import InvalidArgumentError
@@ -177,7 +178,8 @@ def _paths_of_samples(client: Client, code: Code) -> Paths[Array] | None:
         return client.get(tensor) if is_stored(tensor) else _array(tensor)
 
     if isinstance(code, SimpleCode):
-        return client.bit_code_paths(on_host([code.labels])[0], code.num_classes)
+        labels = code.labels if is_stored(code.labels) else _array(code.labels)
+        return client.bit_code_paths(labels, code.num_classes)
     if isinstance(code, CustomCode):
         table, bits = values(code.path_table), values(code.path_code)
     else:
@@ -258,8 +260,9 @@ def _neighbor_gradients(
     (grads,) = run(record)
 
     def summed(terms: Array, shape: tuple[int, ...], picked: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros(math.prod(shape[:-1]), features, dtype=torch.float64)
-        return total.index_add_(0, picked, torch.from_numpy(terms)[:, 0].double()).view(shape)
+        wide = as_tensor(terms)[:, 0].double()
+        total = wide.new_zeros(math.prod(shape[:-1]), features)
+        return total.index_add_(0, picked.to(wide.device), wide).view(shape)
 
     return [
         None if terms is None else summed(terms, shape, picked)
@@ -274,7 +277,7 @@ def _shape(client: Client, tensor: Any) -> tuple[int, ...]:
 
 
 def _array(tensor: Any) -> Array:
-    return as_array("tensorwire.torch", "an argument", on_host([tensor])[0])
+    return as_array("tensorwire.torch", "an argument", tensor)
 
 
 def _wrt(needed: Sequence[bool]) -> Wrt | None:

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import click
 
+from tensorwire.arguments import OnDevice
 from tensorwire.call import Call, Result
 from tensorwire.errors import (
     DeadlineExceededError,
@@ -23,10 +24,11 @@ from tensorwire.errors import (
 from tensorwire.options import Progress, check_progress
 from tensorwire.retries import Attempts, check_timeout
 from tensorwire_server.assembly import assemble
+from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core import blas
 from tensorwire_server.core.cancellation import CallCancelledError, Cancellation
 from tensorwire_server.core.progress import watched
-from tensorwire_server.engine import selection
+from tensorwire_server.engine import device_calls, selection
 from tensorwire_server.engine.engine import Engine, public_error
 from tensorwire_server.main import main
 from tensorwire_server.settings import EngineSettings, StartupError
@@ -49,6 +51,9 @@ class Embedded:
 
     def __init__(self, flags: list[str]) -> None:
         self._engine = _open(flags)
+        backend = self._engine.backend
+        # The GPU whose arrays it reads where they are, if any.
+        self.device = backend.dlpack_device if isinstance(backend, CudaBackend) else None
         self._pid, self._main_thread = os.getpid(), threading.main_thread().ident
         # The calls in the engine, each with its thread.
         self._calls: dict[Cancellation, int] = {}
@@ -66,6 +71,10 @@ class Embedded:
         if timeout is not None:
             check_timeout(call.label, timeout)
             timeout = float(timeout)
+        # Here, since libraries have a current stream for each thread. `_attempt` refuses the rest.
+        is_open = self.device and not self._closed and os.getpid() == self._pid
+        if is_open and OnDevice in map(type, call.inputs):
+            call = device_calls.adopted(call, cast(CudaBackend, self._engine.backend))
         if progress is not None:
             return self._run_with_progress(call, Cancellation(timeout), progress)
         return self._run(call, Cancellation(timeout))
@@ -117,6 +126,8 @@ class Embedded:
             self._calls[cancellation] = thread
             if self._closed:
                 raise CallCancelledError
+            if type(call) is device_calls.DeviceCall:
+                return call.run(self._engine, cancellation)
             return self._engine.run(call, cancellation)
         except Exception as cause:
             traceback.clear_frames(cause.__traceback__)  # They hold the call's arrays.

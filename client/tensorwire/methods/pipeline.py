@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar, overload
 
 from tensorwire import results as r
-from tensorwire.arguments import Fields, identity
+from tensorwire.arguments import Device, Fields, OnDevice, identity
 from tensorwire.call import ALL, MAX_STEPS, Arguments, Call, Input, Output, Result, Step, Stored
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.methods.kinds import Recording
@@ -29,7 +29,8 @@ class Steps(Recording, Ops, Store):
     Every read, ``stat`` and ``if_version`` sees the store as it was before any of the writes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device | None = None) -> None:
+        self._device = device
         self.ops: list[str] = []
         self._steps: list[Step] = []
         # Each input once, with its number and its `_sample`. An array is known by its memory.
@@ -54,7 +55,8 @@ class Steps(Recording, Ops, Store):
         if timeout is not None or progress is not None:
             raise InvalidArgumentError(f"{label}: a step has no timeout or progress of its own")
         given: list[Any] = []
-        arguments, known = step_of(label, op, fields, given, Deferred).arguments, dict(self._inputs)
+        arguments = step_of(label, op, fields, given, Deferred, self._device).arguments
+        known = dict(self._inputs)
         self._steps.append(Step(op, self._linked(label, arguments, given, known)))
         self.ops.append(op)
         self._inputs = known  # Only now, so that a refused step leaves nothing to be sent.
@@ -123,8 +125,10 @@ class Pipeline(Steps):
     The writes commit together at the end, or not at all. Arrays are read when it runs.
     """
 
-    def __init__(self, run_call: Callable[[Call, float | None], Result]) -> None:
-        super().__init__()
+    def __init__(
+        self, run_call: Callable[[Call, float | None], Result], device: Device | None = None
+    ) -> None:
+        super().__init__(device)
         self._run_call = run_call
 
     @overload
@@ -223,6 +227,8 @@ def _members(result: Any) -> dict[str, Any]:
     return {name: getattr(result, name) for name in getattr(result, "_fields", ())}
 
 
-def _sample(array: r.Array) -> bytes:
+def _sample(array: r.Array | OnDevice) -> bytes:
     """Enough of its elements to tell that a buffer was refilled, at a cost that does not grow."""
+    if isinstance(array, OnDevice):  # Looking would mean a wait, but PyTorch counts the writes.
+        return b"%d" % array.writes
     return array.flat[:: array.size // _SAMPLED + 1].tobytes()

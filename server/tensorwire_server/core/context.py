@@ -48,6 +48,8 @@ class Context:
         self.may_borrow = True
         # The attachments in use, each with a hold on its claim.
         self.attached: list[tuple[Claim, object]] = []
+        # The addresses of the stored rows that it has used on a GPU. See `Runner._as_own`.
+        self.resident: list[range] = []
         # Without it, a call derives its attachments itself.
         self.defer = defer
         self.gate = gate or Gate(Cancellation())

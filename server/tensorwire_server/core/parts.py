@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -85,6 +85,7 @@ class Part(Spec):  # Not an ABC, which would make each `isinstance` a Python cal
         copy = self.attachment(ctx, KeepRows(on_device=True)) if self.ndim else None
         if copy is None:
             return None
+        ctx.resident.append(copy.addresses)
         return copy.array if len(copy.array) == self.shape[0] else copy.array[: self.shape[0]]
 
     def load(self, ctx: Context) -> Array:
@@ -123,7 +124,7 @@ class HostPart(Part):
 
 
 class DevicePart(Part):
-    """The result of an earlier step, which stays on the GPU unless the host asks for it."""
+    """A caller's array or an earlier step's result, on the GPU unless the host asks for it."""
 
     location = Location.DEVICE
 
@@ -139,10 +140,19 @@ class DevicePart(Part):
         return self.array
 
 
+def addresses_of(array: Any) -> range:
+    """Of the bytes of a row-major device array."""
+    return range(array.data.ptr, array.data.ptr + array.nbytes)
+
+
 @dataclass
 class _Copy:
     array: Array
     on_device: bool
+
+    @cached_property
+    def addresses(self) -> range:
+        return addresses_of(self.array)
 
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
         move = ctx.backend.to_device if self.on_device else np.asarray

@@ -52,6 +52,8 @@ class Program:
     def __init__(self, call: Call, inputs: Sequence[Operand], backend: Backend) -> None:
         self.inputs = inputs
         sent = [operand for operand in inputs if operand.stored is None]
+        # Whether the caller's arrays are on a GPU, where its results then stay.
+        self.on_device = any(operand.location is Location.DEVICE for operand in sent)
         steps = planner.link(call, [operand.slot for operand in sent if call.owns_arrays])
         self.slots = len(inputs) + sum(len(step.gives) for step in steps)
         self.sized_steps: list[SizedStep] = []
@@ -72,7 +74,7 @@ class Program:
             for name, spec in planned.plan.outputs.items() if planned else ():
                 if step.is_wanted(name):  # A result stays until the call ends.
                     self.results.append(spec)
-                    held[HOST] += spec.nbytes
+                    held[BACK_END if self.on_device else HOST] += spec.nbytes
                 on_gpu = planned is not None and planned.on_gpu
                 if name in step.gives and (on_gpu or not step.is_wanted(name)):
                     budget = BACK_END if on_gpu else HOST

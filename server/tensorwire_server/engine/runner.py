@@ -12,7 +12,7 @@ from tensorwire.errors import Reason, TensorwireError
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
-from tensorwire_server.core.parts import DevicePart, HostPart, Part
+from tensorwire_server.core.parts import DevicePart, HostPart, Part, addresses_of
 from tensorwire_server.engine import planner
 from tensorwire_server.engine.planner import BACK_END, HOST, LinkedStep, PlannedStep
 from tensorwire_server.engine.program import Grant, Program, kept_bytes
@@ -52,6 +52,9 @@ class Runner:
         ctx, values = self._ctx, self._ctx.values
         self._program, self._grant = program, grant
         self._result: Result = []
+        if program.on_device:
+            # The device memory that the caller has: its operands, and then its results.
+            self._callers = [addresses_of(v.array) for v in values if isinstance(v, DevicePart)]
         try:
             self._scheduler.enter(ctx.gate)
             with np.errstate(all="ignore"):  # NaN and infinity are results here.
@@ -94,7 +97,8 @@ class Runner:
         sharing, on_device = planned.plan.sharing, planned.on_gpu
         if planned.write:
             outputs = self._stage(planned, workspace)
-        elif sharing is None or self._running is not None:  # It may hold what the pass waits for.
+        # A call that is running may hold what a pass waits for. And a pass answers on the host.
+        elif sharing is None or self._running is not None or self._program.on_device:
             outputs = self._compute(step, planned)
         else:
             common = [each and id(values[each.slot]) for each in sharing.common]
@@ -163,9 +167,9 @@ class Runner:
                     or (value.base is not None and np.may_share_memory(value, part.array))
                 ):
                     outputs[name] = value.copy()
-        on_host = outputs
+        on_host, stay = outputs, self._program.on_device
         if on_device:
-            names = [name for name in outputs if step.is_wanted(name) or name in step.for_host]
+            names = [n for n in outputs if n in step.for_host or (not stay and step.is_wanted(n))]
             arrays = ctx.backend.all_to_host([outputs[name] for name in names])
             on_host = dict(zip(names, arrays, strict=True))
         for name, slot in step.gives.items():
@@ -175,13 +179,27 @@ class Runner:
                 values[slot] = DevicePart(value, ctx.backend)
             else:
                 values[slot] = HostPart(on_host[name])
-        outputs = on_host
+        outputs = outputs if stay else on_host
         if ALL not in step.wanted:
             outputs = {name: value for name, value in outputs.items() if name in step.wanted}
+        if stay:
+            outputs = {name: self._as_own(value) for name, value in outputs.items()}
         if step.number is None and self._result:
             self._result[0] |= outputs
         else:
             self._result.append(outputs)
+
+    def _as_own(self, result: Any) -> Any:
+        """A tensor on the device, in memory that no operand, stored tensor or other result has."""
+        ctx = self._ctx
+        if isinstance(result, np.ndarray):
+            return ctx.backend.to_device(result)
+        if isinstance(result, ctx.xp.ndarray):
+            address = result.data.ptr
+            if any(address in taken for taken in (*self._callers, *ctx.resident)):
+                result = result.copy()
+            self._callers.append(addresses_of(result))
+        return result
 
     def _plan_again(self, step: LinkedStep) -> PlannedStep:
         """With the real shapes of what the earlier steps gave."""

@@ -27,6 +27,12 @@ def _gpu():
     try:
         from tensorwire_server.backends.cuda.cupy_backend import CupyBackend
 
-        return CupyBackend(threads=2)
+        class Unpooled(CupyBackend):
+            """Each array is an allocation of its own, so that a sanitizer sees its ends."""
+
+            def _allocator(self):
+                return self._allocate_large
+
+        return Unpooled(threads=2)
     except Exception as error:
         return error

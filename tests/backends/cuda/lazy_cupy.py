@@ -14,6 +14,8 @@ from unittest import mock
 import numpy as np
 
 _current = threading.local()
+# The addresses of each pinned buffer.
+_pinned = []
 
 
 class CUDARuntimeError(RuntimeError):
@@ -22,6 +24,7 @@ class CUDARuntimeError(RuntimeError):
 
 class Stream:
     def __init__(self):
+        self.ptr = id(self)
         self.queue = collections.deque()
         self.finished = 0
 
@@ -65,7 +68,10 @@ class Pointer:
         return Pointer(self.address + offset)
 
     def copy_from_host_async(self, host, size, stream):
-        stream.queue.append(lambda: ctypes.memmove(self.address, host, size))
+        """The driver reads memory that is not pinned before it returns."""
+        pinned = any(host in each for each in _pinned)
+        source = host if pinned else ctypes.string_at(host, size)
+        stream.queue.append(lambda: ctypes.memmove(self.address, source, size))
 
     def copy_to_host_async(self, host, size, stream):
         stream.queue.append(lambda: ctypes.memmove(host, self.address, size))
@@ -76,9 +82,11 @@ class DeviceArray(np.ndarray):
     def data(self):
         return Pointer(self.ctypes.data)
 
-    def set(self, host):
-        copy = host.copy()
-        _current.stream.queue.append(lambda: np.copyto(self, copy))
+
+def _alloc_pinned_memory(size):
+    memory = np.zeros(size, np.uint8)
+    _pinned.append(range(memory.ctypes.data, memory.ctypes.data + size))
+    return memory
 
 
 def _add_settings(cupy):
@@ -100,18 +108,18 @@ def _add_settings(cupy):
 
 
 def modules():
-    """Entries for ``sys.modules``. A "kernel" calls its first argument with the others."""
-
-    def kernel(grid, block, arguments):
-        _current.stream.queue.append(lambda: arguments[0](*arguments[1:]))
-
+    """Entries for ``sys.modules``. Kernels do nothing."""
+    _pinned.clear()
     cupy = mock.Mock()
     cupy.empty = lambda shape, dtype: np.full(shape, 77, dtype).view(DeviceArray)
     cupy.ones = cupy.empty
     cupy.ascontiguousarray = lambda array: array
-    cupy.RawModule.return_value.get_function.return_value = kernel
+    cupy.ndarray = DeviceArray
     cuda = cupy.cuda
-    cuda.Stream, cuda.Event, cuda.alloc_pinned_memory = Stream, Event, bytearray
+    cuda.Stream, cuda.Event, cuda.alloc_pinned_memory = Stream, Event, _alloc_pinned_memory
+    cuda.Device = contextlib.nullcontext
+    cuda.MemoryPool.return_value.total_bytes.return_value = 0
+    cuda.runtime.getDevice.return_value = 0
     cuda.get_current_stream = lambda: _current.stream
     cuda.memory = types.SimpleNamespace(OutOfMemoryError=MemoryError)
     cuda.runtime.CUDARuntimeError = CUDARuntimeError

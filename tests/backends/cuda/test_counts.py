@@ -41,6 +41,7 @@ class Counting(EmulatedBackend):
         self.xp.empty = lambda shape, dtype: DeviceArray(untouched(shape, dtype))
 
     def launch(self, variant, grid, block, arguments):
+        variant.pack(DeviceArray, arguments)
         self.counts["launches"] += 1
         self.launched.add(variant)
 

@@ -46,7 +46,9 @@ def backend(request):
 
 
 def queue(backend, function, *arguments):
-    backend.launch(COPY[()], (1, 1, 1), (1, 1, 1), (function, *arguments))
+    """As a kernel that calls ``function``."""
+    backend.xp.cuda.get_current_stream().queue.append(lambda: function(*arguments))
+    backend.launch(COPY[()], (1, 1, 1), (1, 1, 1), (None, None, 0, 0))
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (100,), (101,), (STAGE,), (3, STAGE + 1)])
@@ -188,7 +190,7 @@ def test_tf32_and_cub_are_off_only_while_a_call_computes(backend):
     try:
         before = settings()
         with backend.running():
-            assert settings() == (kinds.COMPUTE_TYPE_DEFAULT, [], [], cuda.malloc_async)
+            assert settings() == (kinds.COMPUTE_TYPE_DEFAULT, [], [], backend._allocator())
         assert settings() == before
     finally:
         core.set_compute_type(np.float32, usual)
@@ -200,6 +202,25 @@ def test_it_leaves_the_environment_and_the_allocator_as_they_were(lazy):
     lazy.close()
     thresholds = lazy.xp.cuda.runtime.memPoolSetAttribute.call_args_list
     assert [call.args[-1] for call in thresholds] == [2**64 - 1, 0]
+
+
+def test_a_thread_on_another_device_gets_it_back(lazy):
+    runtime = lazy.xp.cuda.runtime
+    runtime.getDevice.return_value = 3
+    with lazy.running():
+        runtime.setDevice.assert_called_with(0)
+    runtime.setDevice.assert_called_with(3)
+
+
+def test_only_small_arrays_are_pooled_and_only_so_many(lazy):
+    cuda, pool = lazy.xp.cuda, lazy.xp.cuda.MemoryPool.return_value
+    with lazy.running():
+        assert cuda.get_allocator()(1 << 20) is pool.malloc.return_value
+        assert cuda.get_allocator()((1 << 20) + 1) is cuda.malloc_async.return_value
+    pool.total_bytes.return_value = 65 << 20
+    with lazy.running():
+        assert cuda.get_allocator() is cuda.malloc_async
+    pool.free_all_blocks.assert_called_once()
 
 
 def run_and_raise(backend, error, *work):

@@ -1,5 +1,7 @@
 """The emulator computes what a GPU would, and catches planted faults."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -189,10 +191,12 @@ def test_kernels_refuse_misread_arguments(ctx):
             COPY(ctx, 1, THREADS, *arguments)
 
 
-def test_the_emulator_refuses_them_by_itself(ctx):
-    for arguments in misread_arguments(ctx.xp):
-        with pytest.raises(KernelFaultError, match=r"would be misread|3 arguments for 4"):
-            ctx.backend.launch(COPY[()], (1, 1, 1), (THREADS, 1, 1), arguments)
+def test_the_emulator_notices_a_misread_declaration(ctx):
+    misread = dataclasses.replace(COPY[()])
+    *others, last = misread.parameters
+    vars(misread)["parameters"] = [*others, last._replace(dtype=np.dtype(np.int64))]
+    with pytest.raises(KernelFaultError, match="its declaration is misread"):
+        misread(ctx, 1, THREADS, None, None, 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def watched(monkeypatch):
     def launching(variant, grid, block, arguments):
         seen[variant.kernel.name] += 1
         named = dict(zip((each.name for each in variant.parameters), arguments, strict=True))
-        if variant.kernel is select.SCORE and named["marks"].ndim:
+        if variant.kernel is select.SCORE and named["marks"] is not None:
             marks = np.unpackbits(
                 named["marks"].memory[: grid[1] * 4 * named["tiles"]].view(np.uint8)
             )

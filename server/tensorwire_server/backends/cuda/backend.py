@@ -2,15 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from tensorwire_server.backends.cuda.kernel import Dim3, Variant
+import numpy as np
+
+from tensorwire_server.backends.cuda.kernel import PACK_BYTES, Dim3, Variant
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.spec import Array
 
 
 class CudaBackend(Backend, ABC):
     """A back end whose arrays are in device memory, and whose work is queued in order."""
+
+    # The device, as ``__dlpack_device__`` names it: the first of CUDA's.
+    dlpack_device = (2, 0)
 
     def __init__(self, xp: Any, device: str, memory: int, processors: int) -> None:
         # A call's stream belongs to its thread, so `Context.parallel` must not leave that thread.
@@ -27,7 +33,26 @@ class CudaBackend(Backend, ABC):
 
     @abstractmethod
     def launch(self, variant: Variant, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
-        """Queues a kernel. Each argument is a device array or a NumPy scalar of the exact type."""
+        """Queues a kernel. `Variant.pack` checks the arguments."""
+
+    @abstractmethod
+    def callers_stream(self, address: int | None) -> Any:
+        """The stream at ``address``, or else the array module's current one on this thread."""
+
+    @abstractmethod
+    def adopt(self, array: Any, stream: Any) -> Array:
+        """A caller's array on this device, through DLPack, for work that is queued on ``stream``.
+
+        It is copied only if a kernel could not read it: see `as_operand`.
+        """
+
+    @abstractmethod
+    def on_stream(self, stream: Any) -> AbstractContextManager[None]:
+        """Inside, this thread's calls run on ``stream``.
+
+        Memory is freed in the order of the stream that took it. So on that stream a caller can
+        queue work on a result, and drop it at once.
+        """
 
     @abstractmethod
     def multiply(self, x: Array, y: Array, out: Array, add: bool = False) -> None:
@@ -39,6 +64,16 @@ class CudaBackend(Backend, ABC):
 
     def inner_products(self, x: Array, y: Array, out: Array, add: bool) -> None:
         self.multiply(x, y.T, out, add)
+
+
+def as_operand(array: Any) -> Any:
+    """A device array as kernels read one: row-major, aligned, and with booleans of 0 or 1."""
+    if array.dtype == np.bool_:
+        return array.view(np.uint8).astype(np.bool_, order="C")
+    if array.dtype.type.__name__ == "bfloat16":
+        return array.astype(np.float32, order="C")
+    ready = array.flags.c_contiguous and array.data.ptr % PACK_BYTES == 0
+    return array if ready else array.copy(order="C")
 
 
 def leading_dimension(matrix: Array, transposed: bool = False) -> int | None:

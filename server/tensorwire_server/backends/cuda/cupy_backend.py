@@ -1,20 +1,22 @@
 """The ``cuda`` back end on a real GPU. No other module imports CuPy."""
 
+import functools
 import itertools
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import cublas, runtime
+from cupy.cuda import cublas, driver, runtime
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.backends.cpu import compiling
-from tensorwire_server.backends.cuda.backend import CudaBackend, leading_dimension
-from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, Dim3, Variant
+from tensorwire_server.backends.cuda.backend import CudaBackend, as_operand, leading_dimension
+from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, SLOT_BYTES, Dim3, Variant
 from tensorwire_server.core.backend import BackendBrokenError
 from tensorwire_server.core.guard import CountedGuard
 from tensorwire_server.core.spec import Array
@@ -30,6 +32,17 @@ COPY_PIECE_BYTES = 2 << 20
 UNSTAGED_BYTES = 64 << 10
 # The host runs at most twice this many launches ahead, so a cancelled call leaves little queued.
 LAUNCHES_AHEAD = 8
+# More than any kernel has.
+MAX_PARAMETERS = 64
+# Arrays up to this size reuse those of earlier calls, with no call to the driver. No budget counts
+# what is kept for that, so it is given back once it passes the second size.
+SMALL_BYTES, MAX_SMALL_POOL_BYTES = 1 << 20, 64 << 20
+# DLPack's number for the stream whose address is 0.
+DEFAULT_STREAM = 1
+
+_NOTHING = nullcontext()
+# The runtime, the driver and cuBLAS each have an error class, and a name for this.
+_OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC")
 
 
 def _settings() -> tuple[Any, ...]:
@@ -68,6 +81,7 @@ class _Stage:
     def __init__(self) -> None:
         memory = cupy.cuda.alloc_pinned_memory(STAGE_BYTES)
         self.bytes = np.frombuffer(memory, np.uint8, STAGE_BYTES)
+        self.address = self.bytes.ctypes.data
         self.done = cupy.cuda.Event(disable_timing=True)
 
 
@@ -75,13 +89,23 @@ class _Lane:
     """What one running call has to itself. Lanes are reused, since pinning memory is slow."""
 
     def __init__(self) -> None:
-        self.compute = cupy.cuda.Stream()
+        # A call computes on the lane's own stream, unless its caller has one.
+        self.compute = self.own = cupy.cuda.Stream()
         # The compute stream waits for each upload, so waiting for it is waiting for both.
         self.uploads = cupy.cuda.Stream()
         self.stages = itertools.cycle([_Stage(), _Stage()])
         self.allocated = cupy.cuda.Event(disable_timing=True)
         self.checkpoint = cupy.cuda.Event(disable_timing=True)
         self.launches = 0
+        # A launch's arguments, and the address of each, from which the driver copies it at once.
+        slots = np.zeros(MAX_PARAMETERS * SLOT_BYTES, np.uint8)
+        self._addresses = np.arange(MAX_PARAMETERS) * SLOT_BYTES + slots.ctypes.data
+        self.slots, self.parameters = slots.data, self._addresses.ctypes.data
+
+
+class _Local(threading.local):
+    lane: Any = None
+    callers_stream: Any = None
 
 
 class CupyBackend(CudaBackend):
@@ -89,13 +113,15 @@ class CupyBackend(CudaBackend):
 
     def __init__(self, threads: int) -> None:
         card = runtime.getDeviceProperties(0)
-        free, _ = runtime.memGetInfo()
+        with cupy.cuda.Device(0):
+            free, _ = runtime.memGetInfo()
         super().__init__(cupy, card["name"].decode(), free, card["multiProcessorCount"])
         self._held = ExitStack()
-        self._allocator = _one_pool_for_all_streams(self._held)
+        self._allocate_large = _one_pool_for_all_streams(self._held)
+        self._small = cupy.cuda.MemoryPool(self._allocate_large)
         self._copiers = Threads(threads)
         self._idle: list[_Lane] = []
-        self._local = threading.local()
+        self._local = _Local()
         self._functions: dict[Variant, Any] = {}
         # NVRTC and cuBLAS load on first use, so only using them shows that they are there.
         with self.running():
@@ -103,27 +129,37 @@ class CupyBackend(CudaBackend):
             self.multiply(ones, ones, product)
             self.to_host(product)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> AbstractContextManager[None]:
         """Gives the call a stream, and leaves none of its work in flight, however it ends."""
-        if getattr(self._local, "lane", None) is not None:
+        return _NOTHING if self._local.lane else self._with_lane()
+
+    def callers_stream(self, address: int | None) -> Any:
+        return cupy.cuda.get_current_stream(0) if address is None else _stream_at(address)
+
+    def adopt(self, array: Any, stream: Any) -> Any:
+        with self._on_the_card():
+            if type(array) is not cupy.ndarray or stream is not cupy.cuda.get_current_stream():
+                # The producer makes `stream` wait for the work that it has queued.
+                array = cupy.from_dlpack(array.__dlpack__(stream=stream.ptr or DEFAULT_STREAM))
+            with stream:
+                return as_operand(array)
+
+    @contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        try:
+            self._local.callers_stream = stream
             yield
-            return
-        with (
-            _SETTINGS,
-            cupy.cuda.using_allocator(self._allocator),
-            _reporting_exhaustion(),
-            self._borrowed_lane() as lane,
-            lane.compute,
-        ):
-            yield
+        finally:
+            self._local.callers_stream = None
 
     def close(self) -> None:
         super().close()
         self._copiers.close()
         self._held.close()
+        with cupy.cuda.Device(0):
+            self._small.free_all_blocks()
         while self._idle:  # The pool lets go of memory when a stream is waited for.
-            self._idle.pop().compute.synchronize()
+            self._idle.pop().own.synchronize()
 
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
@@ -132,18 +168,23 @@ class CupyBackend(CudaBackend):
         if variant not in self._functions:
             name, source = variant.expression, variant.kernel.source
             log.info("compiling the kernel %s of %s, unless it is cached", name, source.name)
-            module = cupy.RawModule(
-                code=source.text, options=COMPILE_OPTIONS, name_expressions=[name]
-            )
-            self._functions[variant] = module.get_function(name)
+            with cupy.cuda.Device(0):
+                module = cupy.RawModule(
+                    code=source.text, options=COMPILE_OPTIONS, name_expressions=[name]
+                )
+                self._functions[variant] = module.get_function(name).kernel
         return self._functions[variant]
 
     def launch(self, variant: Variant, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
-        self.compile(variant)(grid, block, tuple(arguments))
-        lane = self._local.lane
+        """CuPy's own launch makes an object of each argument, which takes several times as long."""
+        function, lane = self._functions.get(variant) or self.compile(variant), self._local.lane
+        packed = variant.pack(cupy.ndarray, arguments)
+        lane.slots[: len(packed)] = packed
+        driver.launchKernel(function.ptr, *grid, *block, 0, lane.compute.ptr, lane.parameters, 0)
         lane.launches += 1
         if lane.launches % LAUNCHES_AHEAD == 0:
-            lane.checkpoint.synchronize()
+            if lane.launches > LAUNCHES_AHEAD:
+                lane.checkpoint.synchronize()
             lane.checkpoint.record(lane.compute)
 
     def multiply(self, x: Any, y: Any, out: Any, add: bool = False) -> None:
@@ -173,7 +214,8 @@ class CupyBackend(CudaBackend):
             if host.nbytes > UNSTAGED_BYTES:
                 self._upload(_bytes_of(host), device)
             elif host.size:
-                device.set(host)
+                stream = self._local.lane.compute
+                device.data.copy_from_host_async(host.ctypes.data, host.nbytes, stream)
         return device
 
     def _upload(self, source: Array, device: Any) -> None:
@@ -187,7 +229,7 @@ class CupyBackend(CudaBackend):
             stage.done.synchronize()
             self._copy(piece, stage.bytes[: len(piece)])
             target = device.data + start
-            target.copy_from_host_async(stage.bytes.ctypes.data, len(piece), lane.uploads)
+            target.copy_from_host_async(stage.address, len(piece), lane.uploads)
             stage.done.record(lane.uploads)
             lane.compute.wait_event(stage.done)
 
@@ -202,7 +244,7 @@ class CupyBackend(CudaBackend):
                 for array, host in zip(arrays, hosts, strict=True)
                 if host.size
             ]
-            if 0 < sum(host.nbytes for host in hosts) <= min(COPY_PIECE_BYTES, STAGE_BYTES):
+            if 0 < sum([host.nbytes for host in hosts]) <= min(COPY_PIECE_BYTES, STAGE_BYTES):
                 self._download_together(pairs)
             else:
                 for device, target in pairs:
@@ -211,15 +253,14 @@ class CupyBackend(CudaBackend):
 
     def _download_together(self, pairs: list[tuple[Any, Array]]) -> None:
         """Small arrays share one pinned buffer, and one wait."""
-        lane = self._local.lane
-        stage = next(lane.stages)
-        starts = list(itertools.accumulate((len(target) for _, target in pairs), initial=0))
-        address = stage.bytes.ctypes.data
-        for (device, target), start in zip(pairs, starts, strict=False):
-            device.data.copy_to_host_async(address + start, len(target), lane.compute)
+        lane, start = self._local.lane, 0
+        stage, arriving = next(lane.stages), []
+        for device, target in pairs:
+            device.data.copy_to_host_async(stage.address + start, len(target), lane.compute)
+            arriving.append((target, stage.bytes[start : (start := start + len(target))]))
         lane.compute.synchronize()
-        for (_, target), start in zip(pairs, starts, strict=False):
-            target[:] = stage.bytes[start : start + len(target)]
+        for target, staged in arriving:
+            target[:] = staged
 
     def _download(self, device: Any, target: Array) -> None:
         """Each piece travels while the one before it is copied out of its pinned buffer."""
@@ -229,7 +270,7 @@ class CupyBackend(CudaBackend):
             stage: _Stage = next(lane.stages)
             size = min(STAGE_BYTES, len(target) - start)
             source = device.data + start
-            source.copy_to_host_async(stage.bytes.ctypes.data, size, lane.compute)
+            source.copy_to_host_async(stage.address, size, lane.compute)
             stage.done.record(lane.compute)
             return stage
 
@@ -249,24 +290,59 @@ class CupyBackend(CudaBackend):
         self._copiers.map(copy_piece, -(-len(source) // COPY_PIECE_BYTES), self._copiers.count)
 
     @contextmanager
-    def _borrowed_lane(self) -> Iterator[_Lane]:
-        lane = None
+    def _with_lane(self) -> Iterator[None]:
+        local = self._local
+        with _SETTINGS, self._on_the_card():
+            try:
+                try:
+                    lane = self._idle.pop()
+                except IndexError:
+                    lane = _Lane()
+                local.lane, lane.launches = lane, 0
+                lane.compute = lane.own if local.callers_stream is None else local.callers_stream
+                with lane.compute:
+                    yield
+            finally:
+                used, local.lane = local.lane, None
+                # An error that outlives the call that met it has poisoned the whole context.
+                try:
+                    (used.compute if used else cupy.cuda.Stream.null).synchronize()
+                except runtime.CUDARuntimeError as error:
+                    raise BackendBrokenError(f"the GPU can run nothing more: {error}") from error
+                if used:
+                    self._idle.append(used)
+
+    @contextmanager
+    def _on_the_card(self) -> Iterator[None]:
+        """With our device and our memory. The program's thread may have others."""
+        theirs = runtime.getDevice()
+        runtime.setDevice(0)  # This also gives a new thread the context, which a launch needs.
         try:
-            try:
-                lane = self._idle.pop()
-            except IndexError:
-                lane = _Lane()
-            self._local.lane = lane
-            yield lane
+            with cupy.cuda.using_allocator(self._allocator()):
+                yield
+        except (cupy.cuda.memory.OutOfMemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not str(error).startswith(_OUT_OF_MEMORY):
+                raise
+            raise ResourceExhaustedError(f"the GPU is out of memory: {error}") from error
         finally:
-            self._local.lane = None
-            # An error that outlives the call that met it has poisoned the whole context.
-            try:
-                (lane.compute if lane else cupy.cuda.Stream.null).synchronize()
-            except runtime.CUDARuntimeError as error:
-                raise BackendBrokenError(f"the GPU can run nothing more: {error}") from error
-            if lane:
-                self._idle.append(lane)
+            if theirs:
+                runtime.setDevice(theirs)
+
+    def _allocator(self) -> Any:
+        if self._small.total_bytes() > MAX_SMALL_POOL_BYTES:
+            self._small.free_all_blocks()
+            return self._allocate_large
+        return self._allocate
+
+    def _allocate(self, nbytes: int) -> Any:
+        return self._small.malloc(nbytes) if nbytes <= SMALL_BYTES else self._allocate_large(nbytes)
+
+
+@functools.cache
+def _stream_at(address: int) -> Any:
+    """Kept, since an array is freed on its own stream only while that stream's object lives."""
+    foreign = SimpleNamespace(__cuda_stream__=lambda: (0, address))
+    return cupy.cuda.Stream.from_external(foreign) if address else cupy.cuda.Stream.null
 
 
 def _one_pool_for_all_streams(held: ExitStack) -> Any:
@@ -278,18 +354,6 @@ def _one_pool_for_all_streams(held: ExitStack) -> Any:
     if compiling.owns_process:
         cupy.cuda.set_allocator(cupy.cuda.malloc_async)
     return cupy.cuda.malloc_async
-
-
-@contextmanager
-def _reporting_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except (cupy.cuda.memory.OutOfMemoryError, RuntimeError) as error:
-        # The runtime, the driver and cuBLAS each have an error class, and a name for this.
-        names = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC")
-        if isinstance(error, RuntimeError) and not str(error).startswith(names):
-            raise
-        raise ResourceExhaustedError(f"the GPU is out of memory: {error}") from error
 
 
 def _layout(matrix: Array) -> tuple[int, int | None]:

@@ -17,10 +17,12 @@ the declared type, arrays must match theirs, and None is a null pointer. A param
 therefore one word: a name in `TYPES`, a template parameter, or ``void`` for any array.
 """
 
+import ctypes
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable
+import struct
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
@@ -39,14 +41,13 @@ WARP = 32
 # The widest load that a thread can make, in bytes.
 PACK_BYTES = 16
 COMPILE_OPTIONS = ("--std=c++17",)
+# Each packed argument starts a slot of this size.
+SLOT_BYTES = 8
 
 _DTYPES = {element.c_name: dtype for dtype, element in TYPES.items()} | {
     "int": np.dtype(np.int32),
     "unsigned": np.dtype(np.uint32),
 }
-_RANGES = {t: range(np.iinfo(t).min, np.iinfo(t).max + 1) for t in TYPES if t.kind in "iu"}
-_INTEGERS = (int, np.integer)
-_NULL = np.uint64(0)
 
 
 def blocks(count: int, per_block: int) -> int:
@@ -127,7 +128,7 @@ class Kernel:
 class _Launcher(Protocol):
     """The part of `CudaBackend` that a kernel needs."""
 
-    def launch(self, variant: "Variant", grid: Dim3, block: Dim3, arguments: list[Any]) -> None: ...
+    def launch(self, variant: "Variant", grid: Dim3, block: Dim3, arguments: Any) -> None: ...
 
 
 class _Parameter(NamedTuple):
@@ -135,6 +136,11 @@ class _Parameter(NamedTuple):
     is_pointer: bool
     # None for a pointer to void.
     dtype: DType | None
+
+    @property
+    def code(self) -> str:
+        """Its type, for `struct`."""
+        return "P" if self.is_pointer or self.dtype is None else self.dtype.char
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,12 +158,49 @@ class Variant:
 
     def __call__(self, ctx: Context, grid: Extent, block: Extent, *arguments: Any) -> None:
         """Queues it on the call's stream. An empty grid does nothing."""
-        if len(arguments) != len(self.parameters):
-            expected = ", ".join(parameter.name for parameter in self.parameters)
-            raise TypeError(f"{self.expression} takes ({expected}), got {len(arguments)} arguments")
-        typed = list(map(operator.call, self._converters(ctx.xp.ndarray), arguments))
         if 0 not in (grid := _dim3(grid)):
-            cast(_Launcher, ctx.backend).launch(self, grid, _dim3(block), typed)
+            launcher: _Launcher = ctx.backend  # type: ignore[assignment]
+            launcher.launch(self, grid, _dim3(block), arguments)
+
+    def pack(self, array_type: type[Any], arguments: Sequence[Any]) -> bytes:
+        """The checked arguments, a slot for each. A small call spends much of its time here."""
+        layout, pointers, others = self._layout
+        if len(values := list(arguments)) != len(self.parameters):
+            expected = ", ".join(parameter.name for parameter in self.parameters)
+            raise TypeError(f"{self.expression} takes ({expected}), got {len(values)} arguments")
+        for place, dtype in pointers:
+            if (value := values[place]) is None:
+                values[place] = 0
+            elif (
+                isinstance(value, array_type)
+                and (dtype is None or value.dtype == dtype)
+                and value.flags.c_contiguous
+            ):
+                values[place] = value.data.ptr
+            else:
+                raise self._misfit(place, _array_fault(value, array_type, dtype))
+        try:
+            for place, convert in others:
+                values[place] = convert(values[place])
+            return layout.pack(*values)
+        except (struct.error, TypeError):
+            place = [*map(_fits, self.parameters, values)].index(False)
+            fault = f"fit in {self.parameters[place].dtype}, got {values[place]!r}"
+            raise self._misfit(place, fault) from None
+
+    def _misfit(self, place: int, fault: str) -> TypeError:
+        return TypeError(f"{self.expression}: {self.parameters[place].name} must {fault}")
+
+    @functools.cached_property
+    def _layout(self) -> tuple[struct.Struct, list[Any], list[Any]]:
+        """How to pack, and the places of pointers and of the numbers that `struct` cannot check."""
+        numbered = list(enumerate(self.parameters))
+        slots = [f"{p.code}{SLOT_BYTES - struct.calcsize(p.code)}x" for p in self.parameters]
+        return (
+            struct.Struct("".join(slots)),
+            [(place, each.dtype) for place, each in numbered if each.is_pointer],
+            [(place, _CONVERTERS[p.code]) for place, p in numbered if p.code in _CONVERTERS],
+        )
 
     @functools.cached_property
     def parameters(self) -> list[_Parameter]:
@@ -172,57 +215,32 @@ class Variant:
             parameters.append(_Parameter(name, "*" in words, _DTYPES.get(ctype)))
         return parameters
 
-    @functools.cache  # noqa: B019
-    def _converters(self, array_type: type[Any]) -> list[Callable[[Any], Any]]:
-        """A function for each parameter, which checks a value and gives what the driver takes.
 
-        A small call spends most of its time in launches, so these do as little as they can.
-        """
-
-        def of_number(name: str, dtype: DType) -> Callable[[Any], Any]:
-            fitting, scalar = _RANGES.get(dtype, range(0)), dtype.type
-
-            def convert(value: Any) -> Any:
-                if type(value) is int and value in fitting:
-                    return scalar(value)
-                if (number := _number(value, dtype)) is None:
-                    raise TypeError(f"{self.expression}: {name} must fit in {dtype}, got {value!r}")
-                return number
-
-            return convert
-
-        def of_array(name: str, dtype: DType | None) -> Callable[[Any], Any]:
-            def convert(value: Any) -> Any:
-                if value is None:
-                    return _NULL
-                if not isinstance(value, array_type):
-                    kind = type(value)
-                    fault = f"be a device array, got {kind.__module__}.{kind.__name__}"
-                elif dtype is not None and value.dtype != dtype:
-                    fault = f"hold {dtype}, got {value.dtype}"
-                elif not value.flags.c_contiguous:
-                    fault = f"be contiguous, got strides {value.strides} for shape {value.shape}"
-                else:
-                    return value
-                raise TypeError(f"{self.expression}: {name} must {fault}")
-
-            return convert
-
-        return [
-            of_array(name, dtype) if is_pointer or dtype is None else of_number(name, dtype)
-            for name, is_pointer, dtype in self.parameters
-        ]
+def _array_fault(value: Any, array_type: type[Any], dtype: DType | None) -> str:
+    if not isinstance(value, array_type):
+        return f"be a device array, got {type(value).__module__}.{type(value).__name__}"
+    if dtype is not None and value.dtype != dtype:
+        return f"hold {dtype}, got {value.dtype}"
+    return f"be contiguous, got strides {value.strides} for shape {value.shape}"
 
 
-def _number(value: Any, dtype: DType) -> Any:
-    """``value`` as a scalar of ``dtype``, or None if that takes more than rounding a float."""
-    if dtype.kind == "f":
-        fits = isinstance(value, (*_INTEGERS, float, np.floating))
-    elif dtype.kind == "b":
-        fits = isinstance(value, bool | np.bool_)
-    else:
-        fits = isinstance(value, _INTEGERS) and int(value) in _RANGES[dtype]
-    return dtype.type(value) if fits else None
+def _flag(value: Any) -> Any:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError
+    return value
+
+
+# `struct` takes anything for a bool, and may refuse a float that rounds to infinity.
+_CONVERTERS: dict[str, Any] = {"?": _flag, "f": lambda value: ctypes.c_float(value).value}
+
+
+def _fits(parameter: _Parameter, value: Any) -> bool:
+    try:
+        convert = _CONVERTERS.get(parameter.code)
+        struct.pack(parameter.code, convert(value) if convert else value)
+    except (struct.error, TypeError):
+        return False
+    return True
 
 
 def _spelled(arguments: Any) -> tuple[str, ...]:

@@ -55,6 +55,12 @@ class DeviceArray:
     def data(self):
         return types.SimpleNamespace(ptr=self.memory.ctypes.data)
 
+    def __dlpack__(self, **options):
+        return self.memory.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.memory.__dlpack_device__()
+
     @property
     def T(self):  # noqa: N802
         return DeviceArray(self.memory.T)

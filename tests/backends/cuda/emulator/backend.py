@@ -1,5 +1,6 @@
 """The emulator as a back end."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -8,7 +9,7 @@ import threading
 
 import numpy as np
 
-from tensorwire_server.backends.cuda.backend import CudaBackend, leading_dimension
+from tensorwire_server.backends.cuda.backend import CudaBackend, as_operand, leading_dimension
 from tests.backends.cuda.emulator import build
 from tests.backends.cuda.emulator.arrays import GUARD_BYTES, ArrayModule, DeviceArray
 
@@ -29,6 +30,9 @@ class KernelFaultError(AssertionError):
 class EmulatedBackend(CudaBackend):
     """``reverse`` turns round the order of blocks, warps and lanes, and flushes subnormals."""
 
+    # The host's memory, so that PyTorch's CPU tensors can stand in for its CUDA tensors.
+    dlpack_device = (1, 0)
+
     def __init__(self, reverse):
         # One poison reads as NaN and -1, which a comparison may let by, and the other as huge.
         # Guard bytes would hide a stray read from ASan.
@@ -44,6 +48,15 @@ class EmulatedBackend(CudaBackend):
 
     def to_host(self, array):
         return array.memory.copy(order="C")
+
+    def callers_stream(self, address):
+        return address
+
+    def adopt(self, array, stream):
+        return as_operand(DeviceArray(np.from_dlpack(array)))
+
+    def on_stream(self, stream):
+        return contextlib.nullcontext()
 
     def multiply(self, x, y, out, add=False):
         assert x.dtype == y.dtype == out.dtype
@@ -72,12 +85,8 @@ class EmulatedBackend(CudaBackend):
         fits = _within(block, MAX_BLOCK) and math.prod(block) <= _launch_bound(variant)
         require(fits, f"bad block {block}")
         entry = self.compile(variant)
-        require(len(arguments) == entry.count, f"{len(arguments)} arguments for {entry.count}")
-        slots = np.zeros(entry.count, np.uint64)
-        for place, argument in enumerate(arguments):
-            value = _as_passed(entry.parameters[place], argument)
-            require(value is not None, f"argument {place} would be misread")
-            slots[place:].view(value.dtype)[0] = value
+        require(_is_read_as_compiled(variant), "its declaration is misread")
+        slots = np.frombuffer(variant.pack(DeviceArray, arguments), np.uint64)
         addresses = slots.ctypes.data + np.arange(entry.count, dtype=np.uint64) * np.uint64(8)
         extents = [(ctypes.c_uint * 3)(*extent) for extent in (grid, block)]
         with _one_launch_at_a_time:
@@ -104,15 +113,12 @@ def _launch_bound(variant):
     return int(bound[1]) if bound else MAX_THREADS
 
 
-def _as_passed(parameter, argument):
-    """The scalar that a driver would copy, or None if the kernel expects something else."""
-    expected = (parameter.kind.decode(), parameter.size)
-    if not isinstance(argument, DeviceArray | np.generic):
-        return None
-    matches = expected in ((argument.dtype.kind, argument.dtype.itemsize), ("V", 0))
-    if isinstance(argument, DeviceArray):
-        readable = parameter.is_pointer and matches and argument.flags.c_contiguous
-        return np.uint64(argument.data.ptr) if readable else None
-    if parameter.is_pointer:
-        return argument if argument.dtype == np.uint64 and argument == 0 else None
-    return argument if matches else None
+@functools.cache
+def _is_read_as_compiled(variant):
+    """Whether the parameters that arguments are packed for are those that g++ has found."""
+    entry = build.entry(variant)
+    compiled = [(p.is_pointer, p.kind.decode(), p.size) for p in entry.parameters[: entry.count]]
+    return compiled == [
+        (is_pointer, *(("V", 0) if dtype is None else (dtype.kind, dtype.itemsize)))
+        for _, is_pointer, dtype in variant.parameters
+    ]
