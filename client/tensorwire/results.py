@@ -83,6 +83,21 @@ class Matches(NamedTuple, Generic[F, N]):
         return csr_matrix((distances, indices, offsets), (len(offsets) - 1, n), copy=True)
 
 
+class Duplicates(NamedTuple, Generic[F, N]):
+    """The duplicates in order, and for each the nearest earlier row that stays."""
+
+    rows: N
+    originals: N
+    distances: F
+
+
+class Clusters(NamedTuple, Generic[N, A]):
+    """Each row's cluster, or -1 for noise, and whether it is a core row."""
+
+    labels: N
+    core: A
+
+
 class _CodesAndMaxAbs(NamedTuple, Generic[Codes, MaxAbs]):
     codes: Codes
     max_abs: MaxAbs

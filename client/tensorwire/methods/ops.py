@@ -1,4 +1,4 @@
-"""One method per op."""
+"""One method per op. The searches have a file of their own."""
 
 import functools
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 from tensorwire import options
 from tensorwire.arguments import TensorLike, weak_if_number
 from tensorwire.codes import Code, Paths, code_fields, paths_fields
-from tensorwire.methods.kinds import Methods, step
-from tensorwire.options import CodeType, Combination, Factor, Metric, Progress, Reduction, Wrt
+from tensorwire.methods.kinds import step
+from tensorwire.methods.searches import Searches
+from tensorwire.options import CodeType, Combination, Factor, Metric, Reduction, Wrt
 from tensorwire.results import (
     Array,
     Classes,
@@ -19,8 +20,6 @@ from tensorwire.results import (
     Grads,
     HSigmoidGrads,
     Indices,
-    Matches,
-    Neighbors,
     Quantized,
     SparseRows,
     Top,
@@ -32,7 +31,7 @@ def _result(result: Array) -> Array:
     return result
 
 
-class Ops(Methods):
+class Ops(Searches):
     """The ops. A tensor argument is anything array-like, or a stored tensor or its name."""
 
     @step(CosSim[Value])
@@ -102,85 +101,6 @@ class Ops(Methods):
         measure = options.metric_fields("cdist_grad", metric, p)
         fields = {"x": x, "y": y, "grad": grad, "wrt": wrt, **measure}
         return self._perform("cdist_grad", fields, Grads, timeout)
-
-    @step(Neighbors[Value, Value])
-    def knn(
-        self,
-        queries: TensorLike | None,
-        corpus: TensorLike,
-        k: int,
-        *,
-        p: float | None = None,
-        metric: Metric = "minkowski",
-        mask: TensorLike | None = None,
-        exclude: TensorLike | None = None,
-        include: TensorLike | None = None,
-        candidates: TensorLike | None = None,
-        groups: TensorLike | None = None,
-        query_groups: TensorLike | None = None,
-        lengths: TensorLike | None = None,
-        progress: Progress | None = None,
-        timeout: float | None = None,
-    ) -> Neighbors:
-        """The exact ``k`` nearest rows of ``corpus``, or all eligible rows if there are fewer.
-
-        With ``queries=None`` each row searches the others. ``mask`` keeps the rows marked true,
-        ``include`` those listed, and ``exclude`` lists rows to leave out. Each query ranks only its
-        own ``candidates``, and no row of its own group. A corpus of shape (B, N, M) is a batch of
-        searches, with ``lengths`` rows in each. Where queries differ in their eligible rows, a
-        short answer is padded with a distance of infinity and the index N.
-        """
-        fields = {
-            "queries": queries,
-            "corpus": corpus,
-            "k": k,
-            "mask": mask,
-            "exclude": exclude,
-            "include": include,
-            "candidates": candidates,
-            "groups": groups,
-            "query_groups": query_groups,
-            "lengths": lengths,
-            **options.metric_fields("knn", metric, p),
-        }
-        return self._perform("knn", fields, Neighbors, timeout, progress)
-
-    @step(Matches[Value, Value])
-    def radius_search(
-        self,
-        queries: TensorLike | None,
-        corpus: TensorLike,
-        radius: TensorLike,
-        *,
-        p: float | None = None,
-        metric: Metric = "minkowski",
-        mask: TensorLike | None = None,
-        exclude: TensorLike | None = None,
-        include: TensorLike | None = None,
-        groups: TensorLike | None = None,
-        query_groups: TensorLike | None = None,
-        max_neighbors: int | None = None,
-        progress: Progress | None = None,
-        timeout: float | None = None,
-    ) -> Matches:
-        """Every row of ``corpus`` at a distance of at most ``radius``, in the order of `knn`.
-
-        ``radius`` is one number, or one for each query. ``max_neighbors`` keeps each query's
-        nearest. The filters are those of `knn`.
-        """
-        fields = {
-            "queries": queries,
-            "corpus": corpus,
-            "mask": mask,
-            "exclude": exclude,
-            "include": include,
-            "groups": groups,
-            "query_groups": query_groups,
-            "max_neighbors": max_neighbors,
-            **options.radius_fields(radius),
-            **options.metric_fields("radius_search", metric, p),
-        }
-        return self._perform("radius_search", fields, Matches, timeout, progress)
 
     @step(Value)
     def cross(

@@ -249,6 +249,9 @@ class RunRequest(google.protobuf.message.Message):
     COMBINE_FIELD_NUMBER: builtins.int
     RESHAPE_FIELD_NUMBER: builtins.int
     CAST_FIELD_NUMBER: builtins.int
+    RADIUS_COUNT_FIELD_NUMBER: builtins.int
+    FIND_DUPLICATES_FIELD_NUMBER: builtins.int
+    DBSCAN_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
     REPORT_PROGRESS_FIELD_NUMBER: builtins.int
     report_progress: builtins.bool
@@ -382,6 +385,18 @@ class RunRequest(google.protobuf.message.Message):
         """Starts Cast."""
 
     @property
+    def radius_count(self) -> global___RadiusCountRequest:
+        """Starts RadiusCount."""
+
+    @property
+    def find_duplicates(self) -> global___FindDuplicatesRequest:
+        """Starts FindDuplicates."""
+
+    @property
+    def dbscan(self) -> global___DbscanRequest:
+        """Starts Dbscan."""
+
+    @property
     def pipeline(self) -> global___PipelineRequest:
         """Starts Pipeline."""
 
@@ -420,12 +435,15 @@ class RunRequest(google.protobuf.message.Message):
         combine: global___CombineRequest | None = ...,
         reshape: global___ReshapeRequest | None = ...,
         cast: global___CastRequest | None = ...,
+        radius_count: global___RadiusCountRequest | None = ...,
+        find_duplicates: global___FindDuplicatesRequest | None = ...,
+        dbscan: global___DbscanRequest | None = ...,
         pipeline: global___PipelineRequest | None = ...,
         report_progress: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "report_progress", b"report_progress", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dbscan", b"dbscan", "dequantize", b"dequantize", "find_duplicates", b"find_duplicates", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_count", b"radius_count", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dbscan", b"dbscan", "dequantize", b"dequantize", "find_duplicates", b"find_duplicates", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "quantize", b"quantize", "radius_count", b"radius_count", "radius_search", b"radius_search", "reduce", b"reduce", "report_progress", b"report_progress", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "radius_count", "find_duplicates", "dbscan", "pipeline"] | None: ...
 
 global___RunRequest = RunRequest
 
@@ -467,6 +485,9 @@ class RunResponse(google.protobuf.message.Message):
     COMBINE_FIELD_NUMBER: builtins.int
     RESHAPE_FIELD_NUMBER: builtins.int
     CAST_FIELD_NUMBER: builtins.int
+    RADIUS_COUNT_FIELD_NUMBER: builtins.int
+    FIND_DUPLICATES_FIELD_NUMBER: builtins.int
+    DBSCAN_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     @property
@@ -598,6 +619,18 @@ class RunResponse(google.protobuf.message.Message):
         """Answers Cast."""
 
     @property
+    def radius_count(self) -> global___RadiusCountResponse:
+        """Answers RadiusCount."""
+
+    @property
+    def find_duplicates(self) -> global___FindDuplicatesResponse:
+        """Answers FindDuplicates."""
+
+    @property
+    def dbscan(self) -> global___DbscanResponse:
+        """Answers Dbscan."""
+
+    @property
     def pipeline(self) -> global___PipelineResponse:
         """Answers Pipeline."""
 
@@ -640,12 +673,15 @@ class RunResponse(google.protobuf.message.Message):
         combine: global___CombineResponse | None = ...,
         reshape: global___ReshapeResponse | None = ...,
         cast: global___CastResponse | None = ...,
+        radius_count: global___RadiusCountResponse | None = ...,
+        find_duplicates: global___FindDuplicatesResponse | None = ...,
+        dbscan: global___DbscanResponse | None = ...,
         pipeline: global___PipelineResponse | None = ...,
         progress: global___Progress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "progress", b"progress", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dequantize", b"dequantize", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "progress", b"progress", "quantize", b"quantize", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "pipeline", "progress"] | None: ...
+    def HasField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dbscan", b"dbscan", "dequantize", b"dequantize", "find_duplicates", b"find_duplicates", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "progress", b"progress", "quantize", b"quantize", "radius_count", b"radius_count", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bit_code_add", b"bit_code_add", "bit_code_add_grad", b"bit_code_add_grad", "bit_code_mul", b"bit_code_mul", "bit_code_mul_grad_error", b"bit_code_mul_grad_error", "bit_code_mul_grad_weight", b"bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", b"bit_code_mul_grad_weight_sparse", "bit_code_paths", b"bit_code_paths", "bit_code_sub", b"bit_code_sub", "bit_code_sum", b"bit_code_sum", "cast", b"cast", "cdist", b"cdist", "cdist_grad", b"cdist_grad", "chunk", b"chunk", "combine", b"combine", "cos_sim", b"cos_sim", "cos_sim_grad", b"cos_sim_grad", "cross", b"cross", "cross_grad", b"cross_grad", "dbscan", b"dbscan", "dequantize", b"dequantize", "find_duplicates", b"find_duplicates", "hsigmoid_loss", b"hsigmoid_loss", "hsigmoid_loss_grad", b"hsigmoid_loss_grad", "hsigmoid_topk", b"hsigmoid_topk", "knn", b"knn", "matmul", b"matmul", "max_abs", b"max_abs", "part", b"part", "pipeline", b"pipeline", "progress", b"progress", "quantize", b"quantize", "radius_count", b"radius_count", "radius_search", b"radius_search", "reduce", b"reduce", "reshape", b"reshape", "take", b"take", "topk", b"topk", "transpose", b"transpose"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "cos_sim", "cos_sim_grad", "cdist", "cdist_grad", "knn", "radius_search", "cross", "cross_grad", "max_abs", "quantize", "dequantize", "transpose", "matmul", "bit_code_paths", "bit_code_add", "bit_code_add_grad", "bit_code_sum", "bit_code_sub", "bit_code_mul", "bit_code_mul_grad_weight", "bit_code_mul_grad_weight_sparse", "bit_code_mul_grad_error", "hsigmoid_loss", "hsigmoid_loss_grad", "hsigmoid_topk", "take", "topk", "reduce", "combine", "reshape", "cast", "radius_count", "find_duplicates", "dbscan", "pipeline", "progress"] | None: ...
 
 global___RunResponse = RunResponse
 
@@ -1473,6 +1509,240 @@ class RadiusSearchResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["distances", b"distances", "indices", b"indices", "offsets", b"offsets"]) -> None: ...
 
 global___RadiusSearchResponse = RadiusSearchResponse
+
+@typing.final
+class RadiusCountRequest(google.protobuf.message.Message):
+    """The request of RadiusCount."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERIES_FIELD_NUMBER: builtins.int
+    CORPUS_FIELD_NUMBER: builtins.int
+    RADIUS_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    INCLUDE_FIELD_NUMBER: builtins.int
+    RADII_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    radius: builtins.float
+    """The largest distance that counts."""
+    metric: global___Metric.ValueType
+    """The distance. Minkowski if unset."""
+    p: builtins.float
+    """The order of the Minkowski distance, as in RadiusSearch."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def queries(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Shape (Q, M), or (M) for one query. If unset, each row of the corpus counts the other rows."""
+
+    @property
+    def corpus(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Shape (N, M)."""
+
+    @property
+    def mask(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: (N) booleans. Only rows marked true are eligible."""
+
+    @property
+    def exclude(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: the numbers of rows that are not eligible."""
+
+    @property
+    def include(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: the numbers of the only rows that are eligible, in any order."""
+
+    @property
+    def radii(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: (Q) radii, one for each query, or a scalar for all. `radius` must then be unset."""
+
+    def __init__(
+        self,
+        *,
+        queries: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        corpus: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radius: builtins.float = ...,
+        metric: global___Metric.ValueType = ...,
+        p: builtins.float | None = ...,
+        mask: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        exclude: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        include: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radii: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "include", b"include", "mask", b"mask", "p", b"p", "queries", b"queries", "radii", b"radii"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_p", b"_p", "corpus", b"corpus", "exclude", b"exclude", "include", b"include", "mask", b"mask", "metric", b"metric", "p", b"p", "queries", b"queries", "radii", b"radii", "radius", b"radius", "reply_as_values", b"reply_as_values"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
+
+global___RadiusCountRequest = RadiusCountRequest
+
+@typing.final
+class RadiusCountResponse(google.protobuf.message.Message):
+    """The response of RadiusCount."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: builtins.int
+    @property
+    def counts(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """Q int64 values, also for a query of shape (M)."""
+
+    def __init__(
+        self,
+        *,
+        counts: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["counts", b"counts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts"]) -> None: ...
+
+global___RadiusCountResponse = RadiusCountResponse
+
+@typing.final
+class FindDuplicatesRequest(google.protobuf.message.Message):
+    """The request of FindDuplicates."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    RADIUS_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    radius: builtins.float
+    """The largest distance from a duplicate to its original."""
+    metric: global___Metric.ValueType
+    """The distance. Minkowski if unset."""
+    p: builtins.float
+    """The order of the Minkowski distance, as in RadiusSearch."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Shape (N, M). Its type alone decides the type of the distances."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radius: builtins.float = ...,
+        metric: global___Metric.ValueType = ...,
+        p: builtins.float | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_p", b"_p", "p", b"p", "x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_p", b"_p", "metric", b"metric", "p", b"p", "radius", b"radius", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
+
+global___FindDuplicatesRequest = FindDuplicatesRequest
+
+@typing.final
+class FindDuplicatesResponse(google.protobuf.message.Message):
+    """The response of FindDuplicates."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    ORIGINALS_FIELD_NUMBER: builtins.int
+    DISTANCES_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """The numbers of the duplicates, as int64, in ascending order."""
+
+    @property
+    def originals(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """For each, the nearest earlier row that is not a duplicate, with ties to the lower."""
+
+    @property
+    def distances(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """The distance from each to its original."""
+
+    def __init__(
+        self,
+        *,
+        rows: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        originals: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        distances: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["distances", b"distances", "originals", b"originals", "rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["distances", b"distances", "originals", b"originals", "rows", b"rows"]) -> None: ...
+
+global___FindDuplicatesResponse = FindDuplicatesResponse
+
+@typing.final
+class DbscanRequest(google.protobuf.message.Message):
+    """The request of Dbscan."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    X_FIELD_NUMBER: builtins.int
+    RADIUS_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    MIN_SAMPLES_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    radius: builtins.float
+    """The largest distance between neighbours."""
+    metric: global___Metric.ValueType
+    """The distance. Minkowski if unset."""
+    p: builtins.float
+    """The order of the Minkowski distance, as in RadiusSearch."""
+    min_samples: builtins.int
+    """A core row has at least so many rows within the radius, itself included. 5 if unset."""
+    reply_as_values: builtins.bool
+    """Asks for `Tensor.values` in the response, in place of `Tensor.data`."""
+    @property
+    def x(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Shape (N, M)."""
+
+    def __init__(
+        self,
+        *,
+        x: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radius: builtins.float = ...,
+        metric: global___Metric.ValueType = ...,
+        p: builtins.float | None = ...,
+        min_samples: builtins.int | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_min_samples", b"_min_samples", "_p", b"_p", "min_samples", b"min_samples", "p", b"p", "x", b"x"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_min_samples", b"_min_samples", "_p", b"_p", "metric", b"metric", "min_samples", b"min_samples", "p", b"p", "radius", b"radius", "reply_as_values", b"reply_as_values", "x", b"x"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_samples", b"_min_samples"]) -> typing.Literal["min_samples"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_p", b"_p"]) -> typing.Literal["p"] | None: ...
+
+global___DbscanRequest = DbscanRequest
+
+@typing.final
+class DbscanResponse(google.protobuf.message.Message):
+    """The response of Dbscan."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABELS_FIELD_NUMBER: builtins.int
+    CORE_FIELD_NUMBER: builtins.int
+    @property
+    def labels(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """N int64 values. Clusters are numbered from 0 by their first core row. Any other row has the
+        lowest cluster that has a core row within the radius, or else -1.
+        """
+
+    @property
+    def core(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """N booleans, which are true for the core rows."""
+
+    def __init__(
+        self,
+        *,
+        labels: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        core: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["core", b"core", "labels", b"labels"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["core", b"core", "labels", b"labels"]) -> None: ...
+
+global___DbscanResponse = DbscanResponse
 
 @typing.final
 class CrossRequest(google.protobuf.message.Message):

@@ -89,6 +89,21 @@ class ComputeServiceStub(object):
                 request_serializer=tensorwire_dot_v1_dot_compute__pb2.RadiusSearchRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_compute__pb2.RadiusSearchResponse.FromString,
                 _registered_method=True)
+        self.RadiusCount = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/RadiusCount',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.RadiusCountRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.RadiusCountResponse.FromString,
+                _registered_method=True)
+        self.FindDuplicates = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/FindDuplicates',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.FindDuplicatesRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.FindDuplicatesResponse.FromString,
+                _registered_method=True)
+        self.Dbscan = channel.unary_unary(
+                '/tensorwire.v1.ComputeService/Dbscan',
+                request_serializer=tensorwire_dot_v1_dot_compute__pb2.DbscanRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_compute__pb2.DbscanResponse.FromString,
+                _registered_method=True)
         self.Cross = channel.unary_unary(
                 '/tensorwire.v1.ComputeService/Cross',
                 request_serializer=tensorwire_dot_v1_dot_compute__pb2.CrossRequest.SerializeToString,
@@ -293,6 +308,29 @@ class ComputeServiceServicer(object):
     def RadiusSearch(self, request, context):
         """Every row of a corpus within a distance, in the order of Knn. The size of the result is known
         only afterwards, so a large one is best asked for through Run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RadiusCount(self, request, context):
+        """How many rows RadiusSearch would give each query. This op and the next two take memory for the
+        rows and never for the pairs, and refuse a row that has NaN or infinity.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindDuplicates(self, request, context):
+        """Goes through the rows in order. A row is a duplicate if an earlier row that is not a duplicate
+        lies within a distance.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Dbscan(self, request, context):
+        """Clusters by density, with the labels that scikit-learn's DBSCAN gives.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -523,6 +561,21 @@ def add_ComputeServiceServicer_to_server(servicer, server):
                     servicer.RadiusSearch,
                     request_deserializer=tensorwire_dot_v1_dot_compute__pb2.RadiusSearchRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_compute__pb2.RadiusSearchResponse.SerializeToString,
+            ),
+            'RadiusCount': grpc.unary_unary_rpc_method_handler(
+                    servicer.RadiusCount,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.RadiusCountRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.RadiusCountResponse.SerializeToString,
+            ),
+            'FindDuplicates': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindDuplicates,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.FindDuplicatesRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.FindDuplicatesResponse.SerializeToString,
+            ),
+            'Dbscan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Dbscan,
+                    request_deserializer=tensorwire_dot_v1_dot_compute__pb2.DbscanRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_compute__pb2.DbscanResponse.SerializeToString,
             ),
             'Cross': grpc.unary_unary_rpc_method_handler(
                     servicer.Cross,
@@ -903,6 +956,87 @@ class ComputeService(object):
             '/tensorwire.v1.ComputeService/RadiusSearch',
             tensorwire_dot_v1_dot_compute__pb2.RadiusSearchRequest.SerializeToString,
             tensorwire_dot_v1_dot_compute__pb2.RadiusSearchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RadiusCount(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/RadiusCount',
+            tensorwire_dot_v1_dot_compute__pb2.RadiusCountRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.RadiusCountResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindDuplicates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/FindDuplicates',
+            tensorwire_dot_v1_dot_compute__pb2.FindDuplicatesRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.FindDuplicatesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Dbscan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.ComputeService/Dbscan',
+            tensorwire_dot_v1_dot_compute__pb2.DbscanRequest.SerializeToString,
+            tensorwire_dot_v1_dot_compute__pb2.DbscanResponse.FromString,
             options,
             channel_credentials,
             insecure,

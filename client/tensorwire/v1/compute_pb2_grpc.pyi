@@ -95,6 +95,28 @@ class ComputeServiceStub:
     only afterwards, so a large one is best asked for through Run.
     """
 
+    RadiusCount: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.RadiusCountRequest,
+        tensorwire.v1.compute_pb2.RadiusCountResponse,
+    ]
+    """How many rows RadiusSearch would give each query. This op and the next two take memory for the
+    rows and never for the pairs, and refuse a row that has NaN or infinity.
+    """
+
+    FindDuplicates: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.FindDuplicatesRequest,
+        tensorwire.v1.compute_pb2.FindDuplicatesResponse,
+    ]
+    """Goes through the rows in order. A row is a duplicate if an earlier row that is not a duplicate
+    lies within a distance.
+    """
+
+    Dbscan: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.DbscanRequest,
+        tensorwire.v1.compute_pb2.DbscanResponse,
+    ]
+    """Clusters by density, with the labels that scikit-learn's DBSCAN gives."""
+
     Cross: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.CrossRequest,
         tensorwire.v1.compute_pb2.CrossResponse,
@@ -327,6 +349,28 @@ class ComputeServiceAsyncStub:
     """Every row of a corpus within a distance, in the order of Knn. The size of the result is known
     only afterwards, so a large one is best asked for through Run.
     """
+
+    RadiusCount: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.RadiusCountRequest,
+        tensorwire.v1.compute_pb2.RadiusCountResponse,
+    ]
+    """How many rows RadiusSearch would give each query. This op and the next two take memory for the
+    rows and never for the pairs, and refuse a row that has NaN or infinity.
+    """
+
+    FindDuplicates: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.FindDuplicatesRequest,
+        tensorwire.v1.compute_pb2.FindDuplicatesResponse,
+    ]
+    """Goes through the rows in order. A row is a duplicate if an earlier row that is not a duplicate
+    lies within a distance.
+    """
+
+    Dbscan: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.compute_pb2.DbscanRequest,
+        tensorwire.v1.compute_pb2.DbscanResponse,
+    ]
+    """Clusters by density, with the labels that scikit-learn's DBSCAN gives."""
 
     Cross: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.compute_pb2.CrossRequest,
@@ -578,6 +622,34 @@ class ComputeServiceServicer(metaclass=abc.ABCMeta):
         """Every row of a corpus within a distance, in the order of Knn. The size of the result is known
         only afterwards, so a large one is best asked for through Run.
         """
+
+    @abc.abstractmethod
+    def RadiusCount(
+        self,
+        request: tensorwire.v1.compute_pb2.RadiusCountRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.RadiusCountResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.RadiusCountResponse]]:
+        """How many rows RadiusSearch would give each query. This op and the next two take memory for the
+        rows and never for the pairs, and refuse a row that has NaN or infinity.
+        """
+
+    @abc.abstractmethod
+    def FindDuplicates(
+        self,
+        request: tensorwire.v1.compute_pb2.FindDuplicatesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.FindDuplicatesResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.FindDuplicatesResponse]]:
+        """Goes through the rows in order. A row is a duplicate if an earlier row that is not a duplicate
+        lies within a distance.
+        """
+
+    @abc.abstractmethod
+    def Dbscan(
+        self,
+        request: tensorwire.v1.compute_pb2.DbscanRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.compute_pb2.DbscanResponse, collections.abc.Awaitable[tensorwire.v1.compute_pb2.DbscanResponse]]:
+        """Clusters by density, with the labels that scikit-learn's DBSCAN gives."""
 
     @abc.abstractmethod
     def Cross(

@@ -81,6 +81,26 @@ class Arguments:
             self._check_single()
         self.metric.check_rows(queries=self.queries, corpus=self.corpus)
 
+    def check_radius(self, radius: float, radii: Operand | None) -> None:
+        """`check_shapes`, for a search within one radius, or within one for each query."""
+        if self.corpus.ndim != 2:
+            raise InvalidArgumentError(f"corpus must have shape (N, M), got {self.corpus.shape}")
+        self.check_shapes()
+        if math.isnan(radius):
+            raise InvalidArgumentError(f"radius must be a number, got {radius}")
+        if radii is not None and radius:
+            raise InvalidArgumentError(f"radius must be unset beside radii, got {radius}")
+        if radii is not None and radii.ndim:
+            check_shape("radius", radii, (self.count,))
+
+    def limits(self, ctx: Context, radius: float, radii: Operand | None) -> Array:
+        limits: Array = np.full(
+            self.count, radius if radii is None else radii.host(ctx), np.float64
+        )
+        if np.isnan(limits).any():
+            raise InvalidArgumentError("radius must be a number, got nan")
+        return limits
+
     def _check_single(self) -> None:
         rows, features = self.corpus.shape
         queries = self.queries

@@ -142,11 +142,15 @@ class Frame(NamedTuple):
         return points
 
 
+def places(rows: int, picks: range) -> Array:
+    """Some of an endless sequence of row numbers, in golden-ratio steps, which fit no period."""
+    shares = np.arange(picks.start, picks.stop) * (math.sqrt(5) - 1) / 2 % 1
+    return (shares * rows).astype(np.int64)
+
+
 def sample(corpus: Source, picks: range) -> Array:
-    """Some of an endless sequence of rows, in float64, less those that are not finite."""
-    # Golden-ratio steps fall in with no period that the rows may have.
-    places = np.arange(picks.start, picks.stop) * (math.sqrt(5) - 1) / 2 % 1 * corpus.shape[0]
-    rows = corpus.read(places.astype(np.int64)).astype(np.float64)
+    """The rows at some `places`, in float64, less those that are not finite."""
+    rows = corpus.read(places(corpus.shape[0], picks)).astype(np.float64)
     finite: Array = rows[np.isfinite(rows).all(axis=1)]
     return finite
 

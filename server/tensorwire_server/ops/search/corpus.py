@@ -104,7 +104,7 @@ def in_turn(ctx: Context, searches: Iterable[Search]) -> list[Found]:
     answers: list[Found] = []
     k = limits = None
     unmerged = 0
-    for search in _in_memory(ctx, searches):
+    for search in in_memory(ctx, searches):
         k = search.checked(ctx).k
         if k is None:
             answers.append(kernels.within(ctx, search).to_host(ctx))
@@ -124,7 +124,7 @@ def in_turn(ctx: Context, searches: Iterable[Search]) -> list[Found]:
     return answers and [merged(ctx, answers, k)]
 
 
-def _in_memory(ctx: Context, searches: Iterable[Search]) -> Iterator[Search]:
+def in_memory(ctx: Context, searches: Iterable[Search]) -> Iterator[Search]:
     """Those with eligible rows. A file that must be read whole is streamed, as smaller parts."""
     for search in searches:
         file = search.corpus

@@ -30,6 +30,14 @@ class Filter:
         return _remembered(rows) if rows <= MAX_REMEMBERED_ROWS else Filter(rows)
 
     @staticmethod
+    def of_sorted(rows: int, listed: Array) -> "Filter":
+        """Some distinct rows, in whichever form is the smallest."""
+        if len(listed) == rows:
+            return Filter.of_all(rows)
+        few = Filter(rows, include=listed)
+        return few if listed.nbytes < rows else Filter(rows, few.flags())
+
+    @staticmethod
     def of(rows: int, mask: Array | None, include: Array | None, exclude: Array | None) -> "Filter":
         """The rows that pass all three, as a caller gave them. Checks the values."""
         mask = None if mask is None else mask.astype(bool, copy=False)

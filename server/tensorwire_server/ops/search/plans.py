@@ -1,7 +1,6 @@
 """The plans of `knn` and `radius_search`. Only the kernels read the corpus's values."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.exact_integers import may_change
 from tensorwire_server.ops.plan import Outputs, Plan, Scratch, Sharing, with_headroom
 from tensorwire_server.ops.registry import op
-from tensorwire_server.ops.rules import FLOAT64, INT64, check_shape, float_type
+from tensorwire_server.ops.rules import FLOAT64, INT64, float_type
 from tensorwire_server.ops.search import bounds, kernels
 from tensorwire_server.ops.search.arguments import Arguments
 from tensorwire_server.ops.search.corpus import nearest, within
@@ -78,13 +77,13 @@ def knn(
         outputs,
         lambda ctx: _neighbors(ctx, call, k),
         scratch=call.scratch(rows) + cut,
-        tile_scratch=functools.partial(_scratch, call, rows, k, False),
+        tile_scratch=functools.partial(tile_scratch, call, rows, k, False),
         sharing=_sharing(call, k),
         reads_in_parts=None if call.batched else corpus,
         bounded=outputs if call.uneven or call.filtered else (),
         attachment_bytes=functools.partial(_compact_bytes, call),
         tolerates=_tolerated(call, rows),
-        small=_is_small(call, rows),
+        small=is_small(call, rows),
     )
 
 
@@ -95,7 +94,7 @@ def _planned_rows(call: Arguments) -> int:
     return with_headroom(corpus.shape[0]) if may_grow else corpus.shape[-2]
 
 
-def _is_small(call: Arguments, rows: int) -> bool:
+def is_small(call: Arguments, rows: int) -> bool:
     """For NumPy, which takes a few nanoseconds for each pair of coordinates."""
     in_memory = call.corpus.location is Location.HOST
     return in_memory and call.count * rows * call.corpus.shape[-1] <= MAX_SMALL_COORDINATES
@@ -123,12 +122,12 @@ def _tolerated(call: Arguments, rows: int) -> dict[Operand, range]:
 
 
 @functools.cache
-def _sizes(of_bits: bool, tile_divisor: int) -> Sizes:
+def sizes_of(of_bits: bool, tile_divisor: int) -> Sizes:
     return (BIT_SIZES if of_bits else DEFAULT_SIZES).divided(tile_divisor)
 
 
 def _neighbors(ctx: Context, call: Arguments, k: int, queries: Part | None = None) -> Outputs:
-    search = call.search(ctx, _sizes(call.metric.of_bits, ctx.tile_divisor), k, queries)
+    search = call.search(ctx, sizes_of(call.metric.of_bits, ctx.tile_divisor), k, queries)
     axes = call.axes if queries is None else queries.shape[:1]
     # With candidates or groups, a query's own row may not be among the eligible ones anyway.
     own_row = call.queries is None and not call.uneven
@@ -197,16 +196,8 @@ def radius_search(
     max_neighbors: int | None = None,
 ) -> Plan:
     distance = Metric.parse(metric, p)
-    if corpus.ndim != 2:
-        raise InvalidArgumentError(f"corpus must have shape (N, M), got {corpus.shape}")
     call = Arguments(corpus, queries, distance, mask, include, exclude, groups, query_groups)
-    call.check_shapes()
-    if math.isnan(radius):
-        raise InvalidArgumentError(f"radius must be a number, got {radius}")
-    if radii is not None and radius:
-        raise InvalidArgumentError(f"radius must be unset beside radii, got {radius}")
-    if radii is not None and radii.ndim:
-        check_shape("radius", radii, (call.count,))
+    call.check_radius(radius, radii)
     if max_neighbors is not None and max_neighbors < 1:
         raise InvalidArgumentError(f"max_neighbors must be at least 1, got {max_neighbors}")
     k = max_neighbors if max_neighbors and max_neighbors < call.choices else None
@@ -218,11 +209,8 @@ def radius_search(
     }
 
     def run(ctx: Context) -> Outputs:
-        search = call.search(ctx, _sizes(distance.of_bits, ctx.tile_divisor), k)
-        given = radius if radii is None else radii.host(ctx)
-        limits: Array = np.full(call.count, given, np.float64)
-        if np.isnan(limits).any():
-            raise InvalidArgumentError("radius must be a number, got nan")
+        search = call.search(ctx, sizes_of(distance.of_bits, ctx.tile_divisor), k)
+        limits = call.limits(ctx, radius, radii)
         if not call.count * search.filter.count:
             return {name: ctx.xp.zeros(spec.shape, spec.dtype) for name, spec in outputs.items()}
         return within(ctx, replace(search, limits=limits))._asdict()
@@ -233,18 +221,18 @@ def radius_search(
         run,
         # With each query's radius, and its counts of matches.
         scratch=call.scratch(rows) + 32 * call.count,
-        tile_scratch=functools.partial(_scratch, call, rows, k or min(rows, 1), bool(k)),
+        tile_scratch=functools.partial(tile_scratch, call, rows, k or min(rows, 1), bool(k)),
         reads_in_parts=corpus,
         bounded=("distances", "indices"),
         attachment_bytes=functools.partial(_compact_bytes, call),
         tolerates=_tolerated(call, rows),
-        small=_is_small(call, rows),
+        small=is_small(call, rows),
     )
 
 
-def _scratch(call: Arguments, rows: int, k: int, merges: bool, tile_divisor: int) -> Scratch:
+def tile_scratch(call: Arguments, rows: int, k: int, merges: bool, tile_divisor: int) -> Scratch:
     """For keeping ``k`` of ``rows`` rows for each query."""
-    corpus, sizes = call.corpus, _sizes(call.metric.of_bits, tile_divisor)
+    corpus, sizes = call.corpus, sizes_of(call.metric.of_bits, tile_divisor)
     # A cluster's answers are claimed once the number of its workers is known.
     if not call.count * k or (corpus.location is Location.CLUSTER and not call.batched):
         return Scratch(scratch=0, thread_scratch=0, gpu_scratch=0)

@@ -1,7 +1,9 @@
 """What a search kernel is asked."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,6 +15,10 @@ from tensorwire_server.ops.exact_integers import check_part, may_change
 from tensorwire_server.ops.rules import FLOAT64, float_type
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.sizes import DEFAULT_SIZES, Sizes
+from tensorwire_server.ops.search.sorting import Scored
+
+# Is handed pairs that are within their limit, up to `SORT_STEP` at a time, and may keep the arrays.
+Take: TypeAlias = Callable[[Scored], None]
 
 
 @dataclass(slots=True)
@@ -44,6 +50,8 @@ class Search:
     # In a batch, (B,) int64: how many rows of each corpus count. No other filter applies there.
     lengths: Array | None = None
     sizes: Sizes = DEFAULT_SIZES
+    # On the CPU, this gets the matches of one part in place of the answer, which stays empty.
+    take: Take | None = None
     # The type that distances are rounded to, before they are compared.
     dtype: DType = field(init=False)
     # Q, N and M.
@@ -58,6 +66,12 @@ class Search:
     @property
     def candidate_count(self) -> int:
         return 0 if self.candidates is None else int(self.candidates.shape[1])
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether all rows search each other, with the same limit."""
+        same = self.limits is None or bool((self.limits == self.limits[:1]).all())
+        return self.queries is self.corpus and self.first_query is not None and same
 
     def checked(self, ctx: Context) -> "Search":
         """Itself, unless float64, in which distances are summed, would change an integer."""

@@ -128,8 +128,8 @@ def within(ctx: Context, search: Search) -> Found:
     scan = Scan(ctx, search)
 
     def answer(ctx: Context, block: slice) -> Found:
-        matches = Matches(ctx, search.limits_of(block))
+        matches = Matches(ctx, search, block)
         BlockScan(ctx, scan, block).run(matches)
-        return Found.of_lists(ctx, matches.in_order(), search.dtype)
+        return matches.found()
 
     return chained(ctx, scan.blocks(ctx, answer))

@@ -11,6 +11,7 @@ from tensorwire_server.core.dispatch import kernel
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.rules import FLOAT64
 from tensorwire_server.ops.search.found import Found
+from tensorwire_server.ops.search.request import Search
 from tensorwire_server.ops.search.sizes import MATCH_BYTES
 from tensorwire_server.ops.search.sorting import Lists, Scored, in_order
 
@@ -79,26 +80,32 @@ class SortedShortlist:
 
 
 class Matches:
-    """Every row within its query's limit, with its memory claimed as it arrives."""
+    """Every row within the limit of a query in ``block``, with its memory claimed as it arrives."""
 
-    def __init__(self, ctx: Context, limits: Array) -> None:
-        self.limits = limits
-        self._ctx = ctx
+    def __init__(self, ctx: Context, search: Search, block: slice) -> None:
+        self.limits = search.limits_of(block)
+        self._ctx, self._search, self._first = ctx, search, block.start
         self._offers: list[Scored] = []
 
     def offer(self, scored: Scored) -> None:
-        matches = scored.at(~np.isnan(scored.distances))
-        if len(matches.rows):
+        self.keep(scored.at(~np.isnan(scored.distances)))
+
+    def keep(self, matches: Scored) -> None:
+        if self._search.take:
+            self._search.take(matches._replace(queries=matches.queries + self._first))
+        elif len(matches.rows):
             self._ctx.reserve(len(matches.rows) * MATCH_BYTES)
             self._offers.append(matches)
 
     def settle(self) -> None:
         pass
 
-    def in_order(self) -> Lists:
+    def found(self) -> Found:
         offers, self._offers = self._offers, []
         counts = np.zeros(len(self.limits), np.int64)
         for offer in offers:
             self._ctx.check()
-            counts += np.bincount(offer.queries, minlength=len(counts))
-        return in_order(self._ctx, offers, counts)
+            np.add.at(counts, offer.queries, 1)
+        lists = in_order(self._ctx, offers, counts)
+        del offers
+        return Found.of_lists(self._ctx, lists, self._search.dtype)

@@ -7,13 +7,14 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.search.cpu.select_on_numpy import Matches
 from tensorwire_server.ops.search.cpu.tree import costs
 from tensorwire_server.ops.search.cpu.tree.layout import Tree
 from tensorwire_server.ops.search.cpu.tree.walk_on_numba import SHIFT, Norm, by_cell, locate, walk
 from tensorwire_server.ops.search.found import Found, chained
 from tensorwire_server.ops.search.request import Search
-from tensorwire_server.ops.search.sizes import MATCH_BYTES, PANEL
-from tensorwire_server.ops.search.sorting import MOVE_STEP, SORT_STEP, Scored, in_order
+from tensorwire_server.ops.search.sizes import PANEL
+from tensorwire_server.ops.search.sorting import MOVE_STEP, SORT_STEP, Scored
 
 # The leaves, nodes and scores of one call of the kernel, which take a millisecond or two.
 WALK_STEPS = 1 << 15
@@ -60,19 +61,15 @@ class Queries:
             self._walk(ctx, block, found.at(block), width, lambda matches: None)
 
     def _within(self, ctx: Context, block: slice) -> Found:
-        count, dtype, pieces = block.stop - block.start, self._search.dtype, []
+        matches = Matches(ctx, self._search, block)
 
-        def keep(matches: Array) -> None:
-            ctx.reserve(matches.shape[1] * MATCH_BYTES)
-            keys, rows, queries = matches.copy()
-            pieces.append(Scored(queries, rows, keys.view(np.float64)))
+        def keep(listed: Array) -> None:
+            keys, rows, queries = listed.copy()
+            matches.keep(Scored(queries, rows, keys.view(np.float64)))
 
-        self._walk(ctx, block, Found.unfilled((count, 0), dtype), SORT_STEP, keep)
-        counts = np.zeros(count, np.int64)
-        for piece in pieces:
-            ctx.check()
-            np.add.at(counts, piece.queries, 1)
-        return Found.of_lists(ctx, in_order(ctx, pieces, counts), dtype)
+        no_table = Found.unfilled((block.stop - block.start, 0), self._search.dtype)
+        self._walk(ctx, block, no_table, SORT_STEP, keep)
+        return matches.found()
 
     def _walk(
         self, ctx: Context, block: slice, out: Found, width: int, keep: Callable[[Array], None]
