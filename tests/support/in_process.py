@@ -113,7 +113,7 @@ class InProcess(Ops):
     def __init__(self, backend):
         self.backend = backend
 
-    def _perform(self, op, fields, answer, timeout):
+    def _perform(self, op, fields, answer, timeout, progress=None):
         fields = checked_fields(op, fields)
         try:
             planned = self._plan(op, fields)

@@ -1,6 +1,7 @@
 """`find_duplicates`, `dbscan` and `radius_count`, against plain loops and scikit-learn."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tensorwire_server.store.attachments import Attachments
 from tests.conftest import in_process
 from tests.ops.search.reference import METRICS, assert_same, distances, metric_id
 from tests.ops.search.test_corpus import InFile
-from tests.support.in_process import InProcess, Planned, Traced, least
+from tests.support.in_process import InProcess, Planned, least
 
 # Sums of squares of small whole numbers are exact, so many pairs lie right at these radii.
 EXACT = [({}, 2), ({"metric": "sqeuclidean"}, 5), ({"p": 1}, 3), ({"p": math.inf}, 1)]
@@ -69,12 +70,7 @@ class Smallest(InProcess):
         return super()._plan(op, fields)
 
     def _workspace(self, plan):
-        self.workspace = least(plan, self.backend)
-        return self.workspace
-
-
-class TracedSmallest(Smallest, Traced):
-    pass
+        return least(plan, self.backend)
 
 
 def test_ties_at_the_radius(ops, rng):
@@ -191,17 +187,24 @@ def test_dbscan_gives_what_scikit_learn_does(cpu_ops, data, metric, p):
 
 
 def within_a_small_budget(call, megabytes):
-    ops = TracedSmallest(in_process("numba").backend)
-    result = call(ops)
-    assert ops.scratch < megabytes << 20
-    assert ops.workspace.nbytes < megabytes << 20
+    """The call gets the workspace that fits, and takes no more, with all that it borrows."""
+    ops = InProcess(in_process("numba").backend)
+    ops._workspace = lambda plan: next(
+        each for each in plan.workspaces(ops.backend) if each.nbytes < megabytes << 20
+    )
+    tracemalloc.start()
+    try:
+        result = call(ops)
+        assert tracemalloc.get_traced_memory()[1] < megabytes << 20
+    finally:
+        tracemalloc.stop()
     return result
 
 
 @pytest.mark.parametrize("features", [3, pytest.param(32, marks=pytest.mark.slow)])
 def test_a_million_equal_rows(features):
     x = np.ones((1_000_000, features), np.float32)
-    found = within_a_small_budget(lambda ops: ops.find_duplicates(x, 0), 100)
+    found = within_a_small_budget(lambda ops: ops.find_duplicates(x, 0), 160)
     assert np.array_equal(found.rows, np.arange(1, len(x)))
     assert not found.originals.any()
     assert not found.distances.any()
@@ -210,26 +213,26 @@ def test_a_million_equal_rows(features):
 @pytest.mark.parametrize(("count", "noise"), [(50_000, 0), (1500, 0.01)])
 def test_all_rows_near_each_other(rng, count, noise):
     x = 1 + noise * rng.random((count, 24), np.float32)
-    labels, core = within_a_small_budget(lambda ops: ops.dbscan(x, 1), 12)
+    labels, core = within_a_small_budget(lambda ops: ops.dbscan(x, 1), 32)
     assert core.all()
     assert not labels.any()
-    assert (within_a_small_budget(lambda ops: ops.radius_count(None, x, 1), 8) == count - 1).all()
+    assert (within_a_small_budget(lambda ops: ops.radius_count(None, x, 1), 32) == count - 1).all()
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_chain(rng, shuffled):
     places = rng.permutation(20_000) if shuffled else np.arange(20_000)
     x, ends = np.c_[places, places * 0].astype(np.float32), np.isin(places, [0, 19_999])
-    labels, core = within_a_small_budget(lambda ops: ops.dbscan(x, 1, min_samples=3), 8)
+    labels, core = within_a_small_budget(lambda ops: ops.dbscan(x, 1, min_samples=3), 32)
     assert not labels.any()
     assert np.array_equal(core, ~ends)
-    counts = within_a_small_budget(lambda ops: ops.radius_count(None, x, 1), 8)
+    counts = within_a_small_budget(lambda ops: ops.radius_count(None, x, 1), 32)
     assert np.array_equal(counts, 2 - ends)
     kept = {}
     for row, place in enumerate(places.tolist()):
         if place - 1 not in kept and place + 1 not in kept:
             kept[place] = row
-    found = within_a_small_budget(lambda ops: ops.find_duplicates(x, 1), 8)
+    found = within_a_small_budget(lambda ops: ops.find_duplicates(x, 1), 32)
     assert np.array_equal(found.rows, np.delete(np.arange(len(x)), [*kept.values()]))
     nearby = [[kept.get(place + side, len(x)) for side in (-1, 1)] for place in places[found.rows]]
     assert np.array_equal(found.originals, np.min(nearby, axis=1))
