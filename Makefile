@@ -6,6 +6,11 @@ PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 NUMBA_KERNELS := tests/ops tests/backends/cpu/test_simd.py -m "not slow" -k "not (numpy or emulated or server or gpu)"
 GENERATOR := .venv-generator
 OLDEST := .venv-oldest
+NEWEST := build/newest
+# What depends most on the interpreter: threads, signals, asyncio and system calls.
+NEWEST_TESTS := tests/rpc/test_monitoring.py tests/engine/test_cancelled_writes.py \
+	tests/client/test_local.py tests/store/test_beyond_memory.py tests/store/test_lag.py \
+	tests/store/disk/test_files.py tests/collection/test_storage.py
 
 .PHONY: demo test test-all lint bench gpu-check generate clean
 
@@ -15,7 +20,7 @@ demo: .venv/installed-demo  ## Exact search on real data, with the embedded clie
 test: .venv/installed-dev  ## Needs only Python and a C++ compiler.
 	$(PYTEST) -m "not slow"
 
-test-all: test test-slow test-oldest  ## Also needs the tools that .ci/run installs.
+test-all: test test-slow test-oldest test-newest  ## Also needs the tools that .ci/run installs.
 
 .PHONY: test-slow
 test-slow: .venv/installed-test-all $(GENERATOR)/installed
@@ -26,6 +31,10 @@ test-slow: .venv/installed-test-all $(GENERATOR)/installed
 .PHONY: test-oldest
 test-oldest: $(OLDEST)/installed  ## `make test` with each dependency at its floor. Python 3.11 or 3.12.
 	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) -m "not slow"
+
+.PHONY: test-newest
+test-newest: $(NEWEST)/installed  ## A few tests on conda-forge's newest Python. Needs micromamba.
+	$(NEWEST)/bin/pytest $(PYTEST_FLAGS) -m "not slow" -k "not numba" $(NEWEST_TESTS)
 
 lint: .venv/installed-test-all  ## Needs buf.
 	$(BIN)/ruff check
@@ -66,6 +75,11 @@ $(BIN)/python:
 $(GENERATOR)/installed: scripts/generator-requirements.txt
 	$(PYTHON) -m venv $(GENERATOR)
 	$(GENERATOR)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(NEWEST)/installed: pyproject.toml
+	micromamba create -q -y -p $(abspath $(NEWEST)) --override-channels -c conda-forge python pip
+	$(NEWEST)/bin/pip install --quiet --editable . psutil pytest pytest-timeout pytest-xdist
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml scripts/floors.py

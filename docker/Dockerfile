@@ -39,5 +39,7 @@ USER 10001:10001
 VOLUME ["/data", "/cache"]
 EXPOSE 50051
 # The start period leaves time for a large data folder, or for --warm with an empty cache.
-HEALTHCHECK --interval=30s --timeout=10s --start-period=10m CMD ["tensorwire", "health"]
+# Swarm restarts a container that fails this, which would not help a replica that lags.
+HEALTHCHECK --interval=30s --timeout=10s --start-period=10m \
+    CMD ["tensorwire", "health", "--liveness"]
 ENTRYPOINT ["tensorwire-server"]

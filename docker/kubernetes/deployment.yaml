@@ -50,6 +50,7 @@ spec:
           startupProbe:
             grpc:
               port: 50052
+              service: liveness
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 120
@@ -58,9 +59,11 @@ spec:
               port: 50052
             periodSeconds: 5
             timeoutSeconds: 3
+          # This name ignores lag, or one slow commit would restart every replica.
           livenessProbe:
             grpc:
               port: 50052
+              service: liveness
             periodSeconds: 20
             timeoutSeconds: 10
           lifecycle:

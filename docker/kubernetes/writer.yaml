@@ -1,13 +1,12 @@
 # The one server that writes to the data folder. It needs the same Secret as the replicas.
+# Unlike a Deployment, a StatefulSet starts no second pod while the first may still be running.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: tensorwire-writer
 spec:
   replicas: 1
-  # A new writer cannot start until the old one has let go of the folder.
-  strategy:
-    type: Recreate
+  serviceName: tensorwire-writer
   selector:
     matchLabels:
       app.kubernetes.io/name: tensorwire-writer
@@ -48,6 +47,7 @@ spec:
           startupProbe:
             grpc:
               port: 50052
+              service: liveness
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 120
@@ -59,6 +59,7 @@ spec:
           livenessProbe:
             grpc:
               port: 50052
+              service: liveness
             periodSeconds: 20
             timeoutSeconds: 10
           lifecycle:

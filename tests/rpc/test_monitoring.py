@@ -93,5 +93,6 @@ def test_a_cancelled_upload_is_not_counted_as_malformed(server):
     for _ in range(10):
         Upload(server.compute, 1).admitted().call.cancel()
     server.settle()
+    assert not [line for line in server.lines if line.split(" ")[1] == "error"]
     # On a loaded machine, the odd cancellation comes too late to tell.
     assert server.metric("calls_total", op="max_abs", status="CANCELLED") - before > 5

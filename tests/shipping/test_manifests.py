@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tensorwire_server.main import main
+from tensorwire_server.rpc.health import LIVENESS
 from tests.shipping.commands import ROOT, attempt, run
 
 DOCKER = ROOT / "docker"
@@ -54,7 +55,8 @@ def test_the_manifests_fit_the_schemas_of_kubernetes():
 def test_the_manifests_fit_the_server_and_each_other(name):
     manifests = [yaml.safe_load(manifest.read_text()) for manifest in MANIFESTS]
     kinds = {m["kind"]: m for m in manifests if m["metadata"]["name"] in (name, "tensorwire-data")}
-    pod, service = kinds["Deployment"]["spec"]["template"], kinds["Service"]["spec"]
+    spec = kinds["Deployment" if name == "tensorwire" else "StatefulSet"]["spec"]
+    pod, service = spec["template"], kinds["Service"]["spec"]
     (container,) = pod["spec"]["containers"]
     env = {variable["name"]: variable["value"] for variable in container["env"]}
     volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
@@ -66,6 +68,8 @@ def test_the_manifests_fit_the_server_and_each_other(name):
     assert mounts["/data"]["persistentVolumeClaim"]["claimName"] == claim
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert env["TENSORWIRE_HEALTH_LISTEN"] == f"0.0.0.0:{container[probe]['grpc']['port']}"
+        asked = container[probe]["grpc"].get("service", "")
+        assert asked == ("" if probe == "readinessProbe" else LIVENESS)
     grace_period = OPTIONS["TENSORWIRE_GRACE_PERIOD"].default
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
     assert pod["spec"]["terminationGracePeriodSeconds"] > pause + grace_period
@@ -75,8 +79,7 @@ def test_the_manifests_fit_the_server_and_each_other(name):
     if name == "tensorwire":
         assert (follows, service["clusterIP"]) == (True, "None")
     else:
-        spec = kinds["Deployment"]["spec"]
-        assert (follows, spec["replicas"], spec["strategy"]["type"]) == (False, 1, "Recreate")
+        assert (follows, spec["replicas"], spec["serviceName"]) == (False, 1, name)
 
 
 def test_the_gpu_patch_fits_the_deployment_and_names_cuda():

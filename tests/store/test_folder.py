@@ -12,6 +12,7 @@ from tensorwire.v1 import store_pb2, store_pb2_grpc, tensor_pb2
 from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.disk.replica import Replica
 from tests.store.harness import assert_same, contents, names, refused, serving
+from tests.support.servers import eventually
 from tests.support.service import refused_start
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -67,6 +68,7 @@ def test_one_writer_and_a_replica_share_a_folder(tmp_path):
         old = writer.append("kept", TABLE)
         (folder / ".tensorwire.lock").unlink()
         assert "another server writes to the data folder" in refused_start("--data-dir", folder)
+        eventually((folder / ".tensorwire.lock").exists)  # The writer makes it again.
         (folder / ".tensorwire-0.tmp").write_bytes(b"an upload in progress")
         files, changed = contents(folder), folder.stat().st_mtime_ns
 

@@ -15,7 +15,8 @@ DEFAULT_TIMEOUT = 5.0
 
 @click.command(cls=Command)
 @probe_flags
-def health(server: Server) -> None:
+@click.option("--liveness", is_flag=True, help="Ignore how far a replica lags behind its writer.")
+def health(server: Server, liveness: bool) -> None:
     """Exit with 0 if the server is SERVING, and otherwise with 1.
 
     Without --server it asks the server that this environment describes: at
@@ -34,8 +35,9 @@ def health(server: Server) -> None:
         tls = False if plaintext else tls
     with open_channel(grpc, addresses(address)[0], credentials(tls)) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
+        request = health_pb2.HealthCheckRequest(service="liveness" if liveness else "")
         try:
-            reply = check(health_pb2.HealthCheckRequest(), server.timeout or DEFAULT_TIMEOUT)
+            reply = check(request, server.timeout or DEFAULT_TIMEOUT)
         except grpc.RpcError as error:
             raise CommandError(
                 f"no answer from the server at {address}: {error.details()}"

@@ -16,14 +16,17 @@ from tensorwire.wire import columns, tensors
 from tensorwire.wire.columns import write_rows as write_rows
 from tensorwire.wire.schema import enum_numbers, enum_words
 from tensorwire.wire.tensors import malformed
+from tensorwire_server.collection.sent import COPIES
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.rpc.parsing import parse, refuse_unknown_fields
+from tensorwire_server.rpc.parsing import parse, parsed_bytes, refuse_unknown_fields
 
 _OPERATORS = enum_words(collection_pb2.FilterOperator.DESCRIPTOR)
 _LISTS = ("nulls", "bools", "ints", "floats", "strings", "items")
 _TYPES = enum_numbers(collection_pb2.FieldType.DESCRIPTOR)
 _WORDS = enum_words(collection_pb2.FieldType.DESCRIPTOR)
 _METRICS = enum_numbers(compute_pb2.Metric.DESCRIPTOR)
+# Beside the parsed rows: the tensor, its bytes, and Arrow's arrays, which take up to two.
+_OTHER_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,33 @@ class _UnreadRows:
     read: Callable[[], tuple[pa.Array | None, dict[str, pa.Array]]]
 
 
+class PackedRows:
+    """Rows whose bytes are a tensor, which may be yet to come."""
+
+    def __init__(self, name: str, message: collection_pb2.Rows, packed: Spec | Array) -> None:
+        refuse_unknown_fields(message)
+        has_columns = message.HasField("ids") or message.fields
+        if has_columns or packed.ndim != 1 or packed.dtype != np.uint8:
+            raise malformed(f"{name} must have columns, or else be packed as a list of uint8")
+        if packed.nbytes > limits.MAX_ROWS_BYTES:
+            raise ResourceExhaustedError(
+                f"{name} may take {limits.MAX_ROWS_BYTES:,} bytes, got {packed.nbytes:,}"
+            )
+        self._name, self.nbytes = name, packed.nbytes
+        self._data: list[bytes] = []
+        if isinstance(packed, np.ndarray):
+            self.arrived(packed)
+
+    def arrived(self, packed: Array) -> None:
+        """The call is planned again after this, and reserves `COPIES` times ``nbytes``."""
+        self._data = [data := packed.tobytes()]
+        need = parsed_bytes(collection_pb2.Rows, data) + _OTHER_COPIES * len(data)
+        self.nbytes = max(len(data), need // COPIES)
+
+    def read(self) -> tuple[pa.Array | None, dict[str, pa.Array]]:
+        return _read(self._name, parse(collection_pb2.Rows, self._data.pop(), is_reserved=True))
+
+
 def column(label: str, message: collection_pb2.Column) -> pa.Array:
     refuse_unknown_fields(message)
     return columns.read_column(label, message)
@@ -42,22 +72,6 @@ def column(label: str, message: collection_pb2.Column) -> pa.Array:
 def rows(name: str, message: collection_pb2.Rows) -> _UnreadRows:
     refuse_unknown_fields(message)
     return _UnreadRows(message.ByteSize(), lambda: _read(name, message))
-
-
-def packed_rows(
-    name: str, message: collection_pb2.Rows, packed: Spec | Array, take: Callable[[], Array]
-) -> _UnreadRows:
-    """``take`` gives the packed bytes, once they have come."""
-    refuse_unknown_fields(message)
-    if message.HasField("ids") or message.fields or packed.ndim != 1 or packed.dtype != np.uint8:
-        raise malformed(f"{name} must have columns, or else be packed as a list of uint8")
-    if packed.nbytes > limits.MAX_ROWS_BYTES:
-        raise ResourceExhaustedError(
-            f"{name} may take {limits.MAX_ROWS_BYTES:,} bytes, got {packed.nbytes:,}"
-        )
-    return _UnreadRows(
-        packed.nbytes, lambda: _read(name, parse(collection_pb2.Rows, take().tobytes()))
-    )
 
 
 def _read(name: str, message: collection_pb2.Rows) -> tuple[pa.Array | None, dict[str, pa.Array]]:

@@ -1,6 +1,7 @@
 """Reads any request into a `Call`, by its descriptor, and refuses what it does not know."""
 
 import functools
+from collections.abc import Sized
 from typing import Any
 
 from google.protobuf.message import Message
@@ -17,7 +18,7 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.engine.planner import name_step
 from tensorwire_server.rpc.parsing import refuse_unknown_fields
 
-# The most inputs that a pipeline may have, and the most outputs that it may want.
+# The most entries of a list of names or numbers, and of a pipeline's inputs and wanted outputs.
 _MAX_LISTED = 4096
 _OF_COLLECTIONS = (collection_pb2.Rows, collection_pb2.Filter, collection_pb2.Column)
 
@@ -43,7 +44,7 @@ class Decoded:
         # A pipeline's own inputs.
         self._listed: list[Input] | None = None
         # A collection's packed rows, by the number of their input.
-        self._packed: dict[int, Array] = {}
+        self._packed: dict[int, Any] = {}
         if name == "pipeline":
             wanted = self._pipeline(request)
             self.call = Call(name, tuple(self._steps), self._inputs, wanted, owns_arrays=True)
@@ -54,7 +55,7 @@ class Decoded:
     def arrived(self, stream_id: int, array: Array) -> None:
         self._inputs[number := self.streamed[stream_id]] = array
         if number in self._packed:
-            self._packed[number] = array
+            self._packed.pop(number).arrived(array)
 
     def _pipeline(self, request: compute_pb2.PipelineRequest) -> tuple[Output, ...]:
         refuse_unknown_fields(request)
@@ -63,10 +64,7 @@ class Decoded:
             ("inputs", _MAX_LISTED),
             ("wanted", _MAX_LISTED),
         ):
-            if (count := len(getattr(request, field))) > limit:
-                raise InvalidArgumentError(
-                    f"{field} may have at most {limit:,} entries, got {count:,}"
-                )
+            _check_length(field, getattr(request, field), limit)
         self._listed = [self._sent(f"input {i}", each) for i, each in enumerate(request.inputs)]
         for number, message in enumerate(request.steps):
             op = "unknown"
@@ -109,7 +107,10 @@ class Decoded:
             return enum_words(field.enum_type)[value]
         if isinstance(value, float):
             return value + 0.0  # As in `as_arguments`.
-        return value if isinstance(value, str | int) else tuple(value)
+        if isinstance(value, str | int):
+            return value
+        _check_length(field.name, value, _MAX_LISTED)
+        return tuple(value)
 
     def _of_collection(self, name: str, message: Any) -> Any:
         from tensorwire_server.rpc import collections  # With it comes Arrow, which takes a while.
@@ -120,9 +121,11 @@ class Decoded:
             return collections.column(name, message)
         if not message.HasField("packed"):
             return collections.rows(name, message)
-        number, packed = self._sent(name, message.packed).number, self._packed
-        packed[number] = self._inputs[number]
-        return collections.packed_rows(name, message, packed[number], lambda: packed.pop(number))
+        number = self._sent(name, message.packed).number
+        rows = collections.PackedRows(name, message, self._inputs[number])
+        if number in self.streamed.values():
+            self._packed[number] = rows
+        return rows
 
     def _operand(self, name: str, message: tensor_pb2.Operand) -> Input | Output:
         refuse_unknown_fields(message)
@@ -171,6 +174,13 @@ class Decoded:
     def _input(self, value: Any) -> Input:
         self._inputs.append(value)
         return Input(len(self._inputs) - 1)
+
+
+def _check_length(name: str, entries: Sized, limit: int) -> None:
+    if len(entries) > limit:
+        raise InvalidArgumentError(
+            f"{name} may have at most {limit:,} entries, got {len(entries):,}"
+        )
 
 
 def _chosen(message: Message, oneof: str) -> tuple[str, Any]:

@@ -134,6 +134,8 @@ class Handlers(grpc.GenericRpcHandler):
             return "DEADLINE_EXCEEDED" if expired else "CANCELLED"
         error = public_error(exchange.name, cause)
         stalls.set_status(context, error)
+        if self._metrics:
+            self._metrics.count_refusal(error.reason)
         if isinstance(cause, BackendBrokenError):
             self._on_broken()
         if isinstance(error, PermissionDeniedError):

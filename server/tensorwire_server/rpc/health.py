@@ -12,17 +12,23 @@ from grpc_health.v1 import health, health_pb2
 # each port has many threads, which are made only when needed.
 _REQUEST_SECONDS = 5.0
 _THREADS = 1024
+# The name that ignores a replica's lag, which a restart would only add to.
+LIVENESS = "liveness"
 
 
 class Health:
     def __init__(self, services: Sequence[str]) -> None:
         self._servicer, self._services = health.HealthServicer(), ("", *services)
+        self._serving = dict[str, bool]()
         self.set(serving=False)
 
-    def set(self, serving: bool) -> None:
+    def set(self, serving: bool, is_stale: bool = False) -> None:
+        """Watchers hear only of changes."""
         statuses = health_pb2.HealthCheckResponse
-        for service in self._services:
-            self._servicer.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+        wanted = dict.fromkeys(self._services, serving and not is_stale) | {LIVENESS: serving}
+        for service, is_up in wanted.items() - self._serving.items():
+            self._servicer.set(service, statuses.SERVING if is_up else statuses.NOT_SERVING)
+        self._serving = wanted
 
     def shut_down(self) -> None:
         """It is NOT_SERVING for good, and watchers are told."""

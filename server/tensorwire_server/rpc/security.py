@@ -72,6 +72,7 @@ class TokenCheck(grpc.ServerInterceptor):
     def _refusal(self, path: str, problem: str) -> Any:
         if self._metrics:
             self._metrics.count(_NAMES.get(path, "other"), UnauthenticatedError.code)
+            self._metrics.count_refusal(UnauthenticatedError.default_reason)
 
         def refuse(_: Any, context: Any) -> Iterator[bytes]:
             set_status(context, UnauthenticatedError(problem))

@@ -7,6 +7,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,15 +20,17 @@ from tensorwire.private_server import READY
 from tensorwire.wire.chunks import MAX_CHUNK_BYTES
 from tensorwire.wire.schema import COLLECTION_SERVICE, COMPUTE_SERVICE, STORE_SERVICE
 from tensorwire_server.assembly import assemble_in_own_process
-from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine import selection
-from tensorwire_server.engine.admission import Admission
+from tensorwire_server.engine.engine import Engine
 from tensorwire_server.rpc import security
 from tensorwire_server.rpc.addresses import Address
 from tensorwire_server.rpc.handlers import Handlers
 from tensorwire_server.rpc.health import Health
 from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import Settings
+from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store.disk.lock import LockLostError
+from tensorwire_server.store.store import Follower
 
 if TYPE_CHECKING:
     from tensorwire_server.rpc.metrics import Metrics
@@ -37,6 +40,7 @@ log = logging.getLogger(__name__)
 _SERVICES = (COMPUTE_SERVICE, STORE_SERVICE, COLLECTION_SERVICE)
 _PARENT_POLL_SECONDS = 0.25
 _SIGNAL_POLL_SECONDS = 0.05
+_FOLDER_POLL_SECONDS = 1.0
 # For the last replies to leave, once their handlers have returned.
 _FLUSH_SECONDS = 1.0
 # Each call has a thread, made when it is needed. The spare ones turn calls away, and wait on
@@ -63,7 +67,7 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
 
 
 def serve(settings: Settings) -> int:
-    """Serves until a signal or a broken device, and gives the exit status."""
+    """Serves until a signal, a broken device or a lost lock, and gives the exit status."""
     address = Address.parse("--listen", settings.listen)
     security.check_exposure(address, settings)
     credentials = security.credentials(settings)
@@ -78,8 +82,10 @@ def serve(settings: Settings) -> int:
         threading.Thread(target=_exit_with_parent, args=watched, daemon=True).start()
 
     engine = assemble_in_own_process(settings)
-    backend = engine.backend
-    metrics = _metrics_port(settings, engine.admission, backend)
+    backend, store = engine.backend, engine.store
+    if store.has_folder:
+        threading.Thread(target=_maintain, args=(store.folder, stopped), daemon=True).start()
+    metrics = _metrics_port(settings, engine)
     handlers = Handlers(engine, settings, tokens, metrics, lambda: stopped.put(1))
     checks: list[grpc.ServerInterceptor] = [security.TokenCheck(tokens, metrics)] if tokens else []
     threads = ThreadPoolExecutor(_THREADS_PER_CALL * settings.max_calls + _SPARE_THREADS, "call")
@@ -97,23 +103,41 @@ def serve(settings: Settings) -> int:
     if settings.warm:
         selection.warm(backend, lambda: not stopped.empty())
     if stopped.empty():
-        probe.set(serving=True)
+        _set_serving(probe, store.follower)
         log.info("serving on %s with %s (%s)", address, backend.name, backend.device)
         if settings.parent is not None:
             print(READY, flush=True)
 
-    status = _wait(stopped)
+    status = _wait(stopped, lambda: _set_serving(probe, store.follower))
     log.info("stopping: calls in flight have %g seconds", settings.grace_period)
     probe.shut_down()
     _drain(servers, handlers, settings.grace_period, healthy=status == 0)
+    if store.has_folder:
+        store.folder.sync_headers()
     return status
 
 
-def _wait(stopped: "queue.SimpleQueue[int]") -> int:
+def _set_serving(probe: Health, follower: Follower | None) -> None:
+    probe.set(serving=True, is_stale=follower is not None and follower.is_stale)
+
+
+def _wait(stopped: "queue.SimpleQueue[int]", meanwhile: Callable[[], None]) -> int:
     """A signal may go to any thread, and its handler runs only once the main one wakes."""
     while True:
         with contextlib.suppress(queue.Empty):
             return stopped.get(timeout=_SIGNAL_POLL_SECONDS)
+        meanwhile()
+
+
+def _maintain(folder: Folder, stopped: "queue.SimpleQueue[int]") -> None:
+    """On a thread of its own, since NFS may keep it waiting."""
+    try:
+        while True:
+            time.sleep(_FOLDER_POLL_SECONDS)
+            folder.maintain()
+    except LockLostError as error:
+        log.error("%s", error)
+        stopped.put(1)
 
 
 def _drain(servers: list[grpc.Server], handlers: Handlers, seconds: float, healthy: bool) -> None:
@@ -155,12 +179,12 @@ def _health_port(settings: Settings) -> list[grpc.Server]:
     return [server]
 
 
-def _metrics_port(settings: Settings, admission: Admission, backend: Backend) -> "Metrics | None":
+def _metrics_port(settings: Settings, engine: Engine) -> "Metrics | None":
     if settings.metrics_listen is None:
         return None
     from tensorwire_server.rpc.metrics import Metrics
 
-    metrics = Metrics(admission, backend)
+    metrics = Metrics(engine)
     metrics.serve(Address.parse("--metrics-listen", settings.metrics_listen, allow_unix=False))
     return metrics
 

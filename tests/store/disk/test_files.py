@@ -114,3 +114,11 @@ def test_damage_after_loading_is_found_by_whole_reads(folder):
     for whole in (file.read, lambda: list(file.blocks())):
         with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
             whole()
+
+
+def test_scattered_rows_are_read_by_a_python_that_lacks_rwf_nowait(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.RWF_NOWAIT", raising=False)
+    table, rows = np.arange(100_000).reshape(-1, 10), np.arange(0, 10_000, 1000)
+    np.save(tmp_path / "t.npy", table)
+    taken = TensorFile.open(tmp_path / "t.npy", Role.READER).take(rows)
+    np.testing.assert_array_equal(taken, table[rows])

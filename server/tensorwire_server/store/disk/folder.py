@@ -78,9 +78,13 @@ class Folder:
             ) from None
 
     def close(self) -> None:
+        self.sync_headers()
+        self.lock.release()
+
+    def sync_headers(self) -> None:
+        """At the end, so that other programs find whole files even after power loss."""
         with suppress(OSError):
             self._log.sync_headers()
-        self.lock.release()
 
     def maintain(self) -> None:
         """For an idle writer: raises `LockLostError`, or takes back what the reserve gave up."""
