@@ -9,7 +9,7 @@ OLDEST := .venv-oldest
 NEWEST := build/newest
 # What depends most on the interpreter: threads, signals, asyncio and system calls.
 NEWEST_TESTS := tests/rpc/test_monitoring.py tests/engine/test_cancelled_writes.py \
-	tests/client/test_local.py tests/store/test_beyond_memory.py tests/store/test_lag.py \
+	tests/client/test_calls.py tests/store/test_beyond_memory.py tests/store/test_lag.py \
 	tests/store/disk/test_files.py tests/collection/test_storage.py
 
 .PHONY: demo test test-all lint bench gpu-check generate clean

@@ -3,16 +3,20 @@
 It is imported on first use, so that an engine with no data folder needs only NumPy.
 """
 
+import functools
 from typing import Any
 
 
-def crc32(data: Any, value: int = 0) -> int:
+@functools.cache
+def _zlib_ng() -> Any:
     from zlib_ng import zlib_ng
 
-    return zlib_ng.crc32(data, value)
+    return zlib_ng
+
+
+def crc32(data: Any, value: int = 0) -> int:
+    return int(_zlib_ng().crc32(data, value))
 
 
 def adler32(data: Any, value: int = 1) -> int:
-    from zlib_ng import zlib_ng
-
-    return zlib_ng.adler32(data, value)
+    return int(_zlib_ng().adler32(data, value))

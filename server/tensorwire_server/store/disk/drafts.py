@@ -15,7 +15,7 @@ from tensorwire_server.store.disk.files import Inode, Role, TensorFile, stamp_of
 from tensorwire_server.store.disk.lock import LockLostError
 from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout, Seal
-from tensorwire_server.store.disk.system import opened, reporting, sync, sync_path, write
+from tensorwire_server.store.disk.system import reporting, sync, sync_path, write
 
 DRAFT_PATTERN = ".tensorwire-*.tmp"
 
@@ -150,26 +150,32 @@ class Tail:
     """
 
     def __init__(self, before: TensorFile, check_lock: Callable[[], None]) -> None:
-        before.check_unchanged()
         self.committed = False
         self._before = self.file = before
-        self._path, self._check_lock = before.path, check_lock
+        self._check_lock = check_lock
+        with reporting(before.inode.path):
+            # If a pipe has taken the file's place, a blocking open would wait for ever.
+            self._fd = os.open(before.path, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                before.check_stamp(self._fd)
+            except BaseException:
+                os.close(self._fd)
+                raise
         before.inode.stamp = None
 
     def fill(self, spec: Spec, version: str, blocks: Iterable[Array]) -> None:
         """The header stays as it is, so the rows do not count yet."""
-        before = self._before
+        before, fd = self._before, self._fd
         end, crc = before.layout.end, before.seal.crc
-        with opened(self._path, os.O_WRONLY) as fd:
-            for block in blocks:
-                self._check_lock()
-                crc = _write_summing(fd, npy.elements(block), end, crc)
-                end += block.nbytes
-            if (status := os.fstat(fd)).st_size > end:  # A crash left more.
-                self._check_lock()
-                os.ftruncate(fd, end)
-                status = os.fstat(fd)
-            sync(fd)
+        for block in blocks:
+            self._check_lock()
+            crc = _write_summing(fd, npy.elements(block), end, crc)
+            end += block.nbytes
+        if (status := os.fstat(fd)).st_size > end:  # A crash left more.
+            self._check_lock()
+            os.ftruncate(fd, end)
+            status = os.fstat(fd)
+        sync(fd)
         layout = replace(before.layout, shape=spec.shape, seal=Seal(version, crc))
         assert end == layout.end
         # What it will be once it has its header.
@@ -184,10 +190,11 @@ class Tail:
     def close(self) -> None:
         before = self._before
         if not self.committed:  # This only gives the space back.
-            with suppress(OSError, LockLostError), opened(self._path, os.O_WRONLY) as fd:
+            with suppress(OSError, LockLostError):
                 self._check_lock()
-                os.ftruncate(fd, before.layout.end)
+                os.ftruncate(self._fd, before.layout.end)
         try:
-            before.inode.stamp = stamp_of(self._path.stat())
+            os.close(self._fd)
+            before.inode.stamp = stamp_of(before.path.stat())
         except OSError:
             before.inode.changed = True

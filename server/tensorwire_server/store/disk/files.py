@@ -224,7 +224,7 @@ class TensorFile:
                 if fd is None:
                     fd, check = reading.enter_context(opened(self.path, _TO_READ)), True
                 if check:  # Also after a failed read, which a change would explain best.
-                    reading.callback(self._check_stamp, fd)
+                    reading.callback(self.check_stamp, fd)
                 yield fd
         except (OSError, FormatError) as cause:
             if self.inode.role is not Role.FOLLOWER:
@@ -233,7 +233,8 @@ class TensorFile:
             problem = str(explained(cause, self.inode.path))
             raise UnavailableError(f"this replica has to catch up: {problem}") from None
 
-    def _check_stamp(self, fd: int) -> None:
+    def check_stamp(self, fd: int) -> None:
+        """Raises `FormatError` unless ``fd`` is this file, as the store last left it."""
         inode, stamp = self.inode, self.inode.stamp
         # An append may also begin between the first look at the stamp and the second.
         if stamp and (now := stamp_of(os.fstat(fd))) != stamp and inode.stamp is stamp:

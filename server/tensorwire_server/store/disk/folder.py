@@ -210,6 +210,8 @@ class Folder:
         for _, written in prepared:
             if isinstance(written, Link) and written.source.inode.path in paths:
                 written.take_over()
+            elif written:
+                written.file.inode.draft = None
         self.commits += 1
         return {step.name: written.file if written else None for step, written in prepared}
 
@@ -218,7 +220,7 @@ class Folder:
     ) -> tuple[Step, Draft | Link | Tail | None]:
         """Does all that takes time and space, and nothing that shows."""
         if isinstance(change, Extend):
-            tail = Tail(change.file, self._log.check_lock)
+            tail = Tail(change.file, self._log.check_owner)
             tails.callback(tail.close)
             tail.fill(change.spec, change.version, change.blocks)
             seal = change.file.layout.seal
@@ -236,7 +238,7 @@ class Folder:
     ) -> None:
         if len(steps) > 1:
             self._log.sync()
-        self._take(steps, [step for step in steps if step not in unsynced])
+        self._take(steps, [s for s in steps if not any(s is each for each in unsynced)])
         if number is None:
             self._log.restart()
             return
@@ -248,7 +250,7 @@ class Folder:
 
     def _take(self, due: Iterable[Step], steps: Sequence[Step]) -> None:
         """Takes the steps that are ``due``, and makes all ``steps`` durable."""
-        self._log.check_lock()  # A sync may have waited for as long as NFS was away.
+        self._log.check_owner()  # A sync may have waited for as long as NFS was away.
         for step in due:
             step.take()
         for step in steps:

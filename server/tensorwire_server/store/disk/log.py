@@ -208,8 +208,13 @@ class LogWriter:
 
     def check_lock(self) -> None:
         """Raises `LockLostError` if another writer has the folder, or has had it meanwhile."""
+        self._writer_lock.renew()
+        self.check_owner()
+
+    def check_owner(self) -> None:
+        """Enough within a commit, since a new writer's first act is to `claim` the log."""
         with self._lock:
-            self._check_lock()
+            self._check_owner()
 
     def begin(self, steps: Sequence[Step]) -> int:
         """Decides a commit, and gives its number. If it raises, nothing is decided."""
@@ -244,18 +249,18 @@ class LogWriter:
     def restart(self) -> None:
         """Replaces the log, so that followers look at every file. A failure puts it off."""
         with self._lock, suppress(OSError):
-            self._check_lock()
+            self._check_owner()
             self._restart()
 
-    def _check_lock(self) -> None:
-        self._writer_lock.renew()
+    def _check_owner(self) -> None:
         if (first_line := _first_line_of(self._path)) is None:
+            self._writer_lock.renew()
             self._first_line = self._end = None
-        elif first_line != self._first_line:
+        elif first_line != self._first_line or self._writer_lock.is_lost:
             self._writer_lock.lose()
 
     def _append(self, line: bytes) -> None:
-        self._check_lock()
+        self._check_owner()
         if self._end is None or self._end > self._limit:
             self._restart()
         end, self._end = self._end, None
@@ -266,7 +271,7 @@ class LogWriter:
                 write(fd, line, end)
         except OSError:
             # NFS may report a failure only at closing, when the line may be whole.
-            self._check_lock()
+            self._check_owner()
             with suppress(OSError), opened(self._path, os.O_WRONLY) as fd:
                 os.ftruncate(fd, end)
             raise
@@ -293,7 +298,7 @@ class LogWriter:
             with created(draft, kept and kept.changed(add=stat.S_IRUSR | stat.S_IWUSR)) as fd:
                 write(fd, text, 0)
                 sync(fd)
-            self._check_lock()
+            self._check_owner()
             draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)
@@ -310,7 +315,7 @@ class LogWriter:
         self.sync_headers()
         self._unsynced.clear()
         sync_path(self._path.parent)  # A new log may have got as far as its name.
-        self._check_lock()
+        self._check_owner()
         with opened(self._path, os.O_WRONLY) as fd:
             os.ftruncate(fd, len(self._first_line))
             self._overwrite_first_line()
@@ -318,7 +323,7 @@ class LogWriter:
         return len(self._first_line)
 
     def _overwrite_first_line(self) -> bool:
-        self._check_lock()
+        self._check_owner()
         if len(line := _new_first_line()) != len(self._first_line or b""):
             return False
         with opened(self._path, os.O_WRONLY) as fd:

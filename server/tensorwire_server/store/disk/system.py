@@ -53,13 +53,17 @@ def listed(first: Path, *others: Path) -> str:
     return f"{first.name} and {len(others)} more" if others else first.name
 
 
-@contextmanager
-def opened(path: Path, flags: int = os.O_RDONLY, mode: int = NEW_FILE_MODE) -> Iterator[int]:
-    fd = os.open(path, flags, mode)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class opened:  # noqa: N801
+    """A descriptor for a ``with``. A generator would cost more than the system calls do."""
+
+    def __init__(self, path: Path, flags: int = os.O_RDONLY, mode: int = NEW_FILE_MODE) -> None:
+        self._fd = os.open(path, flags, mode)
+
+    def __enter__(self) -> int:
+        return self._fd
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._fd)
 
 
 def allow_many_open_files() -> None:
