@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, closing
 
 from tensorwire_server.backends.cpu import compiling, machine
-from tensorwire_server.collection.names import LOG
+from tensorwire_server.collection.names import LEDGERS
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.engine import Engine
@@ -15,7 +15,6 @@ from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.following import Follower
 from tensorwire_server.store.loading import Loader
 from tensorwire_server.store.store import Cluster, Store
-from tensorwire_server.store.version import Index, Version
 
 
 def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHARE) -> Engine:
@@ -34,7 +33,7 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
         if backend.device_memory is not None:
             limit = settings.device_memory_limit or int(backend.device_memory * memory_share)
             budgets.append(Budget(limit, "device memory"))
-        store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors, _index)
+        store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors, LEDGERS)
         opened.callback(store.close)
         if settings.data_dir is not None:
             role = Role.FOLLOWER if settings.follow else Role.WRITER if folder else Role.READER
@@ -45,7 +44,7 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
                 store.follower = follower
                 follower.start()
                 opened.callback(follower.close)
-        return Engine(backend, store, settings.max_queue, opened.pop_all())
+        return Engine(backend, store, settings.max_queue, opened.pop_all(), settings.purge_after)
 
 
 def assemble_in_own_process(settings: EngineSettings) -> Engine:
@@ -67,15 +66,6 @@ def assemble_in_own_process(settings: EngineSettings) -> Engine:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _index(new: Version, old: Version | None) -> Index | None:
-    """Each version of a collection's log has a ledger."""
-    if not new.name.endswith(LOG):
-        return None
-    from tensorwire_server.collection.state import read_ledger  # Arrow is slow to import.
-
-    return read_ledger(new, old)
 
 
 def _start_worker_engine(threads: int, memory_limit: int | None) -> Engine:

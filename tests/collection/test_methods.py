@@ -1,6 +1,7 @@
 """Columns as people have them, what comes back, and calls too large for one message."""
 
 import asyncio
+import dataclasses
 import datetime
 
 import numpy as np
@@ -86,6 +87,7 @@ def test_a_collection_has_a_name_apart_from_tensors(client, docs):
     client.put("docs", [[6.0, 8.0]])
     fields = {"n": "int", "x": "float", "s": "string", "tags": "string_list"}
     info = CollectionInfo("docs", 2, "minkowski", None, np.dtype("f8"), False, 3, "string", fields)
+    info = dataclasses.replace(info, commit=docs.info().commit)
     assert client.list_collections() == [info] == [client.collection("docs").info()]
     docs.upsert(["d"], "docs")  # A stored tensor is an operand here too.
     assert docs.search("docs", 2).ids.tolist() == [["c", "d"]]

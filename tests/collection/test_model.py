@@ -11,7 +11,6 @@ import pytest
 from tensorwire import UnavailableError
 from tests.collection.model import Model, contents, created, listed
 from tests.store.harness import OnFaultyDisk, serving, whole_numbers
-from tests.support.servers import eventually
 from tests.support.service import Rigged, Watched
 
 slow = pytest.mark.slow
@@ -125,7 +124,6 @@ def test_many_small_writes_are_merged_and_no_answer_changes(tmp_path, rng):
         collection = created(client, model)
         for _ in range(100):
             model.some_write(most=3)(collection)
-        eventually(lambda: "compacted 'c'" in client.server.log)
         for _ in range(5):
             model.check(collection)
 

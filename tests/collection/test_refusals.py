@@ -286,7 +286,7 @@ def test_a_reply_past_the_limit_is_refused_before_it_is_made(docs):
         ("a collection's name must be", "a@log", {}),
         ("a collection's name must be", "../a", {}),
         ("dim must be from 1 to 1,048,576, got 0", "a", {"dim": 0}),
-        ("metric must be one of", "a", {"metric": "l2"}),
+        ("metric must be one of", "a", {"metric": "l3"}),
         ("p ", "a", {"metric": "cosine", "p": 1}),
         ("uint64 for metric 'bit_hamming'", "a", {"metric": "bit_hamming", "dtype": "f4"}),
         ("dtype must be a type of real numbers", "a", {"dtype": "complex64"}),

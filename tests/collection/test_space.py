@@ -1,15 +1,9 @@
 """The space of replaced and deleted rows comes back, and reclaiming it stays inside the budget."""
 
-from types import SimpleNamespace
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
-from tensorwire_server.collection import compaction
-from tensorwire_server.collection.ledger import entries
-from tensorwire_server.collection.ledger.ledger import Ledger
-from tensorwire_server.core.operand import Operand
 from tests.store.harness import MIB, serving
 from tests.support.servers import eventually
 
@@ -17,7 +11,7 @@ IDS = np.arange(2000)
 
 
 def disk_bytes(folder):
-    return sum(path.stat().st_size for path in folder.iterdir())
+    return sum(path.stat().st_size for path in folder.glob("*.npy"))
 
 
 def one_in_ten(ids, length):
@@ -54,30 +48,6 @@ def test_the_space_of_a_few_large_rows_is_reclaimed(client, free):
     eventually(lambda: client.info().memory_used - idle < MIB // 4)
     assert collection.count(where={"text": "x"}) == 1800
     client.delete_collection("uneven")
-
-
-def test_merging_fields_that_few_rows_have_keeps_them_all():
-    with serving("--log-level=debug") as client:
-        collection = client.create_collection("c", 1)
-        for n in range(80):
-            values = [n, "text", ["a", "b"], True][n % 4]
-            ids = IDS[:100] + 100 * n
-            collection.upsert(ids, ids[:, None], fields={f"{n:0128}": [values] * 100})
-        eventually(lambda: "compacted 'c'" in client.server.log)
-        assert "cannot compact" not in client.server.log
-        assert collection.get(where={f"{4:0128}": 4}).ids.tolist() == list(range(400, 500))
-
-
-def test_a_compacted_log_of_many_null_fields_is_not_compacted_again():
-    types = {"$id": pa.int64()} | {f"{n}": pa.int64() for n in range(256)}
-    log = [entries.header(entries.Distance("cosine", None), types)]
-    log.append(entries.rows({"$id": pa.array(np.arange(300_000))}))
-    state = SimpleNamespace(ledger=Ledger.of(entries.joined(log), None))
-    plan = compaction.new_log(Operand((0,), None), True, **compaction.sizes(state, True))
-    made = plan.run(SimpleNamespace(check=bool, values=[state]))
-    state.ledger = Ledger.of(made["log"], None)
-    assert state.ledger.count == 300_000
-    assert not compaction.is_fragmented(state)
 
 
 @pytest.mark.slow

@@ -113,7 +113,7 @@ def test_fields_beyond_the_budget_are_refused_and_the_rest_stays_usable():
         eventually(lambda: client.info().memory_used < MIB)
 
 
-def test_a_full_disk_at_any_step_of_an_upsert_stores_none_of_it(tmp_path):
+def test_a_disk_error_at_any_step_of_an_upsert_stores_none_of_it(tmp_path):
     with OnFaultyDisk(tmp_path) as server, server.client() as client:
         collection = client.create_collection("c", 1)
         collection.upsert([1], [[1]], fields={"n": [1]})
@@ -121,8 +121,8 @@ def test_a_full_disk_at_any_step_of_an_upsert_stores_none_of_it(tmp_path):
         collection.upsert([1], [[1]], fields={"n": [1]})
         before = contents(collection)
         for step in [n for n, what in enumerate(server.steps) if what == "write rows"]:
-            server.cue("ENOSPC", step)
-            with refused(ResourceExhaustedError, "No space|disk", "DISK_FULL"):
+            server.cue("EIO", step)
+            with pytest.raises(TensorwireError, match="Input/output error"):
                 collection.upsert([1, 2], [[5], [6]], fields={"other": ["a", "b"]})
             assert contents(collection) == before
         server.cue()

@@ -1,11 +1,27 @@
 """What the layers around know of collections. Unlike the rest, this does not import Arrow."""
 
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.parts import Part
+from tensorwire_server.store.version import Index, Indexer, Version
+
 # A collection is stored as two tensors, whose names end so.
 VECTORS, LOG = "@vectors", "@log"
-# Only the compactor calls `compact`.
 CALLS = {
-    *("create_collection", "delete_collection", "describe_collection", "compact"),
+    *("create_collection", "delete_collection", "describe_collection"),
     *("rename_collection", "compact_collection", "declare_fields", "drop_field"),
     *("upsert_rows", "update_rows", "delete_rows"),
     *("count_rows", "get_rows", "search_rows", "radius_search_rows"),
 }
+
+
+def tensors_of(collection: str) -> tuple[str, str]:
+    return collection + LOG, collection + VECTORS
+
+
+def _read_ledger(name: str, log: Part, earlier: Version | None, claim: Claim) -> Index:
+    from tensorwire_server.collection.loading import read_ledger
+
+    return read_ledger(name, log, earlier, claim)
+
+
+LEDGERS = Indexer(LOG, _read_ledger)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.ledger import ids as index
-from tensorwire_server.collection.sent import COPIES, SentRows, checked_ids, lone_ids
+from tensorwire_server.collection.sent import SentRows, checked_ids, lone_ids
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.where import Where, filter_of, filter_scratch
 from tensorwire_server.core.context import Context
@@ -33,7 +33,7 @@ def read_rows(
     state: Operand,
     corpus: Operand,
     fields: Operand,
-    id_bytes: int,
+    id_scratch: int,
     ids: Operand | None = None,
     where: Operand | None = None,
     vectors: bool = False,
@@ -63,7 +63,7 @@ def read_rows(
         return outputs
 
     slots = corpus.shape[0]
-    listing = COPIES * id_bytes if ids else 32 * min(slots, slots if limit is None else limit)
+    listing = id_scratch if ids else 32 * min(slots, slots if limit is None else limit)
     scratch = filter_scratch(slots, where) + listing
     return Plan({}, run, scratch, reads_in_parts=corpus, on_host=True)
 

@@ -1,7 +1,6 @@
 """A collection as one call sees it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,19 +18,19 @@ from tensorwire.errors import (
     TensorwireError,
 )
 from tensorwire.results import CollectionInfo
-from tensorwire_server.collection.ledger.ledger import Ledger
-from tensorwire_server.collection.ledger.sizes import value_bytes
+from tensorwire_server.collection.ledger.ledger import ROW_COPIES, Ledger
 from tensorwire_server.collection.names import LOG, VECTORS
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.snapshot import Snapshot
 from tensorwire_server.store.store import Store
-from tensorwire_server.store.version import Version
 
-# So few rows cannot be too many, even if they are all the largest one.
+# Up to this many ids are quicker to read without Arrow.
 _FEW_ROWS = 128
-# Rows are copied into a message, and that is serialised and perhaps cut into chunks.
-_ROW_COPIES = 4
+# Rows that cannot take more than this are not worth measuring.
+_SMALL_BYTES = 256 << 10
+# What a value takes in a reply beside its own bytes, also a null.
+_ROW_BYTES = 8
 
 
 class Columns(dict[str, pa.Array | Values]):
@@ -51,7 +50,7 @@ class Columns(dict[str, pa.Array | Values]):
     @property
     def nbytes(self) -> int:
         """The memory that they take until they are sent."""
-        return _ROW_COPIES * self.wire_bytes
+        return ROW_COPIES * self.wire_bytes
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,13 @@ class State:
     ledger: Ledger
     vectors: Spec
     persistent: bool
+    vectors_version: str
+
+    @property
+    def stale_since(self) -> float | None:
+        """See `Commit`. A log of format 2 does not tell, and so counts as long overdue."""
+        ledger = self.ledger
+        return ledger.commit.stale_since if ledger.commits or not ledger.stale_bytes else 0.0
 
     @property
     def metric(self) -> str:
@@ -83,16 +89,20 @@ class State:
             ledger.count,
             None if id_type == "null" else id_type,
             words,
+            ledger.commit.number,
         )
 
     def type_of(self, field: str) -> pa.DataType:
         """While there are no rows, any name is a field that is still to come."""
         if field not in self.ledger.types and self.ledger.count:
-            known = ", ".join(map(repr, self.ledger.fields)) or "none"
-            raise InvalidArgumentError(
-                f"{self.name!r} has no field {field!r:.150}; its fields are: {known:.300}"
-            )
+            raise self.no_such_field(field)
         return self.ledger.types.get(field, pa.null())
+
+    def no_such_field(self, field: str) -> InvalidArgumentError:
+        known = ", ".join(map(repr, self.ledger.fields)) or "none"
+        return InvalidArgumentError(
+            f"{self.name!r} has no field {field!r:.150}; its fields are: {known:.300}"
+        )
 
     def wanted(self, fields: Sequence[str], all_fields: bool) -> list[str]:
         if all_fields and fields:
@@ -103,25 +113,28 @@ class State:
         return names
 
     def rows(self, ctx: Context, slots: Array, fields: Sequence[str]) -> Columns:
-        """The ids and ``fields`` of ``slots``. Their size is known before any is repeated."""
-        take = self.ledger.take
-        if 0 < len(slots) <= _FEW_ROWS:
-            columns = Columns({ID: self.ledger.rows.ids(slots.tolist())})
-            for name in fields:
-                columns[name] = take(name, slots)
-            _reserve(ctx, columns.wire_bytes)
-            return columns
-        distinct, places = np.unique(slots, return_inverse=True)
-        repeats, columns, total = np.bincount(places), Columns(), 0
-        for name in (ID, *fields):
+        """The ids and ``fields`` of ``slots``. Their memory is reserved before any is copied."""
+        ids, others = self.ledger.columns[ID], [*map(self.ledger.column, fields)]
+        nbytes = len(slots) * (
+            ids.largest + _ROW_BYTES + sum([c.largest + _ROW_BYTES for c in others])
+        )
+        if nbytes > _SMALL_BYTES:
+            distinct, repeats = np.unique(slots, return_counts=True)
+            nbytes = _ROW_BYTES * len(slots) * (1 + len(others))
+            for column in (ids, *others):
+                ctx.check()
+                nbytes += int(column.sizes(distinct) @ repeats)
+        if nbytes > MAX_ROWS_BYTES:
+            raise ResourceExhaustedError(
+                f"the ids and fields of one reply may take {MAX_ROWS_BYTES:,} bytes; ask for fewer "
+                "rows or fields"
+            )
+        ctx.reserve(ROW_COPIES * nbytes)
+        is_few = 0 < len(slots) <= _FEW_ROWS
+        columns = Columns({ID: ids.ids(slots.tolist()) if is_few else ids.take(slots)})
+        for name, column in zip(fields, others, strict=True):
             ctx.check()
-            try:
-                values = take(name, distinct)
-            except (pa.ArrowInvalid, pa.ArrowCapacityError):  # Past 32-bit offsets.
-                raise _too_large() from None
-            nbytes = int(value_bytes(values) @ repeats) + 8 * len(slots)
-            _reserve(ctx, nbytes, total)
-            columns[name], total = values.take(places), total + nbytes
+            columns[name] = column.take(slots)
         return columns
 
 
@@ -132,36 +145,31 @@ def look_up(name: str, snapshot: Snapshot) -> State:
         raise _missing(name, snapshot)
     ledger, part = log.index, vectors.part
     assert isinstance(ledger, Ledger)
-    if part.ndim != 2 or part.shape[0] != ledger.slots:
+    check_same_moment(name, ledger, part, vectors.tag)
+    return State(name, ledger, Spec(part.shape, part.dtype), log.file is not None, vectors.tag)
+
+
+def current(store: Store, name: str) -> State:
+    """For work that reads no vectors, or has the collection's turn."""
+    return look_up(name, Snapshot(store, refuses_stale=False))
+
+
+def check_same_moment(name: str, ledger: Ledger, vectors: Spec, version: str) -> None:
+    is_whole = len(vectors.shape) == 2 and vectors.shape[0] == ledger.slots
+    if not (is_whole and ledger.commit.vectors in (version, None)):
         raise FailedPreconditionError(
             f"the two files of the collection {name!r} are not from the same moment; restore "
             "both from a backup, or delete it",
             Reason.DAMAGED_FILE,
         )
-    return State(name, ledger, Spec(part.shape, part.dtype), log.file is not None)
 
 
-def describe_all(store: Store) -> list[CollectionInfo]:
-    """Like a tensor, a collection that is damaged is left out, and tells its users why."""
-    with store.lock:
-        names = [each.removesuffix(LOG) for each in store.versions if each.endswith(LOG)]
-    found = []
-    for name in sorted(names):
-        with suppress(TensorwireError):
-            found.append(look_up(name, Snapshot(store)).describe())
-    return found
-
-
-def read_ledger(log: Version, earlier: Version | None) -> Ledger:
-    known = earlier.index if earlier else None
-    try:
-        if log.part.ndim != 1 or log.part.dtype != np.uint8:
-            raise ValueError(f"it holds {log.part.dtype} of shape {log.part.shape}")
-        return Ledger.of(log.part.read(), known if isinstance(known, Ledger) else None)
-    except (ValueError, LookupError, OSError, TypeError) as error:
-        raise FailedPreconditionError(
-            f"{log.name!r} is not the log of a collection: {error}", Reason.DAMAGED_FILE
-        ) from None
+def lost_file(name: str, tensor: str) -> TensorwireError:
+    return FailedPreconditionError(
+        f"the collection {name!r} has lost its file {tensor}.npy; restore it from a backup, or "
+        "delete the collection",
+        Reason.DAMAGED_FILE,
+    )
 
 
 def _missing(name: str, snapshot: Snapshot) -> TensorwireError:
@@ -171,21 +179,4 @@ def _missing(name: str, snapshot: Snapshot) -> TensorwireError:
             return snapshot.store.missing(each)
     if len(lost) == 2:
         return NotFoundError(f"no collection is named {name!r}")
-    return FailedPreconditionError(
-        f"the collection {name!r} has lost its file {lost[0]}.npy; restore it from a backup, or "
-        "delete the collection",
-        Reason.DAMAGED_FILE,
-    )
-
-
-def _reserve(ctx: Context, nbytes: int, earlier: int = 0) -> None:
-    if earlier + nbytes > MAX_ROWS_BYTES:
-        raise _too_large()
-    ctx.reserve(_ROW_COPIES * nbytes)
-
-
-def _too_large() -> ResourceExhaustedError:
-    return ResourceExhaustedError(
-        f"the ids and fields of one reply may take {MAX_ROWS_BYTES:,} bytes; ask for fewer rows "
-        "or fields"
-    )
+    return lost_file(name, lost[0])

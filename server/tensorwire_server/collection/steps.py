@@ -1,7 +1,6 @@
 """Turns a call on a collection into plain steps on its two tensors.
 
-A search is three: match, search and fetch. A write is one that makes its entries, and the store's
-own appends of those.
+A search is three: match, search and fetch. A write is one, which commits by itself.
 """
 
 import functools
@@ -9,19 +8,29 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from tensorwire.call import ALL, Arguments, Call, Input, Output, Step, Stored
+from tensorwire.call import ALL, WRITES, Arguments, Call, Input, Output, Step, Stored
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.collection import compaction, reads, searches, vectors, writes
-from tensorwire_server.collection.names import LOG, VECTORS
-from tensorwire_server.collection.state import State, look_up
-from tensorwire_server.collection.where import EVERY_ROW
+from tensorwire_server.collection import commits, reads, searches, vectors, writes
+from tensorwire_server.collection.compactor import Compactor
+from tensorwire_server.collection.ledger.ids import find_scratch
+from tensorwire_server.collection.ledger.ledger import SLOT_BYTES, SLOT_SCRATCH
+from tensorwire_server.collection.names import VECTORS
+from tensorwire_server.collection.sent import COPIES
+from tensorwire_server.collection.state import State, current, look_up
+from tensorwire_server.collection.where import filter_scratch
+from tensorwire_server.core.operand import Operand
+from tensorwire_server.core.parts import Location
 from tensorwire_server.ops import registry
 from tensorwire_server.store.snapshot import Snapshot
+from tensorwire_server.store.transaction import Transaction
+from tensorwire_server.store.writes import Append
 
 
-def expand(call: Call, snapshot: Snapshot) -> Call:
+def expand(call: Call, snapshot: Snapshot, compactor: Compactor) -> Call:
     arguments = dict(call.steps[0].arguments)
-    steps = _Steps(call, arguments.pop("collection"), snapshot)
+    steps = _Steps(call, arguments.pop("collection"), snapshot, compactor)
+    if call.name in WRITES:
+        snapshot.store.check_writable()
     registry.call(_EXPANSIONS[call.name], {"steps": steps, **arguments})
     return Call(call.name, tuple(steps.steps), steps.inputs, tuple(steps.wanted), call.owns_arrays)
 
@@ -47,8 +56,9 @@ class _StepList:
 class _Steps(_StepList):
     """The call that is being built. The collection's state goes in as one more input."""
 
-    def __init__(self, call: Call, name: str, snapshot: Snapshot) -> None:
-        self.name, self.snapshot = name, snapshot
+    def __init__(self, call: Call, name: str, snapshot: Snapshot, compactor: Compactor) -> None:
+        self.name, self.snapshot, self._compactor = name, snapshot, compactor
+        self._op = call.name
         self.steps, self.inputs, self.wanted = [], call.inputs.copy(), []
 
     def state(self) -> State:
@@ -66,8 +76,27 @@ class _Steps(_StepList):
     def corpus(self) -> Input:
         return self.input(Stored(self.name + VECTORS))
 
-    def append(self, ending: str, values: Input | Output, persistent: bool | None = None) -> None:
-        self.add("append", name=self.name + ending, values=values, persistent=persistent)
+    def current(self) -> State:
+        """For a write to plan by. It looks again once it has its turn, and so holds no version."""
+        return current(self.snapshot.store, self.name)
+
+    def write(self, scratch: int = 0, stores: int = 0, **arguments: Any) -> None:
+        """The function of `writes` that has the call's name."""
+        self.add(
+            commits.write_rows,
+            ALL,
+            compactor=self.input(self._compactor),
+            collection=self.name,
+            write=self._op,
+            scratch=_rounded_up(scratch),
+            stores=_rounded_up(stores),
+            **arguments,
+        )
+
+    def change(self, **arguments: Any) -> None:
+        """The function of `lifecycle` that has the call's name."""
+        given = {"compactor": self.input(self._compactor), "collection": self.name}
+        self.add(commits.change_collection, change=self._op, **given, **arguments)
 
     def type_for_bits(self, state: State, given: Input) -> str | None:
         """The collection's type, if ``given`` is packed bits in the type of the other sign."""
@@ -75,22 +104,26 @@ class _Steps(_StepList):
         differs = vectors.differ_in_sign_only(state.metric, self.value(given).dtype, dtype)
         return dtype.name if differs else None
 
-    def row_bytes(self, rows: Input | None) -> int:
-        return 0 if rows is None else int(self.value(rows).nbytes)
+    def row_scratch(self, state: State, rows: Input | None) -> int:
+        """To read the rows that a call brings, and to find their ids."""
+        if rows is None:
+            return 0
+        return _rounded_up(COPIES * int(self.value(rows).nbytes) + find_scratch(state.ledger))
+
+    def filter_scratch(self, state: State, where: Input | None, label: str) -> int:
+        """For a write to the rows that match. An empty filter is more likely a program's mistake
+        than a wish to change every row."""
+        if where is None:
+            return 0
+        if self.value(where).condition.settled():
+            raise InvalidArgumentError(label)
+        return filter_scratch(state.ledger.slots, True) + SLOT_SCRATCH * state.ledger.count
 
 
-def create_collection(steps: _Steps, **settings: Any) -> None:
-    with steps.snapshot.store.lock:
-        exists = any(steps.snapshot.find(steps.name + ending) for ending in (LOG, VECTORS))
-    state = steps.state() if exists else None
-    made = registry.call(writes.new_tensors, {"state": state, **settings})
-    for ending, values in zip((LOG, VECTORS), made, strict=True):
-        steps.append(ending, steps.input(values), settings.get("persistent"))
-
-
-def delete_collection(steps: _Steps) -> None:
-    for ending in (LOG, VECTORS):
-        steps.add("delete", name=steps.name + ending)
+def _rounded_up(nbytes: int) -> int:
+    """By an eighth at most, so that calls of about one size share a plan."""
+    step = 1 << max(nbytes.bit_length() - 4, 12)
+    return -(-nbytes // step) * step
 
 
 def describe_collection(steps: _Steps) -> None:
@@ -117,7 +150,7 @@ def get_rows(
         corpus=steps.corpus(),
         fields=steps.input(state.wanted(fields, all_fields)),
         ids=ids,
-        id_bytes=steps.row_bytes(ids),
+        id_scratch=steps.row_scratch(state, ids),
         **others,
     )
 
@@ -187,59 +220,45 @@ def _search_steps(
     return steps
 
 
-def upsert_rows(steps: _Steps, rows: Input, vectors: Input) -> None:
-    state = steps.state()
-    made = steps.add(
-        writes.upsert_entries,
-        state=steps.input(state),
-        rows=rows,
-        row_bytes=steps.row_bytes(rows),
-        vectors=vectors,
-        dim=state.dim,
-        collection=state.name,
-    )
-    steps.append(LOG, Output(made, "log"))
-    steps.append(VECTORS, steps.reinterpreted(vectors, steps.type_for_bits(state, vectors)))
+def upsert_rows(
+    steps: _Steps, rows: Input, vectors: Input, replace_where: Input | None = None
+) -> None:
+    state, given = steps.current(), steps.value(vectors)
+    added = state.vectors.with_rows(writes.count_vectors(state, given))
+    scratch = steps.row_scratch(state, rows) + 2 * SLOT_BYTES * added.shape[0]
+    scratch += steps.filter_scratch(state, replace_where, "replace_where must have a condition")
+    # The store knows whether the vectors stay in memory, and whether they have to move there.
+    values = Operand(added.shape, given.dtype, location=Location.FILE)
+    transaction, name = Transaction(steps.snapshot.store), steps.name + VECTORS
+    _, stores = transaction.plan(Append(name=name, values=values), transaction.state(name), 0)
+    steps.write(scratch, stores, rows=rows, vectors=vectors, replace_where=replace_where)
 
 
-def update_rows(steps: _Steps, rows: Input) -> None:
-    state = steps.input(steps.state())
-    made = steps.add(writes.update_entries, state=state, rows=rows, row_bytes=steps.row_bytes(rows))
-    steps.append(LOG, Output(made, "log"))
+def update_rows(steps: _Steps, rows: Input, where: Input | None = None) -> None:
+    state = steps.current()
+    scratch = steps.filter_scratch(state, where, "where must have a condition")
+    steps.write(scratch + steps.row_scratch(state, rows), rows=rows, where=where)
 
 
 def delete_rows(steps: _Steps, ids: Input | None = None, where: Input | None = None) -> None:
-    state = steps.state()
-    condition = (EVERY_ROW if where is None else steps.value(where)).condition
-    # An empty filter is more likely a program's mistake than a wish to lose every row.
-    if ids is None and (condition is None or condition.settled()):
-        raise InvalidArgumentError("ids or a where with a condition is required")
-    made = steps.add(
-        writes.delete_entries,
-        "count",
-        state=steps.input(state),
-        corpus=steps.corpus(),
-        ids=ids,
-        id_bytes=steps.row_bytes(ids),
-        where=where,
-    )
-    steps.append(LOG, Output(made, "log"))
-
-
-def compact(steps: _Steps, drops_dead: bool) -> None:
-    state = steps.state()
-    sizes = compaction.sizes(state, drops_dead)
-    made = steps.add(compaction.new_log, state=steps.input(state), drops_dead=drops_dead, **sizes)
-    steps.add("put", name=steps.name + LOG, tensor=Output(made, "log"))
-    if drops_dead:
-        name = steps.name + VECTORS
-        steps.add("keep", name=name, tensor=steps.corpus(), rows=Output(made, "slots"))
+    state, rule = steps.current(), "ids or a where with a condition is required"
+    if ids is None and where is None:
+        raise InvalidArgumentError(rule)
+    scratch = steps.row_scratch(state, ids) + filter_scratch(state.ledger.slots, where)
+    steps.write(scratch if ids else steps.filter_scratch(state, where, rule), ids=ids, where=where)
 
 
 _EXPANSIONS: dict[str, Callable[..., None]] = {
-    expansion.__name__: expansion
-    for expansion in (
-        *(create_collection, delete_collection, describe_collection, count_rows, get_rows),
-        *(search_rows, radius_search_rows, upsert_rows, update_rows, delete_rows, compact),
-    )
+    **dict.fromkeys(("declare_fields", "drop_field"), lambda steps, **given: steps.write(**given)),
+    **dict.fromkeys(
+        ("create_collection", "delete_collection", "rename_collection", "compact_collection"),
+        lambda steps, **given: steps.change(**given),
+    ),
+    **{
+        expansion.__name__: expansion
+        for expansion in (
+            *(describe_collection, count_rows, get_rows, search_rows, radius_search_rows),
+            *(upsert_rows, update_rows, delete_rows),
+        )
+    },
 }

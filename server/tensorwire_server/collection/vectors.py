@@ -48,6 +48,12 @@ def differ_in_sign_only(metric: str, given: DType, stored: DType) -> bool:
     return metric == "bit_hamming" and {given.name, stored.name} == {"int8", "uint8"}
 
 
+def as_stored(vectors: Part, metric: str, dtype: DType) -> Part:
+    """Packed bits get the collection's type. Other vectors stay as they are, to be cast."""
+    is_bits = differ_in_sign_only(metric, vectors.dtype, dtype)
+    return _SameBits(vectors, dtype) if is_bits else vectors
+
+
 @internal
 def reinterpret(x: Operand, dtype: str) -> Plan:
     """The same bytes, as another type of the same size."""

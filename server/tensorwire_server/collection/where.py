@@ -1,18 +1,19 @@
 """A filter on ids and fields: its checks against a collection, and the slots that it matches."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorwire.collection.plain import ID, Condition, Filter
+from tensorwire.collection.plain import Condition, Filter
 from tensorwire.collection.types import WORDS, as_arrow
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.collection.ledger.entries import SLOT
-from tensorwire_server.collection.ledger.ledger import KEPT_MASKS, Mask
+from tensorwire_server.collection.ledger.column import Column
+from tensorwire_server.collection.ledger.ledger import Ledger
+from tensorwire_server.collection.ledger.pieces import Slots, listed
 from tensorwire_server.collection.sent import as_type, shown
 from tensorwire_server.collection.state import State
 from tensorwire_server.core.context import Context
@@ -23,6 +24,10 @@ from tensorwire_server.ops.search.filter import FixedMask
 
 # Rows are scanned this many at a time, so that a call can stop and its scratch stays small.
 SCANNED_ROWS = 1 << 17
+# The masks of so many filters are kept.
+KEPT_MASKS = 8
+# Once no more than this share of the rows is undecided, the next test is given only those.
+_NARROWED_SHARE = 1 / 4
 _COMPARISONS = {
     "eq": pc.equal,
     "ne": pc.not_equal,
@@ -70,24 +75,39 @@ class _Test:
             )
         return cls(operator, field=field, values=typed)
 
-    def test(self, column: Callable[[str], pa.ChunkedArray], rows: int) -> pa.ChunkedArray:
-        """True, false or null for each row."""
+    def gives(self, ctx: Context, ledger: Ledger, slots: Slots, outcome: bool) -> Array:
+        """Whether it is true, or else false, for each slot. For an unknown it is neither."""
         if self.values is not None:
-            return self._compare(column(self.field), self.values)
-        tests = (each.test(column, rows) for each in self.tests)
+            return self._compare(ctx, ledger.column(self.field), slots, self.values, outcome)
         if self.operator == "not":
-            return pc.invert(next(tests))
-        if not self.tests:
-            return _constant(self.operator == "and", rows)
-        return functools.reduce(pc.and_kleene if self.operator == "and" else pc.or_kleene, tests)
+            return self.tests[0].gives(ctx, ledger, slots, not outcome)
+        # One test decides a row if it fails where all must hold, or holds where any may.
+        all_must = (self.operator == "and") == outcome
+        undecided = np.ones(len(slots), bool)
+        for test in self.tests:
+            if np.count_nonzero(undecided) > _NARROWED_SHARE * len(slots):
+                undecided &= test.gives(ctx, ledger, slots, outcome) == all_must
+            else:
+                left = np.flatnonzero(undecided)
+                undecided[left] = test.gives(ctx, ledger, listed(slots)[left], outcome) == all_must
+        return undecided if all_must else ~undecided
 
-    def _compare(self, column: pa.ChunkedArray, values: pa.Array) -> pa.ChunkedArray:
-        if self.operator == "exists":
-            return column.is_valid() if values[0].as_py() else column.is_null()
+    def _compare(
+        self, ctx: Context, column: Column, slots: Slots, values: pa.Array, outcome: bool
+    ) -> Array:
         if not len(values):
-            return _constant(self.operator == "nin", len(column))
-        if column.type == pa.null():
-            return _constant(None, len(column))
+            return np.full(len(slots), (self.operator == "nin") == outcome)
+        exists, flags = self.operator == "exists", np.zeros(len(slots), bool)
+        for found in column.selections(slots):
+            ctx.check()
+            some = found.values
+            tested = some.is_valid() if exists else self._test(some, values)
+            tested = tested if exists or outcome else pc.invert(tested)
+            flags[found.places] = tested.fill_null(False).to_numpy(zero_copy_only=False)
+        return ~flags if exists and values[0].as_py() != outcome else flags
+
+    def _test(self, column: pa.Array, values: pa.Array) -> pa.Array:
+        """True, false or null for each of the column's values."""
         if self.operator in _COMPARISONS:
             return _COMPARISONS[self.operator](column, values[0])
         if self.operator == "contains":
@@ -103,9 +123,17 @@ class _Test:
             found = pc.invert(found) if self.operator == "nin" else found
         return pc.if_else(column.is_valid(), found, pa.scalar(None, pa.bool_()))
 
+    def fields(self) -> set[str]:
+        return (
+            {self.field} if self.values is not None else {f for t in self.tests for f in t.fields()}
+        )
 
-def _constant(value: bool | None, rows: int) -> pa.ChunkedArray:
-    return pa.chunked_array([pa.repeat(pa.scalar(value, pa.bool_()), rows)])
+
+class _Mask(NamedTuple):
+    """The slots that matched a filter in one state, from which a later state's follow cheaply."""
+
+    flags: HostPart
+    entries: int
 
 
 @dataclass(slots=True)
@@ -125,55 +153,34 @@ class Where:
 
         Only the entries that came since this filter was last used are scanned.
         """
-        ledger = state.ledger
-        masks = ledger.masks
-        known = masks.get(self.key)
+        ledger, key = state.ledger, ("mask", self.key)
+        known: _Mask | None = ledger.derived.get(ctx, key)
+        if known is not None and known.entries == ledger.entries:
+            return known.flags
         if known is not None and known.entries > ledger.entries:
             return HostPart(self._extended(ctx, state, None))  # A later state has its place.
-        if known is None or known.entries < ledger.entries:
-            flags = FixedMask(self._extended(ctx, state, known))
-            known = Mask(flags, ledger.entries, len(ledger.updates))
-        masks.pop(self.key, None)
-        masks[self.key] = known
-        for key in list(masks)[:-KEPT_MASKS]:
-            masks.pop(key, None)
-        return known.flags
-
-    def _extended(self, ctx: Context, state: State, known: Mask | None) -> Array:
-        ledger = state.ledger
-        if self.condition is None:
-            return ledger.live()
-        condition = _Test.of(self.condition, state)
-        flags = np.empty(ledger.slots, bool)
-        scanned = 0 if known is None else known.flags.size
-        if known is not None:
-            flags[:scanned] = known.flags.array
-
-        def scan(rows: slice, slots: Array | None) -> Array:
-            @functools.cache
-            def column(name: str) -> pa.ChunkedArray:
-                ctx.check()
-                kind = ledger.types.get(name, pa.null())
-                if slots is not None and name == ID:
-                    return pa.chunked_array([ledger.take(ID, slots)])
-                records = ledger.rows if slots is None else ledger.updates
-                return records.column(name, kind, rows.start, rows.stop)
-
-            tested = condition.test(column, rows.stop - rows.start)
-            matches: Array = tested.combine_chunks().fill_null(False).to_numpy(zero_copy_only=False)
-            return matches
-
-        for rows in _tiles(scanned, ledger.slots):
-            flags[rows] = scan(rows, None)
-        for rows in _tiles(known.updates if known else 0, len(ledger.updates)):
-            slots = ledger.updates.column(SLOT, pa.int64(), rows.start, rows.stop).to_numpy()
-            flags[slots] = scan(rows, slots)  # Of a repeated slot, NumPy keeps the last.
-        flags &= ledger.live()
+        flags = FixedMask(self._extended(ctx, state, known))
+        if not ledger.tentative:
+            # With up to as much again for the order in which searches visit the rows.
+            ledger.derived.put(ctx, key, _Mask(flags, ledger.entries), 2 * flags.size, KEPT_MASKS)
         return flags
 
-
-def _tiles(start: int, stop: int) -> list[slice]:
-    return [slice(at, min(at + SCANNED_ROWS, stop)) for at in range(start, stop, SCANNED_ROWS)]
+    def _extended(self, ctx: Context, state: State, known: _Mask | None) -> Array:
+        ledger = state.ledger
+        if self.condition is None:
+            return ledger.live
+        test, flags, scanned = _Test.of(self.condition, state), np.empty(ledger.slots, bool), 0
+        if known is not None:
+            flags[: (scanned := known.flags.size)] = known.flags.array
+            for name in test.fields():
+                updated = ledger.column(name).updated_since(known.entries)
+                for tile in ctx.tiles(len(updated), SCANNED_ROWS):
+                    flags[updated[tile]] = test.gives(ctx, ledger, updated[tile], True)
+        for start in range(scanned, ledger.slots, SCANNED_ROWS):
+            stop = min(start + SCANNED_ROWS, ledger.slots)
+            flags[start:stop] = test.gives(ctx, ledger, range(start, stop), True)
+        flags &= ledger.live
+        return flags
 
 
 EVERY_ROW = Where()
@@ -186,5 +193,5 @@ def filter_of(ctx: Context, where: Operand | None) -> Where:
     return Where(given.condition, given.key)
 
 
-def filter_scratch(slots: int, where: Operand | None) -> int:
+def filter_scratch(slots: int, where: object) -> int:
     return 2 * slots + (32 * min(slots, SCANNED_ROWS) if where else 0)

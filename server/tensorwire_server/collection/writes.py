@@ -1,164 +1,200 @@
-"""The steps that make a write's entries. The store then appends those, as it would any rows."""
+"""The writes to a collection's rows and fields. Each adds its entries to a batch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tensorwire.collection.limits import MAX_DIM
 from tensorwire.collection.plain import ID
-from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from tensorwire.collection.types import ARROW_TYPES, WORDS
+from tensorwire.errors import InvalidArgumentError, NotFoundError
+from tensorwire_server.collection import sent
+from tensorwire_server.collection.batch import Batch, Columns, in_entries
 from tensorwire_server.collection.ledger import entries
 from tensorwire_server.collection.ledger import ids as index
-from tensorwire_server.collection.ledger.ledger import SLOT_BYTES
+from tensorwire_server.collection.ledger.ledger import ROW_COPIES, Ledger
+from tensorwire_server.collection.ledger.sizes import value_bytes, width
 from tensorwire_server.collection.reads import chosen
-from tensorwire_server.collection.sent import COPIES, checked_rows
 from tensorwire_server.collection.state import State
-from tensorwire_server.collection.vectors import check_finite, checking_bytes, default_dtype
-from tensorwire_server.collection.where import filter_of, filter_scratch
+from tensorwire_server.collection.vectors import as_stored, check_finite
+from tensorwire_server.collection.where import filter_of
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.spec import Array, Spec
-from tensorwire_server.ops.plan import Plan
-from tensorwire_server.ops.registry import internal
-from tensorwire_server.ops.search.plans import knn
+from tensorwire_server.store.writes import Cast
 
-BYTES = np.dtype(np.uint8)
-# An entry's schema and padding, with few fields.
-_ENTRY_BYTES = 2048
+Outputs: TypeAlias = dict[str, Any]
+# The changes of type that `declare_fields` may make, beside giving a first type.
+_DECLARABLE = {("int", "float"), ("string", "json")}
 
 
-def new_tensors(
-    state: State | None,
-    dim: int,
-    metric: str = "minkowski",
-    p: float | None = None,
-    dtype: str | None = None,
-    persistent: bool | None = None,
-    exist_ok: bool = False,
-) -> tuple[Array, Array]:
-    """The log and the vectors of a new collection. For one that exists and will do, no rows."""
-    if not 1 <= dim <= MAX_DIM:
-        raise InvalidArgumentError(f"dim must be from 1 to {MAX_DIM:,}, got {dim}")
-    unstated = default_dtype(metric, dim) if state is None else state.vectors.dtype
-    vectors = np.empty((0, dim), dtype or unstated)
-    log = [entries.header(entries.Distance(metric, p), {ID: pa.null()})]
-    if state is not None:
-        if not exist_ok:
-            raise FailedPreconditionError(f"the collection {state.name!r} exists already")
-        has, log = state.describe(), []
-        for name, own, asked in (
-            ("dim", has.dim, dim),
-            ("metric", has.metric, metric),
-            ("p", 2.0 if has.p is None else has.p, 2.0 if p is None else p),
-            ("dtype", has.dtype, vectors.dtype),
-            ("persistent", has.persistent, has.persistent if persistent is None else persistent),
-        ):
-            if own != asked:
-                raise FailedPreconditionError(
-                    f"the collection {has.name!r} exists with {name} {own}, and not {asked}"
-                )
-    # It refuses what could not be searched.
-    knn(Operand(vectors.shape, vectors.dtype), 1, metric=metric, p=p)
-    return entries.joined(log), vectors
-
-
-@internal
-def upsert_entries(
-    state: Operand, rows: Operand, row_bytes: int, vectors: Operand, dim: int, collection: str
-) -> Plan:
-    if vectors.ndim != 2 or vectors.shape[1] != dim:
+def upsert_rows(
+    ctx: Context,
+    batch: Batch,
+    rows: Operand,
+    vectors: Operand,
+    replace_where: Operand | None = None,
+) -> Outputs:
+    given, ledger = rows.value(ctx), batch.state.ledger
+    count = count_vectors(batch.state, vectors)
+    ids, fields = sent.checked_rows(given, ledger.types, _fixed(ctx, batch), ctx.check)
+    if len(ids) != count:
         raise InvalidArgumentError(
-            f"vectors must have shape (N, {dim}), the dim of {collection!r}, got {vectors.shape}"
+            f"vectors must have a row for each of the {len(ids):,} ids, got {count:,}"
         )
-    count = vectors.shape[0]
-
-    def run(ctx: Context) -> dict[str, Any]:
-        ledger = state.value(ctx).ledger
-        ids, fields = checked_rows(rows.value(ctx), ledger.types)
-        if len(ids) != count:
-            raise InvalidArgumentError(
-                f"vectors must have a row for each of the {len(ids):,} ids, got {count:,}"
-            )
-        if not count:
-            return _log([])
+    if count:
         check_finite(ctx, "vectors", vectors)
-        replaced = index.find(ctx, ledger, ids)
-        repeated = np.flatnonzero(~_is_last(ids))
-        dead = np.concatenate([np.unique(replaced[replaced >= 0]), ledger.slots + repeated])
-        return _log([entries.rows({ID: ids, **fields}), *_dead(dead)])
+        part = as_stored(vectors.part(ctx), batch.state.metric, batch.state.vectors.dtype)
+        Cast(part, batch.state.vectors.dtype).check()  # Now, so that it fails no other write.
+        _set_types(ctx, batch, _types({ID: ids, **fields}))
+    if replace_where is not None:
+        matching = filter_of(ctx, replace_where).flags(ctx, batch.settled(ctx))
+        batch.add(entries.dead(np.flatnonzero(matching)))
+    if count:
+        batch.upsert(ctx, {ID: ids, **fields}, given.nbytes, part)
+    return {}
 
-    # With the indexes that the ledger will have for these rows.
-    scratch = COPIES * row_bytes + 2 * SLOT_BYTES * count + checking_bytes(vectors)
-    return _appending(run, row_bytes + 8 * count, scratch, vectors)
+
+def count_vectors(state: State, vectors: Spec) -> int:
+    if vectors.shape[1:] != (state.dim,) and vectors.shape[:1] != (0,):
+        raise InvalidArgumentError(
+            f"vectors must have shape (N, {state.dim}), the dim of {state.name!r}, "
+            f"got {vectors.shape}"
+        )
+    return vectors.shape[0]
 
 
-@internal
-def update_entries(state: Operand, rows: Operand, row_bytes: int) -> Plan:
-    def run(ctx: Context) -> dict[str, Any]:
-        now: State = state.value(ctx)
-        ledger = now.ledger
-        ids, fields = checked_rows(rows.value(ctx), ledger.types)
-        slots = index.find(ctx, ledger, ids)
+def update_rows(ctx: Context, batch: Batch, rows: Operand, where: Operand | None = None) -> Outputs:
+    given, now, fixed = rows.value(ctx), batch.settled(ctx), _fixed(ctx, batch)
+    if where is None:
+        ids, fields = sent.checked_rows(given, now.ledger.types, fixed, ctx.check)
+        slots, nbytes = index.find(ctx, now.ledger, ids), given.nbytes
         if len(missing := np.flatnonzero(slots < 0)):
             raise NotFoundError(
                 f"{now.name!r} has no row with the id {ids[missing[0]].as_py()!r:.100}"
             )
-        if not (len(ids) and fields):
-            return _log([])
-        # The entry has the whole rows, so that a filter can test it by itself.
-        kept = now.rows(ctx, slots, [name for name in ledger.fields if name not in fields])
-        del kept[ID]
-        return _log([entries.updates(slots, kept | fields)])
-
-    return _appending(run, row_bytes, COPIES * row_bytes)
-
-
-@internal
-def delete_entries(
-    state: Operand,
-    corpus: Operand,
-    id_bytes: int,
-    ids: Operand | None = None,
-    where: Operand | None = None,
-) -> Plan:
-    def run(ctx: Context) -> dict[str, Any]:
-        now, matching = state.value(ctx), filter_of(ctx, where)
-        if ids is None:
-            slots = np.flatnonzero(matching.flags(ctx, now))
+    else:
+        fields = sent.checked_values(given, now.ledger.types, fixed, ctx.check)
+        slots = np.flatnonzero(filter_of(ctx, where).flags(ctx, now))
+        each = sum(width(value.type) + int(value_bytes(value)[0]) for value in fields.values())
+        ctx.reserve(ROW_COPIES * (nbytes := (each + entries.SLOT_BYTES) * len(slots)))
+    if len(slots) and fields:
+        _set_types(ctx, batch, _types(fields))
+        if where is None:
+            runs = in_entries(ctx, fields, nbytes)
+            batch.add([entries.updates(slots[rows], some) for rows, some in runs])
         else:
-            slots = np.unique(chosen(ctx, now, ids.value(ctx), matching))
-        ctx.reserve(3 * slots.nbytes)
-        return _log(_dead(slots)) | {"count": len(slots)}
-
-    return _appending(run, 0, filter_scratch(corpus.shape[0], where) + COPIES * id_bytes, corpus)
-
-
-def _is_last(ids: pa.Array) -> Array:
-    """Whether no later id is the same."""
-    codes = pc.dictionary_encode(ids).indices.to_numpy()
-    last = np.zeros(len(ids), np.int64)
-    np.maximum.at(last, codes, np.arange(len(ids)))
-    flags: Array = last[codes] == np.arange(len(ids))
-    return flags
+            batch.add(
+                _same_values(slots, fields, max(entries.ENTRY_BYTES * len(slots) // nbytes, 1))
+            )
+        batch.grows = True
+    return {"count": len(np.unique(slots))}
 
 
-def _dead(slots: Array) -> list[pa.Buffer]:
-    return [entries.dead(slots)] if len(slots) else []
+def delete_rows(
+    ctx: Context, batch: Batch, ids: Operand | None = None, where: Operand | None = None
+) -> Outputs:
+    now, matching = batch.settled(ctx), filter_of(ctx, where)
+    if ids is None:
+        slots = np.flatnonzero(matching.flags(ctx, now))
+    else:
+        slots = np.unique(chosen(ctx, now, ids.value(ctx), matching))
+    batch.add(entries.dead(slots))
+    return {"count": len(slots)}
 
 
-def _log(new: list[pa.Buffer]) -> dict[str, Any]:
-    return {"log": entries.joined(new)}
+def declare_fields(ctx: Context, batch: Batch, fields: tuple[tuple[str, str], ...] = ()) -> Outputs:
+    ledger, types = batch.settled(ctx).ledger, declared_types(fields)
+    sent.check_declared(ledger.types, types)
+    for name, kind in types.items():
+        old, new = WORDS[ledger.types.get(name, pa.null())], WORDS[kind]
+        is_open = old == "null" or (old == "string_list" and name not in _fixed(ctx, batch))
+        if not (old == new or (old, new) in _DECLARABLE or (is_open and _holds(old, new))):
+            raise InvalidArgumentError(
+                f"field {name!r} is of type {old}, which cannot become {new}; drop it first"
+            )
+    _set_types(ctx, batch, types, ledger.declared.union(types))
+    return {}
 
 
-def _appending(
-    run: Callable[[Context], dict[str, Any]],
-    nbytes: int,
-    scratch: int,
-    in_parts: Operand | None = None,
-) -> Plan:
-    """``nbytes`` is a guess. The append is planned again once the entries are made."""
-    outputs = {"log": Spec((nbytes + _ENTRY_BYTES,), BYTES)}
-    return Plan(outputs, run, scratch, reads_in_parts=in_parts, bounded=outputs, on_host=True)
+def declared_types(fields: tuple[tuple[str, str], ...]) -> dict[str, pa.DataType]:
+    if len(types := {name: ARROW_TYPES[word] for name, word in fields}) < len(fields):
+        raise InvalidArgumentError("fields must each come once")
+    if pa.null() in types.values():
+        raise InvalidArgumentError("a field must be declared with a type other than null")
+    return types
+
+
+def drop_field(ctx: Context, batch: Batch, name: str = "") -> Outputs:
+    now = batch.settled(ctx)
+    if name not in now.ledger.fields:
+        raise now.no_such_field(name)
+    types = {other: kind for other, kind in now.ledger.types.items() if other != name}
+    batch.add([entries.fields(types, now.ledger.declared - {name})])
+    return {}
+
+
+def _holds(old: str, new: str) -> bool:
+    """Whether a field that has had only nulls or empty lists can take the ``new`` type."""
+    return old == "null" or new in ("int_list", "json")
+
+
+def _fixed(ctx: Context, batch: Batch) -> frozenset[str]:
+    """The fields that no write may widen. Lists count as of strings until one has an item."""
+    strings, ledger = ARROW_TYPES["string_list"], batch.state.ledger
+    lists = [name for name, kind in ledger.types.items() if kind == strings]
+    if not all(_has_items(ledger, name) for name in lists):
+        ledger = batch.settled(ctx).ledger
+    return ledger.declared.union(name for name in lists if _has_items(ledger, name))
+
+
+def _has_items(ledger: Ledger, name: str) -> bool:
+    column = ledger.columns[name]
+    return column.largest > width(column.kind)
+
+
+def _types(columns: Columns) -> dict[str, pa.DataType]:
+    return {name: values.type for name, values in columns.items()}
+
+
+def _set_types(
+    ctx: Context,
+    batch: Batch,
+    new: Mapping[str, pa.DataType],
+    declared: frozenset[str] | None = None,
+) -> None:
+    """Adds fields and widens others, unless that would change a value."""
+    ledger = batch.state.ledger
+    declared = ledger.declared if declared is None else declared
+    changed = {name: kind for name, kind in new.items() if ledger.types.get(name) != kind}
+    if not changed and declared == ledger.declared:
+        return
+    ledger, nulled = batch.settled(ctx).ledger, []
+    for name, kind in changed.items():
+        if len(slots := _check_conversion(ctx, ledger, name, kind)):
+            nulled.append(entries.updates(slots, {name: pa.nulls(len(slots), kind)}))
+    batch.add([entries.fields(ledger.types | changed, declared), *nulled])
+    batch.grows = True
+
+
+def _check_conversion(ctx: Context, ledger: Ledger, name: str, kind: pa.DataType) -> Array:
+    """Gives the slots that the new type makes null, as JSON does the text "null"."""
+    column, nulled = ledger.column(name), [np.empty(0, np.int64)]
+    if not column.count:
+        return nulled[0]
+    ctx.reserve(0 if column.kind == pa.string() else column.nbytes)  # Text stays where it is.
+    for piece in column.pieces:
+        ctx.check()
+        current = np.flatnonzero(column.current(piece, ledger.live))
+        slots, values = piece.slots()[current], piece.values.take(current)
+        converted = sent.as_declared(name, values, kind, ledger.take(ID, slots), ctx.check)
+        nulled.append(slots[np.asarray(converted.is_null()) & np.asarray(values.is_valid())])
+    return np.concatenate(nulled)
+
+
+def _same_values(slots: Array, values: Columns, step: int) -> list[entries.Entry]:
+    """Entries of ``step`` rows, which share their columns."""
+    repeated = {name: pa.repeat(value[0], min(step, len(slots))) for name, value in values.items()}
+    runs = [slots[at : at + step] for at in range(0, len(slots), step)]
+    return [entries.updates(run, {n: v[: len(run)] for n, v in repeated.items()}) for run in runs]

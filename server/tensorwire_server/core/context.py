@@ -58,6 +58,11 @@ class Context:
         # The call's claims on the host's memory and, with a GPU, on the device's.
         self._claims = claims
 
+    @property
+    def host_claim(self) -> Claim:
+        """For a step that stores what it has reserved."""
+        return self._claims[0]
+
     def reserve(self, nbytes: int) -> None:
         """Claims bytes for a result whose size only the data can tell, or raises."""
         for claim in self._claims:

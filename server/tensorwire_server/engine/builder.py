@@ -66,9 +66,9 @@ class Builder:
     def consider(self, names: Iterable[str]) -> None:
         """After these tensors were written or loaded: prepares the searches of collections."""
         versions = self._store.versions
-        for name in [each for each in names if each.endswith(LOG)]:
-            vectors = versions.get(name.removesuffix(LOG) + VECTORS)
-            ledger: Any = getattr(versions.get(name), "index", None)
+        for name in {each.partition("@")[0] for each in names if each.endswith((LOG, VECTORS))}:
+            vectors = versions.get(name + VECTORS)
+            ledger: Any = getattr(versions.get(name + LOG), "index", None)
             if ledger is not None and vectors is not None:
                 metric = Metric.parse(ledger.distance.metric, ledger.distance.p)
                 prepare_later(partial(self.defer, delay=WRITE_DELAY_SECONDS), vectors.part, metric)

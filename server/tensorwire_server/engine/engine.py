@@ -1,6 +1,7 @@
 """The engine: a library of blocking calls, which run on their caller's thread."""
 
 import logging
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -36,12 +37,14 @@ class Engine:
         store: Store | None = None,
         max_queue: int = 64,
         owned: ExitStack | None = None,
+        purge_after: float = math.inf,
     ) -> None:
         """``owned`` is what to close along with it."""
         self.backend = backend
         self.store = store or Store(_unlimited(backend))
         self.admission = Admission(self.store.budgets, max_queue)
-        scheduler, compactor = Scheduler(backend), Compactor(self.store, self.run)
+        scheduler = Scheduler(backend)
+        self.compactor = compactor = Compactor(self.store, purge_after)
         self.builder = Builder(backend, self.store, scheduler)
         self._resources = Resources(
             backend, self.store, self.admission, scheduler, compactor, self.builder
@@ -50,7 +53,11 @@ class Engine:
         self._owned.callback(scheduler.close)
         self._owned.callback(self.builder.close)
         self._owned.callback(compactor.close)
-        self.builder.consider(list(self.store.versions))
+        self.store.with_room = compactor.with_room
+        self.store.watchers += compactor.consider, self.builder.consider
+        self._owned.callback(self.store.watchers.clear)
+        for consider in self.store.watchers:
+            consider(list(self.store.versions))
 
     def run(
         self, call: Call, cancellation: Cancellation | None = None, caller: Caller = ANYONE

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorwire.arguments import Number
-from tensorwire.call import Call, Result, Stored
-from tensorwire.errors import TensorwireError
+from tensorwire.call import WRITES, Call, Result, Stored
+from tensorwire.errors import ResourceExhaustedError, TensorwireError
 from tensorwire_server.collection.compactor import Compactor
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
@@ -36,6 +36,7 @@ from tensorwire_server.store.writes import Write
 
 _NOTHING = np.dtype(np.uint8)
 _HOST = Location.HOST
+_UNPLANNED: Any = None
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Execution:
     _reservation: Reservation | None = None
     # Whether the inputs or the stored tensors may have changed since the call was planned.
     _outdated = False
-    _program: Program
+    _program: Program = _UNPLANNED
     _grant: Grant
     _values: list[Any]
 
@@ -87,7 +88,12 @@ class Execution:
             self._snapshot = Snapshot(self._resources.store)
         if call.name in ("put", "append"):
             self._consider_spooling()
-        self._plan()
+        try:
+            self._plan()
+        except ResourceExhaustedError:
+            if not self._could_fit():
+                raise
+            self._resources.compactor.with_room(self._plan_anew, self._cancellation)
         return self._program.results
 
     def reserve(self) -> None:
@@ -127,6 +133,8 @@ class Execution:
             self.spool(_pieces(self._unspooled))
         if self._transaction:
             self._transaction.begin(self._program.writes, self._cancellation)
+        elif self._asked.name in WRITES:  # One to a collection, which commits as it runs.
+            permissions.log_deletes(self._asked, self._caller)
         changed = self._snapshot is not None and self._snapshot.take(self._cancellation)
         if changed or self._outdated or self._transaction:
             self._plan()
@@ -162,11 +170,8 @@ class Execution:
         """Makes all the writes durable and then visible, or none."""
         if self._transaction and self._snapshot:
             permissions.log_deletes(self._asked, self._caller)
-            self._transaction.commit(self._snapshot, self._cancellation)
+            self._transaction.commit(self._cancellation, self._snapshot)
             self._transaction.close()
-            written = [write.name for write in self._program.writes]
-            self._resources.compactor.consider(written)
-            self._resources.builder.consider(written)
 
     def keep_only(self, result: Result) -> None:
         """For a front that sends slowly: lets go of all but what it has yet to send."""
@@ -203,11 +208,31 @@ class Execution:
             program.check_addressable()
             resources.programs.put(key, program)
 
+    def _could_fit(self) -> bool:
+        """Whether a call that was refused would have its memory if collections gave some up."""
+        if self._program is _UNPLANNED or not (most := self._resources.compactor.reclaimable_bytes):
+            return False
+        budget = self._resources.admission.budgets[0]
+        return self._program.least(self._transaction).needs[0] <= min(
+            budget.limit, budget.limit - budget.stored + most
+        )
+
+    def _plan_anew(self) -> None:
+        self._values, self._transaction = (
+            [],
+            self._transaction and Transaction(self._resources.store),
+        )
+        if self._snapshot:
+            self._snapshot.release()
+        self._plan()
+
     def _find_program(self) -> tuple[Hashable, Program, bool]:
         """Its key, the program, and whether that is new. It also looks up the inputs' values."""
         resources, call = self._resources, self._asked
         if self._snapshot:
-            call = expansion.expand(call, self._snapshot, self._caller, resources.backend)
+            call = expansion.expand(
+                call, self._snapshot, self._caller, resources.backend, resources.compactor
+            )
         self._values = values = call.inputs.copy()
         specs: list[Hashable] = []
         for slot, value in enumerate(values):

@@ -10,24 +10,26 @@ from tensorwire.call import Arguments, Call, Step, Stored, as_arguments
 from tensorwire.errors import TensorwireError
 from tensorwire.results import ServerInfo
 from tensorwire_server.collection import names as collections
+from tensorwire_server.collection.compactor import Compactor
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.caller import Caller
 from tensorwire_server.engine.planner import name_step
 from tensorwire_server.store.snapshot import Snapshot
-from tensorwire_server.store.store import Store
 
 LISTINGS = ("get_server_info", "list_tensors", "list_collections")
 EXPANDED = {*LISTINGS, *collections.CALLS, "get", "stat"}
 
 
-def expand(call: Call, snapshot: Snapshot, caller: Caller, backend: Backend) -> Call:
+def expand(
+    call: Call, snapshot: Snapshot, caller: Caller, backend: Backend, compactor: Compactor
+) -> Call:
     """The same call, if it has only ops and writes. Whatever it looks up goes in as an input."""
     if call.name in collections.CALLS:
         from tensorwire_server.collection import steps  # With it comes Arrow, which is slow.
 
-        return steps.expand(call, snapshot)
+        return steps.expand(call, snapshot, compactor)
     if call.name in LISTINGS:
-        return Call.of("stat", {"outputs": _listing(call.name, snapshot.store, caller, backend)})
+        return Call.of("stat", {"outputs": _listing(call.name, compactor, caller, backend)})
     if call.name != "pipeline" and call.name not in EXPANDED:
         return call
     plain, inputs = list(call.steps), call.inputs.copy()
@@ -48,17 +50,15 @@ def expand(call: Call, snapshot: Snapshot, caller: Caller, backend: Backend) -> 
     return Call(call.name, tuple(plain), inputs, call.wanted, call.owns_arrays)
 
 
-def _listing(name: str, store: Store, caller: Caller, backend: Backend) -> SimpleNamespace:
+def _listing(name: str, compactor: Compactor, caller: Caller, backend: Backend) -> SimpleNamespace:
+    store = compactor.store
     if store.follower and name.startswith("list_"):
         store.follower.check_current(None)
     if name == "list_tensors":
         return SimpleNamespace(tensors=[t for t in store.describe_all() if caller.may_use(t.name)])
     if name == "list_collections":
-        from tensorwire_server.collection.state import describe_all
-
-        return SimpleNamespace(
-            collections=[c for c in describe_all(store) if caller.may_use(c.name)]
-        )
+        states = sorted(compactor.states(), key=lambda state: state.name)
+        return SimpleNamespace(collections=[s.describe() for s in states if caller.may_use(s.name)])
     limit, used = sum(b.limit for b in store.budgets), sum(b.used for b in store.budgets)
     info = ServerInfo(__version__, backend.name, backend.device, limit, used, backend.gpu_failure)
     return SimpleNamespace(info=info)

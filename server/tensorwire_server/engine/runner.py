@@ -139,7 +139,8 @@ class Runner:
         return plan.run(ctx)
 
     def _compute_together(self, plan: Plan, run: Callable[[Context], T]) -> T:
-        self._start_computing()
+        if not plan.on_host:
+            self._start_computing()
         return self._ctx.backend.run_small(self._ctx, run) if plan.small else run(self._ctx)
 
     def _stage(self, planned: PlannedStep, workspace: Workspace) -> Mapping[str, Any]:

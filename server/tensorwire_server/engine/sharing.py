@@ -1,6 +1,6 @@
-"""Lets concurrent queries on one corpus share a pass over it.
+"""Lets concurrent calls share a pass: searches one over their corpus, and writes one commit.
 
-There is no timer. A query that finds no pass running starts one at once, and those that arrive
+There is no timer. A call that finds no pass running starts one at once, and those that arrive
 during a pass go together in the next, which the first of them runs on its own thread.
 """
 
@@ -114,7 +114,7 @@ def _run_pass(ctx: Context, calls: list[_WaitingCall]) -> None:
     gate, own = ctx.gate, ctx.gate.calls
     gate.calls = [call.ctx.gate.cancellation for call in calls]
     try:
-        members = [(call.sharing.member, call.sharing.own.host(call.ctx)) for call in calls]
+        members = [(call.sharing.member, call.ctx) for call in calls]
         for call, outputs in zip(calls, calls[0].sharing.run(ctx, members), strict=True):
             call.outputs = outputs
     finally:

@@ -43,16 +43,15 @@ class Workspace(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharing(Generic[Member]):
-    """Lets concurrent calls that differ only in one operand run as a single pass."""
+    """Lets concurrent calls on the same data run as a single pass."""
 
     # Only calls with equal keys, and the very same value in each place of `common`, share a pass.
     key: Hashable
     common: tuple[Operand | None, ...]
-    own: Operand
     member: Member
-    # Takes each call's member and the values of its own operand. Gives each one's outputs on the
-    # host, within the sum of their workspaces. The context is the first call's.
-    run: Callable[[Context, Sequence[tuple[Member, Array]]], Sequence[Outputs]]
+    # Takes the first call's context, and each call's member and context. Gives each one's outputs
+    # on the host, within the sum of their workspaces, or None for one that is to run alone.
+    run: Callable[[Context, Sequence[tuple[Member, Context]]], Sequence[Outputs | None]]
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,18 @@ class Buffers:
         buffer[: old.shape[0]] = old.array
         return self.adopt(buffer, claim, old.attachments).with_length(rows)
 
+    def shrink(self, old: Resident, kept: Array) -> Resident:
+        """Moves the rows that are flagged to the front, while nobody reads ``old``."""
+        count, buffer = 0, old.buffer
+        for start in range(0, len(kept), old.block_rows):
+            some = slice(start, start + old.block_rows)
+            rows = old.array[some][kept[some]]
+            buffer[count : (count := count + len(rows))] = rows
+        if mapping := Mapping.of(buffer):
+            mapping.truncate((buffer := buffer[:count]).nbytes)
+            old.claim.resize(buffer.nbytes)
+        return Resident(buffer[:count], buffer, old.claim, Attachments(self._attachment_budget))
+
     def keep_growth(self) -> None:
         """Call it just before publishing."""
         for old, growth in self._grown:

@@ -10,14 +10,15 @@ from typing import TypeAlias
 from tensorwire.errors import Reason, ResourceExhaustedError, TensorwireError, UnavailableError
 from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Claim
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store.buffers import Buffers, reserve_bytes
 from tensorwire_server.store.disk.files import Role, TensorFile
 from tensorwire_server.store.disk.replica import Found, Replica
 from tensorwire_server.store.disk.system import allow_many_open_files
-from tensorwire_server.store.parts import Resident
+from tensorwire_server.store.parts import FilePart, Resident
 from tensorwire_server.store.store import Store
-from tensorwire_server.store.version import Version
+from tensorwire_server.store.version import Index, Version
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,13 @@ class _Load:
     # The version of it that the store has, if only rows were added since.
     earlier: TensorFile | None
     resident: Resident | None
+    index: Index | None = None
 
 
 _Outcome: TypeAlias = _Load | TensorwireError | None
 
 
 class Loader:
-    """While it works, nothing else writes to the store."""
-
     def __init__(self, store: Store, folder: Path, role: Role) -> None:
         self._store = store
         self._replica = Replica(folder, role)
@@ -58,8 +58,7 @@ class Loader:
             path = self._replica.path
             raise StartupError(f"cannot read the data folder {path}: {error}") from None
         for name in _in_order(found):
-            with closing(Buffers(self._store.budgets)) as buffers:
-                self._publish(self._read({name: found.pop(name)}, buffers, starting=True), buffers)
+            self._bring_in({name: found.pop(name)}, starting=True)
         self._replica.advance()
         log.info("tensors from the data folder: %d", len(self._store.versions))
 
@@ -72,11 +71,30 @@ class Loader:
         # Until a lost file has a successor, its users are told to try again.
         waiting = {name for name in lost if isinstance(found[name], TensorwireError)}
         news = {n: f for n, f in found.items() if n not in waiting and not self._has(n, f)}
-        for name in self._in_the_way(news):
-            store.publish({name: UnavailableError(f"this replica has to catch up on {name!r}")})
-        with closing(Buffers(store.budgets)) as buffers:
-            self._publish(self._read(news, buffers, starting=False), buffers)
+        self._withdraw(self._in_the_way(news))
+        try:
+            store.with_room(lambda: self._bring_in(news), Cancellation())
+        except ResourceExhaustedError:
+            # Only the writer can make the next index out of the last, and so hold the two at once.
+            if not (indexed := [n for n in news if n in store.versions and store.is_indexed(n)]):
+                raise
+            self._withdraw(indexed)
+            self._bring_in(news)
         self._replica.advance()
+
+    def _withdraw(self, names: list[str]) -> None:
+        with self._store.turn(names, Cancellation()):
+            for name in names:
+                self._store.publish(
+                    {name: UnavailableError(f"this replica has to catch up on {name!r}")}
+                )
+
+    def _bring_in(self, found: dict[str, Found], starting: bool = False) -> None:
+        store = self._store
+        with store.turn(found, Cancellation()), closing(Buffers(store.budgets)) as buffers:
+            with Claim(store.budgets[0]) as indexes:
+                outcomes = self._read(found, buffers, indexes, starting)
+            self._publish(outcomes, buffers)
 
     def _in_the_way(self, news: dict[str, Found]) -> list[str]:
         """The names whose old tensors must go first, if the new ones fit only in their place.
@@ -90,7 +108,11 @@ class Loader:
             grew = isinstance(file, TensorFile) and self._earlier(name, file) is not None
             if held and not grew:
                 outgoing[name] = held
-            if isinstance(file, TensorFile) and file.spec.ndim != 2:
+            if (
+                isinstance(file, TensorFile)
+                and file.spec.ndim != 2
+                and not self._store.is_indexed(name)
+            ):
                 need += max(file.spec.nbytes - held * grew, 0)
         return list(outgoing) if 0 < need - self._store.free_bytes <= sum(outgoing.values()) else []
 
@@ -105,7 +127,7 @@ class Loader:
         return current.file if current and current.file and file.continues(current.file) else None
 
     def _read(
-        self, found: dict[str, Found], buffers: Buffers, starting: bool
+        self, found: dict[str, Found], buffers: Buffers, indexes: Claim, starting: bool
     ) -> dict[str, _Outcome]:
         """Finds memory for all before it reads any, so that trying again costs next to nothing."""
         store, outcomes = self._store, dict[str, _Outcome]()
@@ -127,6 +149,11 @@ class Loader:
             if isinstance(load, _Load):
                 with _noting(outcomes, name, any_error=starting):
                     _fill(load)
+                    if store.indexer and store.is_indexed(name):
+                        rows = FilePart(load.file, load.file.spec)
+                        earlier = store.versions[name] if load.earlier else None
+                        load.index = store.indexer.read(name, rows, earlier, indexes)
+                        load.file.inode.close()
         return outcomes
 
     def _allot(
@@ -153,7 +180,7 @@ class Loader:
             if isinstance(outcome, _Load):
                 file = outcome.file
                 part = outcome.resident or self._store.file_part(name, file)
-                news[name] = Version(name, part, file, file.seal.version)
+                news[name] = Version(name, part, file, file.seal.version, outcome.index)
             elif outcome is None:
                 news[name] = None
             else:

@@ -3,10 +3,9 @@
 import copy
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Protocol
 
 from tensorwire.errors import (
@@ -28,6 +27,7 @@ from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.names import is_internal
 from tensorwire_server.store.parts import FilePart, Resident
+from tensorwire_server.store.room import Needs, Room
 from tensorwire_server.store.version import Indexer, Version
 from tensorwire_server.store.writes import Staged, State, Write
 
@@ -73,15 +73,22 @@ class Store:
         cluster: Cluster | None = None,
         read_only: bool = False,
         max_tensors: int = 10_000,
-        indexer: Indexer = lambda new, old: None,
+        indexer: Indexer | None = None,
     ) -> None:
         # Tensors are in the host's memory, and attachments in the back end's.
         self.budgets, self._budget = budgets, budgets[0]
         self._folder = folder
         self._cluster = cluster
-        self._read_only = read_only
+        self.read_only = read_only
         self._max_tensors = max_tensors
-        self._indexer = indexer
+        self.indexer = indexer
+        self.room = Room(self._budget.limit)
+        # The growth of the commits that are under way.
+        self._promised = 0
+        # Each is told the names that have changed.
+        self.watchers: list[Callable[[Collection[str]], None]] = []
+        # Makes an attempt, again and again while it lacks space that a layer above can free.
+        self.with_room: Callable[[Callable[[], None], Cancellation], None] = lambda run, _: run()
         self.follower: Follower | None = None
         # Held to change the versions, and to read several as they are at one moment.
         self.lock = threading.RLock()
@@ -125,10 +132,16 @@ class Store:
         unusable = copy.copy(self.unusable.get(name))
         return unusable or NotFoundError(f"no tensor is stored as {name!r}")
 
+    def is_indexed(self, name: str) -> bool:
+        return self.indexer is not None and name.endswith(self.indexer.suffix)
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise FailedPreconditionError("the server is read-only", Reason.READ_ONLY)
+
     def check(self, write: Write) -> None:
         """Refuses a write that cannot succeed as things stand, whatever its tensors are."""
-        if self._read_only:
-            raise FailedPreconditionError("the server is read-only", Reason.READ_ONLY)
+        self.check_writable()
         if write.name in self.unusable and (not write.replaces or write.if_version is not None):
             raise self.missing(write.name)
         current = self.versions.get(write.name)
@@ -142,14 +155,16 @@ class Store:
             self._check_room_for({write.name})
 
     @contextmanager
-    def turn(self, writes: Sequence[Write], cancellation: Cancellation) -> Iterator[None]:
+    def turn(
+        self, names: Collection[str], cancellation: Cancellation, creates: Collection[str] = ()
+    ) -> Iterator[None]:
         """Keeps other writes off these names, and off names that differ from them only in case,
         which some file systems treat as one."""
-        hold = self._writers.acquire({write.name.lower() for write in writes}, True, cancellation)
+        hold = self._writers.acquire({name.lower() for name in names}, True, cancellation)
         arriving: set[str] = set()
         try:
             with self.lock:
-                if new := {write.name for write in writes if write.creates} - self.versions.keys():
+                if new := {name for name in creates if name not in self.versions}:
                     self._check_room_for(new)
                 self._arriving |= (arriving := new)
             yield
@@ -172,12 +187,42 @@ class Store:
         """What a call could have of the host's memory, if it waited for all others."""
         return self._budget.limit - self._budget.stored
 
+    @property
+    def spare_bytes(self) -> int:
+        """What could be stored in the host's memory. Below 0, vectors have to give way."""
+        with self.lock:
+            return self.free_bytes - self.room.memory()
+
+    @contextmanager
+    def growing(self, nbytes: int, coming: Mapping[str, Needs]) -> Iterator[int]:
+        """Around a commit that stores ``nbytes`` more in memory. It refuses one that would not
+        leave the `room`, and gives the disk space that the commit has to leave."""
+        with self.lock:
+            kept, disk = self.room.memory(coming), self.room.disk(coming)
+            free = self.free_bytes - self._promised
+            if nbytes > 0 and kept and nbytes + kept > free:
+                yielding = [v for v in self.versions.values() if v.file and is_internal(v.name)]
+                if nbytes + kept > (free := free + sum(map(bytes_in_memory, yielding))):
+                    raise ResourceExhaustedError(
+                        f"needs {nbytes:,} bytes of memory, and the limit is "
+                        f"{self._budget.limit:,} bytes, of which {max(free, 0):,} are free and "
+                        f"{kept:,} are kept for searching, deleting and compacting collections"
+                    )
+            self._promised += nbytes
+        try:
+            yield disk
+        finally:
+            with self.lock:
+                self._promised -= nbytes
+
     def stays_in_file(self, name: str, spec: Spec, need: int, free: int) -> bool:
         """Whether a persistent tensor is kept out of memory, where it would ``need`` more bytes."""
         if spec.ndim != 2:
-            return False
+            return self.is_indexed(name)
         # What memory the matrices leave must be enough to download one from its file.
         headroom = min(STREAM_BYTES + 2 * BLOCK_BYTES, self._budget.limit // 2)
+        with self.lock:
+            headroom = max(headroom, self.room.memory())
         is_sharded = self._cluster is not None and not is_internal(name)
         return is_sharded or not fits(need, free) or need > max(free - headroom, 0)
 
@@ -185,6 +230,8 @@ class Store:
         """For the next version of ``name``. The attachments go on through appends."""
         if self._cluster and not is_internal(name):
             return self._cluster.part(file, file.spec)
+        if self.is_indexed(name):
+            return FilePart(file, file.spec)
         old = self.versions.get(name)
         grew = old is not None and _same_file(old.file, file)
         if not (old and grew and isinstance(old.part, FilePart)):
@@ -195,32 +242,40 @@ class Store:
     def needs_its_path(self, name: str) -> bool:
         """Whether readers would lose their rows if the name's file were replaced or removed."""
         part = self.versions[name].part if name in self.versions else None
-        return isinstance(part, FilePart) and (bool(self._cluster) or part.file.inode.fd is None)
+        is_read = isinstance(part, FilePart) and not self.is_indexed(name)
+        return (
+            isinstance(part, FilePart)
+            and is_read
+            and (bool(self._cluster) or part.file.inode.fd is None)
+        )
 
     def publish(self, news: Mapping[str, Version | TensorwireError | None]) -> None:
         """Gives names their next versions, all at one moment. None removes a name.
 
         An error sets it aside: its file stays as it is, until a put or a delete says otherwise.
         """
-        indexed = {name: self._indexed(new) for name, new in news.items()}
+        successors = [new.index for new in news.values() if isinstance(new, Version) and new.index]
         with self.lock:
-            for name, new in indexed.items():
+            for name, new in news.items():
+                old = self.versions.get(name)
                 self._replace(name, new if isinstance(new, Version) else None)
+                if old is not None and old.index is not None:
+                    old.index.retire(successors)
                 earlier = self.unusable.pop(name, None)
                 if isinstance(new, TensorwireError):
                     self.unusable[name] = new
                     if str(new) != str(earlier):
                         log.warning("%s", new)
         self._budget.on_release()  # A waiting call may now never fit, and should be told.
+        for watcher in self.watchers.copy() if news else ():
+            watcher(news.keys())
 
-    def _indexed(self, new: Version | TensorwireError | None) -> Version | TensorwireError | None:
-        if not isinstance(new, Version):
-            return new
-        try:
-            index = self._indexer(new, self.versions.get(new.name))
-        except TensorwireError as error:
-            return copy.copy(error)
-        return new if index is None else replace(new, index=index)
+    def set_aside(self, found: Version, damage: TensorwireError) -> None:
+        """For damage that came to light after a file was loaded."""
+        with self.lock:
+            now = self.versions.get(found.name)
+            if now and found.file and _same_file(now.file, found.file):
+                self.publish({found.name: copy.copy(damage)})
 
     def _replace(self, name: str, new: Version | None) -> None:
         self._arriving.discard(name)
@@ -231,9 +286,11 @@ class Store:
             self.versions[name] = new
             if isinstance(new.part, Resident):
                 new.part.claim.retain()
+        file_bytes = new.part.nbytes if new and new.file else None
+        self.room.note(name, Needs.of(name, file_bytes, new.index if new else None))
         indexes = _index_bytes(new) - _index_bytes(old)
         self._indexes.insist(self._indexes.nbytes + indexes)
-        self._budget.stored = stored + _bytes_of(new) - _bytes_of(old) + indexes
+        self._budget.stored = stored + bytes_in_memory(new) - bytes_in_memory(old) + indexes
         if old is not None:
             attachments = old.part.attachments
             if attachments and not (new and new.part.attachments is attachments):
@@ -273,7 +330,7 @@ def fits(need: int, free: int) -> bool:
     return need + in_flight_bytes(need) <= free
 
 
-def _bytes_of(version: Version | None) -> int:
+def bytes_in_memory(version: Version | None) -> int:
     return version.part.buffer.nbytes if version and isinstance(version.part, Resident) else 0
 
 

@@ -1,8 +1,9 @@
 """One call's writes, which commit together or never."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from tensorwire.errors import FailedPreconditionError
 from tensorwire.results import StoredTensor
@@ -10,15 +11,18 @@ from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.store.attachments import Attachments
 from tensorwire_server.store.buffers import Buffers
 from tensorwire_server.store.disk.changes import Change, Extend, Remove, Replace
-from tensorwire_server.store.disk.drafts import Draft, can_grow, new_version
+from tensorwire_server.store.disk.drafts import Draft, Link, can_grow, new_version
 from tensorwire_server.store.disk.files import lineage
 from tensorwire_server.store.disk.folder import InDoubtError
-from tensorwire_server.store.parts import FilePart
+from tensorwire_server.store.names import is_internal
+from tensorwire_server.store.parts import FilePart, Resident
+from tensorwire_server.store.room import Needs
 from tensorwire_server.store.snapshot import Snapshot
-from tensorwire_server.store.store import Store, fits
-from tensorwire_server.store.version import Version
+from tensorwire_server.store.store import Store, bytes_in_memory, fits
+from tensorwire_server.store.version import Index, Version
 from tensorwire_server.store.writes import Staged, State, Unsaved, Write
 
 
@@ -45,16 +49,21 @@ class Transaction:
 
     def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
         """A file that may become ``name``'s. It waits for the disk."""
-        self.store.folder.check_room(name, spec)
+        self.store.folder.check_room(name, spec, frees_space=is_internal(name))
         return self._drafts.enter_context(closing(self.store.folder.draft(name, spec, version)))
 
     def begin(self, writes: Sequence[Write], cancellation: Cancellation) -> None:
-        """Takes its turn on all that it writes at once. Take the snapshot only after this.
+        creates = [write.name for write in writes if write.creates]
+        self.take_turn([write.name for write in writes], cancellation, creates)
+
+    def take_turn(
+        self, names: Collection[str], cancellation: Cancellation, creates: Collection[str] = ()
+    ) -> None:
+        """On all that it writes at once. Take the snapshot only after this.
 
         So no write is lost between a read and a commit, and no two transactions deadlock.
         """
-        self._turn.enter_context(self.store.turn(writes, cancellation))
-        self._staged = {write.name: self.store.unchanged(write.name) for write in writes}
+        self._turn.enter_context(self.store.turn(names, cancellation, creates))
         self._free = self.store.free_bytes
 
     def state(self, name: str) -> State:
@@ -68,7 +77,7 @@ class Transaction:
 
     def stage(self, ctx: Context, write: Write, claim: Claim, written: int) -> StoredTensor | None:
         """Describes the tensor after ``write``. What that stores is split off ``claim``."""
-        old = self._staged[write.name]
+        old = self._staged.get(write.name) or self.store.unchanged(write.name)
         state, _ = self.plan(write, old.state, written)
         new = self._staged[write.name] = write.stage(ctx, old, state, self, claim)
         new.tag = _next_version(new)
@@ -76,26 +85,81 @@ class Transaction:
             return None
         return StoredTensor(write.name, spec.shape, spec.dtype, state.persistent, new.tag)
 
-    def commit(self, snapshot: Snapshot, cancellation: Cancellation) -> None:
-        """Lets go of the snapshot first: two that waited for each other's reads would deadlock."""
+    def replace(self, name: str, new: Staged) -> str:
+        """Stages what was made without the turn, and gives its version."""
+        self._staged[name], new.tag = new, _next_version(new)
+        return new.tag
+
+    def remove(self, name: str) -> None:
+        self._staged[name] = Staged(State())
+
+    def keep_in_place(self, name: str, kept: Array) -> str:
+        """Drops the rows that are not flagged, of a tensor that has no file, with no copy."""
+        return self.replace(name, replace(self.store.unchanged(name), kept=kept))
+
+    def rename(self, old: str, new: str) -> None:
+        """It copies no rows, and the version stays."""
+        moved, version = self.store.unchanged(old), self.store.versions[old]
+        if version.file is not None:
+            link = self.store.folder.link(new, version.file)
+            moved.saved = self._drafts.enter_context(closing(link))
+        if (held := moved.resident) is not None:
+            attachments = Attachments(self.store.budgets[-1])
+            moved.resident = Resident(held.array, held.buffer, held.claim, attachments)
+        # In this order, so that the memory always has a holder.
+        self._staged[new] = replace(moved, tag=version.tag, index=version.index)
+        self.remove(old)
+
+    def set_index(self, name: str, index: Index) -> None:
+        """After the writes to that name. One that has no file needs none."""
+        self._staged.setdefault(name, self.store.unchanged(name)).index = index
+
+    def commit(
+        self,
+        cancellation: Cancellation,
+        snapshot: Snapshot | None = None,
+        frees_space: bool = False,
+    ) -> None:
+        """Lets go of the snapshot first: two that waited for each other's reads would deadlock.
+
+        Unless it ``frees_space``, it must leave the store's `Room`. It keeps its turn.
+        """
         store, staged = self.store, self._staged
-        changes = self._changes({name: store.unchanged(name) for name in staged})
-        snapshot.release()
-        disturbed = {
-            c.name for c in changes if type(c) is not Extend and store.needs_its_path(c.name)
-        }
-        disturbed |= {name for name in staged if staged[name].patch is not None}
-        hold = store.readers.acquire(disturbed, True, cancellation)
-        try:
-            cancellation.check()  # The last time that a write can be called off.
-            self._apply(changes)
-        finally:
-            store.readers.release(hold)
+        growth = 0 if frees_space else sum(map(self._growth, staged))
+        with store.growing(
+            max(growth, 0), {n: _needs(n, new) for n, new in staged.items()}
+        ) as disk:
+            changes = self._changes({name: store.unchanged(name) for name in staged})
+            if snapshot is not None:
+                snapshot.release()
+            disturbed = {
+                c.name for c in changes if type(c) is not Extend and store.needs_its_path(c.name)
+            }
+            disturbed |= {
+                n for n, new in staged.items() if new.patch is not None or new.kept is not None
+            }
+            hold = store.readers.acquire(disturbed, True, cancellation)
+            try:
+                cancellation.check()  # The last time that a write can be called off.
+                self._apply(changes, disk, frees_space)
+            finally:
+                store.readers.release(hold)
+        staged.clear()
 
     def close(self) -> None:
         with self._drafts, self._turn:
             self.buffers.close()
             self._staged.clear()
+
+    def _growth(self, name: str) -> int:
+        """Of the memory that cannot give way to a file."""
+        old, new = self.store.versions.get(name), self._staged[name]
+        growth = (new.index.nbytes if new.index else 0) - (
+            old.index.nbytes if old and old.index else 0
+        )
+        if is_internal(name) and new.state.persistent:
+            return growth
+        return growth + (new.resident.buffer.nbytes if new.resident else 0) - bytes_in_memory(old)
 
     def _changes(self, before: dict[str, Staged]) -> list[Change]:
         """Writes the new files, which may be copies of tensors in the snapshot."""
@@ -113,7 +177,7 @@ class Transaction:
     def _saving(self, name: str, new: Staged) -> Change:
         spec, saved, parts = new.state.spec, new.saved, new.unsaved
         assert spec is not None
-        if isinstance(saved, Draft):
+        if isinstance(saved, Draft | Link):
             return Replace(name, saved)
         if saved is not None:
             if lineage(new.tag) == saved.lineage:
@@ -123,9 +187,9 @@ class Transaction:
         draft.fill(_blocks(parts))
         return Replace(name, draft)
 
-    def _apply(self, changes: list[Change]) -> None:
+    def _apply(self, changes: list[Change], spare: int, frees_space: bool) -> None:
         try:
-            files = self.store.folder.commit(changes) if changes else {}
+            files = self.store.folder.commit(changes, spare, frees_space) if changes else {}
         except InDoubtError as error:
             refusal = FailedPreconditionError(str(error), error.reason)
             self.store.publish({change.name: refusal for change in changes})
@@ -133,20 +197,27 @@ class Transaction:
         versions = {}
         for name, new in self._staged.items():
             file = files.get(name)
-            if new.state.in_file and file:
+            if new.state.in_file and file and new.index is None:
                 file.hold()
             if new.patch is not None and new.resident is not None:
                 new.resident.overwrite(new.patch)
+            if new.kept is not None and new.resident is not None:
+                new.resident = self.buffers.shrink(new.resident, new.kept)
             part = new.resident or (self.store.file_part(name, file) if file else None)
-            versions[name] = Version(name, part, file, new.tag) if part else None
+            versions[name] = Version(name, part, file, new.tag, new.index) if part else None
         self.buffers.keep_growth()
         self.store.publish(versions)
+
+
+def _needs(name: str, new: Staged) -> Needs:
+    spec = new.state.spec
+    return Needs.of(name, spec.nbytes if spec and new.state.persistent else None, new.index)
 
 
 def _next_version(new: Staged) -> str:
     """It also says whether the file will grow where it is, or be written anew."""
     saved, spec = new.saved, new.state.spec
-    if isinstance(saved, Draft):
+    if isinstance(saved, Draft | Link):
         return saved.version
     if saved is None or spec is None:
         return new_version()

@@ -1,19 +1,31 @@
 """One state of a stored tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from tensorwire.results import StoredTensor
+from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.parts import Part
 from tensorwire_server.store.disk.files import TensorFile
 
 
 class Index(Protocol):
-    """What a layer above has read out of a tensor. The store counts it, and never drops it."""
+    """What a layer above makes of a tensor, whose own rows then stay out of memory."""
 
     @property
     def nbytes(self) -> int: ...
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that must stay free for it to be used."""
+
+    @property
+    def rewritten_bytes(self) -> int:
+        """The disk space that must stay free for its tensor to be written anew."""
+
+    def retire(self, successors: Sequence["Index"]) -> None:
+        """The store has let go of it, at the moment when it took the ``successors``."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,10 @@ class Version:
         return StoredTensor(self.name, self.part.shape, self.part.dtype, persistent, self.tag)
 
 
-# Given a new version and the name's last, gives the new one's index, if it has one. If it raises a
-# `TensorwireError`, the name is set aside.
-Indexer: TypeAlias = Callable[[Version, Version | None], Index | None]
+class Indexer(NamedTuple):
+    """For the tensors whose names end in ``suffix``. A write brings their next index with it."""
+
+    suffix: str
+    # Takes a name, its rows, and its last version if they go on from that. It grows the claim by
+    # what the new index takes beyond that version's.
+    read: Callable[[str, Part, Version | None, Claim], Index]

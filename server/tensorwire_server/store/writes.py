@@ -7,7 +7,6 @@ from typing import ClassVar, Protocol, TypeAlias
 
 from tensorwire.casting import check_addressable, implicit_cast
 from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.indices import row_numbers
@@ -16,9 +15,10 @@ from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, DType, Shape, Spec
 from tensorwire_server.store import rows
 from tensorwire_server.store.buffers import Buffers, reserve_bytes
-from tensorwire_server.store.disk.drafts import Draft
+from tensorwire_server.store.disk.drafts import Draft, Link
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.parts import Resident, Uploaded
+from tensorwire_server.store.version import Index
 
 # Values are cast this many at a time, and a cast with its checks takes this much for each.
 CAST_BLOCK = 1 << 16
@@ -62,18 +62,7 @@ class Cast:
             pass
 
 
-@dataclass(frozen=True)
-class Picked:
-    """Some rows of a tensor."""
-
-    part: Part
-    numbers: Array
-
-    def blocks(self) -> Iterator[Array]:
-        return Part.blocks(self.part, self.numbers)  # One in memory would give them all at once.
-
-
-Unsaved: TypeAlias = Part | Cast | Picked
+Unsaved: TypeAlias = Part | Cast
 
 
 @dataclass
@@ -83,12 +72,15 @@ class Staged:
     state: State
     resident: Resident | None = None
     # A persistent tensor's rows are those that are already on disk, and then the unsaved ones.
-    saved: TensorFile | Draft | None = None
+    saved: TensorFile | Draft | Link | None = None
     unsaved: list[Unsaved] = field(default_factory=list)
     # Rows of `resident` that the commit overwrites in place.
     patch: rows.Patch | None = None
-    # See `Version.tag`.
+    # Or flags for the only rows of it that stay, which the commit moves up in place.
+    kept: Array | None = None
+    # As in `Version`.
     tag: str = ""
+    index: Index | None = None
 
 
 class Space(Protocol):
@@ -167,36 +159,6 @@ class Put(Write):
             on_device = part.location is Location.DEVICE
             return Staged(state, unsaved=[HostPart(part.read()) if on_device else part])
         resident = space.buffers.adopt(self.tensor.private_array(ctx), claim)
-        return Staged(state.held_by(resident), resident, unsaved=[resident])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Keep(Write):
-    """Drops all but some rows of ``tensor``, which is the name's own. Only the server asks this."""
-
-    tensor: Operand
-    rows: Operand
-
-    @property
-    def source(self) -> Operand:
-        return self.tensor
-
-    def plan(self, state: State, space: Space) -> tuple[State, int]:
-        spec = Spec(self.tensor.shape, self.tensor.dtype).with_rows(self.rows.size)
-        scratch = 2 * spec.block_bytes
-        if state.persistent and space.stays_in_file(self.name, spec, spec.nbytes + scratch):
-            return State(spec, persistent=True, in_file=True), scratch
-        return State(spec, state.persistent, False, spec.nbytes, spec.nbytes), spec.nbytes + scratch
-
-    def stage(self, ctx: Context, old: Staged, state: State, space: Space, claim: Claim) -> Staged:
-        picked = Picked(self.tensor.part(ctx), self.rows.host(ctx))
-        if state.in_file or state.spec is None:
-            return Staged(state, unsaved=[picked])
-        unfilled = array = mappings.empty(state.spec)
-        for block in picked.blocks():
-            ctx.check()
-            unfilled[: len(block)], unfilled = block, unfilled[len(block) :]
-        resident = space.buffers.adopt(array, claim)
         return Staged(state.held_by(resident), resident, unsaved=[resident])
 
 
@@ -360,5 +322,4 @@ WRITE_CLASSES: dict[str, type[Write]] = {
     "set_rows": SetRows,
     "add_to_rows": AddToRows,
     "delete": Delete,
-    "keep": Keep,
 }

@@ -1,5 +1,5 @@
-"""A collection's ids and fields: a log of Arrow batches, and the indexes that read it.
+"""A collection's ids and fields: the entries of its log, and the columns that they add up to.
 
-A collection is two stored tensors that only grow, so it has all the store's guarantees. A row of
-its vectors is a *slot*, and its log says which id and fields each slot has, and which are dead.
+A row of a collection's vectors is a *slot*. The ledger says which id and fields each slot has, and
+which slots are dead, since their rows were deleted or replaced.
 """

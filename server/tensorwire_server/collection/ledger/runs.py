@@ -34,3 +34,8 @@ class Runs:
                 skipped = np.repeat(first - (counts.cumsum() - counts), counts)
                 found.append(values[np.arange(total) + skipped])
         return np.concatenate(places), np.concatenate(found)
+
+    def renumbered(self, kept: Array, numbers: Array) -> "Runs":
+        """With the pairs whose values are flagged as ``kept``, and new ``numbers`` for those."""
+        runs = [(keys, values, kept[values]) for keys, values in self.runs]
+        return Runs(tuple((keys[stay], numbers[values[stay]]) for keys, values, stay in runs))

@@ -1,35 +1,46 @@
-"""What a row takes in the log: a width that the types fix, and the bytes of its own values."""
+"""What a value takes in Arrow: a width that its type fixes, and the bytes of its text or items."""
 
-from collections.abc import Iterable
+import itertools
 
 import numpy as np
 import pyarrow as pa
 
 from tensorwire_server.core.spec import Array
 
-_OFFSET_BITS = 32
+_OFFSET_BYTES = 4
+_ALL = slice(None)
 
 
-def width(types: Iterable[pa.DataType]) -> int:
-    """For each column a number or an offset, and a bit for nulls."""
-    bits = [
-        1 + (_OFFSET_BITS if _varies(kind) else kind.bit_width)
-        for kind in types
-        if kind != pa.null()
-    ]
-    return -(-sum(bits) // 8)
+def varies(kind: pa.DataType) -> bool:
+    return kind.num_buffers == 3 or kind.num_fields > 0  # type: ignore[no-any-return]
 
 
-def value_bytes(values: pa.Array) -> Array:
-    """The bytes of each string or list, with 4 for each item of a list. Other values count 0."""
-    if not (len(values) and _varies(values.type)):
-        return np.zeros(len(values), np.int64)
-    offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
-    if values.type == pa.string():
-        return np.diff(offsets).astype(np.int64)
-    before = np.concatenate([[0], (value_bytes(values.values) + 4).cumsum()])
-    return np.diff(before[offsets])
+def width(kind: pa.DataType) -> int:
+    """That of a number or an offset. A boolean counts as a byte."""
+    return _OFFSET_BYTES if varies(kind) else -(-int(kind.bit_width) // 8)
 
 
-def _varies(kind: pa.DataType) -> bool:
-    return bool(kind == pa.string() or pa.types.is_list(kind))
+def value_bytes(values: pa.Array, rows: slice | Array = _ALL) -> Array:
+    """The bytes of each text or list in ``rows``, with the width of each item. Others count 0."""
+    if not (len(values) and varies(values.type)):
+        return np.zeros(len(values), np.int64)[rows]
+    offsets = _offsets(values)
+    starts, stops = offsets[:-1][rows], offsets[1:][rows]
+    sizes: Array = (stops - starts).astype(np.int64)
+    if values.type.num_fields:
+        items = values.values
+        sizes *= width(items.type)
+        if len(items) and varies(items.type):
+            sizes += (inner := _offsets(items))[stops] - inner[starts]
+    return sizes
+
+
+def cut(sizes: Array, most: int) -> list[slice]:
+    """Runs of items that each take less than ``most`` beside their first."""
+    ends = np.flatnonzero(np.diff(sizes.cumsum() // most)) + 1
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist(), len(sizes)])))
+
+
+def _offsets(values: pa.Array) -> Array:
+    skipped = _OFFSET_BYTES * values.offset
+    return np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, skipped)

@@ -158,17 +158,18 @@ def _sharing(call: Arguments, k: int) -> Sharing[tuple[Arguments, int]] | None:
     # With k within a factor of 2 of the largest, a member's own scratch covers its share.
     key = call.metric, capacity(k), call.count <= FEW_QUERIES
     common = call.corpus, call.mask, call.include, call.exclude
-    return Sharing(key, common, call.queries, (call, k), _shared_neighbors)
+    return Sharing(key, common, (call, k), _shared_neighbors)
 
 
 def _shared_neighbors(
-    ctx: Context, members: Sequence[tuple[tuple[Arguments, int], Array]]
+    ctx: Context, members: Sequence[tuple[tuple[Arguments, int], Context]]
 ) -> list[Outputs]:
     """An answer depends on no other query, and is a prefix of that for a larger ``k``."""
     calls = [member for member, _ in members]
     first = calls[0][0]
     dtype = first.corpus.dtype if first.metric.of_bits else FLOAT64
-    together = np.concatenate([np.atleast_2d(queries) for _, queries in members], dtype=dtype)
+    queries = [np.atleast_2d(call.queries.host(own)) for (call, _), own in members if call.queries]
+    together = np.concatenate(queries, dtype=dtype)
     outputs = _neighbors(ctx, first, max(k for _, k in calls), HostPart(together))
     found = dict(zip(outputs, ctx.backend.all_to_host([*outputs.values()]), strict=True))
     answers: list[Outputs] = []
