@@ -1,15 +1,19 @@
-"""Exact neighbours for scikit-learn pipelines."""
+"""Exact neighbours and clusters for scikit-learn pipelines."""
 
 import copy
 import functools
 import os
 from collections.abc import Hashable, Sequence
-from numbers import Integral
-from typing import Any, Literal, Self
+from numbers import Integral, Real
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_matrix
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    ClusterMixin,
+    TransformerMixin,
+)
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from tensorwire import frames, promotion
@@ -18,9 +22,11 @@ from tensorwire.client import Client
 from tensorwire.embedded_client import embedded
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.options import Metric, metric_fields
-from tensorwire.results import Array, Neighbors
+from tensorwire.results import Array, Matches, Neighbors
 
-__all__ = ["KNeighborsTransformer"]
+__all__ = ["DBSCAN", "KNeighborsTransformer", "RadiusNeighborsTransformer"]
+
+Mode: TypeAlias = Literal["distance", "connectivity"]
 
 _FLOATS = [np.float64, np.float32]
 
@@ -31,75 +37,26 @@ def _own_client(pid: int) -> Client:
     return embedded()
 
 
-class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Turns rows into the sparse graph of their exact nearest neighbours among the fitted rows.
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """As in scikit-learn, ``p`` applies to ``minkowski`` alone.
 
-    It stands in for scikit-learn's class of this name, before an estimator that takes
-    ``metric="precomputed"``. As there, ``mode="distance"`` gives one neighbour more than
-    ``n_neighbors``, since a fitted row finds itself, and ``p`` applies to ``minkowski`` alone.
-
-    Without a ``client``, all transformers of a process share an embedded one. The fitted rows go
-    with each call, so nothing is left in its store. A pickle leaves the client and its token out.
+    Without a ``client``, all estimators of a process share an embedded one. The rows go with each
+    call, so nothing is left in its store. A pickle leaves the client and its token out.
     """
 
-    n_samples_fit_: int
-    _rows: Array
-    _columns: Sequence[Hashable] | None = None
+    client: Client | None
+    metric: Metric
+    p: float | None
 
-    def __init__(
-        self,
-        client: Client | None = None,
-        *,
-        mode: Literal["distance", "connectivity"] = "distance",
-        n_neighbors: int = 5,
-        metric: Metric = "minkowski",
-        p: float = 2,
-    ) -> None:
-        self.client = client
-        self.mode = mode
-        self.n_neighbors = n_neighbors
-        self.metric = metric
-        self.p = p
-
-    def fit(self, X: Any, y: Any = None) -> Self:  # noqa: N803
-        """Keeps ``X`` as the rows to search."""
+    def _check(self) -> None:
         if not isinstance(self.client, Client | None):
             raise InvalidArgumentError(f"client must be a tensorwire.Client, got {self.client!r}")
-        if self.mode not in ("distance", "connectivity"):
-            raise InvalidArgumentError(f"mode must be distance or connectivity, got {self.mode!r}")
-        if not isinstance(self.n_neighbors, Integral) or self.n_neighbors < 1:
-            raise InvalidArgumentError(f"n_neighbors must be 1 or more, got {self.n_neighbors!r}")
-        metric_fields("KNeighborsTransformer", self.metric, None)
-        self._rows, self._columns = self._read(X, reset=True), frames.column_names(X)
-        self.n_samples_fit_ = self._n_features_out = len(self._rows)
-        return self
+        metric_fields(type(self).__name__, self.metric, None)
 
-    def kneighbors(self, X: Any = None, n_neighbors: int | None = None) -> Neighbors:  # noqa: N803
-        """The neighbours of the rows of ``X``, or without it of each fitted row among the rest."""
-        check_is_fitted(self)
-        # scikit-learn compares only names that are text, and only of some kinds of frame.
-        if place := frames.misordered(self._columns, frames.column_names(X)):
-            raise InvalidArgumentError(
-                f"the fitted rows and X must have their columns in the same order, but {place}"
-            )
-        queries = None if X is None else self._read(X, reset=False)
-        k = self.n_neighbors if n_neighbors is None else n_neighbors
-        if k > self.n_samples_fit_ - (X is None):
-            raise InvalidArgumentError(
-                f"{k} neighbours need more fitted rows, got n_samples_fit = {self.n_samples_fit_}"
-            )
+    def _call(self, op: str, *arguments: Any, **options: Any) -> Any:
+        method = getattr(self.client or _own_client(os.getpid()), op)
         p = self.p if self.metric == "minkowski" else None
-        client = self.client or _own_client(os.getpid())
-        return client.knn(queries, self._rows, k, metric=self.metric, p=p)
-
-    def transform(self, X: Any) -> Any:  # noqa: N803
-        """A CSR matrix with a row for each of ``X``, and a column for each fitted row."""
-        k = self.n_neighbors + (self.mode == "distance")
-        distances, indices = self.kneighbors(X, k)
-        weights = distances if self.mode == "distance" else np.ones(indices.shape)
-        starts = np.arange(0, indices.size + 1, k)
-        shape = (len(indices), self.n_samples_fit_)
-        return csr_matrix((weights.ravel(), indices.ravel(), starts), shape, np.float64)
+        return method(*arguments, metric=self.metric, p=p, **options)
 
     def _read(self, given: Any, reset: bool) -> Array:
         """As floats, but for packed bits and for integers that a float would round."""
@@ -128,3 +85,150 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__dict__ = copy.deepcopy(dict(vars(self)), memo)
         return twin
+
+
+class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):  # type: ignore[misc]
+    """Turns rows into a CSR matrix, with a row for each and a column for each fitted row."""
+
+    mode: Mode
+    n_samples_fit_: int
+    _rows: Array
+    _columns: Sequence[Hashable] | None = None
+
+    def fit(self, X: Any, y: Any = None) -> Self:  # noqa: N803
+        """Keeps ``X`` as the rows to search."""
+        self._check()
+        if self.mode not in ("distance", "connectivity"):
+            raise InvalidArgumentError(f"mode must be distance or connectivity, got {self.mode!r}")
+        self._rows, self._columns = self._read(X, reset=True), frames.column_names(X)
+        self.n_samples_fit_ = self._n_features_out = len(self._rows)
+        return self
+
+    def _queries(self, given: Any) -> Array | None:
+        check_is_fitted(self)
+        # scikit-learn compares only names that are text, and only of some kinds of frame.
+        if place := frames.misordered(self._columns, frames.column_names(given)):
+            raise InvalidArgumentError(
+                f"the fitted rows and X must have their columns in the same order, but {place}"
+            )
+        return None if given is None else self._read(given, reset=False)
+
+    def _graph(self, found: Matches) -> Any:
+        weights = found.distances if self.mode == "distance" else np.ones(len(found.indices))
+        return found._replace(distances=weights.astype(np.float64)).to_csr(self.n_samples_fit_)
+
+
+class KNeighborsTransformer(_GraphTransformer):
+    """Turns rows into the sparse graph of their exact nearest neighbours among the fitted rows.
+
+    It stands in for scikit-learn's class of this name, before an estimator that takes
+    ``metric="precomputed"``. As there, ``mode="distance"`` gives one neighbour more than
+    ``n_neighbors``, since a fitted row finds itself. Without a ``client`` it uses an embedded one.
+    """
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        mode: Mode = "distance",
+        n_neighbors: int = 5,
+        metric: Metric = "minkowski",
+        p: float = 2,
+    ) -> None:
+        self.client = client
+        self.mode = mode
+        self.n_neighbors = n_neighbors
+        self.metric = metric
+        self.p = p
+
+    def kneighbors(self, X: Any = None, n_neighbors: int | None = None) -> Neighbors:  # noqa: N803
+        """The neighbours of the rows of ``X``, or without it of each fitted row among the rest."""
+        queries = self._queries(X)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        if k > self.n_samples_fit_ - (X is None):
+            raise InvalidArgumentError(
+                f"{k} neighbours need more fitted rows, got n_samples_fit = {self.n_samples_fit_}"
+            )
+        found: Neighbors = self._call("knn", queries, self._rows, k)
+        return found
+
+    def transform(self, X: Any) -> Any:  # noqa: N803
+        """A CSR matrix with a row for each of ``X``, and a column for each fitted row."""
+        k = self.n_neighbors + (self.mode == "distance")
+        distances, indices = self.kneighbors(X, k)
+        offsets = np.arange(0, indices.size + 1, k)
+        return self._graph(Matches(distances.ravel(), indices.ravel(), offsets))
+
+    def _check(self) -> None:
+        super()._check()
+        if not isinstance(self.n_neighbors, Integral) or self.n_neighbors < 1:
+            raise InvalidArgumentError(f"n_neighbors must be 1 or more, got {self.n_neighbors!r}")
+
+
+class RadiusNeighborsTransformer(_GraphTransformer):
+    """Turns rows into the sparse graph of all fitted rows within ``radius``, nearest first.
+
+    It stands in for scikit-learn's class of this name. Without a ``client`` it uses an
+    embedded one.
+    """
+
+    def __init__(
+        self,
+        client: Client | None = None,
+        *,
+        mode: Mode = "distance",
+        radius: float = 1.0,
+        metric: Metric = "minkowski",
+        p: float = 2,
+    ) -> None:
+        self.client = client
+        self.mode = mode
+        self.radius = radius
+        self.metric = metric
+        self.p = p
+
+    def transform(self, X: Any) -> Any:  # noqa: N803
+        """A CSR matrix with a row for each of ``X``, and a column for each fitted row."""
+        queries = self._queries(X)
+        return self._graph(self._call("radius_search", queries, self._rows, self.radius))
+
+    def _check(self) -> None:
+        super()._check()
+        _check_radius("radius", self.radius, self.metric)
+
+
+class DBSCAN(ClusterMixin, _Estimator):  # type: ignore[misc]
+    """Gives the labels of scikit-learn's class of this name, in memory that follows only the rows.
+
+    Without a ``client`` it uses an embedded one.
+    """
+
+    def __init__(
+        self,
+        eps: float = 0.5,
+        *,
+        min_samples: int = 5,
+        metric: Metric = "euclidean",
+        p: float | None = None,
+        client: Client | None = None,
+    ) -> None:
+        self.eps = eps
+        self.min_samples = min_samples
+        self.metric = metric
+        self.p = p
+        self.client = client
+
+    def fit(self, X: Any, y: Any = None) -> Self:  # noqa: N803
+        """Sets ``labels_``, ``core_sample_indices_`` and ``components_``, the core rows."""
+        self._check()
+        _check_radius("eps", self.eps, self.metric)
+        rows = self._read(X, reset=True)
+        self.labels_, core = self._call("dbscan", rows, self.eps, min_samples=self.min_samples)
+        self.core_sample_indices_, self.components_ = np.flatnonzero(core), rows[core]
+        return self
+
+
+def _check_radius(name: str, radius: Any, metric: Metric) -> None:
+    least = -np.inf if metric == "neg_dot" else 0
+    if not (isinstance(radius, Real) and float(radius) >= least):
+        raise InvalidArgumentError(f"{name} must be a number of {least} or more, got {radius!r}")

@@ -66,6 +66,29 @@ def test_a_long_job_shows_a_bar_and_stops_without_a_trace(files, stop, rng):
     assert Path("d.csv").read_text() == "the old result"
 
 
+@pytest.mark.parametrize("stuck", [False, True])
+def test_ctrl_c_ends_dedup_without_a_trace_even_if_a_kernel_cannot_stop(files, rng, stuck):
+    np.save("x.npy", rng.standard_normal((200_000, 24), np.float32))
+    # A compilation is as deaf to Ctrl-C as this sleep, which would outlast the test's patience.
+    program = (
+        "import sys, time; from tensorwire.cli import main;"
+        "from tensorwire_server.engine.engine import Engine;"
+        + "Engine.run = lambda *_: time.sleep(600);" * stuck
+        + "sys.exit(main())"
+    )
+    terminal, far_end = pty.openpty()
+    termios.tcsetwinsize(far_end, (24, 100))
+    line = "dedup x.npy -r 1 -p 1 -o clean.npy --report removed.csv"
+    arguments = [sys.executable, "-c", program, *line.split()]
+    with os.fdopen(terminal), running(arguments, stdout=far_end, stderr=far_end) as process:
+        os.close(far_end)
+        read_until(terminal, r"find_duplicates: +\d+%")
+        process.send_signal(signal.SIGINT)
+        read_until(terminal, "tensorwire: interrupted")
+        assert process.wait(PATIENCE) == 130
+    assert files() == ["x.npy"]
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_only_a_terminal_gets_a_bar(cli, served, monkeypatch, terminal):
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0)

@@ -1,4 +1,4 @@
-"""`tensorwire.sklearn`, against scikit-learn's own transformer."""
+"""`tensorwire.sklearn`, against scikit-learn's own estimators."""
 
 import copy
 import pickle
@@ -11,20 +11,21 @@ import polars as pl
 import psutil
 import pyarrow as pa
 import pytest
-from sklearn import neighbors
+from sklearn import cluster, neighbors
 from sklearn.base import clone
 from sklearn.manifold import TSNE, Isomap
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from tensorwire import InvalidArgumentError
-from tensorwire.sklearn import KNeighborsTransformer
+from tensorwire.sklearn import DBSCAN, KNeighborsTransformer, RadiusNeighborsTransformer
 from tests.support.servers import clean_environment
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-def test_estimator_checks():
-    results = check_estimator(KNeighborsTransformer())
+@pytest.mark.parametrize("kind", [KNeighborsTransformer, RadiusNeighborsTransformer, DBSCAN])
+def test_estimator_checks(kind):
+    results = check_estimator(kind())
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
@@ -40,6 +41,43 @@ def test_same_graph_as_scikit_learn(client, rng, options):
         np.testing.assert_array_equal(graph.indices, expected.indices)
         np.testing.assert_allclose(graph.toarray(), expected.toarray(), atol=1e-12)
     np.testing.assert_array_equal(ours.kneighbors().indices, theirs.kneighbors()[1])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "connectivity"}, {"metric": "l1"}, {"metric": "cosine", "radius": 0.1}]
+)
+def test_same_radius_graph_as_scikit_learn(embedded_client, rng, options):
+    rows, queries = rng.standard_normal((200, 3)), rng.standard_normal((30, 3))
+    ours = RadiusNeighborsTransformer(embedded_client, **options).fit(rows)
+    theirs = neighbors.RadiusNeighborsTransformer(**options).fit(rows)
+    for x in (rows, queries):
+        graph, expected = ours.transform(x), theirs.transform(x)
+        np.testing.assert_array_equal(graph.indptr, expected.indptr)
+        np.testing.assert_allclose(graph.toarray(), expected.toarray(), atol=1e-12)
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "minkowski", "p": 1}, {"min_samples": 9}])
+def test_same_clusters_as_scikit_learn(embedded_client, rng, options):
+    rows = pd.DataFrame(rng.standard_normal((300, 2)), columns=["east", "north"])
+    ours = DBSCAN(0.2, client=embedded_client, **options).fit(rows)
+    theirs = cluster.DBSCAN(0.2, **options).fit(rows)
+    assert theirs.labels_.max() > 0
+    for name in ("labels_", "core_sample_indices_", "components_", "feature_names_in_"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
+
+
+def test_a_radius_graph_feeds_scikit_learns_dbscan(embedded_client, rng):
+    rows = rng.standard_normal((300, 2))
+    graph = RadiusNeighborsTransformer(embedded_client, radius=0.2)
+    labels = make_pipeline(graph, cluster.DBSCAN(0.2, metric="precomputed")).fit_predict(rows)
+    np.testing.assert_array_equal(labels, cluster.DBSCAN(0.2).fit_predict(rows))
+
+
+@pytest.mark.parametrize("radius", [-1, np.nan, "1"])
+def test_a_radius_that_is_no_distance_is_refused(radius):
+    for estimator in (DBSCAN(radius), RadiusNeighborsTransformer(radius=radius)):
+        with pytest.raises(InvalidArgumentError, match="must be a number of 0 or more"):
+            estimator.fit([[0.0]])
 
 
 def test_packed_bits_keep_their_type(client):

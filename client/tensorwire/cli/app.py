@@ -9,7 +9,17 @@ from collections.abc import Sequence
 import click
 
 import tensorwire
-from tensorwire.cli import collection, distances, health, search, store, tensors, tokens
+from tensorwire.cli import (
+    collection,
+    distances,
+    health,
+    pairs,
+    search,
+    stopping,
+    store,
+    tensors,
+    tokens,
+)
 from tensorwire.cli.problem import CommandError
 from tensorwire.cli.progress import say
 from tensorwire.errors import TensorwireError
@@ -18,6 +28,7 @@ from tensorwire.interrupts import INTERRUPTED
 
 @click.group(
     commands=[
+        *(pairs.dedup, pairs.dbscan),
         *(search.knn, search.radius_search, distances.cdist, distances.cos_sim),
         *(tensors.cross, tensors.quantize, tensors.dequantize, tensors.transpose, tensors.matmul),
         *(store.put, store.append, store.get, store.list_tensors, store.delete, store.info),
@@ -36,6 +47,7 @@ def commands() -> None:
 
     \b
       tensorwire knn queries.npy corpus.parquet --id title -k 10
+      tensorwire dedup train.parquet --metric cosine -r 0.05 -o clean.parquet
       tensorwire cdist towns.csv --columns east,north -o distances.npy
       tensorwire put docs embeddings.safetensors:text --server host:50051
     """
@@ -46,6 +58,7 @@ def main() -> int:
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda number, frame: sys.exit(128 + number))
+    stopping.exit_soon_after_a_signal()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Ids and fields may be in any script.
         sys.stdout.reconfigure(encoding="utf-8")
     return run(sys.argv[1:])

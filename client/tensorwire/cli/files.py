@@ -3,8 +3,15 @@
 import errno
 import pkgutil
 import re
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+import click
+
+from tensorwire.cli import stopping
 from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.formats.source import Contents, Source
 from tensorwire.cli.problem import CommandError
@@ -31,14 +38,28 @@ READERS = {
 FORMATS = {"words": ".vec", "jsonl": ".jsonl"}
 
 
-def read(argument: str, options: ReadOptions) -> Contents:
-    source = _source(argument, options)
+def read(source: Source) -> Contents:
+    with naming_errors(source):
+        contents: Contents = pkgutil.resolve_name(f"tensorwire.cli.{reader(source)}")(source)
+    return contents
+
+
+def reader(source: Source) -> str:
+    return READERS[_kind(source)]
+
+
+def _kind(source: Source) -> str:
     kind = ".parquet" if source.path and source.path.is_dir() else source.extension
-    if kind not in READERS:
-        kind = FORMATS.get(options.format or "", ".csv")
+    return kind if kind in READERS else FORMATS.get(source.options.format or "", ".csv")
+
+
+@contextmanager
+def naming_errors(source: Source) -> Iterator[None]:
+    """Makes one line of whatever goes wrong in reading it."""
+    kind = _kind(source)
     try:
-        contents: Contents = pkgutil.resolve_name(f"tensorwire.cli.{READERS[kind]}")(source)
-        return contents
+        yield
+        return
     except CommandError as error:
         problem = str(error)
     except ModuleNotFoundError as error:
@@ -56,7 +77,7 @@ def label(argument: str) -> str:
     return "standard input" if argument == "-" else argument
 
 
-def _source(argument: str, options: ReadOptions) -> Source:
+def source(argument: str, options: ReadOptions) -> Source:
     if argument == "-":
         return Source(label(argument), None, None, options)
     named = _MEMBER.fullmatch(argument)
@@ -65,3 +86,16 @@ def _source(argument: str, options: ReadOptions) -> Source:
         hint = f"; a stored tensor is written @{argument}" if argument.isidentifier() else ""
         raise CommandError(f"{path}: no such file{hint}")
     return Source(argument, path, member, options)
+
+
+def rereadable(source: Source) -> Source:
+    """Itself, or for a pipe a copy that lasts as long as the command."""
+    if source.path is not None and (source.path.is_file() or source.path.is_dir()):
+        return source
+    folder = tempfile.TemporaryDirectory()
+    stopping.cleanups.append(folder.cleanup)
+    click.get_current_context().call_on_close(folder.cleanup)
+    copy = Path(folder.name, source.path.name if source.path else "input")
+    with click.open_file(source.path or "-", "rb") as pipe, copy.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+    return source._replace(path=copy)

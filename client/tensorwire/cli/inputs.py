@@ -11,7 +11,7 @@ from tensorwire.casting import cast
 from tensorwire.cli import files, progress
 from tensorwire.cli.flags import Decorator, Flag, flag_set
 from tensorwire.cli.formats.options import DECIMAL_MARKS, DELIMITERS, ReadOptions
-from tensorwire.cli.formats.source import Contents
+from tensorwire.cli.formats.source import Contents, Source
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.server import Server, Tensor
 from tensorwire.results import StoredTensor
@@ -41,11 +41,15 @@ class Inputs:
                 raise CommandError(f"{files.label(argument)}: it has no field {quoted(name)}")
         return found
 
-    def contents(self, argument: str, **options: Any) -> Contents:
+    def source(self, argument: str) -> Source:
+        return files.source(argument, self._options)
+
+    def contents(self, argument: str | Source, **options: Any) -> Contents:
         """A file, or standard input. ``options`` are those that only this command has."""
+        file = self.source(argument) if isinstance(argument, str) else argument
         with progress.bar("reading"):
-            contents = files.read(argument, self._options._replace(**options))
-        source = files.label(argument)
+            contents = files.read(file.with_options(**options))
+        source = file.label
         if self._options.columns is not None and not contents.names:
             progress.say(f"note: {source}: --columns does not apply to it, so all of it is read")
         names = self._headers[source] = [name.casefold() for name in contents.names]

@@ -15,6 +15,7 @@ DELAY_SECONDS = 0.5
 TICK_SECONDS = 0.2
 _STYLE: Any = {"unit_scale": True, "miniters": 0, "smoothing": 0, "leave": False}
 _CLOCK = "{desc}: {elapsed}"
+_SHARE = "{l_bar}{bar}| [{elapsed}<{remaining}]"
 
 Report = Callable[[int, int], None]
 
@@ -39,7 +40,7 @@ def bar(label: str, unit: str = "") -> Iterator[Report]:
                 shown.update(0)
 
     def report(done: int, total: int) -> None:
-        shown.n, shown.total, shown.bar_format = done, total, None
+        shown.n, shown.total, shown.bar_format = done, total, None if unit else _SHARE
 
     (drawer := threading.Thread(target=draw, daemon=True)).start()
     try:

@@ -102,7 +102,7 @@ def _in_blocks(server: Server, op: str, asked: Any, rows: Any, limit: float, **o
     step = max(BLOCK_PRODUCTS // max(math.prod(rows.shape), 1), MIN_BLOCK_QUERIES)
     sent_once = server.is_embedded or isinstance(rows, StoredTensor)
     if asked is None or len(asked.shape) != 2 or asked.shape[0] <= step or not sent_once:
-        return [server.compute(op, asked, rows, limit, **options)]
+        return [server.follow(op, asked, rows, limit, **options)]
     asked, parts = server.values(asked), []
     with server.reused(rows) as rows, progress.bar(op, " queries") as report:
         for start in range(0, len(asked), step):

@@ -85,6 +85,11 @@ class Server:
         with progress.bar(op):
             return self.call(op, *arguments, **options)
 
+    def follow(self, op: str, *arguments: Any, **options: Any) -> Any:
+        """`call` for an op that reports its progress, with a bar on the terminal."""
+        with progress.bar(op) as report:
+            return self.call(op, *arguments, progress=report, **options)
+
     def store_result(
         self, name: str, op: str, *arguments: Any, beside: Fields | None = None, **options: Any
     ) -> list[StoredTensor]:

@@ -5,9 +5,10 @@ import re
 import uuid
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -26,25 +27,46 @@ _READING = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verifica
 # Their folders keep the files of deleted rows, and only their logs tell which those are.
 _TABLE_LOGS = {"Delta": "_delta_log", "Iceberg": "metadata/*.metadata.json", "Hudi": ".hoodie"}
 
-# Gives record batches with at least the columns that it is asked for.
-Reader = Callable[[list[str]], Iterator[Any]]
+
+class Table(NamedTuple):
+    """An open file, which can be read once."""
+
+    schema: Any
+    # Gives record batches with at least the columns that it is asked for.
+    read: Callable[[list[str]], Iterator[Any]]
+    # The schema's columns that the file does not store: names of folders, and pandas' index.
+    cells: Container[str] = ()
+    ranges: Mapping[str, range] = {}
+    is_stream: bool = False
 
 
 def parquet(source: Source) -> Contents:
+    with open_parquet(source) as table:
+        return _read(source, table)
+
+
+def ipc(source: Source) -> Contents:
+    with open_ipc(source) as table:
+        return _read(source, table)
+
+
+@contextmanager
+def open_parquet(source: Source) -> Iterator[Table]:
     """A file, or a folder of parts. A folder named like ``year=2024`` gives a column."""
     with source.plain_file() as path:
         parts = _parts(path, source.label) if path.is_dir() else [path]
         schema = pa.unify_schemas(list(map(pq.read_schema, parts)), promote_options="permissive")
         keys = {part: _partition_keys(part.relative_to(path).parent) for part in parts}
         cells = [key for key in dict.fromkeys(chain(*keys.values())) if key not in schema.names]
-        added = dict.fromkeys(cells, pa.string()) | dict.fromkeys(_index(schema), pa.int64())
-        schema = pa.schema([*schema, *added.items()])
+        ranges = _index(schema)
+        added = dict.fromkeys(cells, pa.string()) | dict.fromkeys(ranges, pa.int64())
+        schema = pa.schema([*schema, *added.items()], schema.metadata)
 
         def batches(names: list[str]) -> Iterator[Any]:
             for part in parts:
                 yield from _part_batches(part, pa.schema(map(schema.field, names)), keys[part])
 
-        return _read(source, schema, batches, cells)
+        yield Table(schema, batches, cells, ranges)
 
 
 def _part_batches(path: Path, schema: Any, keys: dict[str, str | None]) -> Iterator[Any]:
@@ -60,7 +82,7 @@ def _part_batches(path: Path, schema: Any, keys: dict[str, str | None]) -> Itera
             found = {name: pa.repeat(value, len(batch)) for name, value in keys.items()}
             found |= {n: pa.array(index[n][rows]) for n in index} | {n: batch[n] for n in held}
             columns = [found.get(f.name, pa.nulls(len(batch))).cast(f.type) for f in schema]
-            yield pa.record_batch(columns, schema.names)
+            yield pa.record_batch(columns, schema=schema)
 
 
 def _refuse_joined(path: Path, mark: bytes) -> None:
@@ -108,14 +130,16 @@ def _is_part(path: Path) -> bool:
         return path.suffix.lower() in (".parquet", ".parq", ".pq") or file.read(4) == b"PAR1"
 
 
-def ipc(source: Source) -> Contents:
+@contextmanager
+def open_ipc(source: Source) -> Iterator[Table]:
     """Arrow's file format, which is Feather's too, or its stream format. Both go by .arrow."""
     with source.plain_file() as path, pa.memory_map(str(path)) as file:
         if file.read_at(min(6, file.size()), 0) == b"ARROW1":
             _refuse_joined(path, b"ARROW1")
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-            return _read(source, reader.schema, lambda _: batches)
+            yield Table(reader.schema, lambda _: batches)
+            return
         reader = pa.ipc.open_stream(file)
 
         def streams(_: list[str]) -> Iterator[Any]:
@@ -125,11 +149,11 @@ def ipc(source: Source) -> Contents:
                     raise CommandError("it holds several streams, whose columns differ")
                 yield from following
 
-        return _read(source, reader.schema, streams)
+        yield Table(reader.schema, streams, is_stream=True)
 
 
-def _read(source: Source, schema: Any, read: Reader, cells: Container[str] = ()) -> Contents:
-    options = source.options
+def _read(source: Source, table: Table) -> Contents:
+    options, schema = source.options, table.schema
     types = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
     numbers = [name for name, kind in types.items() if _is_number(kind)]
     lists = [n for n, kind in types.items() if is_arrow_list(kind) and _is_number(kind.value_type)]
@@ -142,13 +166,13 @@ def _read(source: Source, schema: Any, read: Reader, cells: Container[str] = ())
     needed = list(dict.fromkeys([*vectors, *labels.values()]))
 
     def batches() -> Iterator[Batch]:
-        for batch in filter(len, read(needed)):
+        for batch in filter(len, table.read(needed)):
             batch.select(needed).validate(full=True)  # Arrow trusts a file's offsets and text.
             columns = [_plain(batch[name]) for name in vectors]
             items = of_columns(_of_one_type(columns)) if names else of_lists(columns[0])
             yield Batch(*items, {name: _plain(batch[key]) for name, key in labels.items()})
 
-    return gather(source, batches(), _numbers, names, cells, Notation("point"))
+    return gather(source, batches(), _numbers, names, table.cells, Notation("point"))
 
 
 def _plain(column: Any) -> Any:

@@ -88,7 +88,7 @@ def gather(
     """
     options = source.options
     parts: list[tuple[int, Mapping[str, Any]]] = []
-    present = array.array("b")
+    present, lines = array.array("b"), array.array("q")
 
     def place(batch: Batch, row: Any) -> str:
         text = f"line {batch.lines[row]}" if batch.lines else f"row {len(present) + row}"
@@ -117,6 +117,7 @@ def gather(
                     column = f", column {quoted(names[item])}" if names else ""
                     raise CommandError(f"{place(batch, rows[row])}{column}: {error}") from None
             present.frombytes(has_vector.tobytes())
+            lines.extend(batch.lines)
             parts.append((len(has_vector), batch.labels))
 
     vectors = spool.spool(blocks())
@@ -137,4 +138,4 @@ def gather(
         if not (pa.types.is_integer(ids.type) or labels.is_text(ids)):
             raise CommandError(f"the ids must be integers or strings, got {ids.type}")
     fields = {n: c for n, c in fields.items() if n != options.id or n in (options.fields or ())}
-    return Contents(vectors, ids, fields, names, kept)
+    return Contents(vectors, ids, fields, names, kept, np.asarray(lines) if lines else None)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from tensorwire.cli import stopping
 from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.problem import CommandError, listed, quoted
 from tensorwire.results import Array
@@ -37,6 +38,8 @@ class Contents(NamedTuple):
     names: Sequence[str] = ()
     # The file's row of each vector, if ``--skip-missing`` left some out.
     rows: Array | None = None
+    # If the file is text, the line on which each of its rows starts.
+    lines: Array | None = None
 
 
 class Source(NamedTuple):
@@ -57,12 +60,15 @@ class Source(NamedTuple):
         name = self.path.name.lower() if self.path else ""
         return Path(name.removesuffix(".gz")).suffix
 
+    def text(self, encoding: str) -> io.TextIOWrapper:
+        opener: Any = gzip.open if self.compressed else click.open_file
+        return io.TextIOWrapper(opener(self.path or "-", "rb"), encoding, newline="")
+
     def lines(self, *, blank: bool = False) -> Iterator[Line]:
         """The lines after ``--skip-lines``, each with the line end that it has."""
-        opener: Any = gzip.open if self.compressed else click.open_file
         encoding = re.sub(r"(?i)^utf-?8$", "utf-8-sig", self.options.encoding)
         try:
-            with io.TextIOWrapper(opener(self.path or "-", "rb"), encoding, newline="") as text:
+            with self.text(encoding) as text:
                 lines = itertools.islice(enumerate(text, 1), self.options.skip_lines, None)
                 yield from lines if blank else (line for line in lines if not line[1].isspace())
         except UnicodeError as error:
@@ -82,6 +88,7 @@ class Source(NamedTuple):
             yield self.path
             return
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            stopping.cleanups.append(lambda: shutil.rmtree(folder, ignore_errors=True))
             plain = Path(folder, self.path.stem)
             with gzip.open(self.path) as packed, plain.open("wb") as file:
                 shutil.copyfileobj(packed, file)
