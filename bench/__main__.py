@@ -161,7 +161,7 @@ def _targets(workloads, rows):
         if not row.met(w)
     ]
     count = f"\n{len(judged) - len(missed)} of {len(judged)} rows meet their targets."
-    return "\n".join([count, *missed])
+    return "\n".join([count, *missed, *cells.growths(workloads, rows)])
 
 
 def _comparison(rows, folder):

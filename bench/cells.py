@@ -44,6 +44,22 @@ def target(workload, row):
     return f"{' and '.join(filter(None, goals))}, {verdict}" if any(goals) else NONE
 
 
+def growths(workloads, rows):
+    """A sentence for each row that has a target for its growth, if the smaller row ran too."""
+    for workload in (each for each in workloads if each.target_growth):
+        name, *most = workload.target_growth
+        both = [rows.get(workload.name), rows.get(name)]
+        if all(row and not row.failure and row.ours.peak for row in both):
+            large, small = (row.ours for row in both)
+            grown = large.seconds / small.seconds, large.peak / small.peak
+            verdict = "met" if grown[0] <= most[0] and grown[1] <= most[1] else "missed"
+            yield (
+                f'"{workload.name}" takes {times(grown[0])} the time of "{name}", and '
+                f"{times(grown[1])} the memory. The target is at most {most[0]}× and {most[1]}×, "
+                f"and is {verdict}."
+            )
+
+
 def of(workload, row):
     """The cells of a row that ran, by their headings."""
     rival = row.rival(workload)

@@ -55,6 +55,8 @@ class Contender:
         return self._times(self._forms[self._form], seconds)
 
     def peak(self):
+        if self._timed.seconds is not None:
+            return self._timed.peak
         self._before()
         return self._meter.peak(self._forms[self._form])
 
@@ -82,6 +84,9 @@ def preload():
 def ours(workload, d, on, cleanup):
     call, before = _warmed_up(workload, d, on, cleanup)
     meter = HostMeter() if on == "embedded" else ServerMeter()
+    if workload.once:
+        result, seconds, peak = meter.once(call)
+        return Contender(workload, d, meter, Timed(lambda: result, seconds=seconds, peak=peak))
     return Contender(workload, d, meter, Timed(call), before)
 
 

@@ -69,13 +69,13 @@ def recall(found, true):
     return np.mean([np.isin(wanted, row) for row, wanted in zip(found, true, strict=True)])
 
 
-def least_effort(reached):
-    """The first of EFFORTS whose ``reached(effort)`` is RECALL, and that recall.
+def least_effort(reached, efforts=EFFORTS):
+    """The first of ``efforts`` whose ``reached(effort)`` is RECALL, and that recall.
 
     If none is, it gives the last, which favours the peer. It bisects, since a try is slow.
     """
-    reached, low, high = functools.cache(reached), 0, len(EFFORTS) - 1
+    reached, low, high = functools.cache(reached), 0, len(efforts) - 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if reached(EFFORTS[middle]) >= RECALL else (middle + 1, high)
-    return EFFORTS[low], reached(EFFORTS[low])
+        low, high = (low, middle) if reached(efforts[middle]) >= RECALL else (middle + 1, high)
+    return efforts[low], reached(efforts[low])

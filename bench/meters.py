@@ -29,6 +29,18 @@ class HostMeter:
         call()
         return _status("self", "VmHWM") - before
 
+    def once(self, call):
+        """The result, the seconds and the `peak` of one call."""
+        made = []
+
+        def timed():
+            start = time.perf_counter()
+            made.extend([call(), time.perf_counter() - start])
+
+        if (peak := self.peak(timed)) is None and not made:
+            timed()
+        return *made, peak
+
 
 class ServerMeter(HostMeter):
     def peak(self, call):

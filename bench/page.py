@@ -12,7 +12,15 @@ from bench.indexes import RECALL
 
 PACKAGES = (
     *("numpy", "numba", "grpcio", "torch", "faiss-cpu", "scipy", "pykdtree", "simsimd"),
-    *("paddlepaddle", "pyarrow", "lancedb", "qdrant-edge-py", "chromadb"),
+    *(
+        "paddlepaddle",
+        "pyarrow",
+        "lancedb",
+        "qdrant-edge-py",
+        "chromadb",
+        "scikit-learn",
+        "pynndescent",
+    ),
 )
 # The README's own words are kept, and what lies between these is replaced.
 CAPTION = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
@@ -24,6 +32,9 @@ METHOD = f"""\
   Every contender has its own process and the same number of threads.
 - After a warm-up, in which the compact copy of a stored corpus is built, the contenders take turns
   of at least {runner.TURN_SECONDS * 1000:.0f} ms. A time is the median of all calls.
+- In the rows on all pairs a call takes seconds or minutes, so each contender makes one. An index is
+  built within that time. The error is the share of the checked rows that are wrong, or for an
+  index of the true pairs that it missed.
 - A peer gets its fastest form, which is named after its time. An approximate one gets the least
   effort that finds {RECALL:.0%} of the true neighbours, up to a limit. Its recall is given.
 - **Peer** is the fastest one, unless the row is about a particular one. **Ratio** is its time over
@@ -36,7 +47,8 @@ METHOD = f"""\
   process, with its stored tensors.
 - Inputs are float32 and Gaussian unless the row says otherwise. Embeddings are of lines in the
   source of Python and its packages, with 384 features: *sentence* ones from all-MiniLM-L6-v2, *e5*
-  from e5-small-v2, and *static* ones the mean of that model's input vectors.
+  from e5-small-v2, and *static* ones the mean of that model's input vectors. No transformer has
+  run on those, and most of their lines are code, but they are cheap enough to make a million.
 
 `make bench BENCH=--write-docs` runs every row and writes this page. `python -m bench --help` tells
 how to pick rows, resume a run, and compare with another checkout."""
@@ -76,6 +88,7 @@ def _section(workloads, results):
     ran = [(w, results.rows[w.name]) for w in workloads if w.name in results.rows]
     if measured := [(workload, row) for workload, row in ran if not row.failure]:
         yield _table([{"workload": w.name, **cells.of(w, row)} for w, row in measured])
+    yield from cells.growths(workloads, results.rows)
     lost = (w.handicap for w, row in measured if w.handicap and (row.ratio(w) or 1) < 1)
     yield from dict.fromkeys(lost)
     if failed := [workload.name for workload, row in ran if row.failure]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench import embeddings, hnsw, postgres, qdrant
+from bench import embeddings, hnsw, near_pairs, postgres, qdrant
 from bench.process import Forked
 
 STEPS = ("postgres", *embeddings.SETS, "indexes")
@@ -22,6 +22,8 @@ def main():
     for name in embeddings.SETS:
         if name in steps:
             _embed(name)
+            if name in near_pairs.KNOWN:
+                near_pairs.of(name)
     if "indexes" in steps:
         hnsw.INDEX.ensure_built()
         qdrant.INDEX.ensure_built()

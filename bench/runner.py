@@ -13,7 +13,7 @@ import numpy as np
 from bench import contenders
 from bench.blas import FallbackError
 from bench.data import NotPreparedError
-from bench.process import FailedError, Forked, MissingError
+from bench.process import REPLY_LIMIT, FailedError, Forked, MissingError
 from bench.rows import Figures, Row
 from bench.workload import Data
 
@@ -25,6 +25,7 @@ ENOUGH_SECONDS = 1.2
 # So does a peer this many times slower than the fastest, since it cannot set the ratio.
 OUT_OF_THE_RACE = 2.0
 GROWTH = 10
+ONCE_LIMIT_SECONDS = 1200
 
 
 class Own(enum.Enum):
@@ -43,12 +44,17 @@ def run(workload, *, rounds=ROUNDS, extras=True, checkout=None):
     try:
         with ExitStack() as stack:
             d, running = Data(**workload.data(1)), {}
-            if checkout and workload.name in checkout.keys:
+            if checkout and workload.name in checkout.keys and not workload.once:
                 running[Own.BASELINE] = stack.enter_context(checkout.contender(workload.name))
             builds = {Own.OURS: partial(contenders.ours, workload, d, workload.on)}
             builds |= {name: partial(contenders.peer, workload, d, name) for name in workload.peers}
-            running |= {key: stack.enter_context(Forked(build)) for key, build in builds.items()}
-            _race(workload, d, running, rounds, row)
+            for key, build in builds.items():
+                limit = ONCE_LIMIT_SECONDS if workload.once else REPLY_LIMIT
+                running[key] = stack.enter_context(Forked(build, limit))
+                if workload.once:
+                    with _dropped_if_it_fails(key, running, row):
+                        running[key].wait()
+            _race(workload, d, running, 1 if workload.once else rounds, row)
         if workload.target_counts:
             with Forked(partial(contenders.counted, workload, d)) as counter:
                 row.counts = counter.call("counts")
@@ -94,7 +100,7 @@ def _race(workload, d, running, rounds, row):
             setattr(row, key.value, figures)
         else:
             row.peers[key] = figures
-    if row.ours.seconds < ENOUGH_SECONDS:
+    if row.ours.seconds < ENOUGH_SECONDS or workload.once:
         row.ours.peak = running[Own.OURS].call("peak")
 
 

@@ -49,7 +49,15 @@ ONE_CALL_EMBEDDED, ONE_CALL_SERVED = "One call, embedded", "One call, served"
 # The order of a run and of the page, by how a section's heading starts. Others come after these.
 SECTIONS = (
     *(ONE_CALL_EMBEDDED, ONE_CALL_SERVED, "Distances", "Matrix", "What the wire adds"),
-    *("Memory-bound", "Search", "Hierarchical", "Training", "Small ops", "Collections"),
+    *(
+        "Memory-bound",
+        "Search",
+        "All pairs",
+        "Hierarchical",
+        "Training",
+        "Small ops",
+        "Collections",
+    ),
     *("The wire", "The data folder", "Latency", "Beyond memory", "Shards"),
 )
 
@@ -82,6 +90,8 @@ class Timed(NamedTuple):
     note: str = ""
     # For work that is too long to repeat: the time that it took. ``call`` then only checks it.
     seconds: float | None = None
+    # And its peak memory.
+    peak: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +120,9 @@ class Workload:
     # How many of our calls it takes to reach a steady state. They are not timed, and after each
     # but the last, whatever it started in the background is left to finish.
     warm_ups: int = 1
+    # For calls that take many seconds. Ours is timed once, after ``prepare`` has warmed it up, and
+    # the contenders are set up one at a time, so that a peer can time itself then.
+    once: bool = False
 
     # By library name. ``peer(d)`` imports, sets up, and returns a `Timed`. A peer that has to
     # clean up yields it instead.
@@ -126,6 +139,8 @@ class Workload:
     target_slowdown: tuple[float, float] | None = None
     # At most so many Python calls and kernel launches in one call. They vary with no machine.
     target_counts: tuple[int, int] | None = None
+    # The name of a smaller row, and at most so many times its seconds and its peak memory.
+    target_growth: tuple[str, float, float] | None = None
     # What works against us in this row on any machine. The page gives it if the row is lost.
     handicap: str = ""
 

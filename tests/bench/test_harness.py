@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from bench import __main__ as command
-from bench import blas, chart, contenders, data, floors, indexes, page, runner
+from bench import blas, cells, chart, contenders, data, floors, indexes, near_pairs, page, runner
 from bench.checkout import Checkout
 from bench.rows import Figures, Results, Row
 from bench.workload import Timed, Workload, absolute, discover, normwise, relative
@@ -361,6 +361,34 @@ def test_clusters_are_shared_between_seeds():
     rows, queries = data.clustered(200, 8), data.clustered(5, 8, seed=1)
     nearest = np.linalg.norm(queries[:, None] - rows, axis=-1).min(axis=1)
     assert ((nearest > 0) & (nearest < 0.1)).all()
+
+
+def test_a_long_call_is_made_once_and_its_growth_is_judged(tmp_path):
+    def ours(ops, d):
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write("x")
+        return np.ones(1 << 22)[:100] * d.x * 2
+
+    long = doubling(name="long", ours=ours, once=True, target_growth=("short", 100, 10))
+    row = runner.run(long)
+    assert (row.failure, (tmp_path / "calls").read_text()) == (None, "x")
+    assert row.ours.peak > 1 << 24
+    for share, verdict in ((5, "met."), (20, "missed.")):
+        short = Row(Figures(row.ours.seconds / 50, 0, row.ours.peak // share))
+        (sentence,) = cells.growths([long], {"long": row, "short": short})
+        assert sentence.endswith(verdict)
+
+
+def test_the_checks_of_all_pairs_notice_each_kind_of_wrong_answer():
+    # A chain of three rows, and one apart.
+    pairs, asked = near_pairs.Pairs(*map(np.array, ([1, 2], [0, 1], [0.5, 0.5]))), np.arange(4)
+    answers = [([1], [0.5]), ([1, 2], [0.5, 0.5]), ([1], [0.4]), ([2], [0.5])]
+    wrong = [near_pairs.wrong_duplicates((r, r, d), pairs, asked, 4) for r, d in answers]
+    assert wrong == [0, 0.25, 0.25, 0.25]
+    both = near_pairs.Pairs(*map(np.append, pairs, (pairs.rows, pairs.probes, pairs.distances)))
+    core, labels = np.arange(4) == 1, np.array([0, 0, 0, -1])
+    answers = [(labels, core), (labels * 0, core), (labels, labels == 0)]
+    assert [near_pairs.wrong_clusters(each, both, asked, 3) for each in answers] == [0, 0.25, 0.5]
 
 
 def test_every_declared_row_can_be_judged():
