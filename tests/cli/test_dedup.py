@@ -86,7 +86,8 @@ def test_a_folder_becomes_one_file_and_rows_without_a_vector_stay(cli):
     for year, vectors in (("2025", [None, *VECTORS[:3]]), ("2026", [*VECTORS[3:], None])):
         Path(f"parts/year={year}").mkdir(parents=True)
         pq.write_table(pa.table({"v": vectors}), f"parts/year={year}/0.parquet")
-    assert cli.ok("dedup parts --skip-missing -r 1 -o clean.parquet --report r.csv") == REMOVED
+    status, out, _ = cli.call("dedup parts --skip-missing -r 1 -o clean.parquet --report r.csv")
+    assert (status, out) == (0, REMOVED)
     assert pq.read_table("clean.parquet").to_pydict() == {
         "v": [None, *VECTORS[::2], None],
         "year": ["2025"] * 3 + ["2026"] * 2,

@@ -72,8 +72,8 @@ def test_ctrl_c_ends_dedup_without_a_trace_even_if_a_kernel_cannot_stop(files, r
     # A compilation is as deaf to Ctrl-C as this sleep, which would outlast the test's patience.
     program = (
         "import sys, time; from tensorwire.cli import main;"
-        "from tensorwire_server.engine.engine import Engine;"
-        + "Engine.run = lambda *_: time.sleep(600);" * stuck
+        "from tensorwire_server.embedding import Embedded;"
+        + "Embedded._run = lambda *_: time.sleep(600);" * stuck
         + "sys.exit(main())"
     )
     terminal, far_end = pty.openpty()

@@ -59,6 +59,40 @@ def test_two_workers_answer_as_one_server(shared_cluster, sharded, rng):
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 
+@pytest.mark.parametrize("measure", [{}, {"p": 1}, {"metric": "cosine"}], ids=str)
+def test_two_workers_find_all_pairs_as_one_server(shared_cluster, sharded, rng, measure):
+    # More rows than the first blocks of queries have, with ties at the radius and equal rows.
+    x = rng.integers(1, 40, (700, 2)).astype(np.float32)
+    radius = 1e-5 if measure.get("metric") else 2
+    sharded.put("t", x, persistent=True)
+    for op in ("find_duplicates", "dbscan"):
+        seen = []
+        for worker in shared_cluster.workers:
+            worker.computed()  # Asking starts its record afresh.
+        got = getattr(sharded, op)("t", radius, **measure, progress=lambda *r, s=seen: s.append(r))
+        for mine, theirs in zip(got, getattr(ONE, op)(x, radius, **measure), strict=True):
+            np.testing.assert_array_equal(mine, theirs, strict=True)
+        assert len(np.unique(got[0])) > 2
+        assert all(worker.computed() for worker in shared_cluster.workers)
+        assert (seen, seen[-1][0]) == (sorted(set(seen)), seen[-1][1])
+    for queries in (None, x[:9] + 1):
+        options = {"mask": rng.random(700) < 0.7, **measure}
+        counts = sharded.radius_count(queries, "t", radius, **options)
+        np.testing.assert_array_equal(counts, ONE.radius_count(queries, x, radius, **options))
+
+
+@slow
+def test_a_cluster_takes_more_pairs_than_fit_and_reports_on_the_way(sharded, rng):
+    x = rng.random((2000, 2))  # All are near, and their lists would take 61 MiB.
+    sharded.put("t", x, persistent=True)
+    seen = []
+    counts = sharded.radius_count(None, "t", 2, progress=lambda done, total: seen.append(done))
+    assert (counts == 1999).all()
+    assert len(seen) > 2
+    assert sharded.find_duplicates("t", 2).rows.tolist() == list(range(1, 2000))
+    assert not sharded.dbscan("t", 2).labels.any()
+
+
 def test_workers_refuse_integers_that_float64_would_round(sharded):
     sharded.put("t", np.uint64([[1], [2], [3], [2**63 + 1]]), persistent=True)
     with pytest.raises(InvalidArgumentError, match="corpus must be exact in float64"):

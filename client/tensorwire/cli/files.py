@@ -48,6 +48,10 @@ def reader(source: Source) -> str:
     return READERS[_kind(source)]
 
 
+def is_text_table(source: Source) -> bool:
+    return reader(source) == READERS[".csv"]
+
+
 def _kind(source: Source) -> str:
     kind = ".parquet" if source.path and source.path.is_dir() else source.extension
     return kind if kind in READERS else FORMATS.get(source.options.format or "", ".csv")

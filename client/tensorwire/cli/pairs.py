@@ -13,7 +13,7 @@ from tensorwire.cli.formats.source import Contents
 from tensorwire.cli.inputs import Inputs, input_flags
 from tensorwire.cli.outputs import KINDS, Output
 from tensorwire.cli.problem import CommandError, quoted
-from tensorwire.cli.server import Server, server_flags
+from tensorwire.cli.server import Server, Tensor, server_flags
 from tensorwire.paths import UserPath
 from tensorwire.results import Array
 
@@ -40,11 +40,12 @@ def dedup(
     server: Server,
     inputs: Inputs,
     argument: str,
+    radius: float,
+    measure: Any,
     against: str | None,
     output: Path | None,
     report: Path | None,
     id: str | None,
-    **search: Any,
 ) -> None:
     """Remove each row that is within a radius of an earlier row that stays.
 
@@ -65,14 +66,19 @@ def dedup(
         if source is None:
             return Contents(server.stored(name[1:]))
         # In a text table the ids must be known in any case, or they would pass for a coordinate.
-        is_wanted = report or files.reader(source).startswith("tables")
+        is_wanted = report or files.is_text_table(source)
         return _finite(name, inputs.contents(source, id="id" if id is None and is_wanted else id))
 
     rows = read(argument, source)
     originals = rows if against is None else read(against, others)
     if id and rows.ids is None and originals.ids is None:
         raise CommandError(f"--id: no input has a column named {quoted(id)}")
-    removed, nearest, distances = _duplicates(server, rows, originals, **search)
+    if against is None:
+        found = server.follow("find_duplicates", rows.vectors, radius, **measure)
+    else:
+        vectors = rows.vectors, originals.vectors
+        found = _near_others(server, *vectors, radius, measure, named=bool(report))
+    removed, nearest, distances = found
 
     if source and kept.kind in copies:
         with kept.replacing() as file:
@@ -121,15 +127,15 @@ def dbscan(
     job.output.rows(arrays, columns | {"label": labels, "core": core}, {})
 
 
-def _duplicates(
-    server: Server, rows: Contents, originals: Contents, radius: float, measure: Any
-) -> tuple[Array, Array, Array]:
-    """The rows to remove, the nearest original of each, and their distances."""
-    if originals is rows:
-        return tuple(server.follow("find_duplicates", rows.vectors, radius, **measure))
-    operands = rows.vectors, originals.vectors, radius
-    found = server.follow("radius_search", *operands, max_neighbors=1, **measure)
-    return np.flatnonzero(np.diff(found.offsets)), found.indices, found.distances
+def _near_others(
+    server: Server, rows: Tensor, others: Tensor, radius: float, measure: Any, *, named: bool
+) -> tuple[Any, ...]:
+    """As `find_duplicates` gives them. Counting is quicker, so only what it finds is searched."""
+    removed = np.flatnonzero(server.follow("radius_count", rows, others, radius, **measure))
+    if not (named and len(removed)):
+        return removed, removed[:0], np.empty(0)
+    found = server.follow("knn", server.values(rows)[removed], others, 1, **measure)
+    return removed, found.indices[:, 0], found.distances[:, 0]
 
 
 def _check_apart(outputs: list[Path | None], inputs: list[Path | None]) -> None:

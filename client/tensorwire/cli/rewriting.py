@@ -3,7 +3,7 @@
 import gzip
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -59,11 +59,14 @@ def copy(source: Source, contents: Contents, removed: Array, file: IO[bytes], ki
             text.writelines(_kept_lines(source, contents.lines, removed, passed))
 
 
-def _kept_lines(source: Source, starts: Array, removed: Array, passed: Any) -> Iterator[str]:
+def _kept_lines(
+    source: Source, starts: Array, removed: Array, passed: Callable[[int], None]
+) -> Iterator[str]:
     """``starts`` has the first line of each row. Titles, comments and empty lines all stay."""
     is_removed = np.zeros(len(starts), bool)
     is_removed[removed] = True
     has_counts = files.reader(source) == "formats.words:read"
+    has_cells = files.is_text_table(source)
     row, in_removed_cell = 0, False
     with files.naming_errors(source), source.text(source.options.encoding) as lines:
         for number, line in enumerate(lines, 1):
@@ -72,7 +75,8 @@ def _kept_lines(source: Source, starts: Array, removed: Array, passed: Any) -> I
                 drops, in_removed_cell = is_removed[row], False
                 passed(row := row + 1)
             if drops:
-                in_removed_cell ^= line.count('"') % 2 == 1  # A quoted cell may have line ends.
+                # A quoted cell may have line ends.
+                in_removed_cell ^= has_cells and line.count('"') % 2 == 1
                 yield "\ufeff" * (number == 1 and line.startswith("\ufeff"))
             elif has_counts and not row and number > source.options.skip_lines:
                 yield re.sub(r"\d+", str(len(starts) - len(removed)), line, count=1)
