@@ -369,13 +369,13 @@ def test_a_long_call_is_made_once_and_its_growth_is_judged(tmp_path):
             calls.write("x")
         return np.ones(1 << 22)[:100] * d.x * 2
 
-    long = doubling(name="long", ours=ours, once=True, target_growth=("short", 100, 10))
+    long = doubling(on="embedded", ours=ours, once=True, target_growth=("short", 100, 10))
     row = runner.run(long)
     assert (row.failure, (tmp_path / "calls").read_text()) == (None, "x")
     assert row.ours.peak > 1 << 24
     for share, verdict in ((5, "met."), (20, "missed.")):
         short = Row(Figures(row.ours.seconds / 50, 0, row.ours.peak // share))
-        (sentence,) = cells.growths([long], {"long": row, "short": short})
+        (sentence,) = cells.growths([long], {long.name: row, "short": short})
         assert sentence.endswith(verdict)
 
 
