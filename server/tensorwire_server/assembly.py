@@ -5,8 +5,9 @@ import os
 from contextlib import ExitStack, closing
 
 from tensorwire_server.backends.cpu import compiling, machine
-from tensorwire_server.collection.names import LEDGERS
-from tensorwire_server.core.budget import Budget
+from tensorwire_server.collection.names import LOG
+from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.parts import Part
 from tensorwire_server.engine import selection
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.settings import DEFAULT_MEMORY_SHARE, EngineSettings, StartupError
@@ -15,6 +16,7 @@ from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.following import Follower
 from tensorwire_server.store.loading import Loader
 from tensorwire_server.store.store import Cluster, Store
+from tensorwire_server.store.version import Index, Indexer, Version
 
 
 def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHARE) -> Engine:
@@ -33,7 +35,14 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
         if backend.device_memory is not None:
             limit = settings.device_memory_limit or int(backend.device_memory * memory_share)
             budgets.append(Budget(limit, "device memory"))
-        store = Store(budgets, folder, cluster, settings.read_only, settings.max_tensors, LEDGERS)
+        store = Store(
+            budgets,
+            folder,
+            cluster,
+            settings.read_only,
+            settings.max_tensors,
+            Indexer(LOG, _read_ledger),
+        )
         opened.callback(store.close)
         if settings.data_dir is not None:
             role = Role.FOLLOWER if settings.follow else Role.WRITER if folder else Role.READER
@@ -66,6 +75,12 @@ def assemble_in_own_process(settings: EngineSettings) -> Engine:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _read_ledger(name: str, log: Part, earlier: Version | None, claim: Claim) -> Index:
+    from tensorwire_server.collection.loading import read_ledger  # Arrow is slow to import.
+
+    return read_ledger(name, log, earlier, claim)
 
 
 def _start_worker_engine(threads: int, memory_limit: int | None) -> Engine:

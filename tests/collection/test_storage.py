@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from tensorwire import FailedPreconditionError, ResourceExhaustedError, TensorwireError
-from tensorwire_server.store.command import main as store_command
+from tensorwire_server.store_command import main as store_command
 from tests.collection.model import Model, contents, created
 from tests.store import harness
 from tests.store.harness import MIB, OnFaultyDisk, nearest, refused, serving, whole_numbers

@@ -101,7 +101,7 @@ def _call(function):
 
 def command_line():
     from tensorwire.cli.app import commands
-    from tensorwire_server.store.command import main as store
+    from tensorwire_server.store_command import main as store
 
     return dict([*_command("tensorwire", commands), *_command("tensorwire-store", store)])
 

@@ -13,8 +13,8 @@ import pytest
 from click.testing import CliRunner
 
 from tensorwire import FailedPreconditionError, NotFoundError, UnavailableError
-from tensorwire_server.store.command import main as store_command
 from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store_command import main as store_command
 from tests.store.disk.harness import commit
 from tests.store.harness import MIB, assert_same, contents, names, refused, serving
 from tests.support.servers import eventually

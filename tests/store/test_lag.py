@@ -13,11 +13,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import tensorwire
 from tensorwire import UnavailableError, retries
 from tensorwire.cli import app
-from tensorwire_server.store.command import main as store_command
 from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.disk.log import LOG_FILE, NewerFormatError
 from tensorwire_server.store.disk.replica import Replica
 from tensorwire_server.store.loading import Loader
+from tensorwire_server.store_command import main as store_command
 from tests.store.disk.harness import commit
 from tests.store.harness import MIB, assert_same, names, refused
 from tests.support.servers import eventually

@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from tensorwire_server.core.spec import Spec
-from tensorwire_server.store.command import main as store_command
 from tensorwire_server.store.disk.changes import Replace
 from tensorwire_server.store.disk.folder import Folder
+from tensorwire_server.store_command import main as store_command
 from tests.store.disk.harness import commit
 from tests.store.harness import serving
 from tests.support.servers import eventually

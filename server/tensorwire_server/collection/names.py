@@ -1,9 +1,5 @@
 """What the layers around know of collections. Unlike the rest, this does not import Arrow."""
 
-from tensorwire_server.core.budget import Claim
-from tensorwire_server.core.parts import Part
-from tensorwire_server.store.version import Index, Indexer, Version
-
 # A collection is stored as two tensors, whose names end so.
 VECTORS, LOG = "@vectors", "@log"
 CALLS = {
@@ -16,12 +12,3 @@ CALLS = {
 
 def tensors_of(collection: str) -> tuple[str, str]:
     return collection + LOG, collection + VECTORS
-
-
-def _read_ledger(name: str, log: Part, earlier: Version | None, claim: Claim) -> Index:
-    from tensorwire_server.collection.loading import read_ledger
-
-    return read_ledger(name, log, earlier, claim)
-
-
-LEDGERS = Indexer(LOG, _read_ledger)

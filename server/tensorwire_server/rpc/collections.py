@@ -50,18 +50,18 @@ class PackedRows:
                 f"{name} may take {limits.MAX_ROWS_BYTES:,} bytes, got {packed.nbytes:,}"
             )
         self._name, self.nbytes = name, packed.nbytes
-        self._data: list[bytes] = []
+        self._data = b""
         if isinstance(packed, np.ndarray):
             self.arrived(packed)
 
     def arrived(self, packed: Array) -> None:
         """The call is planned again after this, and reserves `COPIES` times ``nbytes``."""
-        self._data = [data := packed.tobytes()]
+        self._data = data = packed.tobytes()
         need = parsed_bytes(collection_pb2.Rows, data) + _OTHER_COPIES * len(data)
         self.nbytes = max(len(data), need // COPIES)
 
     def read(self) -> tuple[pa.Array | None, dict[str, pa.Array]]:
-        return _read(self._name, parse(collection_pb2.Rows, self._data.pop(), is_reserved=True))
+        return _read(self._name, parse(collection_pb2.Rows, self._data, is_reserved=True))
 
 
 def column(label: str, message: collection_pb2.Column) -> pa.Array:

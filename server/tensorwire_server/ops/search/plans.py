@@ -11,7 +11,7 @@ from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, Part
-from tensorwire_server.core.spec import Array, Shape, Spec
+from tensorwire_server.core.spec import Shape, Spec
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.exact_integers import may_change
 from tensorwire_server.ops.plan import Outputs, Plan, Scratch, Sharing, with_headroom

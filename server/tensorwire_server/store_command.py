@@ -10,6 +10,7 @@ import click
 
 from tensorwire import __version__
 from tensorwire.errors import Reason, TensorwireError
+from tensorwire_server.collection.names import LOG, VECTORS, tensors_of
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store.disk.changes import Replace
 from tensorwire_server.store.disk.files import TensorFile
@@ -34,10 +35,11 @@ def main() -> None:
 @main.command()
 @_DATA_DIR
 def verify(data_dir: Path) -> None:
-    """Checks every checksum. Exits with 1 if a file is damaged."""
+    """Checks every checksum, and that each collection is whole. Exits with 1 on any damage."""
 
     def check(name: str, file: TensorFile) -> None:
-        file.load()
+        if not name.endswith((LOG, VECTORS)):
+            file.load()
         click.echo(f"{name}: {'ok' if file.layout.seal else 'readable, with no checksum'}")
 
     with _as_command_errors():
@@ -51,7 +53,8 @@ def verify(data_dir: Path) -> None:
 def backup(data_dir: Path, target: Path) -> None:
     """Copies the tensors, as they all were at one moment, to a new or empty folder.
 
-    To restore it, start a server on the copy. A damaged file is left out, and the exit status is 1.
+    To restore it, start a server on the copy. A damaged tensor or collection is left out, and the
+    exit status is 1.
     """
     copies: list[Replace] = []
     with _as_command_errors(), ExitStack() as cleanup:
@@ -83,22 +86,42 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _visit(data_dir: Path, work: Callable[[str, TensorFile], None]) -> int:
-    """Gives each tensor of one moment to ``work``. Reports the damaged ones, and counts them."""
+    """Gives each tensor of one moment to ``work``, and a collection's two once they are checked.
+    Reports the damaged ones, and counts them."""
     damaged, found = 0, Replica(data_dir).changes()
     for name in sorted(found):
-        file = found.pop(name)
+        collection = name.partition("@")[0] if name.endswith((LOG, VECTORS)) else None
+        names = tensors_of(collection) if collection else (name,)
+        files = {each: file for each in names if (file := found.pop(each, None)) is not None}
         try:
-            if isinstance(file, TensorwireError):
-                raise file
-            if file is not None:
-                work(name, file)
+            whole = {each: _opened(file) for each, file in files.items()}
+            if collection and whole:
+                _check_collection(collection, whole)
+            for each, file in whole.items():
+                work(each, file)
         except TensorwireError as error:
-            was_lost = isinstance(file, TensorFile) and file.inode.changed
+            was_lost = any(isinstance(f, TensorFile) and f.inode.changed for f in files.values())
             if error.reason != Reason.DAMAGED_FILE or was_lost:
                 raise
-            click.echo(f"{name}: {error}", err=True)
+            click.echo(f"{collection or name}: {error}", err=True)
             damaged += 1
     return damaged
+
+
+def _opened(file: TensorFile | TensorwireError) -> TensorFile:
+    if isinstance(file, TensorwireError):
+        raise file
+    return file
+
+
+def _check_collection(name: str, files: dict[str, TensorFile]) -> None:
+    from tensorwire_server.collection import loading, state  # Arrow is slow to import.
+
+    for tensor in tensors_of(name):
+        if tensor not in files:
+            raise state.lost_file(name, tensor)
+        files[tensor].load()
+    loading.check_files(name, *files.values())
 
 
 @contextmanager
