@@ -1,6 +1,5 @@
 """The space of replaced and deleted rows comes back, and reclaiming it stays inside the budget."""
 
-
 import numpy as np
 import pytest
 

@@ -100,6 +100,7 @@ def _on_collections():
         ("search_rows", {**which, "k": 2}),
         ("radius_search_rows", {**search, "radius": 9.0}),
         ("radius_search_rows", {**which, "radius": 9.0}),
+        ("find_duplicate_rows", {**which, "radius": 9.0}),
     ]
 
 

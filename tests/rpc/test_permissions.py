@@ -18,6 +18,7 @@ from tests.support.tokens import entry, token_of
 READING = {
     *("Operand", "GetHeader", "StatRequest", "DescribeCollectionRequest", "GetRowsRequest"),
     *("CountRowsRequest", "SearchRowsRequest", "RadiusSearchRowsRequest"),
+    "FindDuplicateRowsRequest",
 }
 # The RPCs that take no name. Each has a test of its own below.
 NAMELESS = {"GetServerInfo", "ListTensors", "ListCollections"}

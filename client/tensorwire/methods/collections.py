@@ -10,7 +10,7 @@ from tensorwire.collection.where import read_filter
 from tensorwire.errors import InvalidArgumentError
 from tensorwire.methods.kinds import Awaiting, Methods, method, nothing
 from tensorwire.names import is_unicode
-from tensorwire.results import Array, CollectionInfo, Hits, Rows, StoredTensor
+from tensorwire.results import Array, CollectionInfo, Duplicates, Floats, Hits, Rows, StoredTensor
 
 
 class CollectionMethods:
@@ -174,6 +174,22 @@ class CollectionMethods:
         request |= {"queries": queries, "radius": radius, "max_neighbors": max_neighbors}
         return self._client._perform(op, request, functools.partial(_hits, queries), timeout)
 
+    @method
+    def find_duplicates(
+        self,
+        radius: float,
+        *,
+        where: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> Duplicates[Floats, Array]:
+        """The ids of the matching rows that are near an earlier one which is no duplicate itself.
+
+        Rows count as earlier by their last upsert. Nothing is deleted.
+        """
+        op = "find_duplicate_rows"
+        request = self._request(op, where) | {"radius": radius}
+        return self._client._perform(op, request, _duplicates, timeout)
+
     def _request(
         self, op: str, where: Any, ids: Any = None, fields: Sequence[str] | None = ()
     ) -> dict[str, Any]:
@@ -267,3 +283,7 @@ def _is_one_vector(queries: Any) -> bool:
         return False
     given = queries if isinstance(queries, StoredTensor) else as_array("", "queries", queries)
     return len(given.shape) == 1
+
+
+def _duplicates(rows: Any, originals: Any, distances: Floats) -> Duplicates[Floats, Array]:
+    return Duplicates(_rows(rows).ids, _rows(originals).ids, distances)

@@ -26,7 +26,10 @@ from tensorwire.wire.schema import CARRIERS, METHODS, Method
 from tensorwire.wire.tensors import INLINE_BYTES
 
 # The size of their results is known only once they have run, and that should not happen twice.
-_ALWAYS_STREAMED = {"radius_search", "find_duplicates", "get_rows", "radius_search_rows"}
+_ALWAYS_STREAMED = {
+    *("radius_search", "find_duplicates"),
+    *("get_rows", "radius_search_rows", "find_duplicate_rows"),
+}
 # For each call that may be too large for its own RPC, the one that then takes it.
 _CARRIER_OF = {
     name: METHODS[carrier]

@@ -1127,6 +1127,72 @@ class RadiusSearchRowsResponse(google.protobuf.message.Message):
 global___RadiusSearchRowsResponse = RadiusSearchRowsResponse
 
 @typing.final
+class FindDuplicateRowsRequest(google.protobuf.message.Message):
+    """The request of FindDuplicateRows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    RADIUS_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    radius: builtins.float
+    """The largest distance between a duplicate and its original."""
+    reply_as_values: builtins.bool
+    """Whether the response's tensors have `values` in place of `data`."""
+    @property
+    def where(self) -> global___Filter:
+        """Optional: which rows take part."""
+
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        radius: builtins.float = ...,
+        where: global___Filter | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "radius", b"radius", "reply_as_values", b"reply_as_values", "where", b"where"]) -> None: ...
+
+global___FindDuplicateRowsRequest = FindDuplicateRowsRequest
+
+@typing.final
+class FindDuplicateRowsResponse(google.protobuf.message.Message):
+    """The response of FindDuplicateRows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    ORIGINALS_FIELD_NUMBER: builtins.int
+    DISTANCES_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> global___Rows:
+        """The ids of the duplicates, in the order of their upserts."""
+
+    @property
+    def originals(self) -> global___Rows:
+        """For each, the id of the nearest earlier row that is no duplicate."""
+
+    @property
+    def distances(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """For each, the distance to that row."""
+
+    def __init__(
+        self,
+        *,
+        rows: global___Rows | None = ...,
+        originals: global___Rows | None = ...,
+        distances: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["distances", b"distances", "originals", b"originals", "rows", b"rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["distances", b"distances", "originals", b"originals", "rows", b"rows"]) -> None: ...
+
+global___FindDuplicateRowsResponse = FindDuplicateRowsResponse
+
+@typing.final
 class StreamRowsRequest(google.protobuf.message.Message):
     """One message of the request stream of StreamRows."""
 
@@ -1140,6 +1206,7 @@ class StreamRowsRequest(google.protobuf.message.Message):
     COUNT_ROWS_FIELD_NUMBER: builtins.int
     SEARCH_ROWS_FIELD_NUMBER: builtins.int
     RADIUS_SEARCH_ROWS_FIELD_NUMBER: builtins.int
+    FIND_DUPLICATE_ROWS_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -1172,6 +1239,10 @@ class StreamRowsRequest(google.protobuf.message.Message):
     def radius_search_rows(self) -> global___RadiusSearchRowsRequest:
         """See the RPC of this name."""
 
+    @property
+    def find_duplicate_rows(self) -> global___FindDuplicateRowsRequest:
+        """See the RPC of this name."""
+
     def __init__(
         self,
         *,
@@ -1183,10 +1254,11 @@ class StreamRowsRequest(google.protobuf.message.Message):
         count_rows: global___CountRowsRequest | None = ...,
         search_rows: global___SearchRowsRequest | None = ...,
         radius_search_rows: global___RadiusSearchRowsRequest | None = ...,
+        find_duplicate_rows: global___FindDuplicateRowsRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows", "find_duplicate_rows"] | None: ...
 
 global___StreamRowsRequest = StreamRowsRequest
 
@@ -1204,6 +1276,7 @@ class StreamRowsResponse(google.protobuf.message.Message):
     COUNT_ROWS_FIELD_NUMBER: builtins.int
     SEARCH_ROWS_FIELD_NUMBER: builtins.int
     RADIUS_SEARCH_ROWS_FIELD_NUMBER: builtins.int
+    FIND_DUPLICATE_ROWS_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -1236,6 +1309,10 @@ class StreamRowsResponse(google.protobuf.message.Message):
     def radius_search_rows(self) -> global___RadiusSearchRowsResponse:
         """See the RPC of this name."""
 
+    @property
+    def find_duplicate_rows(self) -> global___FindDuplicateRowsResponse:
+        """See the RPC of this name."""
+
     def __init__(
         self,
         *,
@@ -1247,9 +1324,10 @@ class StreamRowsResponse(google.protobuf.message.Message):
         count_rows: global___CountRowsResponse | None = ...,
         search_rows: global___SearchRowsResponse | None = ...,
         radius_search_rows: global___RadiusSearchRowsResponse | None = ...,
+        find_duplicate_rows: global___FindDuplicateRowsResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows", "find_duplicate_rows"] | None: ...
 
 global___StreamRowsResponse = StreamRowsResponse

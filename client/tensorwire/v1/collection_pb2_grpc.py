@@ -113,6 +113,11 @@ class CollectionServiceStub(object):
                 request_serializer=tensorwire_dot_v1_dot_collection__pb2.RadiusSearchRowsRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_collection__pb2.RadiusSearchRowsResponse.FromString,
                 _registered_method=True)
+        self.FindDuplicateRows = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/FindDuplicateRows',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.FindDuplicateRowsRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.FindDuplicateRowsResponse.FromString,
+                _registered_method=True)
         self.StreamRows = channel.stream_stream(
                 '/tensorwire.v1.CollectionService/StreamRows',
                 request_serializer=tensorwire_dot_v1_dot_collection__pb2.StreamRowsRequest.SerializeToString,
@@ -232,6 +237,13 @@ class CollectionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindDuplicateRows(self, request, context):
+        """ComputeService.FindDuplicates among the matching rows, in the order of their upserts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StreamRows(self, request_iterator, context):
         """Any call on rows whose request or response is too large for one message: a header and then
         chunks each way, as in ComputeService.Run.
@@ -317,6 +329,11 @@ def add_CollectionServiceServicer_to_server(servicer, server):
                     servicer.RadiusSearchRows,
                     request_deserializer=tensorwire_dot_v1_dot_collection__pb2.RadiusSearchRowsRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_collection__pb2.RadiusSearchRowsResponse.SerializeToString,
+            ),
+            'FindDuplicateRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindDuplicateRows,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.FindDuplicateRowsRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.FindDuplicateRowsResponse.SerializeToString,
             ),
             'StreamRows': grpc.stream_stream_rpc_method_handler(
                     servicer.StreamRows,
@@ -733,6 +750,33 @@ class CollectionService(object):
             '/tensorwire.v1.CollectionService/RadiusSearchRows',
             tensorwire_dot_v1_dot_collection__pb2.RadiusSearchRowsRequest.SerializeToString,
             tensorwire_dot_v1_dot_collection__pb2.RadiusSearchRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindDuplicateRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/FindDuplicateRows',
+            tensorwire_dot_v1_dot_collection__pb2.FindDuplicateRowsRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.FindDuplicateRowsResponse.FromString,
             options,
             channel_credentials,
             insecure,

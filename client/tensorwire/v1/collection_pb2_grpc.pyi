@@ -115,6 +115,12 @@ class CollectionServiceStub:
     ]
     """The rows within a distance of each query, nearest first."""
 
+    FindDuplicateRows: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.FindDuplicateRowsRequest,
+        tensorwire.v1.collection_pb2.FindDuplicateRowsResponse,
+    ]
+    """ComputeService.FindDuplicates among the matching rows, in the order of their upserts."""
+
     StreamRows: grpc.StreamStreamMultiCallable[
         tensorwire.v1.collection_pb2.StreamRowsRequest,
         tensorwire.v1.collection_pb2.StreamRowsResponse,
@@ -219,6 +225,12 @@ class CollectionServiceAsyncStub:
         tensorwire.v1.collection_pb2.RadiusSearchRowsResponse,
     ]
     """The rows within a distance of each query, nearest first."""
+
+    FindDuplicateRows: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.FindDuplicateRowsRequest,
+        tensorwire.v1.collection_pb2.FindDuplicateRowsResponse,
+    ]
+    """ComputeService.FindDuplicates among the matching rows, in the order of their upserts."""
 
     StreamRows: grpc.aio.StreamStreamMultiCallable[
         tensorwire.v1.collection_pb2.StreamRowsRequest,
@@ -354,6 +366,14 @@ class CollectionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.collection_pb2.RadiusSearchRowsResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.RadiusSearchRowsResponse]]:
         """The rows within a distance of each query, nearest first."""
+
+    @abc.abstractmethod
+    def FindDuplicateRows(
+        self,
+        request: tensorwire.v1.collection_pb2.FindDuplicateRowsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.FindDuplicateRowsResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.FindDuplicateRowsResponse]]:
+        """ComputeService.FindDuplicates among the matching rows, in the order of their upserts."""
 
     @abc.abstractmethod
     def StreamRows(

@@ -64,6 +64,19 @@ def fetch(state: Operand, fields: Operand, indices: Operand) -> Plan:
 
 
 @internal
+def fetch_duplicates(state: Operand, rows: Operand, originals: Operand) -> Plan:
+    """The ids of the slots that `find_duplicates` gave."""
+    slots = {"rows": rows, "originals": originals}
+
+    def run(ctx: Context) -> dict[str, Any]:
+        return {
+            name: state.value(ctx).rows(ctx, each.host(ctx), ()) for name, each in slots.items()
+        }
+
+    return Plan({}, run, tolerates=dict.fromkeys(slots.values(), _ANY_SIZE), on_host=True)
+
+
+@internal
 def narrow(corpus: Operand, mask: Operand) -> Plan:
     """For matching rows that search each other: a corpus, its mask, and the slot of each row.
 

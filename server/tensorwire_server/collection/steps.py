@@ -220,6 +220,19 @@ def _search_steps(
     return steps
 
 
+def find_duplicate_rows(steps: _Steps, radius: float = 0.0, where: Input | None = None) -> None:
+    now = steps.state()
+    state, corpus, distance = steps.input(now), steps.corpus(), now.ledger.distance
+    mask = None
+    if where is not None or now.ledger.count < now.ledger.slots:
+        match = steps.add(searches.match, state=state, corpus=corpus, where=where, masks=True)
+        mask = Output(match, "mask")
+    settings = {"radius": radius, "metric": distance.metric, "p": distance.p}
+    found = steps.add("find_duplicates", "distances", x=corpus, mask=mask, **settings)
+    slots = {name: Output(found, name) for name in ("rows", "originals")}
+    steps.add(searches.fetch_duplicates, ALL, state=state, **slots)
+
+
 def upsert_rows(
     steps: _Steps, rows: Input, vectors: Input, replace_where: Input | None = None
 ) -> None:
@@ -258,6 +271,7 @@ _EXPANSIONS: dict[str, Callable[..., None]] = {
         expansion.__name__: expansion
         for expansion in (
             *(describe_collection, count_rows, get_rows, search_rows, radius_search_rows),
+            find_duplicate_rows,
             *(upsert_rows, update_rows, delete_rows),
         )
     },
