@@ -7,7 +7,7 @@ from pathlib import Path
 CLIENT = Path(__file__).parents[1] / "client"
 PATH = CLIENT / "tensorwire/v1/signatures.json"
 # A tensor, and the parts of a collection's request that go into a call as data.
-INPUTS = {"Operand": "tensor", "Rows": "data", "Filter": "data", "Column": "data"}
+INPUTS = {"Operand": "tensor"} | dict.fromkeys(("Rows", "Filter", "Column", "Boost"), "data")
 # Declared fields go into a call as pairs of a name and a type's word.
 KINDS = INPUTS | {"Field": "pair list"}
 

@@ -235,15 +235,19 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Hits:
-    """What a collection's search found. ``ids`` and each field are shaped like ``distances``."""
+    """What a collection's search found. Distances, scores and fields are shaped like ``ids``."""
 
-    distances: Floats
+    # None after a keyword search.
+    distances: Floats | Any
     ids: Array
     fields: dict[str, Array]
-    # Of a radius search: query ``i`` owns ``offsets[i]:offsets[i + 1]`` of the others.
+    # Where answers may differ in length: query ``i`` owns ``offsets[i]:offsets[i + 1]``.
     offsets: Indices | None = None
     # Where the rows searched each other: the id of each query.
     query_ids: Array | None = None
+    # The sum of the boosts less the distance, or BM25. None for a search by distance alone.
+    scores: Floats | None = None
+    vectors: Array | None = None
     # Whether the query was one vector and no matrix, which ``offsets`` does not tell.
     _one_query: bool = field(default=False, kw_only=True)
 
@@ -268,7 +272,12 @@ class Hits:
 
     def _own(self) -> dict[str, Array]:
         """The columns that are not fields, with a row for each hit."""
-        own = {"id": self.ids, "distance": self.distances}
+        own = {
+            "id": self.ids,
+            "distance": self.distances,
+            "score": self.scores,
+            "vector": self.vectors,
+        }
         return {
             name: values.reshape(self.ids.size, *values.shape[self.ids.ndim :])
             for name, values in own.items()

@@ -29,7 +29,7 @@ _READY_DTYPES = WIRE_DTYPES - {np.dtype(bool)}
 # On the wire None is "unset", which gives an option its default. These fields have none, or one
 # that a caller who passes None does not mean. A pair names the op, where others allow None.
 _NEVER_NONE = {
-    *("name", "k", "radius", "num_classes", "how"),
+    *("name", "k", "radius", "num_classes", "how", "field", "text"),
     *(("cast", "dtype"), ("take", "axis"), ("topk", "axis")),
 }
 # More than any one request has.

@@ -17,6 +17,7 @@ from tests.support.tokens import entry, token_of
 # The messages whose names are only read. Any other must refuse the role `read`.
 READING = {
     *("Operand", "GetHeader", "StatRequest", "DescribeCollectionRequest", "GetRowsRequest"),
+    *("FacetRowsRequest", "KeywordSearchRowsRequest"),
     *("CountRowsRequest", "SearchRowsRequest", "RadiusSearchRowsRequest"),
     "FindDuplicateRowsRequest",
 }

@@ -1,4 +1,4 @@
-"""The limits on vectors, ids, fields and filters."""
+"""The limits on vectors, ids, fields, filters and rankings."""
 
 from tensorwire.errors import InvalidArgumentError
 
@@ -16,6 +16,13 @@ MAX_FILTERS = 1024
 MAX_FILTER_VALUES = 1 << 16
 # A filter shares a message of 4 MiB with up to 1 MiB of ids, and with the names of fields.
 MAX_FILTER_BYTES = 3_000_000
+
+MAX_BOOSTS = 32
+# The filters and texts of one call's boosts.
+MAX_BOOST_BYTES = 3_000_000
+# The distinct words of one text that is searched for.
+MAX_WORDS = 1024
+MAX_OFFSET = 1_000_000
 
 
 def check_field_count(count: int, prefix: str = "") -> None:

@@ -10,7 +10,10 @@ from tensorwire.collection.plain import ID, Condition, Filter, FilterReader, Val
 from tensorwire.names import is_unicode
 
 _LOGICAL = ("$and", "$or", "$not")
-_COMPARISONS = ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin", "$contains", "$exists")
+_COMPARISONS = (
+    *("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin"),
+    *("$contains", "$match", "$exists"),
+)
 # The classes of values that need no Arrow to be read, with their type's word and its own class.
 _PLAIN: dict[type, tuple[str, Any]] = {
     **dict.fromkeys((bool, np.bool_), ("bool", bool)),

@@ -1,10 +1,14 @@
 """The methods of a collection."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorwire.arguments import TensorLike, as_array
+from tensorwire.collection.boosts import read_boosts
 from tensorwire.collection.plain import DECLARABLE, ID, as_numpy
 from tensorwire.collection.where import read_filter
 from tensorwire.errors import InvalidArgumentError
@@ -133,10 +137,34 @@ class CollectionMethods:
         return self._client._perform(op, request, _rows, timeout)
 
     @method
-    def count(self, *, where: Mapping[str, Any] | None = None, timeout: float | None = None) -> int:
-        """The number of rows that match."""
+    def count(
+        self,
+        *,
+        where: Mapping[str, Any] | None = None,
+        near: TensorLike | None = None,
+        radius: float | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """The number of rows that match, and lie within ``radius`` of the vector ``near``."""
         op = "count_rows"
-        return self._client._perform(op, self._request(op, where), _count, timeout)
+        request = self._request(op, where) | _ball(near, radius)
+        return self._client._perform(op, request, _count, timeout)
+
+    @method
+    def facet(
+        self,
+        field: str,
+        *,
+        where: Mapping[str, Any] | None = None,
+        near: TensorLike | None = None,
+        radius: float | None = None,
+        limit: int | None = None,
+        timeout: float | None = None,
+    ) -> dict[Any, int]:
+        """How many of the rows that `count` counts have each value, the commonest first."""
+        op = "facet_rows"
+        request = self._request(op, where) | _ball(near, radius) | {"field": field, "limit": limit}
+        return self._client._perform(op, request, _facet, timeout)
 
     @method
     def search(
@@ -146,16 +174,64 @@ class CollectionMethods:
         *,
         where: Mapping[str, Any] | None = None,
         fields: Sequence[str] | None = (),
+        vectors: bool = False,
+        offset: int = 0,
+        max_distance: float | None = None,
+        boost: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        group_by: str | None = None,
+        per_group: int = 1,
         timeout: float | None = None,
     ) -> Hits:
-        """Each query's ``k`` nearest rows among those that match, or as many as there are.
+        """Each query's ``k`` best rows among those that match, or as many as there are.
 
-        Ties go to the row upserted first. With queries of None, those rows search each other.
+        A row's score is the sum of the boosts less its distance, and ties go to the row upserted
+        first. ``group_by`` keeps ``per_group`` rows for each value of a field. With queries of
+        None, the matching rows search each other.
         """
         op = "search_rows"
         request = self._request(op, where, None, fields)
         request["queries"], request["k"] = queries, k
+        _rank(request, vectors, offset, max_distance, boost, group_by, per_group)
         return self._client._perform(op, request, functools.partial(_hits, queries), timeout)
+
+    @method
+    def similar(
+        self,
+        ids: Any,
+        k: int,
+        *,
+        where: Mapping[str, Any] | None = None,
+        fields: Sequence[str] | None = (),
+        vectors: bool = False,
+        offset: int = 0,
+        max_distance: float | None = None,
+        boost: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        group_by: str | None = None,
+        per_group: int = 1,
+        timeout: float | None = None,
+    ) -> Hits:
+        """`search`, with the rows of one id or of a list of ids as queries. None finds itself."""
+        op, is_one = "search_rows", isinstance(ids, str) or not isinstance(ids, Iterable)
+        request = self._request(op, where, [ids] if is_one else ids, fields) | {"k": k}
+        _rank(request, vectors, offset, max_distance, boost, group_by, per_group)
+        answer = _hits_of_one_row if is_one else functools.partial(_hits, None)
+        return self._client._perform(op, request, answer, timeout)
+
+    @method
+    def keyword_search(
+        self,
+        field: str,
+        text: str,
+        k: int,
+        *,
+        where: Mapping[str, Any] | None = None,
+        fields: Sequence[str] | None = (),
+        timeout: float | None = None,
+    ) -> Hits:
+        """The ``k`` best matching rows by BM25, among those whose field has any of the words."""
+        op = "keyword_search_rows"
+        request = self._request(op, where, None, fields) | {"field": field, "text": text, "k": k}
+        return self._client._perform(op, request, _keyword_hits, timeout)
 
     @method
     def radius_search(
@@ -227,6 +303,32 @@ def declarations(op: str, fields: Any) -> tuple[tuple[str, str], ...] | None:
     return tuple(zip(_names(op, fields), map(str.__str__, fields.values()), strict=True)) or None
 
 
+def _ball(near: TensorLike | None, radius: float | None) -> dict[str, Any]:
+    return {"near": near} if radius is None else {"near": near, "radius": radius}
+
+
+def _rank(
+    request: dict[str, Any],
+    vectors: bool,
+    offset: int,
+    max_distance: float | None,
+    boost: Any,
+    group_by: str | None,
+    per_group: int,
+) -> None:
+    """Adds the options that differ from a plain search's, which an older server can answer too."""
+    is_plain = vectors is False and max_distance is None and boost is None and group_by is None
+    if not (is_plain and type(offset) is type(per_group) is int and (offset, per_group) == (0, 1)):
+        request |= {
+            "vectors": vectors,
+            "offset": offset,
+            "max_distance": max_distance,
+            "boost": None if boost is None else read_boosts("search_rows", boost),
+            "group_by": group_by,
+            "per_group": per_group,
+        }
+
+
 def _table(op: str, ids: Any, fields: Any = None) -> object:
     from tensorwire.collection.tables import table  # With it comes Arrow, which takes a while.
 
@@ -270,11 +372,31 @@ def _hits(
     rows: Mapping[str, Any],
     offsets: Array | None = None,
     query_ids: Mapping[str, Any] | None = None,
+    scores: Array | None = None,
+    vectors: Array | None = None,
 ) -> Hits:
     columns = as_numpy(rows, distances.shape)
     searchers = None if query_ids is None else as_numpy(query_ids, (-1,))[ID]
     is_one = offsets is not None and len(offsets) == 2 and _is_one_vector(queries)
-    return Hits(distances, columns.pop(ID), columns, offsets, searchers, _one_query=is_one)
+    ids = columns.pop(ID)
+    return Hits(distances, ids, columns, offsets, searchers, scores, vectors, _one_query=is_one)
+
+
+def _hits_of_one_row(**outputs: Any) -> Hits:
+    """Shaped as for a query that is one vector."""
+    if "offsets" not in outputs:
+        outputs |= {name: each[0] for name, each in outputs.items() if isinstance(each, np.ndarray)}
+    return dataclasses.replace(_hits(None, **outputs), _one_query=True)
+
+
+def _keyword_hits(scores: Array, rows: Mapping[str, Any]) -> Hits:
+    columns = as_numpy(rows, scores.shape)
+    return Hits(None, columns.pop(ID), columns, scores=scores)
+
+
+def _facet(values: Mapping[str, Any], counts: Array) -> dict[Any, int]:
+    (column,) = as_numpy(values, counts.shape).values()
+    return dict(zip(column.tolist(), counts.tolist(), strict=True))
 
 
 def _is_one_vector(queries: Any) -> bool:

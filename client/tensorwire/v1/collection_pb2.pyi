@@ -113,6 +113,10 @@ class _FilterOperatorEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper.
     """The one value is an item of a list, or a part of a string."""
     FILTER_OPERATOR_EXISTS: _FilterOperator.ValueType  # 13
     """The one boolean tells whether the field is not null. It is never unknown."""
+    FILTER_OPERATOR_MATCH: _FilterOperator.ValueType  # 14
+    """The string has every word of the one value, which has at least one. See
+    KeywordSearchRowsRequest for what a word is.
+    """
 
 class FilterOperator(_FilterOperator, metaclass=_FilterOperatorEnumTypeWrapper):
     """What a Filter tests. As in SQL, a comparison with a null is unknown, and only true matches."""
@@ -145,6 +149,10 @@ FILTER_OPERATOR_CONTAINS: FilterOperator.ValueType  # 12
 """The one value is an item of a list, or a part of a string."""
 FILTER_OPERATOR_EXISTS: FilterOperator.ValueType  # 13
 """The one boolean tells whether the field is not null. It is never unknown."""
+FILTER_OPERATOR_MATCH: FilterOperator.ValueType  # 14
+"""The string has every word of the one value, which has at least one. See
+KeywordSearchRowsRequest for what a word is.
+"""
 global___FilterOperator = FilterOperator
 
 @typing.final
@@ -276,6 +284,61 @@ class Filter(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["field", b"field", "filters", b"filters", "operator", b"operator", "values", b"values"]) -> None: ...
 
 global___Filter = Filter
+
+@typing.final
+class Boost(google.protobuf.message.Message):
+    """One term of a score: `weight` times a number for each row. A null or NaN adds nothing. It has
+    `field` alone, `where` alone, `field` with `near` and `half_life`, or `field` with `match`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHT_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    NEAR_FIELD_NUMBER: builtins.int
+    HALF_LIFE_FIELD_NUMBER: builtins.int
+    MATCH_FIELD_NUMBER: builtins.int
+    weight: builtins.float
+    """Required. It is finite, and may be negative."""
+    field: builtins.str
+    """The name of a field. By itself, the number is the field's value."""
+    half_life: builtins.float
+    """Positive, and in the field's unit. For timestamps, in seconds."""
+    @property
+    def where(self) -> global___Filter:
+        """The number is 1 where this is true, and otherwise 0."""
+
+    @property
+    def near(self) -> global___Column:
+        """One number or timestamp. The number is 0.5 ** (abs(value - near) / half_life)."""
+
+    @property
+    def match(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """One text, or one for each query. The number is the row's score in KeywordSearchRows, over the
+        best score among the eligible rows.
+        """
+
+    def __init__(
+        self,
+        *,
+        weight: builtins.float | None = ...,
+        field: builtins.str | None = ...,
+        where: global___Filter | None = ...,
+        near: global___Column | None = ...,
+        half_life: builtins.float | None = ...,
+        match: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_field", b"_field", "_half_life", b"_half_life", "_weight", b"_weight", "field", b"field", "half_life", b"half_life", "near", b"near", "weight", b"weight", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_field", b"_field", "_half_life", b"_half_life", "_weight", b"_weight", "field", b"field", "half_life", b"half_life", "match", b"match", "near", b"near", "weight", b"weight", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_field", b"_field"]) -> typing.Literal["field"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_half_life", b"_half_life"]) -> typing.Literal["half_life"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
+
+global___Boost = Boost
 
 @typing.final
 class Field(google.protobuf.message.Message):
@@ -912,20 +975,31 @@ class CountRowsRequest(google.protobuf.message.Message):
 
     COLLECTION_FIELD_NUMBER: builtins.int
     WHERE_FIELD_NUMBER: builtins.int
+    NEAR_FIELD_NUMBER: builtins.int
+    RADIUS_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The collection's name."""
+    radius: builtins.float
+    """With `near`: the largest distance that counts."""
     @property
     def where(self) -> global___Filter:
         """Optional: which rows."""
+
+    @property
+    def near(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: one vector, of shape (dim). Only the rows within `radius` of it count."""
 
     def __init__(
         self,
         *,
         collection: builtins.str = ...,
         where: global___Filter | None = ...,
+        near: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radius: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collection", b"collection", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_radius", b"_radius", "near", b"near", "radius", b"radius", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_radius", b"_radius", "collection", b"collection", "near", b"near", "radius", b"radius", "where", b"where"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_radius", b"_radius"]) -> typing.Literal["radius"] | None: ...
 
 global___CountRowsRequest = CountRowsRequest
 
@@ -948,6 +1022,84 @@ class CountRowsResponse(google.protobuf.message.Message):
 global___CountRowsResponse = CountRowsResponse
 
 @typing.final
+class FacetRowsRequest(google.protobuf.message.Message):
+    """The request of FacetRows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    NEAR_FIELD_NUMBER: builtins.int
+    RADIUS_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    field: builtins.str
+    """A field that is not JSON. A list counts once for each distinct item, and a null not at all."""
+    radius: builtins.float
+    """With `near`: the largest distance that counts."""
+    limit: builtins.int
+    """Optional: the most values to give."""
+    reply_as_values: builtins.bool
+    """Whether the response's tensors have `values` in place of `data`."""
+    @property
+    def where(self) -> global___Filter:
+        """Optional: which rows."""
+
+    @property
+    def near(self) -> tensorwire.v1.tensor_pb2.Operand:
+        """Optional: one vector, of shape (dim). Only the rows within `radius` of it count."""
+
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        field: builtins.str = ...,
+        where: global___Filter | None = ...,
+        near: tensorwire.v1.tensor_pb2.Operand | None = ...,
+        radius: builtins.float | None = ...,
+        limit: builtins.int | None = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limit", b"_limit", "_radius", b"_radius", "limit", b"limit", "near", b"near", "radius", b"radius", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limit", b"_limit", "_radius", b"_radius", "collection", b"collection", "field", b"field", "limit", b"limit", "near", b"near", "radius", b"radius", "reply_as_values", b"reply_as_values", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_radius", b"_radius"]) -> typing.Literal["radius"] | None: ...
+
+global___FacetRowsRequest = FacetRowsRequest
+
+@typing.final
+class FacetRowsResponse(google.protobuf.message.Message):
+    """The response of FacetRows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> global___Rows:
+        """No ids, and one field with the values: the commonest first, and then the smallest."""
+
+    @property
+    def counts(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """For each value, its number of rows, as int64."""
+
+    def __init__(
+        self,
+        *,
+        values: global___Rows | None = ...,
+        counts: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["counts", b"counts", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "values", b"values"]) -> None: ...
+
+global___FacetRowsResponse = FacetRowsResponse
+
+@typing.final
 class SearchRowsRequest(google.protobuf.message.Message):
     """The request of SearchRows."""
 
@@ -959,6 +1111,13 @@ class SearchRowsRequest(google.protobuf.message.Message):
     WHERE_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     ALL_FIELDS_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    MAX_DISTANCE_FIELD_NUMBER: builtins.int
+    BOOST_FIELD_NUMBER: builtins.int
+    GROUP_BY_FIELD_NUMBER: builtins.int
+    PER_GROUP_FIELD_NUMBER: builtins.int
     REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The collection's name."""
@@ -966,6 +1125,18 @@ class SearchRowsRequest(google.protobuf.message.Message):
     """The number of rows for each query, at least 1. Fewer come if fewer match."""
     all_fields: builtins.bool
     """In place of `fields`: whether to give them all."""
+    vectors: builtins.bool
+    """Whether to give the vectors of the hits."""
+    offset: builtins.int
+    """Optional: so many of each query's best rows are skipped, at most 1,000,000."""
+    max_distance: builtins.float
+    """Optional: rows that are further away are left out, before the ranking."""
+    group_by: builtins.str
+    """Optional: a field that is no list and not JSON. Going down the ranking, only `per_group` rows
+    are kept for each of its values. Each row with a null is a group of its own.
+    """
+    per_group: builtins.int
+    """With `group_by`: at least 1, and 1 if unset."""
     reply_as_values: builtins.bool
     """Whether the response's tensors have `values` in place of `data`."""
     @property
@@ -982,6 +1153,16 @@ class SearchRowsRequest(google.protobuf.message.Message):
     def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The fields to give."""
 
+    @property
+    def ids(self) -> global___Rows:
+        """In place of `queries`: ids, without fields. Their rows are the queries, and none finds itself.
+        If one is missing, the call fails with NOT_FOUND.
+        """
+
+    @property
+    def boost(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Boost]:
+        """Up to 32 terms, whose sum less the distance is a row's score."""
+
     def __init__(
         self,
         *,
@@ -991,10 +1172,27 @@ class SearchRowsRequest(google.protobuf.message.Message):
         where: global___Filter | None = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
         all_fields: builtins.bool = ...,
+        ids: global___Rows | None = ...,
+        vectors: builtins.bool | None = ...,
+        offset: builtins.int | None = ...,
+        max_distance: builtins.float | None = ...,
+        boost: collections.abc.Iterable[global___Boost] | None = ...,
+        group_by: builtins.str | None = ...,
+        per_group: builtins.int | None = ...,
         reply_as_values: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["queries", b"queries", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_fields", b"all_fields", "collection", b"collection", "fields", b"fields", "k", b"k", "queries", b"queries", "reply_as_values", b"reply_as_values", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_group_by", b"_group_by", "_max_distance", b"_max_distance", "_offset", b"_offset", "_per_group", b"_per_group", "_vectors", b"_vectors", "group_by", b"group_by", "ids", b"ids", "max_distance", b"max_distance", "offset", b"offset", "per_group", b"per_group", "queries", b"queries", "vectors", b"vectors", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_group_by", b"_group_by", "_max_distance", b"_max_distance", "_offset", b"_offset", "_per_group", b"_per_group", "_vectors", b"_vectors", "all_fields", b"all_fields", "boost", b"boost", "collection", b"collection", "fields", b"fields", "group_by", b"group_by", "ids", b"ids", "k", b"k", "max_distance", b"max_distance", "offset", b"offset", "per_group", b"per_group", "queries", b"queries", "reply_as_values", b"reply_as_values", "vectors", b"vectors", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_group_by", b"_group_by"]) -> typing.Literal["group_by"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_distance", b"_max_distance"]) -> typing.Literal["max_distance"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_offset", b"_offset"]) -> typing.Literal["offset"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_per_group", b"_per_group"]) -> typing.Literal["per_group"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_vectors", b"_vectors"]) -> typing.Literal["vectors"] | None: ...
 
 global___SearchRowsRequest = SearchRowsRequest
 
@@ -1007,9 +1205,12 @@ class SearchRowsResponse(google.protobuf.message.Message):
     DISTANCES_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     QUERY_IDS_FIELD_NUMBER: builtins.int
+    OFFSETS_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
     @property
     def distances(self) -> tensorwire.v1.tensor_pb2.Tensor:
-        """Shape (Q, columns), or (columns) for a query of shape (dim)."""
+        """Shape (Q, columns), or (columns) for a query of shape (dim). With `offsets`, it is flat."""
 
     @property
     def rows(self) -> global___Rows:
@@ -1019,17 +1220,114 @@ class SearchRowsResponse(google.protobuf.message.Message):
     def query_ids(self) -> global___Rows:
         """Without `queries`: the ids of the rows that searched."""
 
+    @property
+    def offsets(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """As in RadiusSearchRows, where answers may differ in length: with `group_by` or `max_distance`,
+        or if some of `ids` are eligible, others are not, and too few rows are left to fill all.
+        """
+
+    @property
+    def scores(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """With a boost: the score for each distance, as float64."""
+
+    @property
+    def vectors(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """If they were asked for: a vector for each distance."""
+
     def __init__(
         self,
         *,
         distances: tensorwire.v1.tensor_pb2.Tensor | None = ...,
         rows: global___Rows | None = ...,
         query_ids: global___Rows | None = ...,
+        offsets: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        scores: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        vectors: tensorwire.v1.tensor_pb2.Tensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["distances", b"distances", "query_ids", b"query_ids", "rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["distances", b"distances", "query_ids", b"query_ids", "rows", b"rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["distances", b"distances", "offsets", b"offsets", "query_ids", b"query_ids", "rows", b"rows", "scores", b"scores", "vectors", b"vectors"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["distances", b"distances", "offsets", b"offsets", "query_ids", b"query_ids", "rows", b"rows", "scores", b"scores", "vectors", b"vectors"]) -> None: ...
 
 global___SearchRowsResponse = SearchRowsResponse
+
+@typing.final
+class KeywordSearchRowsRequest(google.protobuf.message.Message):
+    """The request of KeywordSearchRows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    K_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    ALL_FIELDS_FIELD_NUMBER: builtins.int
+    REPLY_AS_VALUES_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """The collection's name."""
+    field: builtins.str
+    """A field of strings."""
+    text: builtins.str
+    """Up to 1,024 distinct words. A word is a run of letters, marks and digits after NFKC and case
+    folding, and each Chinese, Japanese or Korean character is one.
+    """
+    k: builtins.int
+    """The number of rows, at least 1. Fewer come if fewer have any of the words."""
+    all_fields: builtins.bool
+    """In place of `fields`: whether to give them all."""
+    reply_as_values: builtins.bool
+    """Whether the response's tensors have `values` in place of `data`."""
+    @property
+    def where(self) -> global___Filter:
+        """Optional: which rows are eligible. BM25 counts only these."""
+
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The fields to give."""
+
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        field: builtins.str = ...,
+        text: builtins.str = ...,
+        k: builtins.int = ...,
+        where: global___Filter | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        all_fields: builtins.bool = ...,
+        reply_as_values: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all_fields", b"all_fields", "collection", b"collection", "field", b"field", "fields", b"fields", "k", b"k", "reply_as_values", b"reply_as_values", "text", b"text", "where", b"where"]) -> None: ...
+
+global___KeywordSearchRowsRequest = KeywordSearchRowsRequest
+
+@typing.final
+class KeywordSearchRowsResponse(google.protobuf.message.Message):
+    """The response of KeywordSearchRows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCORES_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def scores(self) -> tensorwire.v1.tensor_pb2.Tensor:
+        """Lucene's BM25 with k1 = 1.2 and b = 0.75, as float64, largest first."""
+
+    @property
+    def rows(self) -> global___Rows:
+        """A row for each score."""
+
+    def __init__(
+        self,
+        *,
+        scores: tensorwire.v1.tensor_pb2.Tensor | None = ...,
+        rows: global___Rows | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["rows", b"rows", "scores", b"scores"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows", "scores", b"scores"]) -> None: ...
+
+global___KeywordSearchRowsResponse = KeywordSearchRowsResponse
 
 @typing.final
 class RadiusSearchRowsRequest(google.protobuf.message.Message):
@@ -1207,6 +1505,8 @@ class StreamRowsRequest(google.protobuf.message.Message):
     SEARCH_ROWS_FIELD_NUMBER: builtins.int
     RADIUS_SEARCH_ROWS_FIELD_NUMBER: builtins.int
     FIND_DUPLICATE_ROWS_FIELD_NUMBER: builtins.int
+    FACET_ROWS_FIELD_NUMBER: builtins.int
+    KEYWORD_SEARCH_ROWS_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -1243,6 +1543,14 @@ class StreamRowsRequest(google.protobuf.message.Message):
     def find_duplicate_rows(self) -> global___FindDuplicateRowsRequest:
         """See the RPC of this name."""
 
+    @property
+    def facet_rows(self) -> global___FacetRowsRequest:
+        """See the RPC of this name."""
+
+    @property
+    def keyword_search_rows(self) -> global___KeywordSearchRowsRequest:
+        """See the RPC of this name."""
+
     def __init__(
         self,
         *,
@@ -1255,10 +1563,12 @@ class StreamRowsRequest(google.protobuf.message.Message):
         search_rows: global___SearchRowsRequest | None = ...,
         radius_search_rows: global___RadiusSearchRowsRequest | None = ...,
         find_duplicate_rows: global___FindDuplicateRowsRequest | None = ...,
+        facet_rows: global___FacetRowsRequest | None = ...,
+        keyword_search_rows: global___KeywordSearchRowsRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows", "find_duplicate_rows"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "facet_rows", b"facet_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "keyword_search_rows", b"keyword_search_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "facet_rows", b"facet_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "keyword_search_rows", b"keyword_search_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows", "find_duplicate_rows", "facet_rows", "keyword_search_rows"] | None: ...
 
 global___StreamRowsRequest = StreamRowsRequest
 
@@ -1277,6 +1587,8 @@ class StreamRowsResponse(google.protobuf.message.Message):
     SEARCH_ROWS_FIELD_NUMBER: builtins.int
     RADIUS_SEARCH_ROWS_FIELD_NUMBER: builtins.int
     FIND_DUPLICATE_ROWS_FIELD_NUMBER: builtins.int
+    FACET_ROWS_FIELD_NUMBER: builtins.int
+    KEYWORD_SEARCH_ROWS_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> tensorwire.v1.tensor_pb2.Chunk:
         """The next bytes of a streamed tensor."""
@@ -1313,6 +1625,14 @@ class StreamRowsResponse(google.protobuf.message.Message):
     def find_duplicate_rows(self) -> global___FindDuplicateRowsResponse:
         """See the RPC of this name."""
 
+    @property
+    def facet_rows(self) -> global___FacetRowsResponse:
+        """See the RPC of this name."""
+
+    @property
+    def keyword_search_rows(self) -> global___KeywordSearchRowsResponse:
+        """See the RPC of this name."""
+
     def __init__(
         self,
         *,
@@ -1325,9 +1645,11 @@ class StreamRowsResponse(google.protobuf.message.Message):
         search_rows: global___SearchRowsResponse | None = ...,
         radius_search_rows: global___RadiusSearchRowsResponse | None = ...,
         find_duplicate_rows: global___FindDuplicateRowsResponse | None = ...,
+        facet_rows: global___FacetRowsResponse | None = ...,
+        keyword_search_rows: global___KeywordSearchRowsResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows", "find_duplicate_rows"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "facet_rows", b"facet_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "keyword_search_rows", b"keyword_search_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "count_rows", b"count_rows", "delete_rows", b"delete_rows", "facet_rows", b"facet_rows", "find_duplicate_rows", b"find_duplicate_rows", "get_rows", b"get_rows", "keyword_search_rows", b"keyword_search_rows", "part", b"part", "radius_search_rows", b"radius_search_rows", "search_rows", b"search_rows", "update_rows", b"update_rows", "upsert_rows", b"upsert_rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["chunk", "upsert_rows", "update_rows", "delete_rows", "get_rows", "count_rows", "search_rows", "radius_search_rows", "find_duplicate_rows", "facet_rows", "keyword_search_rows"] | None: ...
 
 global___StreamRowsResponse = StreamRowsResponse

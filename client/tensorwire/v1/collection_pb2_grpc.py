@@ -103,10 +103,20 @@ class CollectionServiceStub(object):
                 request_serializer=tensorwire_dot_v1_dot_collection__pb2.CountRowsRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_collection__pb2.CountRowsResponse.FromString,
                 _registered_method=True)
+        self.FacetRows = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/FacetRows',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.FacetRowsRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.FacetRowsResponse.FromString,
+                _registered_method=True)
         self.SearchRows = channel.unary_unary(
                 '/tensorwire.v1.CollectionService/SearchRows',
                 request_serializer=tensorwire_dot_v1_dot_collection__pb2.SearchRowsRequest.SerializeToString,
                 response_deserializer=tensorwire_dot_v1_dot_collection__pb2.SearchRowsResponse.FromString,
+                _registered_method=True)
+        self.KeywordSearchRows = channel.unary_unary(
+                '/tensorwire.v1.CollectionService/KeywordSearchRows',
+                request_serializer=tensorwire_dot_v1_dot_collection__pb2.KeywordSearchRowsRequest.SerializeToString,
+                response_deserializer=tensorwire_dot_v1_dot_collection__pb2.KeywordSearchRowsResponse.FromString,
                 _registered_method=True)
         self.RadiusSearchRows = channel.unary_unary(
                 '/tensorwire.v1.CollectionService/RadiusSearchRows',
@@ -223,8 +233,23 @@ class CollectionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FacetRows(self, request, context):
+        """Counts the rows that have each value of a field.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SearchRows(self, request, context):
-        """The k nearest rows of each query, nearest first. Ties go to the row that was upserted first.
+        """The k best rows of each query, by the sum of any boosts less the distance. Ties go to the row
+        that was upserted first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeywordSearchRows(self, request, context):
+        """The k best rows by BM25, among those that have any of the words. Ties go as in SearchRows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -320,10 +345,20 @@ def add_CollectionServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorwire_dot_v1_dot_collection__pb2.CountRowsRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_collection__pb2.CountRowsResponse.SerializeToString,
             ),
+            'FacetRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.FacetRows,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.FacetRowsRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.FacetRowsResponse.SerializeToString,
+            ),
             'SearchRows': grpc.unary_unary_rpc_method_handler(
                     servicer.SearchRows,
                     request_deserializer=tensorwire_dot_v1_dot_collection__pb2.SearchRowsRequest.FromString,
                     response_serializer=tensorwire_dot_v1_dot_collection__pb2.SearchRowsResponse.SerializeToString,
+            ),
+            'KeywordSearchRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeywordSearchRows,
+                    request_deserializer=tensorwire_dot_v1_dot_collection__pb2.KeywordSearchRowsRequest.FromString,
+                    response_serializer=tensorwire_dot_v1_dot_collection__pb2.KeywordSearchRowsResponse.SerializeToString,
             ),
             'RadiusSearchRows': grpc.unary_unary_rpc_method_handler(
                     servicer.RadiusSearchRows,
@@ -707,6 +742,33 @@ class CollectionService(object):
             _registered_method=True)
 
     @staticmethod
+    def FacetRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/FacetRows',
+            tensorwire_dot_v1_dot_collection__pb2.FacetRowsRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.FacetRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SearchRows(request,
             target,
             options=(),
@@ -723,6 +785,33 @@ class CollectionService(object):
             '/tensorwire.v1.CollectionService/SearchRows',
             tensorwire_dot_v1_dot_collection__pb2.SearchRowsRequest.SerializeToString,
             tensorwire_dot_v1_dot_collection__pb2.SearchRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeywordSearchRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorwire.v1.CollectionService/KeywordSearchRows',
+            tensorwire_dot_v1_dot_collection__pb2.KeywordSearchRowsRequest.SerializeToString,
+            tensorwire_dot_v1_dot_collection__pb2.KeywordSearchRowsResponse.FromString,
             options,
             channel_credentials,
             insecure,

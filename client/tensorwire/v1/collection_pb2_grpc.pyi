@@ -103,11 +103,25 @@ class CollectionServiceStub:
     ]
     """Counts rows."""
 
+    FacetRows: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.FacetRowsRequest,
+        tensorwire.v1.collection_pb2.FacetRowsResponse,
+    ]
+    """Counts the rows that have each value of a field."""
+
     SearchRows: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.collection_pb2.SearchRowsRequest,
         tensorwire.v1.collection_pb2.SearchRowsResponse,
     ]
-    """The k nearest rows of each query, nearest first. Ties go to the row that was upserted first."""
+    """The k best rows of each query, by the sum of any boosts less the distance. Ties go to the row
+    that was upserted first.
+    """
+
+    KeywordSearchRows: grpc.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.KeywordSearchRowsRequest,
+        tensorwire.v1.collection_pb2.KeywordSearchRowsResponse,
+    ]
+    """The k best rows by BM25, among those that have any of the words. Ties go as in SearchRows."""
 
     RadiusSearchRows: grpc.UnaryUnaryMultiCallable[
         tensorwire.v1.collection_pb2.RadiusSearchRowsRequest,
@@ -214,11 +228,25 @@ class CollectionServiceAsyncStub:
     ]
     """Counts rows."""
 
+    FacetRows: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.FacetRowsRequest,
+        tensorwire.v1.collection_pb2.FacetRowsResponse,
+    ]
+    """Counts the rows that have each value of a field."""
+
     SearchRows: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.collection_pb2.SearchRowsRequest,
         tensorwire.v1.collection_pb2.SearchRowsResponse,
     ]
-    """The k nearest rows of each query, nearest first. Ties go to the row that was upserted first."""
+    """The k best rows of each query, by the sum of any boosts less the distance. Ties go to the row
+    that was upserted first.
+    """
+
+    KeywordSearchRows: grpc.aio.UnaryUnaryMultiCallable[
+        tensorwire.v1.collection_pb2.KeywordSearchRowsRequest,
+        tensorwire.v1.collection_pb2.KeywordSearchRowsResponse,
+    ]
+    """The k best rows by BM25, among those that have any of the words. Ties go as in SearchRows."""
 
     RadiusSearchRows: grpc.aio.UnaryUnaryMultiCallable[
         tensorwire.v1.collection_pb2.RadiusSearchRowsRequest,
@@ -352,12 +380,30 @@ class CollectionServiceServicer(metaclass=abc.ABCMeta):
         """Counts rows."""
 
     @abc.abstractmethod
+    def FacetRows(
+        self,
+        request: tensorwire.v1.collection_pb2.FacetRowsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.FacetRowsResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.FacetRowsResponse]]:
+        """Counts the rows that have each value of a field."""
+
+    @abc.abstractmethod
     def SearchRows(
         self,
         request: tensorwire.v1.collection_pb2.SearchRowsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorwire.v1.collection_pb2.SearchRowsResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.SearchRowsResponse]]:
-        """The k nearest rows of each query, nearest first. Ties go to the row that was upserted first."""
+        """The k best rows of each query, by the sum of any boosts less the distance. Ties go to the row
+        that was upserted first.
+        """
+
+    @abc.abstractmethod
+    def KeywordSearchRows(
+        self,
+        request: tensorwire.v1.collection_pb2.KeywordSearchRowsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorwire.v1.collection_pb2.KeywordSearchRowsResponse, collections.abc.Awaitable[tensorwire.v1.collection_pb2.KeywordSearchRowsResponse]]:
+        """The k best rows by BM25, among those that have any of the words. Ties go as in SearchRows."""
 
     @abc.abstractmethod
     def RadiusSearchRows(

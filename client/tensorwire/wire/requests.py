@@ -7,12 +7,13 @@ import numpy as np
 
 from tensorwire.arguments import Number, identity
 from tensorwire.call import Arguments, Call, Input, Output, Stored
+from tensorwire.collection.boosts import Boosts
 from tensorwire.collection.plain import ID, Filter
 from tensorwire.options import Progress
 from tensorwire.results import Array
 from tensorwire.v1 import collection_pb2
 from tensorwire.wire import chunks, tensors
-from tensorwire.wire.rows import declared_fields, filter_fields
+from tensorwire.wire.rows import boost_fields, declared_fields, filter_fields
 from tensorwire.wire.schema import METHODS, OPS, Method, enum_numbers
 
 _FIELD = collection_pb2.Field.DESCRIPTOR
@@ -116,6 +117,8 @@ class Request:
             return {"stored": value.name}
         if isinstance(value, Filter):
             return filter_fields(value.condition)
+        if isinstance(value, Boosts):
+            return list(map(boost_fields, value.terms))
         return self._of_arrow(value)
 
     def _tensor(self, array: Array) -> dict[str, Any]:

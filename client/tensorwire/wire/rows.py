@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwire.collection.boosts import Boost
 from tensorwire.collection.plain import ID, MASKED, Condition, Values
 from tensorwire.collection.records import Fields
 from tensorwire.errors import FailedPreconditionError
@@ -47,6 +48,16 @@ def filter_fields(condition: Condition) -> dict[str, Any]:
     return {"operator": _OPERATORS[operator], "field": field, "values": column_fields(values)}
 
 
+def boost_fields(boost: Boost) -> dict[str, Any]:
+    """Those of a ``Boost`` message."""
+    where, near = boost.where, boost.near
+    messages = {
+        "where": where and filter_fields(where.condition),
+        "near": near and column_fields(near),
+    }
+    return boost._asdict() | messages
+
+
 def column_fields(values: Values) -> dict[str, Any]:
     """Those of a ``Column`` message."""
     (word, items), (name, filler) = values, LISTS[values.word]
@@ -79,10 +90,11 @@ def collection_info(message: collection_pb2.CollectionInfo) -> CollectionInfo:
 
 def read_rows(rows: collection_pb2.Rows) -> Fields:
     """The ids and each field, as NumPy arrays."""
-    are_numbers = _TYPES.get(rows.ids.type) == "int"
-    ids = np.array(rows.ids.ints[:], np.int64) if are_numbers else _column(rows.ids)
     columns = Fields()
-    columns[ID] = ids
+    if _TYPES.get(rows.ids.type) == "int":
+        columns[ID] = np.array(rows.ids.ints[:], np.int64)
+    elif rows.HasField("ids"):
+        columns[ID] = _column(rows.ids)
     for each in rows.fields:
         columns[each.name], columns.types[each.name] = _column(each), _TYPES[each.type]
     return columns

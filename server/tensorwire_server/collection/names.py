@@ -6,6 +6,7 @@ CALLS = {
     *("create_collection", "delete_collection", "describe_collection"),
     *("rename_collection", "compact_collection", "declare_fields", "drop_field"),
     *("upsert_rows", "update_rows", "delete_rows"),
+    *("facet_rows", "keyword_search_rows"),
     *("count_rows", "get_rows", "search_rows", "radius_search_rows", "find_duplicate_rows"),
 }
 

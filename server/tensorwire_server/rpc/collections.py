@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection import limits
+from tensorwire.collection.boosts import Boost, Boosts, checked_boosts
 from tensorwire.collection.plain import DECLARABLE, Condition, Filter, FilterReader
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorwire.results import CollectionInfo
@@ -121,6 +122,20 @@ def where(message: collection_pb2.Filter) -> Filter:
         return Condition(operator, tuple(condition(each, depth + 1) for each in node.filters))
 
     return reader.finish(condition(message, 1))
+
+
+def boosts(messages: Sequence[collection_pb2.Boost]) -> Boosts:
+    def boost(message: collection_pb2.Boost) -> Boost:
+        refuse_unknown_fields(message)
+        parts = {field.name: value for field, value in message.ListFields()}
+        if "where" in parts:
+            parts["where"] = where(message.where)
+        if "near" in parts:
+            refuse_unknown_fields(message.near)
+            parts["near"] = columns.read_values("boost: near", message.near)
+        return Boost(**parts | {"match": tuple(message.match) or None})
+
+    return checked_boosts("boost", len(messages), map(boost, messages))
 
 
 def describe(message: Any, info: CollectionInfo) -> None:

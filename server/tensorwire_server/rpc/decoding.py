@@ -99,6 +99,10 @@ class Decoded:
             from tensorwire_server.rpc.collections import declarations
 
             return declarations(value)
+        if field.message_type is collection_pb2.Boost.DESCRIPTOR:
+            from tensorwire_server.rpc.collections import boosts
+
+            return self._input(boosts(value))
         if isinstance(value, Message):
             return self._message(value)
         if field.enum_type is not None:
