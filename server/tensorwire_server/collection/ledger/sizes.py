@@ -12,12 +12,15 @@ _ALL = slice(None)
 
 
 def varies(kind: pa.DataType) -> bool:
-    return kind.num_buffers == 3 or kind.num_fields > 0  # type: ignore[no-any-return]
+    """Whether it is text or a list."""
+    return bool(kind.num_buffers == 3 or kind.num_fields)
 
 
 def width(kind: pa.DataType) -> int:
     """That of a number or an offset. A boolean counts as a byte."""
-    return _OFFSET_BYTES if varies(kind) else -(-int(kind.bit_width) // 8)
+    if varies(kind):
+        return _OFFSET_BYTES
+    return 0 if pa.types.is_null(kind) else -(-int(kind.bit_width) // 8)
 
 
 def value_bytes(values: pa.Array, rows: slice | Array = _ALL) -> Array:
