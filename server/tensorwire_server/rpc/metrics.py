@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from prometheus_client import (
     CollectorRegistry,
@@ -32,10 +32,9 @@ log = logging.getLogger(__name__)
 
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 
-
-# A name, which ends in _total for a counter, its help, and what reads it. That gives None where
-# the figure does not apply, as a writer's do not on a replica.
-_Figure: TypeAlias = tuple[str, str, Callable[[], float | None]]
+# A name, which ends in _total for a counter, its help, and what reads its number. That gives None
+# where the figure does not apply, as a writer's do not on a replica.
+_Figure: TypeAlias = tuple[str, str, Callable[[], Any]]
 
 
 def _figures(engine: Engine) -> list[_Figure]:

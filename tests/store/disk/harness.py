@@ -1,5 +1,7 @@
 """Commits on a `Folder` with no store above it, and what the folder then holds."""
 
+import functools
+import io
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -55,8 +57,13 @@ def described(tensors):
     return {name: (a.dtype.str, a.shape, a.tobytes()) for name, a in tensors.items()}
 
 
+@functools.lru_cache(64)
+def _numpy_load(data):
+    return np.load(io.BytesIO(data))
+
+
 def numpy_sees(path):
-    return described({file.stem: np.load(file) for file in path.glob("*.npy")})
+    return described({file.stem: _numpy_load(file.read_bytes()) for file in path.glob("*.npy")})
 
 
 def loaded(file):

@@ -75,14 +75,19 @@ class Disk:
         self.folder, self.state, self.history, self.calls = folder, state, [state], []
         self.fail_from, self.failures, self.may_fail = 0, 0, lambda call: True
         self.before_call = lambda call: None
+        files = state.files()
+        # Most are as they were in the last state, and making them anew is what takes the time.
         for path in folder.iterdir():
-            path.unlink()
+            if path.stat().st_nlink > 1 or path.read_bytes() != files.get(path.name, [None])[0]:
+                path.unlink()
         self._inodes, names, first = {}, state.applied(state.unsynced).names, {}
-        for name, (data, modified) in state.files().items():
+        for name, (data, modified) in files.items():
             if first.setdefault(names[name], name) != name:
+                (folder / name).unlink(missing_ok=True)
                 (folder / name).hardlink_to(folder / first[names[name]])
                 continue
-            (folder / name).write_bytes(data)
+            if not (folder / name).exists():
+                (folder / name).write_bytes(data)
             os.utime(folder / name, ns=(modified, modified))
             self._inodes[(folder / name).stat().st_ino] = names[name]
 

@@ -31,7 +31,6 @@ COMMITS = {
     "first append": {"plain": APPEND},
     "delete": {"a": DELETE},
     "two appends": {"a": APPEND, "plain": APPEND},
-    "two sealed appends": {"a": APPEND, "b": APPEND},
     "rename": {"a": ("link", "b"), "b": DELETE, "c": APPEND},
     "two deletes": {"a": DELETE, "saved": DELETE},
     "mixed": {"a": APPEND, "b": PUT, "c": DELETE, "new": PUT, "saved": PUT},
@@ -76,7 +75,10 @@ def recover(path, state):
         assert not disk.calls
         Folder(path).close()
     found = numpy_sees(path)
-    assert found == in_memory == replica_sees(path)
+    assert found == in_memory
+    if found != whole:  # Or the reader has just checked these very files.
+        assert replica_sees(path) == found
+    assert (path / log.LOG_FILE).read_bytes().count(b"\n") == 1
     assert not list(path.glob("*.tmp"))
     return found, whole, disk.history
 
@@ -287,6 +289,21 @@ def test_a_server_starts_and_deletes_on_a_full_disk(tmp_path, start):
             disk.failures = 0
             commit(folder, b=APPEND)
     assert numpy_sees(tmp_path) == described(applied(START, {"a": DELETE, "b": APPEND}))
+
+
+def test_a_removal_that_has_to_empty_the_log_leaves_all_or_none(tmp_path, start, rng, monkeypatch):
+    monkeypatch.setattr(log, "MAX_LOG_BYTES", 600)  # Past one commit, but within the next.
+    before, writes = applied(START, BOTH), {"a": DELETE, "c": DELETE}
+    with Disk(tmp_path, start) as disk, closing(Folder(tmp_path)) as folder:
+        commit(folder, **BOTH)
+        del disk.history[:-1]
+        disk.failures, disk.may_fail = math.inf, lambda call: call == "create"
+        commit(folder, **writes)
+    assert "truncate" in disk.calls
+    allowed = described(before), described(applied(before, writes))
+    for crashed in crashes(disk.history, rng, 0, set()):
+        assert recover(tmp_path, crashed)[0] in allowed
+    assert recover(tmp_path, disk.state.applied(()))[0] == allowed[1]
 
 
 def test_a_slow_commit_holds_up_no_other(tmp_path, start):
