@@ -160,6 +160,44 @@ def against_qdrant(count, share, batched, target=None, **more):
     )
 
 
+def filter_cost(name, where, peer, **more):
+    """Both filters match the rows of one tenant. Each call adds a new name, so none is kept."""
+
+    def counting(client, d, where):
+        collection, numbers = client.create_collection("docs", 1), itertools.count()
+        for rows in np.array_split(np.arange(ROWS), ROWS // _BATCH):
+            ids, fields = columns(rows, d)
+            fields["text"] = [text * 20 for text in fields["text"]]
+            fields["meta"] = [{"owner": {"tenant": each}, "page": 1} for each in fields["tenant"]]
+            collection.upsert(ids, d.corpus[rows], fields=fields)
+        return lambda: collection.count(where=where([TENANTS[0.01], f"absent{next(numbers)}"]))
+
+    def prepare(ops, d):
+        d.count = counting(ops, d, where)
+
+    def other(d):
+        with tensorwire.embedded(**SETTINGS) as client:
+            yield counting(client, d, of_tenants)
+
+    return Workload(
+        name=f"collection count, 200k rows, {name}",
+        section=SECTION,
+        data=lambda scale: with_tenants(0.01, gaussian(ROWS, 1)),
+        prepare=prepare,
+        ours=lambda ops, d: d.count(),
+        peers={peer: other},
+        peers_are_ours=True,
+        reference=lambda d: d.mask.sum(),
+        error=absolute,
+        tolerance=0,
+        **more,
+    )
+
+
+def of_tenants(names):
+    return {"tenant": {"$in": names}}
+
+
 def scattered_rows(d):
     """For each upsert, other rows to replace."""
     rng = np.random.default_rng(3)
@@ -267,6 +305,18 @@ WORKLOADS = [
     against_qdrant(16, 0.5, batched=False, target=1.2, section=ONE_CALL_EMBEDDED),
     against_qdrant(16, 0.01, batched=False, target=0.6, section=ONE_CALL_EMBEDDED, chart=True),
     *(against_qdrant(HELD_OUT, share, batched=True) for share in TENANTS),
+    filter_cost(
+        "$contains beside a test that leaves 1%",
+        lambda names: {"text": {"$contains": "of row"}} | of_tenants(names),
+        "that test alone",
+        target=0.5,
+    ),
+    filter_cost(
+        "a new filter on a path that was used before",
+        lambda names: {"meta.owner.tenant": {"$in": names}},
+        "the same filter on a field",
+        target=0.9,
+    ),
     durable_upsert(1000, FEATURES, target=1),
     durable_upsert(10, 32, grows=True),
     start_up(32),

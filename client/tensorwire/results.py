@@ -287,7 +287,7 @@ class Hits:
     def _offsets(self) -> Indices | None:
         """Where the hits of each query begin, or None for one query."""
         if self.ids.ndim == 2:
-            return np.arange(len(self.ids) + 1) * self.ids.shape[1]
+            return np.arange(len(self.ids) + 1) * int(self.ids.shape[1])
         return None if self._one_query else self.offsets
 
     def _queries(self) -> dict[str, Array]:

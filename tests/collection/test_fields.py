@@ -85,11 +85,12 @@ def test_an_integer_is_not_rounded_to_suit_the_floats_of_a_field_or_a_filter(doc
         lambda: stored(docs, [0.5, integer, 1]),
         lambda: stored(docs, pd.Series([0.5, integer, 1], dtype=object)),
         lambda: docs.update(["a"], {"x": [integer]}),
-        lambda: docs.count(where={"x": integer}),
-        lambda: docs.count(where={"x": {"$in": [0.5, integer]}}),
     ):
         with pytest.raises(InvalidArgumentError, match=str(integer)):
             call()
+    docs.update(["b"], {"x": [float(integer)]})
+    assert docs.get(where={"x": {"$in": [0.5, integer]}}).ids.tolist() == ["a"]
+    assert docs.count(where={"x": {"$lt": integer}}) == 3
 
 
 def test_large_integers_of_mixed_types_stay_apart(docs):

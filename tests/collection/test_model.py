@@ -1,5 +1,6 @@
 """Random calls against a plain dictionary: alone, at once, and through crashes."""
 
+import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import UnavailableError
+from tests.collection.metadata_model import MetadataModel
 from tests.collection.model import Model, contents, created, listed
 from tests.store.harness import OnFaultyDisk, serving, whole_numbers
 from tests.support.service import Rigged, Watched
@@ -31,6 +34,40 @@ def test_every_read_is_that_of_a_dictionary(both, id_type, writes):
                 model.matching(where)
             )
     both.delete_collection("c")
+
+
+def with_metadata(model, writes):
+    """Gives the number of filters that matched some rows, and not all."""
+    standing, telling = [], 0
+    for _ in range(writes):
+        fields = model.fields.copy()
+        model.write()
+        model.check_rows()
+        standing = [*(standing[-2:] if fields <= model.fields else ()), model.some_filter()]
+        for where in (*standing, model.some_filter(0), model.some_filter(0)):
+            telling += 0 < len(model.check_filter(where)) < len(model.rows)
+    return telling
+
+
+def test_metadata_is_that_of_dictionaries_through_both_clients(both):
+    model = MetadataModel(random.Random(0), both.create_collection("c", 1))
+    assert with_metadata(model, 40) > 40
+    both.delete_collection("c")
+
+
+@pytest.mark.parametrize("lives", [4, pytest.param(30, marks=slow)])
+def test_metadata_is_that_of_dictionaries_through_restarts(tmp_path, lives):
+    model, commit, telling = None, 0, 0
+    for _ in range(lives):
+        with tensorwire.embedded(data_dir=tmp_path) as client:
+            collection = client.collection("c") if model else client.create_collection("c", 1)
+            model = model or MetadataModel(random.Random(lives), collection)
+            model.collection = collection
+            assert collection.info().commit >= commit
+            model.check_rows()
+            telling += with_metadata(model, 20)
+            commit = collection.info().commit
+    assert telling > 20 * lives
 
 
 @pytest.mark.parametrize("lives", [2, pytest.param(25, marks=slow)])

@@ -61,8 +61,31 @@ def test_typed_columns_go_both_ways(stub):
     assert stub.CountRows(pb.CountRowsRequest(collection="c", where=where)).count == 0
 
 
+def test_json_keeps_its_text_and_lists_of_integers_their_items(stub):
+    texts = ['{ "k": [1.10, "\\ud83d\\ude00"] }', f'"{"[" * 99}"']
+    fields = [
+        {"name": "j", "type": "FIELD_TYPE_JSON", "strings": texts},
+        {"name": "l", "type": "FIELD_TYPE_INT_LIST", "ints": [0, 2], "items": [4, 9]},
+    ]
+    upsert(stub, *fields)
+    got = stub.GetRows(pb.GetRowsRequest(collection="c", fields=["j", "l"]))
+    assert got.rows == pb.Rows(ids=IDS, fields=fields)
+
+
 def field(**column):
     return lambda stub: upsert(stub, {"name": "f", "type": "FIELD_TYPE_INT"} | column)
+
+
+def json_field(text):
+    return field(type="FIELD_TYPE_JSON", strings=["{}", text])
+
+
+def declare(*fields):
+    return lambda stub: stub.DeclareFields(pb.DeclareFieldsRequest(collection="c", fields=fields))
+
+
+def update(**request):
+    return lambda stub: stub.UpdateRows(pb.UpdateRowsRequest(collection="c", **request))
 
 
 def count(where):
@@ -79,6 +102,24 @@ MALFORMED = {
     "no nulls or one for each of its 2 ints, got 1": field(ints=[1, 2], nulls=[True]),
     "field 'f' must have a value for each of the 2 ids, got 1": field(ints=[1]),
     "add up to its 1 strings": field(type="FIELD_TYPE_STRING_LIST", ints=[2, -1], strings=["a"]),
+    "add up to its 1 items": field(type="FIELD_TYPE_INT_LIST", ints=[1, 1], items=[1]),
+    "'f' must be valid JSON, got the text '1, 2' for id 20": json_field("1, 2"),
+    "'f' must be valid JSON, got the text '' for id 20": json_field(""),
+    "no NaN or infinity, got the text '[NaN]' for id 20": json_field("[NaN]"),
+    "no NaN or infinity, got the text '1e999' for id 20": json_field("1e999"),
+    "'f' must be valid Unicode, got the text": json_field('{"\\uD800": 1}'),
+    "at most 64 deep, got the text '[[[": json_field("[" * 500_000),
+    'at most 64 deep, got the text \'{"a"': json_field(f'{{"a": {"[" * 64}{"]" * 64}, "a": 1}}'),
+    "may take 1,048,576 bytes, got 1,048,577 for id 20": json_field("1" * (2**20 + 1)),
+    "must have a known FieldType but NULL, got 1": declare({"name": "f", "type": 1}),
+    "field 'f' must come once": declare(*[{"name": "f", "type": "FIELD_TYPE_INT"}] * 2),
+    "rows must have no ids beside where": update(rows={"ids": IDS}, where=equal(1)),
+    "'n' must have one value, got 2": update(
+        rows={"fields": [IDS | {"name": "n"}]}, where=equal(1)
+    ),
+    "$eq of 'n' must be valid JSON": count(
+        equal(1) | {"values": {"type": "FIELD_TYPE_JSON", "strings": ["x"]}}
+    ),
     "do not start with $": field(name="$slot", ints=[0, 0]),
     "must come once": lambda stub: upsert(stub, IDS | {"name": "f"}, IDS | {"name": "f"}),
     "rows must have a column of ids": lambda stub: upsert(stub, fields=[]),

@@ -139,6 +139,12 @@ WRITES = {
     "where with a condition": lambda docs: docs.delete(where={"$or": [{"n": 1}, {}]}),
     "with a condition": lambda docs: docs.delete(where={"$not": {"$or": []}}),
     "has no field 'm'": lambda docs: docs.delete(where={"$not": {"m": 1}}),
+    "update_rows: ids or a where": lambda docs: docs.update(fields={"n": 1}),
+    "update_rows: .*condition": lambda docs: docs.update(fields={"n": 1}, where={}),
+    "upsert_rows: .*condition": lambda docs: docs.upsert([], [], replace_where={"$and": []}),
+    "'n' is of type int, which cannot hold the int_list .* for the rows that match": lambda docs: (
+        docs.update(fields={"n": [1]}, where={"n": 1})
+    ),
 }
 
 
@@ -225,7 +231,9 @@ FILTERS = {
     r"\$eq of '\$id' must be of type string, got the int 1": {"$id": 1},
     r"\$in of 's' must be a list of values, got 'pq'": {"s": {"$in": "pq"}},
     r"\$eq of 's' cannot compare lists": {"s": ["p", "q"]},
-    r"\$in of 'tags' cannot compare lists; use \$contains": {"tags": {"$in": ["t"]}},
+    r"\$eq of 'tags' cannot compare lists; use \$contains": {"tags": "t"},
+    r"\$in of 'tags' must be of type string, got the int 1": {"tags": {"$in": ["t", 1]}},
+    "has no field 's.k'": {"s.k": {"$exists": False}},
     r"\$contains of 'n' needs strings": {"n": {"$contains": "1"}},
     r"\$exists of 'n' must be of type bool": {"n": {"$exists": 1}},
     r"must not be null; test for nulls with \$exists": {"n": None},

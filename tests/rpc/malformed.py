@@ -21,6 +21,7 @@ from tensorwire_server.ops import registry
 STORED = {"table": np.arange(12, dtype=np.float32).reshape(4, 3), "rows": np.array([1, 0])}
 # The fields of a collection "table". One has a name that bent requests come upon.
 FIELDS = {"rows": [1, None], "x": [0.5, 1], "tags": [["a"], None], "text": [None, "a"]}
+FIELDS |= {"meta": [{"k": [1]}, "a"], "readers": [[4], []]}
 # For each RPC that also goes through a stream, that stream's RPC.
 CARRIED = {
     name: carrier
@@ -82,7 +83,7 @@ def valid_requests():
 def _on_collections():
     rows = table("", [1, 2], FIELDS)
     where = {"$or": [{"tags": {"$contains": "a"}}, {"$not": {"x": {"$in": [0.5]}}}], "rows": 1}
-    which = {"where": read_filter("", where)}
+    which = {"where": (matching := read_filter("", where | {"meta.k": {"$in": [1, "a"]}}))}
     search = {**which, "queries": STORED["table"], "fields": ("rows", "tags")}
     by_id = {**which, "ids": table("", [2, 1, 7])}
     return [
@@ -91,7 +92,13 @@ def _on_collections():
         ("describe_collection", {}),
         ("delete_collection", {"collection": "absent"}),
         ("upsert_rows", {"rows": rows, "vectors": STORED["table"][:2]}),
+        ("upsert_rows", {"rows": rows, "vectors": STORED["table"][:2], "replace_where": matching}),
         ("update_rows", {"rows": rows}),
+        ("declare_fields", {"fields": (("x", "float"), ("meta", "json"))}),
+        ("drop_field", {"name": "text"}),
+        ("drop_field", {"name": "rows"}),
+        ("compact_collection", {}),
+        ("rename_collection", {"new_name": "rows", "replace": True}),
         ("delete_rows", by_id),
         ("get_rows", {**by_id, "vectors": True, "after": pa.array([0]), "limit": 2}),
         ("get_rows", {"all_fields": True, "vectors": True}),

@@ -81,6 +81,7 @@ def test_the_walk_finds_names_at_every_depth():
         "Pipeline.steps.add_to_rows.name",
         "StreamRows.update_rows.collection",
         "SearchRows.queries.stored",
+        "RenameCollection.new_name",
     } <= {str(slot) for rpc in rpcs() for slot in slots(rpc)}
 
 
@@ -163,10 +164,15 @@ def test_deletes_of_a_collection_and_its_rows_are_logged_by_its_name(guarded):
         docs.update([0], {"n": [1]})
         assert docs.delete([0]) == 1
         assert docs.delete(range(1_000_000)) == 3  # So many go as a stream.
+        docs.upsert([], [], replace_where={"n": 1})
+        docs.drop_field("n")
+        client.rename_collection("docs", "other")
+        client.rename_collection("other", "docs", replace=True)
         client.delete_collection("docs")
     eventually(lambda: "deletes: delete_collection" in guarded.log)
     assert re.findall(r"token '\(unrestricted\)' deletes: (.*)", guarded.log) == [
         *["delete_rows: 'docs'"] * 2,
+        *(f"{op}: 'docs'" for op in ("upsert_rows", "drop_field", "rename_collection")),
         "delete_collection: 'docs'",
     ]
 

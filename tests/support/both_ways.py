@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tensorwire import Client, StoredTensor, TensorwireError
+from tensorwire import Client, CollectionInfo, StoredTensor, TensorwireError
 
 
 class BothWays(Client):
@@ -51,6 +51,8 @@ def assert_same_answer(one, other):
             assert_same_answer(one[name], other[name])
     elif isinstance(one, StoredTensor):
         assert dataclasses.replace(one, version=other.version) == other
+    elif isinstance(one, CollectionInfo):  # Commits are counted from the time of creation.
+        assert dataclasses.replace(one, commit=other.commit) == other
     elif not isinstance(one, np.ndarray):
         assert one == other
     else:

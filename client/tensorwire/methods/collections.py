@@ -81,7 +81,7 @@ class CollectionMethods:
             where = {"$and": [{ID: {"$in": ids}}, where]}
         request = self._request(op, where)
         request["rows"] = _table(op, ids, fields) if where is None else assignments(op, fields)
-        return self._client._perform(op, request, lambda count=0: count, timeout)
+        return self._client._perform(op, request, _count, timeout)
 
     @method
     def declare_fields(self, fields: Mapping[str, str], *, timeout: float | None = None) -> None:

@@ -16,7 +16,7 @@ from tensorwire.collection import json_text
 from tensorwire.collection.types import ARROW_TYPES, JSON, WORDS
 
 # A float holds every integer up to this.
-EXACT = 2**53
+_EXACT = 2**53
 # A call can stop after so many values, or so many bytes of JSON.
 _STEP_ROWS, _STEP_BYTES = 1 << 14, 1 << 20
 _SCALARS = {type(None): "null", bool: "bool", float: "float", str: "string"}
@@ -44,7 +44,7 @@ def fitted(
     if own != "json" and word in (own, "null"):
         return values
     if (own, word) == ("int", "float"):
-        with suppress(pa.ArrowInvalid):  # Past `EXACT`.
+        with suppress(pa.ArrowInvalid):  # Past `_EXACT`.
             return values.cast(kind)
     if own == "timestamp":
         raise MisfitError(pc.index(values.is_valid(), True).as_py(), word)
@@ -128,6 +128,6 @@ def _as_plain(given: Iterable[Any], word: str, widens: bool) -> pa.Array:
         held = [item if item == item else None for item in held]
         return pa.array(held, ARROW_TYPES["string_list" if word == _EMPTY else word])
     for row, item in enumerate(held):
-        if type(item) is int and abs(item) > EXACT:
+        if type(item) is int and abs(item) > _EXACT:
             raise MisfitError(row, word)
     return pa.array(held, pa.float64())

@@ -12,7 +12,7 @@ from tensorwire.collection import limits
 from tensorwire.collection.plain import ID, split_path
 from tensorwire.collection.types import JSON, WORDS
 from tensorwire.errors import InvalidArgumentError, Reason
-from tensorwire_server.collection.fitting import EXACT, MisfitError, fitted, items, word_of
+from tensorwire_server.collection.fitting import MisfitError, fitted, items, word_of
 from tensorwire_server.collection.ledger.sizes import value_bytes
 
 # Parsed, as Python's objects, as Arrow's arrays and as an entry of the log.
@@ -115,25 +115,6 @@ def checked_ids(label: str, ids: pa.Array | None, types: Types) -> pa.Array:
     return ids
 
 
-def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array | int:
-    """``values`` as a field of type ``kind`` holds them, or else the first row that it cannot."""
-    if values.null_count == len(values):
-        return pa.nulls(len(values), kind)
-    if values.type == JSON:
-        try:
-            return fitted(values, kind, False, lambda: None)
-        except MisfitError as misfit:
-            return misfit.row
-    if kind in (values.type, pa.null()):
-        return values
-    misfits = values.is_valid()
-    if (values.type, kind) == (pa.int64(), pa.float64()):
-        misfits = pc.or_(pc.greater(values, EXACT), pc.less(values, -EXACT))
-        if not pc.any(misfits).as_py():
-            return values.cast(kind)
-    return int(pc.index(misfits, True).as_py())
-
-
 def shown(values: pa.Array, row: int) -> str:
     value = values.slice(row, 1)
     if pa.types.is_timestamp(value.type):  # Python's years end at 9999.
@@ -183,7 +164,6 @@ def _place(ids: pa.Array | None, row: int) -> str:
 
 
 def _check_size(label: str, values: pa.Array, ids: pa.Array | None) -> None:
-    values = values.view(pa.string()) if values.type == JSON else values
     if (row := _first_over(values, limits.MAX_VALUE_BYTES)) is not None:
         raise InvalidArgumentError(
             f"a value of {label} may take {limits.MAX_VALUE_BYTES:,} bytes, got "

@@ -96,6 +96,23 @@ class Column:
             )
         return Values("int" if text is None else "string", found)
 
+    def are_few(self, slots: Slots) -> bool:
+        """Whether looking them up one by one is quicker than a call of Arrow for each piece."""
+        return len(slots) * (1 + len(self.patches)) <= _FEW * (len(self.base) + len(self.patches))
+
+    def texts(self, slots: Iterable[int]) -> Iterator[bytes | None]:
+        """The UTF-8 of a few strings, straight from their buffers."""
+        base, firsts, patches = self.base, self.firsts, self.patches[::-1]
+        for slot in slots:
+            number, found = bisect.bisect_right(firsts, slot), None
+            for piece in patches + base[number - 1 : number]:
+                if (at := piece.index(slot)) is not None:
+                    offsets, text = piece.buffers
+                    if text is not None and (not patches or piece.values[at].is_valid):
+                        found = text[offsets[at] : offsets[at + 1]].tobytes()
+                    break
+            yield found
+
     def sizes(self, slots: Slots) -> Array:
         """What each slot's value takes, found without touching it. It is 0 for no value."""
         sizes = np.zeros(len(slots), np.int64)

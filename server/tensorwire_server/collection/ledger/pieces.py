@@ -106,7 +106,7 @@ class Piece:
 
     @functools.cached_property
     def buffers(self) -> tuple[memoryview, memoryview | None]:
-        """For ids: the integers, or the offsets of the strings and their UTF-8."""
+        """For ids and strings: the integers, or the offsets of the strings and their UTF-8."""
         _, numbers, *text = self.values.buffers()
         view = memoryview(numbers).cast("B").cast("i" if text else "q")
         return view, memoryview(text[0] or b"") if text else None
