@@ -22,7 +22,7 @@ def checked(monkeypatch, spoil):
         return [{n: spoil(a) for n, a in outputs.items()} if engine.backend is spoilt else outputs]
 
     monkeypatch.setattr(Engine, "run", spoiling)
-    monkeypatch.setattr(sized_calls, "calls", list)
+    monkeypatch.setattr(sized_calls, "calls", lambda on_gpu: [])
     monkeypatch.setattr("tensorwire_server.logs.configure", lambda *arguments: None)
     monkeypatch.setattr(selection, "select", lambda name, threads: spoilt)
     done = CliRunner().invoke(main, ["--check"])

@@ -22,7 +22,8 @@ def check(backend: Backend, report: Callable[[str], object] = print) -> bool:
     """Reports a line for each op, and tells whether all agree."""
     engines = Engine(backend), Engine(Backend("numpy", backend.threads.count))
     calls: dict[str, list[Fields]] = defaultdict(list)
-    for op, fields in itertools.chain(registry.examples(), sized_calls.calls()):
+    sized = sized_calls.calls(on_gpu=backend.device_memory is not None)
+    for op, fields in itertools.chain(registry.examples(), sized):
         calls[op].append(fields)
     report(f"checking {backend.name} ({backend.device}) against NumPy")
     agreed = True

@@ -171,7 +171,7 @@ class Runner:
         on_host, stay = outputs, self._program.on_device
         if on_device:
             names = [n for n in outputs if n in step.for_host or (not stay and step.is_wanted(n))]
-            arrays = ctx.backend.all_to_host([outputs[name] for name in names])
+            arrays = ctx.backend.all_to_host([outputs[name] for name in names]) if names else []
             on_host = dict(zip(names, arrays, strict=True))
         for name, slot in step.gives.items():
             if isinstance(value := outputs[name], Part):

@@ -22,12 +22,14 @@ class _NoRoomForRows(Unkept):
         return None if isinstance(recipe, KeepRows) else super().get(ctx, recipe, part)
 
 
-def calls() -> Iterator[tuple[str, Fields]]:
+def calls(on_gpu: bool = True) -> Iterator[tuple[str, Fields]]:
     for dtype in (np.float32, np.float64):
         normal = partial(_normal, np.random.default_rng(0), dtype)
         for family in (_searches, _distances, _row_by_row, _trees, _small_ops):
             yield from family(normal)
     yield from _packed_bits(np.random.default_rng(0))
+    if on_gpu:
+        yield from _rows_with_a_head(np.random.default_rng(0))
 
 
 def _normal(rng: np.random.Generator, dtype: type, *shape: int) -> Array:
@@ -61,6 +63,13 @@ def _searches(normal: "partial[Array]") -> Iterator[tuple[str, Fields]]:
     yield "knn", {"queries": queries, "corpus": stored, "k": 5, "candidates": candidates}
     yield "radius_search", {"queries": queries, "corpus": stored, "radius": 13.5}
     yield "radius_search", {"corpus": points[0], "radius": 0.4, "max_neighbors": 20}
+
+
+def _rows_with_a_head(rng: np.random.Generator) -> Iterator[tuple[str, Fields]]:
+    """With the fewest pairs for which a GPU tries heads."""
+    rows = (rng.standard_normal((1 << 15, 128)) * 0.9 ** np.arange(128)).astype(np.float32)
+    rows[::8] = 1.01 * rows[1::8]
+    yield "radius_search", {"corpus": HostPart(rows, attachments=Unkept()), "radius": 0.5}
 
 
 def _packed_bits(rng: np.random.Generator) -> Iterator[tuple[str, Fields]]:

@@ -120,7 +120,20 @@ def test_a_corpus_that_does_not_fit_travels_only_if_its_codes_do_not(card, room,
 def test_a_batch_of_clouds_shares_its_launches(card):
     clouds = untouched((16, 2048, 3))
     counts = card.of("knn", queries=clouds.copy(), corpus=clouds, k=1)
-    assert (counts["launches"], counts["waits"]) == (2, 1)
+    assert (counts["launches"], counts["waits"], counts["uploaded"]) == (2, 1, 2 * clouds.nbytes)
+
+
+def test_a_large_k_waits_only_at_the_end(card):
+    search = {"queries": untouched(384), "corpus": stored((10**6, 384)), "k": 20_000}
+    card.of("knn", **search)
+    counts = card.of("knn", **search)
+    assert (counts["launches"], counts["waits"]) == (14, len(["overflows", "answer"]))
+
+
+@pytest.mark.parametrize(("features", "launches", "products"), [(128, 2, 0), (256, 8, 2)])
+def test_euclidean_distances_take_few_launches(card, features, launches, products):
+    x, y = untouched((2, 8192, features))
+    assert (card.of("cdist", x=x, y=y)["launches"], len(card.products)) == (launches, products)
 
 
 @pytest.mark.parametrize("shape", [(64,), (5, 64)])

@@ -54,7 +54,6 @@ def by_products(monkeypatch):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(on_cuda, "PIECE_WORK", 50_000)
-    monkeypatch.setattr(on_cuda, "PRODUCT_BYTES", 4096)
     monkeypatch.setattr(on_cuda, "GRADIENT_PAIRS", 1500)
     monkeypatch.setattr(grad_on_cuda, "PIECE_BYTES", 1024)
 

@@ -1,7 +1,9 @@
 """The edges of the CUDA searches. Limits are lowered, so that small shapes cross them."""
 
 import collections
+import itertools
 import math
+import types
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +11,18 @@ import pytest
 
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.ops import registry
-from tensorwire_server.ops.search import plans
-from tensorwire_server.ops.search.cuda import points, screens, searches, select
+from tensorwire_server.ops.pairs import plans as pairs_plans
+from tensorwire_server.ops.search import axes, plans
+from tensorwire_server.ops.search.cuda import (
+    heads,
+    joins,
+    lists,
+    points,
+    scan,
+    screens,
+    searches,
+    select,
+)
 from tensorwire_server.ops.search.sizes import Sizes
 from tests.conftest import in_process
 from tests.ops.search.reference import (
@@ -31,9 +43,14 @@ from tests.support.stored import StoredCorpus
 CHEAPEST = screens.cheapest
 
 
+def use_sizes(monkeypatch, sizes):
+    for module in (plans, pairs_plans):
+        monkeypatch.setattr(module, "sizes_of", lambda of_bits, divisor: sizes)
+
+
 @pytest.fixture(autouse=True)
 def screens_at_any_size(monkeypatch):
-    monkeypatch.setattr(searches, "FIRST_PAIRS", 1)
+    monkeypatch.setattr(scan, "FIRST_PAIRS", 1)
     monkeypatch.setattr(select, "SCORING_BLOCKS", 4)
     for limit in ("COMPACT_VALUES", "COMPACT_FEATURES", "PRODUCT_QUERIES", "POINT_QUERIES"):
         monkeypatch.setattr(screens, limit, 1)
@@ -54,8 +71,11 @@ def same_as_unscreened(one_cuda, monkeypatch):
         ops = StoredCorpus(one_cuda.backend) if screen is CHEAPEST else one_cuda
         return getattr(ops, op)(*arguments, **options)
 
-    def unscreened(ctx, search, loaded):
+    def unscreened(ctx, search, loaded, held):
         return screens.Screen(ctx, search)
+
+    def finest(ctx, search, loaded, held):
+        return screens.finest(ctx, search, loaded)
 
     def check(queries, corpus, metric, **filters):
         nearest = run(unscreened, "knn", queries, corpus, 3, **metric, **filters)
@@ -65,7 +85,7 @@ def same_as_unscreened(one_cuda, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(points, "MOST_K", 3)
             assert_same(run(unscreened, "knn", queries, corpus, 3, **metric, **filters), nearest)
-        for screen in [screens.finest, CHEAPEST][: 1 + (metric in PRODUCT_METRICS)]:
+        for screen in [finest, CHEAPEST][: 1 + (metric in PRODUCT_METRICS)]:
             assert_same(run(screen, "knn", queries, corpus, 3, **metric, **filters), nearest)
             found = run(screen, "radius_search", queries, corpus, radius, **metric, **filters)
             assert_same(found, matches)
@@ -130,10 +150,42 @@ def test_tile_edges(cuda_ops, rng, queries, rows, features):
 
 @pytest.mark.parametrize("k", [1, 128, 1023, 1024, 1025, 2500])
 def test_any_k_among_ties_in_sorted_rows(one_cuda, k):
-    """Up to k = 1,024 a block selects, and from there on the whole card sorts."""
+    """Up to k = 1,024 a block selects, and from there on `SelectedBest` does."""
     corpus = np.repeat(np.arange(1300, 0, -1, dtype=np.float32), 2)[:, None]
     found = one_cuda.knn(np.float32([[0]]), corpus, k)
     np.testing.assert_array_equal(found.indices[0], np.argsort(corpus[:, 0], kind="stable")[:k])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_selection_tells_apart_what_differs_in_any_digit(one_cuda, rng, monkeypatch, dtype):
+    monkeypatch.setattr(select, "BLOCK_K", 1)
+    close = 1 + np.arange(100) * np.finfo(dtype).eps
+    values = [*close, *-close, *10.0 ** np.arange(-30, 30), *[0] * 40, np.nan, np.inf, -np.inf]
+    corpus, queries = rng.permutation(values).astype(dtype)[:, None], dtype([[1], [-1]])
+    for k in (2, 50, 120, 302, 303):
+        found = one_cuda.knn(queries, corpus, k, **NEG_DOT)
+        assert_same(found, in_process("numpy").knn(queries, corpus, k, **NEG_DOT))
+
+
+def test_a_stage_that_overflows_its_room_is_done_again(one_cuda, rng, monkeypatch):
+    """The first stage is the first tile, and all the other rows are nearer."""
+    monkeypatch.setattr(select, "BLOCK_K", 1)
+    corpus, outcomes, finish = rng.random((2, 700, 1), np.float32), [], lists.SelectedBest.finish
+    corpus[:, :128] += 5
+    monkeypatch.setattr(
+        lists.SelectedBest, "finish", lambda best: outcomes.append(finish(best)) or outcomes[-1]
+    )
+    for x, y in ((corpus[0, -2:], corpus[0]), (corpus[:, -2:], corpus)):
+        monkeypatch.setattr(screens, "COMPACT_FEATURES", 2)
+        assert_same(one_cuda.knn(x, y, 3), in_process("numpy").knn(x, y, 3))
+    assert outcomes == [False, True] * 2
+
+
+@pytest.mark.parametrize("rows", [1024, 1025, 4096, 4097])
+def test_matches_are_sorted_in_any_number_of_merges(one_cuda, rng, rows):
+    corpus = rng.integers(0, 99, (rows, 1)).astype(np.float32)
+    found = one_cuda.radius_search(np.float32([[0]]), corpus, 99)
+    np.testing.assert_array_equal(found.indices, np.argsort(corpus[:, 0], kind="stable"))
 
 
 def test_a_queue_that_fills_again_and_again(one_cuda, monkeypatch):
@@ -168,7 +220,7 @@ def test_blocks_strips_and_rows_on_the_host(one_cuda, rng, monkeypatch, metric, 
     expected = list(answers(None))
     assert_nearest(expected[0], queries, corpus, 4, metric, mask)
     small = replace(Sizes(), block_queries=2, tile_pairs=1, part_bytes=90_000, listed_pairs=2)
-    monkeypatch.setattr(plans, "Sizes", lambda: small)
+    use_sizes(monkeypatch, small)
     monkeypatch.setattr(searches, "LARGEST_BLOCK", 2)
     monkeypatch.setattr(screens, "CODING_QUERIES", 1)
     monkeypatch.setattr(select, "BLOCK_K", 10)
@@ -194,7 +246,7 @@ def test_a_thread_to_each_point_gives_the_same_bits(one_cuda, rng, monkeypatch, 
     expected = list(answers())
     monkeypatch.setattr(points, "MOST_K", 16)
     monkeypatch.setattr(select, "SCORE", None)
-    monkeypatch.setattr(plans, "Sizes", lambda: Sizes(part_bytes=100 * (8 * features + 48)))
+    use_sizes(monkeypatch, Sizes(part_bytes=100 * (8 * features + 48)))
     for found, same in zip(answers(), expected, strict=True):
         assert_same(found, same)
 
@@ -219,6 +271,8 @@ def watched(monkeypatch):
     def launching(variant, grid, block, arguments):
         seen[variant.kernel.name] += 1
         named = dict(zip((each.name for each in variant.parameters), arguments, strict=True))
+        if variant.kernel is screens.BY_CODES:
+            seen["pairs", int(named["width"])] += named["height"] * named["tiles"] * 128
         if variant.kernel is select.SCORE and named["marks"] is not None:
             marks = np.unpackbits(
                 named["marks"].memory[: grid[1] * 4 * named["tiles"]].view(np.uint8)
@@ -251,7 +305,7 @@ def test_screens_prune_sorted_rows(watched):
 @pytest.mark.parametrize(("kind", "gives_way"), [("clustered", True), ("gaussian", False)])
 def test_codes_that_are_too_coarse_give_way(watched, rng, monkeypatch, kind, gives_way):
     ops, seen = watched
-    monkeypatch.setattr(searches, "JUDGED_PAIRS", 1)
+    monkeypatch.setattr(scan, "JUDGED_PAIRS", 1)
     rows = HARD_DATA[kind](rng, (3002, 32)).astype(np.float32)
     nearest = ops.knn(rows[:2], rows[2:], 1)
     assert_nearest(nearest, rows[:2], rows[2:], 1)
@@ -260,6 +314,131 @@ def test_codes_that_are_too_coarse_give_way(watched, rng, monkeypatch, kind, giv
     matches = ops.radius_search(rows[:2], rows[2:], nearest.distances[:, 0])
     assert matches.indices.tolist() == nearest.indices[:, 0].tolist()
     assert bool(seen["screen_directly"]) == gives_way
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, NEG_DOT, {"p": 1}], ids=metric_id)
+@pytest.mark.parametrize("room", [None, 1], ids=["sent", "stored on the host"])
+def test_a_self_search_compares_each_pair_once(one_cuda, rng, monkeypatch, metric, room):
+    corpus, groups = rng.integers(-9, 9, (150, 3)).astype(np.float32), np.arange(150) % 5
+    ops = StoredCorpus(one_cuda.backend, room) if room else one_cuda
+    radius = -90 if metric is NEG_DOT else 3
+    calls = [metric, metric | {"groups": groups}, metric | {"mask": groups > 0}]
+    expected = [in_process("numpy").radius_search(None, corpus, radius, **each) for each in calls]
+    use_sizes(monkeypatch, Sizes(block_queries=100, tile_pairs=1, listed_pairs=2))
+    for options, same in zip(calls, expected, strict=True):
+        assert_same(ops.radius_search(None, corpus, radius, **options), same)
+        assert len(same.indices) > 32
+
+
+def test_a_triangle_screens_half_the_pairs_and_codes_the_rows_once(watched, rng, monkeypatch):
+    ops, seen = in_process("emulated-reversed"), watched[1]
+    use_sizes(monkeypatch, Sizes(block_queries=128, tile_pairs=64, part_bytes=1 << 16))
+    monkeypatch.setattr(joins, "LARGE_BLOCK", 1)
+    rows = rng.standard_normal((512, 8), np.float32)
+    for search in (
+        lambda: ops.radius_search(None, rows, 0.1),
+        lambda: ops.find_duplicates(rows, 0.1),
+    ):
+        seen.clear()
+        search()
+        assert (seen["pairs", 64], seen["code_rows"]) == ((1 + 2 + 3 + 4) * 128 * 128, 1)
+
+
+@pytest.mark.parametrize("metric", [COSINE, NEG_DOT, {"p": 1}], ids=metric_id)
+def test_a_join_with_more_pairs_than_its_list_holds(one_cuda, rng, monkeypatch, metric):
+    rows = rng.integers(-2, 3, (200, 3)).astype(np.float32)
+    radius, mask = -7 if metric is NEG_DOT else 0.1, np.arange(200) > 130
+
+    def answers(ops):
+        yield ops.find_duplicates(rows, radius, **metric)
+        yield [ops.radius_count(None, rows, radius, mask=mask, **metric)]
+        yield [ops.radius_count(rows[:9], rows, np.arange(9) + radius, **metric)]
+
+    expected = list(answers(in_process("numpy")))
+    use_sizes(monkeypatch, Sizes(listed_pairs=16))
+    monkeypatch.setattr(scan, "JUDGED_PAIRS", 1)
+    np.testing.assert_equal([*map(list, answers(one_cuda))], [*map(list, expected)])
+
+
+def decaying(rng, rows, features=130, length=12):
+    """Their spread falls off along some orthogonal axes, as that of embeddings does."""
+    spreads = np.exp(-np.arange(features) / length)
+    axes = np.linalg.qr(rng.random((features, features)))[0]
+    return (rng.standard_normal((rows, features)) * spreads @ axes).astype(np.float32)
+
+
+@pytest.fixture
+def heads_at_any_size(monkeypatch):
+    for limit in ("HEAD_PAIRS", "UNKEPT_HEAD_PAIRS", "CODING_QUERIES"):
+        monkeypatch.setattr(screens, limit, 1)
+    monkeypatch.setattr(scan, "JUDGED_PAIRS", 1)
+    monkeypatch.setattr(scan, "SCORE_COST", 1e-9)
+    monkeypatch.setattr(heads, "SAMPLE_ROWS", 128)
+    monkeypatch.setattr(axes, "is_large_enough", lambda rows, features: True)
+
+
+@pytest.fixture
+def forced_heads(heads_at_any_size, monkeypatch):
+    """Along any axes, times the `skew` that it gives, and whether they pay or not."""
+    skew = [1.0]
+
+    def sampled(ctx, corpus, frame):
+        matrix = np.linalg.qr(np.random.default_rng(0).random((corpus.shape[1],) * 2))[0]
+        matrix = (matrix * skew[0]).astype(np.float32)
+        return types.SimpleNamespace(matrix=matrix, error=axes.rotation_error(matrix))
+
+    monkeypatch.setattr(axes.Axes, "sampled", sampled)
+    monkeypatch.setattr(screens, "SURVIVOR_COST", 0)
+    return skew
+
+
+@pytest.mark.parametrize(("kind", "metric"), [*zip(HARD_DATA, itertools.cycle(PRODUCT_METRICS))])
+def test_heads_change_nothing_on_hard_data(same_as_unscreened, forced_heads, rng, kind, metric):
+    rows = HARD_DATA[kind](rng, (300, 67)).astype(rng.choice([np.float32, np.float64]))
+    same_as_unscreened(rows[[135, 290]], rows, metric)
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, COSINE, NEG_DOT], ids=metric_id)
+def test_heads_allow_for_skewed_axes(one_cuda, forced_heads, monkeypatch, rng, metric):
+    """The rows lie along the queries, so the tails' lengths leave the bound no room."""
+    queries = rng.standard_normal((2, 70), np.float32)
+    corpus = queries[np.arange(300) % 2] * rng.uniform(0.5, 1.5, (300, 1)).astype(np.float32)
+    corpus += rng.standard_normal(corpus.shape, np.float32) * (metric is COSINE) / 50
+    radii = in_process("numpy").knn(queries, corpus, 75, **metric).distances[:, -1]
+    expected = in_process("numpy").radius_search(queries, corpus, radii, **metric).indices
+    for forced_heads[0] in (1, 0.5 if metric is NEG_DOT else 30):
+        found = one_cuda.radius_search(queries, corpus, radii, **metric)
+        np.testing.assert_array_equal(found.indices, expected)
+    monkeypatch.setattr(axes, "rotation_error", lambda matrix: 0.0)
+    if metric is not COSINE:  # There the tails lie close together, and hide the skew.
+        assert len(one_cuda.radius_search(queries, corpus, radii, **metric).indices) < len(expected)
+
+
+@pytest.mark.usefixtures("heads_at_any_size")
+def test_a_trial_takes_a_head_only_where_it_prunes(watched, rng):
+    ops, seen = watched
+    rows = decaying(rng, 2000)
+    for corpus, radius, pays in [
+        (rows, 1, True),
+        (rows, 3.5, False),
+        (rng.random(rows.shape), 1, False),
+    ]:
+        seen.clear()
+        found = ops.forget().radius_search(corpus[-2:], corpus, radius)
+        assert_same(found, in_process("numpy").radius_search(corpus[-2:], corpus, radius))
+        assert bool(seen["refine_marks"]) == pays
+        assert not pays or seen["marks"] < 20
+
+
+@pytest.mark.usefixtures("forced_heads")
+def test_heads_follow_the_corpus(one_cuda, rng):
+    ops, corpus, queries = StoredCorpus(one_cuda.backend), decaying(rng, 300), decaying(rng, 2)
+    assert not len(ops.radius_search(queries, corpus[:200], 0.1).indices)
+    corpus[250] = queries[0]
+    assert ops.radius_search(queries, corpus, 0.1).indices.tolist() == [250]
+    corpus[150] = queries[1]
+    ops.attachments.mark_stale(np.array([150]))
+    assert ops.radius_search(queries, corpus, 0.1).indices.tolist() == [250, 150]
 
 
 @pytest.mark.parametrize("metric", [COSINE, {"p": 1}], ids=metric_id)

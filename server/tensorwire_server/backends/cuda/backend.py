@@ -66,14 +66,19 @@ class CudaBackend(Backend, ABC):
         self.multiply(x, y.T, out, add)
 
 
+def is_operand(array: Any) -> bool:
+    """Whether kernels can read a device array: it is row-major, aligned, and of plain numbers."""
+    plain = array.dtype.kind in "iuf"
+    return bool(plain and array.flags.c_contiguous and array.data.ptr % PACK_BYTES == 0)
+
+
 def as_operand(array: Any) -> Any:
-    """A device array as kernels read one: row-major, aligned, and with booleans of 0 or 1."""
+    """A copy, unless it `is_operand`. Booleans become 0 or 1, and bfloat16 becomes float32."""
     if array.dtype == np.bool_:
         return array.view(np.uint8).astype(np.bool_, order="C")
     if array.dtype.type.__name__ == "bfloat16":
         return array.astype(np.float32, order="C")
-    ready = array.flags.c_contiguous and array.data.ptr % PACK_BYTES == 0
-    return array if ready else array.copy(order="C")
+    return array if is_operand(array) else array.copy(order="C")
 
 
 def leading_dimension(matrix: Array, transposed: bool = False) -> int | None:

@@ -15,7 +15,12 @@ from cupy.cuda import cublas, driver, runtime
 
 from tensorwire.errors import ResourceExhaustedError
 from tensorwire_server.backends.cpu import compiling
-from tensorwire_server.backends.cuda.backend import CudaBackend, as_operand, leading_dimension
+from tensorwire_server.backends.cuda.backend import (
+    CudaBackend,
+    as_operand,
+    is_operand,
+    leading_dimension,
+)
 from tensorwire_server.backends.cuda.kernel import COMPILE_OPTIONS, SLOT_BYTES, Dim3, Variant
 from tensorwire_server.core.backend import BackendBrokenError
 from tensorwire_server.core.guard import CountedGuard
@@ -137,12 +142,14 @@ class CupyBackend(CudaBackend):
         return cupy.cuda.get_current_stream(0) if address is None else _stream_at(address)
 
     def adopt(self, array: Any, stream: Any) -> Any:
-        with self._on_the_card():
-            if type(array) is not cupy.ndarray or stream is not cupy.cuda.get_current_stream():
-                # The producer makes `stream` wait for the work that it has queued.
+        if type(array) is not cupy.ndarray or stream is not cupy.cuda.get_current_stream(0):
+            # The producer makes `stream` wait for the work that it has queued.
+            with cupy.cuda.Device(0):
                 array = cupy.from_dlpack(array.__dlpack__(stream=stream.ptr or DEFAULT_STREAM))
-            with stream:
-                return as_operand(array)
+        if is_operand(array):
+            return array
+        with self._on_the_card(), stream:
+            return as_operand(array)
 
     @contextmanager
     def on_stream(self, stream: Any) -> Iterator[None]:

@@ -30,27 +30,33 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<T, Step>)
     count_doubts(doubtful, doubts);
 }
 
-// From the inner products of points, and their squared lengths.
+// From the inner products of points, which are in `out`, and their squared lengths.
 //
 // A product errs by γ |a| |b|, so d² = |a|² + |b|² - 2<a, b> errs by γ (|a|² + |b|²). It stands
 // where it is at least half that sum. Then d errs by γ, which sums in blocks keep below 1e-5.
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-    distances_from_products(const T* __restrict__ products, const T* __restrict__ x_squares,
-                            const T* __restrict__ y_squares, int metric, i64 height, i64 width,
-                            T* __restrict__ out, i64 stride, int* doubts) {
+    distances_from_products(const T* __restrict__ x_squares, const T* __restrict__ y_squares,
+                            int metric, i64 height, i64 width, T* out, i64 stride, int* doubts) {
     if (threadIdx.x == 0) doubts[blockIdx.x] = 0;
     __syncthreads();
     const Place tile(height, width);
-    const auto distance = [&](i64 row, i64 column) {
-        const T product = products[row * width + column];
+    out = corner(out, tile, height, stride);
+    // All the loads start before the first store, which they might otherwise have to wait for.
+    T products[WARP_ROWS][LANE_COLUMNS] = {};
+    mark_pairs(tile.height, tile.width, [&](Pair pair) {
+        products[pair.r][pair.c] = out[pair.row() * stride + pair.column()];
+        return false;
+    });
+    const auto distance = [&](Pair pair) {
+        const T product = products[pair.r][pair.c];
         if (metric == COSINE || metric == NEG_DOT) return Product::finish(product, metric, T(2));
-        const T lengths = x_squares[row] + y_squares[column], square = lengths - 2 * product;
+        const T lengths = x_squares[tile.row + pair.row()] + y_squares[tile.column + pair.column()];
+        const T square = lengths - 2 * product;
         return Square::finish(2 * square >= lengths ? square : not_a_number<T>(), metric, T(2));
     };
     const u32 doubtful = mark_pairs(tile.height, tile.width, [&](Pair pair) {
-        const i64 row = tile.row + pair.row(), column = tile.column + pair.column();
-        return isnan(out[row * stride + column] = distance(row, column));
+        return isnan(out[pair.row() * stride + pair.column()] = distance(pair));
     });
     count_doubts(doubtful, doubts);
 }

@@ -16,7 +16,7 @@ from tensorwire_server.ops.distance import rows_on_cuda as shared
 from tensorwire_server.ops.distance.grad_on_cuda import add_gradients, slopes_scratch
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import STEPS, THREADS, Kind, block_of, type_code
-from tensorwire_server.ops.distance.tiling import PairTiling, extents, rows_of
+from tensorwire_server.ops.distance.tiling import PairTiling, extents, rows_of, stacked
 
 _SOURCE = shared.source(__file__, "cdist.cu")
 DIRECT = Kernel(_SOURCE, "direct_distances", product(FLOATS, STEPS.values()))
@@ -30,11 +30,10 @@ MIRROR = Kernel(_SOURCE, "mirror", FLOATS)
 PIECE_WORK = 1 << 35
 # The most rows of one side in a launch, and the most bytes where they are copied or centred.
 PIECE_ROWS, PIECE_BYTES = 1 << 21, 32 << 20
-# A square of products has this many bytes.
-PRODUCT_BYTES = 64 << 20
 # Products take one instruction for a step where differences take two, but they add passes over the
 # rows and the result, and several launches. These are the least sizes of a matrix that repay those.
-PRODUCT_ROWS, PRODUCT_FEATURES, PRODUCT_WORK = 512, 128, 1 << 32
+# At 128 features, an H200 ran the direct tile in less time than those passes and the products.
+PRODUCT_ROWS, PRODUCT_FEATURES, PRODUCT_WORK = 512, 256, 1 << 32
 # cuBLAS keeps one running sum, so it gets this many features at a time, by item size. With 4096
 # features, float32 then rounds at most 128 + 32 times on any path, for an error below 1e-5.
 PRODUCT_DEPTH = {4: 128, 8: 2048}
@@ -62,8 +61,7 @@ def _pieces(metric: Metric, x: Spec | Array, y: Spec | Array, out: Spec | Array)
     features, size = x.shape[-1], out.dtype.itemsize
     pairs, elements = PIECE_WORK // (features * metric.cost + 32), PIECE_ROWS * features
     if _by_products(metric, out.shape, features):
-        side = math.isqrt(PRODUCT_BYTES // size)
-        pairs, elements = side * side, min(side * features, PIECE_BYTES // size)
+        pairs, elements = 2 * pairs, min(elements, PIECE_BYTES // size)
     elif _copied(x, out) or _copied(y, out):
         elements = min(elements, PIECE_BYTES // size)
     return PairTiling(out.shape, features, pairs, elements)
@@ -80,25 +78,24 @@ def distance_scratch(metric: Metric, x: Spec, y: Spec, out: Spec) -> int:
     if not _by_products(metric, out.shape, features):
         return doubts + rows * each * size
     each += math.prod(_feature_blocks(features, out.dtype))
-    return doubts + (rows * each + pieces.pairs) * size + 8 * features
+    return doubts + rows * each * size + 8 * features
 
 
 @overrides(on_numpy.distances)
 def distances(ctx: Context, metric: Metric, x: Array, y: Array, out: Array) -> None:
-    fill = _from_products if _by_products(metric, out.shape, x.shape[-1]) else _directly
+    by_products = _by_products(metric, out.shape, x.shape[-1])
     for piece in _pieces(metric, x, y, out):
         ctx.check()
         corner = int(np.ravel_multi_index([part.start for part in piece], out.shape))
-        fill(
-            ctx,
-            metric,
-            block_of(ctx, x, piece, 0, out.dtype),
-            block_of(ctx, y, piece, 1, out.dtype),
-            out.reshape(-1)[corner:],
-            out.shape[-1],
-        )
+        rows = block_of(ctx, x, piece, 0, out.dtype), block_of(ctx, y, piece, 1, out.dtype)
+        target = out.reshape(-1)[corner:], out.shape[-1]
+        if by_products:
+            _from_products(ctx, metric, *rows, stacked(out[piece]), *target)
+        else:
+            _directly(ctx, metric, *rows, *target)
+        del rows  # Before the next piece's are copied.
     # Direct sums are symmetric already. Products depend on a piece's centre, and on cuBLAS.
-    if fill is _from_products and x.shape == y.shape:
+    if by_products and x.shape == y.shape:
         _make_symmetric(ctx, x, y, out)
 
 
@@ -135,14 +132,15 @@ def _directly(
 
 
 def _from_products(
-    ctx: Context, metric: Metric, xs: Array, ys: Array, out: Array, stride: int
+    ctx: Context, metric: Metric, xs: Array, ys: Array, piece: Array, out: Array, stride: int
 ) -> None:
+    """The products go straight into the ``piece``, which starts the flat ``out``."""
     (_, height, features), width = xs.shape, ys.shape[1]
     grid = shared.tile_grid(height, width)
-    products, doubts = ctx.xp.empty((height, width), out.dtype), ctx.xp.empty(grid, np.int32)
-    centre = ctx.xp.zeros(features, np.float64)
+    doubts = ctx.xp.empty(grid, np.int32)
+    centre = (ctx.xp.empty if metric.euclidean else ctx.xp.zeros)(features, np.float64)
 
-    def fill(x: Array, y: Array, out: Array) -> None:
+    def fill(x: Array, y: Array, products: Array, out: Array) -> None:
         if metric.euclidean:
             find = shared.FIND_CENTRE[out.dtype]
             find(ctx, blocks(features, THREADS), THREADS, y, width, features, centre)
@@ -150,11 +148,11 @@ def _from_products(
         for block in range(len(a)):
             cast(CudaBackend, ctx.backend).inner_products(a[block], b[block], products, block > 0)
         arguments = (x_squares, y_squares, Kind.of(metric), height, width, out, stride, doubts)
-        FROM_PRODUCTS[out.dtype](ctx, grid, THREADS, products, *arguments)
+        FROM_PRODUCTS[out.dtype](ctx, grid, THREADS, *arguments)
         _directly(ctx, metric, x[None], y[None], out, stride, doubts)
 
     for matrix in range(len(xs)):
-        fill(xs[matrix], ys[matrix], out[matrix * height * stride :])
+        fill(xs[matrix], ys[matrix], piece[matrix], out[matrix * height * stride :])
 
 
 def _feature_blocks(features: int, dtype: DType) -> tuple[int, int]:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.core.attachments import Source
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import Part
+from tensorwire_server.core.parts import DevicePart, Part
 from tensorwire_server.core.spec import Array, Spec
+from tensorwire_server.ops.distance.ranges import any_outside
 from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.request import Search
 
@@ -25,6 +26,10 @@ MIN_QUERIES = 1024
 def check_finite(ctx: Context, name: str, part: Part) -> None:
     """A stored row is read again only after it has been written."""
     check = _FiniteCheck(name)
+    if isinstance(part, DevicePart) and part.dtype.char in "fd":
+        limits = [(part.array, 0.0, float(np.finfo(part.dtype).max))]
+        if not any_outside(ctx, limits):  # They come to the host only to name the bad one.
+            return
     if part.dtype.kind == "f" and part.size and part.attachment(ctx, check) is None:
         check.fill(ctx, part, slice(0, part.shape[0]))
 

@@ -9,7 +9,7 @@ from tensorwire_server.ops.search.join import Join
 from tensorwire_server.ops.search.request import Search
 
 
-@kernel()
+@kernel(cuda=".cuda.joins")
 def joined(ctx: Context, search: Search, queries: Array, held: ExitStack) -> Join:
     """For some of these queries, and of the rows that pass the filter. ``held`` gets its memory."""
     return Join(ctx, search)

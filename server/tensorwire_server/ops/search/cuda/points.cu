@@ -74,9 +74,17 @@ __global__ void __launch_bounds__(TILE_COLUMNS, 1)
         const int columns = present ? min(length - start, i64(TILE_COLUMNS)) : 0;
         for (int first = 0; first < columns; first += 32) {
             u32 marked = mark_points<Step>(narrow, points + first, ceiling);
-            for (; marked; marked &= marked - 1) {
-                const int column = first + __ffs(marked) - 1;
-                if (column < columns) offer(start + column, points[column]);
+            if (columns - first < 32) marked &= (1u << (columns - first)) - 1;
+            while (marked) {
+                // An offer may have tightened the ceiling. A lane skips what that rules out before
+                // the warp meets again, so the warp makes only as many offers as its busiest lane.
+                int column;
+                bool near;
+                do {
+                    column = first + __ffs(marked) - 1, marked &= marked - 1;
+                    near = may_be_near<Step>(narrow, points[column], ceiling);
+                } while (marked && !near);
+                if (near) offer(start + column, points[column]);
             }
         }
     }

@@ -47,6 +47,6 @@ class NearestPoints(Scorer):
             (blocks(queries.height, TILE_ROWS), queries.matrices),
             TILE_ROWS,
             *(queries.scored, queries.height, search.features, kind, error),
-            *(self._rows, *self._numbering, *stage, *self._filters),
+            *(self._rows, *self._numbering, *stage, *self._filters, queries.first_own),
             *(queries.limits, queries.k, *queries.table),
         )

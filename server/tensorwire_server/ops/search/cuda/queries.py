@@ -1,5 +1,7 @@
 """Some queries on the device, with what a scan of the corpus has learnt about each."""
 
+import copy
+
 import numpy as np
 
 from tensorwire_server.backends.cuda.kernel import Kernel, blocks
@@ -24,8 +26,8 @@ NO_OWN_ROW = -(1 << 62)
 
 
 def query_bytes(features: int) -> int:
-    """As it is given, in float64, in a screen's form, and with its numbers."""
-    return 16 * features + stand_ins.row_bytes(features, FLOAT32) + 192
+    """As it is given, in float64, in a screen's form or on its way to a head, with its numbers."""
+    return 16 * features + 3 * stand_ins.row_bytes(features, FLOAT32) + 320
 
 
 class Queries:
@@ -86,3 +88,12 @@ class Queries:
             *(None if self.limited else self.limits, self.counters),
             *(self.k, self.single, *self.table),
         )
+
+    def some(self, part: slice) -> "Queries":
+        """A view of some of them, with their values and limits. Tables and groups are not cut."""
+        some = copy.copy(self)
+        some.count = some.height = part.stop - part.start
+        some.block = slice(self.block.start + part.start, self.block.start + part.stop)
+        some.scored, some.limits = self.scored[part], self.limits[part]
+        some.counters, some.first_own = self.counters[part], self.first_own + part.start
+        return some

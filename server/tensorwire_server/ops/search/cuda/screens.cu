@@ -249,6 +249,42 @@ __global__ void __launch_bounds__(CODE_THREADS, CODE_BLOCKS)
     }
 }
 
+// Clears the marks of the pairs that `screen_codes` would drop, where only a few are set: those
+// that the heads have left. A thread to each word of marks, and the grid's y axis over the queries.
+__global__ void __launch_bounds__(THREADS)
+    refine_marks(const i8* __restrict__ queries, const i8* __restrict__ rows, i64 width,
+                 const float* terms, const double* probes, int region, i64 height,
+                 const double* limits, bool single, i64 count, i64 first_tile, i64 tiles, i64 step,
+                 u32* marks) {
+    const i64 word = grid_thread(), query = blockIdx.y;
+    if (word >= tiles * TILE_WORDS) return;
+    u32& marked = marks[query * tiles * TILE_WORDS + word];
+    u32 left = marked, kept = 0;
+    if (!left) return;
+    const i64 first =
+        Stage{count, first_tile, tiles, step}.start(word / TILE_WORDS) + word % TILE_WORDS * 32;
+    const Line line =
+        Line::of(reinterpret_cast<const Probe*>(probes)[query], region, limits[query], single);
+    for (; left; left &= left - 1) {
+        const int bit = __ffs(left) - 1;
+        if (first + bit >= count) break;
+        const i8* x = queries + code_at<i8>(query, 0, width);
+        const i8* y = rows + code_at<i8>(first + bit, 0, width);
+        int sum = 0;
+        for (i64 at = 0; at < 8 * width; at += 8 * CODE_DEPTH) {
+#pragma unroll
+            for (int part = 0; part < CODE_DEPTH; part += 16) {
+                const Pack<int> a = load<4>(reinterpret_cast<const int*>(x + at + part));
+                const Pack<int> b = load<4>(reinterpret_cast<const int*>(y + at + part));
+#pragma unroll
+                for (int i = 0; i < 4; ++i) sum = dot_bytes(a[i], b[i], sum);
+            }
+        }
+        if (line.keeps(terms_of(terms, first + bit, region), sum)) kept |= 1u << bit;
+    }
+    marked = kept;
+}
+
 // The marks of all `height` queries in one, a thread to each word.
 __global__ void __launch_bounds__(THREADS)
     unite_marks(const u32* marks, i64 height, i64 words, u32* united) {

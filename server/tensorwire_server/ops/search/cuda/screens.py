@@ -1,13 +1,15 @@
 """The screens on a GPU, and which of them a search uses."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import product
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.backends.cuda.kernel import FLOATS, WARP, Kernel, blocks
+from tensorwire_server.core.attachments import A, Recipe
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, DType
@@ -15,8 +17,9 @@ from tensorwire_server.ops.distance.bits_on_cuda import as_words, padding_bytes
 from tensorwire_server.ops.distance.metric import Metric
 from tensorwire_server.ops.distance.rows_on_cuda import DIFFERENCE_STEPS, THREADS, Kind, tile_grid
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
-from tensorwire_server.ops.search import bounds
-from tensorwire_server.ops.search.cuda import stand_ins
+from tensorwire_server.ops.search import axes, bounds
+from tensorwire_server.ops.search.cuda import heads, stand_ins
+from tensorwire_server.ops.search.cuda.heads import Heads, KeepHeads, KeepSamples, QueryHeads
 from tensorwire_server.ops.search.cuda.queries import CODED_TOGETHER, Queries
 from tensorwire_server.ops.search.cuda.source import TILE_ROWS, TILE_WORDS, source
 from tensorwire_server.ops.search.cuda.stand_ins import INT8, Frame, KeepCompactCopy, StandIns
@@ -39,6 +42,7 @@ AS_POINTS = Kernel(_SOURCE, "screen_points", product(POINT_FEATURES, POINT_STEPS
 BY_BITS = Kernel(_SOURCE, "screen_bits")
 BY_PRODUCTS = Kernel(_SOURCE, "screen_products")
 BY_CODES = Kernel(_SOURCE, "screen_codes", (FEW_QUERIES, CODED_TOGETHER))
+REFINE_MARKS = Kernel(_SOURCE, "refine_marks")
 UNITE_MARKS = Kernel(_SOURCE, "unite_marks")
 
 # A smaller corpus takes less time to read than its codes take to launch, and with fewer features
@@ -57,6 +61,14 @@ SCORE_COST = 16
 STAGE_WORK = 1 << 37
 # The tensor cores do at least this many steps in the time of a plain one.
 CODES_SPEEDUP = 8
+# The pairs that repay a trial of heads, and those that repay finding the axes for one call alone,
+# which takes the host some tens of milliseconds.
+HEAD_PAIRS, UNKEPT_HEAD_PAIRS = 1 << 30, 1 << 35
+# A trial of heads has up to this many queries.
+TRIAL_QUERIES = 256
+# By the bytes moved, a pair that a head leaves costs about as much as this many pairs of whole
+# codes on the tensor cores, and the pass over the marks as much as this many features more.
+SURVIVOR_COST, REFINING_FEATURES = 40, 32
 
 # Fills the marks of a stage.
 Marker: TypeAlias = Callable[[Stage, Array], None]
@@ -87,15 +99,20 @@ class InScorer(Screen):
     cost = 1
 
 
-def cheapest(ctx: Context, search: Search, loaded: Array | None) -> Screen:
+def cheapest(ctx: Context, search: Search, loaded: Array | None, held: ExitStack) -> Screen:
     """The screen to try first. ``loaded`` is the corpus, if it is on the device."""
     if codes_apply(search):
-        normalise = search.metric.name == "cosine"
-        kept = search.corpus.attachment(ctx, KeepCompactCopy(normalise))
+        recipe, many = (
+            KeepCompactCopy(search.metric.name == "cosine"),
+            search.count >= CODING_QUERIES,
+        )
+        kept = search.corpus.attachment(ctx, recipe)
+        if kept is None and many and loaded is not None:
+            kept = stand_ins.for_one_call(ctx, loaded, recipe, held)
         if kept is not None:
             return ByCodes(ctx, search, kept.frame, kept)
-        if search.count >= CODING_QUERIES:
-            return ByCodes(ctx, search, Frame.sampled(ctx, search.corpus, loaded, normalise))
+        if many:
+            return ByCodes(ctx, search, Frame.sampled(ctx, search.corpus, loaded, recipe.normalise))
     return finest(ctx, search, loaded)
 
 
@@ -196,12 +213,16 @@ class ByProducts(Screen):
     def over(self, strip: Strip, queries: Queries) -> Marker:
         coded = StandIns(self.ctx, self.frame, self.form, strip.rows.size // self.features)
         coded.write(self.ctx, strip.rows)
-        return self.over_stand_ins(coded, queries)
-
-    def over_stand_ins(self, rows: StandIns, queries: Queries) -> Marker:
-        pairs = (queries.screened, rows.codes, rows.width, rows.terms, queries.probes)
-        test = (*pairs, bounds.region(self.metric), queries.height, queries.limits, queries.single)
+        test = self._test(coded, 0, queries, queries.screened, queries.probes)
         return lambda stage, marks: self._launch(queries, stage, (*test, *stage, marks))
+
+    def _test(
+        self, rows: StandIns, first: int, queries: Queries, codes: Array, probes: Array | None
+    ) -> tuple[Any, ...]:
+        """A screen's first arguments, for the rows from ``first`` on."""
+        of_rows, terms = (each[first:] if first else each for each in (rows.codes, rows.terms))
+        pairs = (codes, of_rows, rows.width, terms, probes)
+        return (*pairs, bounds.region(self.metric), queries.height, queries.limits, queries.single)
 
     def _launch(self, queries: Queries, stage: Stage, arguments: tuple[object, ...]) -> None:
         BY_PRODUCTS(self.ctx, _grid(queries, stage), THREADS, *arguments)
@@ -209,14 +230,73 @@ class ByProducts(Screen):
 
 class ByCodes(ByProducts):
     form = INT8
+    # The heads of the whole corpus, if a trial has shown that they pay, and the rows that a query
+    # must have seen by then. Before that its limit is too loose for them.
+    _heads: Heads | None = None
+    _heads_after = 0
 
     def __init__(
         self, ctx: Context, search: Search, frame: Frame, kept: StandIns | None = None
     ) -> None:
         super().__init__(ctx, search, frame)
         # The compact copy of the whole corpus. Without one, it codes each strip.
-        self.kept = kept
+        self.kept, self._search = kept, search
         self.stage_pairs *= CODES_SPEEDUP
+
+    def over_kept(self, first: int, queries: Queries) -> Marker:
+        """For the rows from ``first`` on, which must start a tile."""
+        assert self.kept is not None
+        whole = self._test(self.kept, first, queries, queries.screened, queries.probes)
+        by_heads: list[Any] = []
+
+        def mark(stage: Stage, marks: Array) -> None:
+            if (rows := self._heads) is None or stage.first_tile * TILE_ROWS < self._heads_after:
+                self._launch(queries, stage, (*whole, *stage, marks))
+                return
+            if not by_heads:
+                asking = QueryHeads(self.ctx, queries, Kind.of(self.metric), rows.axes)
+                by_heads.extend(self._test(rows, first, queries, *asking.coded(rows.width)))
+            self._launch(queries, stage, (*by_heads, *stage, marks))
+            grid = blocks(stage.tiles * TILE_WORDS, THREADS), queries.count
+            REFINE_MARKS(self.ctx, grid, THREADS, *whole, *stage, marks)
+
+        return mark
+
+    def try_heads(self, queries: Queries, seen: int, loaded: Array, held: ExitStack) -> None:
+        """Takes the cheapest head, if any pays at the limits that ``seen`` rows have given."""
+        ctx, search, normalise = self.ctx, self._search, self.frame.normalise
+        pairs = search.count * search.rows
+        if self.kept is None or pairs < HEAD_PAIRS:
+            return
+
+        def derived(recipe: Recipe[A]) -> A | None:
+            kept = search.corpus.attachment(ctx, recipe)
+            if kept is None and pairs >= UNKEPT_HEAD_PAIRS:
+                return stand_ins.for_one_call(ctx, loaded, recipe, held)
+            return kept
+
+        if axes.is_large_enough(*loaded.shape) and (samples := derived(KeepSamples(normalise))):
+            left = self._shares_left(queries, samples)
+            costs = [
+                each.width + REFINING_FEATURES + SURVIVOR_COST * share * self.kept.width
+                for each, share in zip(samples, left, strict=True)
+            ]
+            if min(costs) <= axes.MAX_COST_SHARE * self.kept.width:
+                best = samples[int(np.argmin(costs))]
+                self._heads = derived(KeepHeads(normalise, best.width, best.axes))
+                self._heads_after = seen if queries.k else 0
+
+    def _shares_left(self, queries: Queries, samples: list[Heads]) -> list[float]:
+        """Of the pairs of the first queries and a sample of rows, for each width of head."""
+        ctx, some = self.ctx, queries.some(slice(0, min(queries.count, TRIAL_QUERIES)))
+        asking = QueryHeads(ctx, some, Kind.of(self.metric), samples[0].axes)
+        stage = Stage(heads.SAMPLE_ROWS, 0, heads.SAMPLE_ROWS // TILE_ROWS, 1)
+        marks = ctx.xp.empty((len(samples), some.count * stage.tiles * TILE_WORDS), np.uint32)
+        for rows, own in zip(samples, marks, strict=True):
+            test = self._test(rows, 0, some, *asking.coded(rows.width))
+            self._launch(some, stage, (*test, *stage, own))
+        found = ctx.backend.to_host(marks).view(np.uint8)
+        return [np.count_nonzero(np.unpackbits(each)) / (8 * len(each)) for each in found]
 
     def _launch(self, queries: Queries, stage: Stage, arguments: tuple[object, ...]) -> None:
         together = FEW_QUERIES if queries.count <= FEW_QUERIES else CODED_TOGETHER

@@ -1,23 +1,5 @@
 // Scores the rows that a screen has marked, and keeps each query's best, or lists all its matches.
 
-// A bitonic sort by the whole block. In this form every exchange puts the lesser entry first, so
-// any count works: the missing entries would never move.
-DEVICE void sort(Entry* entries, int count) {
-    for (int half = 1; half < count; half *= 2) {
-        for (int gap = half; gap > 0; gap /= 2) {
-            for (int pair = threadIdx.x;; pair += THREADS) {
-                const int low = 2 * pair - (pair & (gap - 1));
-                const int high = gap == half ? low ^ (2 * half - 1) : low + gap;
-                if (low >= count) break;
-                if (high >= count) continue;
-                const Entry first = entries[low], second = entries[high];
-                if (second < first) entries[low] = second, entries[high] = first;
-            }
-            __syncthreads();
-        }
-    }
-}
-
 // A block's best entries, in shared memory. Between two trims it takes BATCH offers.
 struct Shortlist {
     Entry entries[BLOCK_K + BATCH];
@@ -50,23 +32,6 @@ struct Shortlist {
     }
 };
 
-// Matches in any order, as the keys of a sort: `capacity` rows, then their distances' keys, then
-// queries. The count goes on past the capacity, so that the host can tell how much is needed.
-struct List {
-    i64 *keys, capacity;
-    u64* count;
-
-    DEVICE void append(Entry entry, i64 query) const {
-        const i64 at = atomicAdd(count, 1ull);
-        if (at >= capacity) return;
-        keys[at] = entry.row, keys[capacity + at] = entry.key, keys[2 * capacity + at] = query;
-    }
-};
-
-// A query's counters: entries in its part of the pool, blocks that have put theirs there, and rows
-// that were scored only to prove too far.
-enum Counter { POOLED, ARRIVED, WASTED };
-
 // Every distance that a search returns comes from here. The blocks of grid row y share the marks of
 // query y: they queue the eligible rows, and a team scores each.
 //
@@ -77,9 +42,10 @@ enum Counter { POOLED, ARRIVED, WASTED };
 // The queries are float64, or for BIT_HAMMING of the rows' own type.
 //
 // The filters: `keep` has a bit for each row, and `groups` a value for each row number. Query y
-// leaves out row number `first_own + y`, counted within its matrix.
+// leaves out row number `first_own + y`, counted within its matrix, and if `mirrored` all after it.
 //
-// With LISTING, rows within the limit go to the `List` in `pool`, as matches of `first_query + y`.
+// With LISTING, rows within the limit go to the `List` in `pool`, as matches of `first_query + y`,
+// and if `mirrored` the other way round as well. With a k too, each query has a list of its own.
 // Without it, each block puts its best k in the query's `capacity` entries of the pool, and the
 // last to arrive merges them into the table and tightens the limit.
 template <bool LISTING>
@@ -88,8 +54,8 @@ __global__ void __launch_bounds__(THREADS, 3)
                  const void* rows, int type, i64 first_row, const i64* numbers, const i64* lengths,
                  i64 count, i64 first_tile, i64 tiles, i64 step, const u32* marks, const i64* picks,
                  const u64* keep, const i64* groups, const i64* query_groups, i64 first_own,
-                 double* limits, u64* counters, i64 k, void* distances, i64* indices, i64* pool,
-                 i64 capacity, u64* listed, i64 first_query) {
+                 bool mirrored, double* limits, u64* counters, i64 k, void* distances, i64* indices,
+                 i64* pool, i64 capacity, u64* listed, i64 first_query) {
     __shared__ Shortlist best;
     __shared__ i64 queue[BATCH];
     __shared__ int queued, wasted;
@@ -127,7 +93,8 @@ __global__ void __launch_bounds__(THREADS, 3)
             }
             const i64 place = start + __ffsll(marked) - 1;
             const i64 row = picks ? picks[query * count + place] : place;
-            if (row < 0 || number_of(row) == first_own + query - matrix * height) continue;
+            const i64 own = first_own + query - matrix * height;
+            if (row < 0 || number_of(row) == own || (mirrored && number_of(row) > own)) continue;
             if (groups && groups[number_of(row)] == query_groups[query]) continue;
             const int slot = atomicAdd(&queued, 1);
             if (slot >= BATCH) return true;
@@ -155,8 +122,12 @@ __global__ void __launch_bounds__(THREADS, 3)
             const Entry entry = Entry::of(single ? float(exact) : exact, number_of(queue[slot]));
             if (entry.key > limit_key) atomicAdd(&wasted, 1);
             else if (!LISTING) best.offer(entry);
-            else if (entry < best.bar)
-                List{pool, capacity, listed}.append(entry, first_query + query);
+            else if (entry < best.bar) {
+                const List list{pool + (k ? query * capacity * MATCH_VALUES : 0), capacity,
+                                k ? &counters[POOLED] : listed};
+                list.append({first_query + query, entry.key, entry.row});
+                if (mirrored) list.append({entry.row, entry.key, first_query + query});
+            }
         }
         best.trim(k, more || gridDim.x > 1 ? k : BLOCK_K);
     }
@@ -199,64 +170,6 @@ __global__ void __launch_bounds__(THREADS, 3)
     for (int i = threadIdx.x; i < best.size; i += THREADS)
         table.set(query * k + i, best.entries[i].distance(), best.entries[i].row);
     if (threadIdx.x == 0 && best.size == k) limits[query] = best.entries[k - 1].distance();
-}
-
-// ---- Lists of matches, which the whole card sorts ----
-
-// Adds a table's entries to a list, a thread to each of its `size` places.
-__global__ void __launch_bounds__(THREADS)
-    list_table(i64 size, i64 k, bool single, void* distances, i64* indices, i64* keys, i64 capacity,
-               u64* listed, i64 first_query) {
-    const i64 at = grid_thread();
-    if (at >= size || indices[at] == NO_ROW) return;
-    const Entry entry = Entry::of(Table{distances, indices, k, single}, at);
-    List{keys, capacity, listed}.append(entry, first_query + at / k);
-}
-
-// A full `List`, and the order that sorts it by query, distance and row.
-struct Sorted {
-    const i64 *keys, *order;
-    i64 size;
-
-    DEVICE Entry entry(i64 rank) const { return {keys[size + order[rank]], keys[order[rank]]}; }
-    DEVICE i64 query(i64 rank) const { return keys[2 * size + order[rank]]; }
-
-    // The number of matches that the queries before this one have.
-    DEVICE i64 before(i64 later) const {
-        i64 low = 0, high = size;
-        while (low < high) {
-            const i64 middle = (low + high) / 2;
-            if (query(middle) < later) low = middle + 1;
-            else high = middle;
-        }
-        return low;
-    }
-};
-
-// Each query's first k matches as its row of the table, and its new limit. A thread to each place.
-__global__ void __launch_bounds__(THREADS)
-    write_table(const i64* keys, const i64* order, i64 size, i64 queries, i64 k, bool single,
-                void* distances, i64* indices, double* limits) {
-    const i64 at = grid_thread(), query = at / k;
-    if (query >= queries) return;
-    const Sorted sorted{keys, order, size};
-    const i64 rank = sorted.before(query) + at % k;
-    if (rank >= size || sorted.query(rank) != query) return;
-    const Entry entry = sorted.entry(rank);
-    Table{distances, indices, k, single}.set(at, entry.distance(), entry.row);
-    if (at % k == k - 1) limits[query] = entry.distance();
-}
-
-// All the matches as the op's outputs. A thread to each match, and to each of the offsets.
-__global__ void __launch_bounds__(THREADS)
-    write_matches(const i64* keys, const i64* order, i64 size, i64 queries, bool single,
-                  void* distances, i64* indices, i64* offsets) {
-    const i64 at = grid_thread();
-    const Sorted sorted{keys, order, size};
-    if (at <= queries) offsets[at] = sorted.before(at);
-    if (at >= size) return;
-    const Entry entry = sorted.entry(at);
-    Table{distances, indices, 1, single}.set(at, entry.distance(), entry.row);
 }
 
 // ---- Answers of unequal lengths. A thread to each of `size` places. ----

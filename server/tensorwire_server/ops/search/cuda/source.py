@@ -10,8 +10,8 @@ TILE_ROWS = shared.TILE_COLUMNS
 TILE_WORDS = TILE_ROWS // 32
 # The bytes of one row's codes that a warp loads at a time.
 CODE_DEPTH = 64
-# The length of ``Counter`` in select.cu, and the place of its ``WASTED``.
-COUNTERS, WASTED = 3, 2
+# The length of ``Counter`` in stage.cuh, and the places of those that the host reads.
+COUNTERS, WASTED, OVERFLOWS = 4, 2, 3
 
 _BOUNDS = ("SLACK", "FLOOR", "WILD", "FLOAT32_RESIDUAL", "ROOT_BALL", "HALF_SPACE")
 

@@ -81,6 +81,54 @@ struct alignas(16) Entry {
     }
 };
 
+// An entry with its query.
+struct Match {
+    i64 query, key, row;
+
+    DEVICE Entry entry() const { return {key, row}; }
+
+    DEVICE bool operator<(const Match& other) const {
+        return query < other.query || (query == other.query && entry() < other.entry());
+    }
+};
+
+constexpr int MATCH_VALUES = sizeof(Match) / sizeof(i64);
+DEVICE Match* as_matches(i64* values) { return reinterpret_cast<Match*>(values); }
+DEVICE const Match* as_matches(const i64* values) { return reinterpret_cast<const Match*>(values); }
+
+// Matches in any order. The count goes on past the capacity, and so tells how much is needed.
+struct List {
+    i64 *matches, capacity;
+    u64* count;
+
+    DEVICE void append(Match match) const {
+        const i64 at = atomicAdd(count, 1ull);
+        if (at < capacity) as_matches(matches)[at] = match;
+    }
+};
+
+// A query's counters: entries in its part of the pool, blocks that have put theirs there, rows that
+// were scored only to prove too far, and stages whose entries did not fit in the pool.
+enum Counter { POOLED, ARRIVED, WASTED, OVERFLOWS };
+
+// A bitonic sort by the whole block. In this form every exchange puts the lesser entry first, so
+// any count works: the missing entries would never move.
+template <typename T> DEVICE void sort(T* entries, int count) {
+    for (int half = 1; half < count; half *= 2) {
+        for (int gap = half; gap > 0; gap /= 2) {
+            for (int pair = threadIdx.x;; pair += THREADS) {
+                const int low = 2 * pair - (pair & (gap - 1));
+                const int high = gap == half ? low ^ (2 * half - 1) : low + gap;
+                if (low >= count) break;
+                if (high >= count) continue;
+                const T first = entries[low], second = entries[high];
+                if (second < first) entries[low] = second, entries[high] = first;
+            }
+            __syncthreads();
+        }
+    }
+}
+
 // No less than any float64 distance that rounds to `limit` or below, in float32 if `single`.
 DEVICE double reach_of(double limit, bool single) {
     // Whatever lies below the least float32 rounds to minus infinity.
@@ -111,17 +159,20 @@ DEVICE float point_ceiling(double limit, bool single, int metric, double error) 
     return is_same<Step, Square> ? Max{}(ceiling, 0x1p-80f) : ceiling;
 }
 
+template <typename Step, int N>
+DEVICE bool may_be_near(const Pack<float, N>& query, const Pack<float, N> point, float ceiling) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum = Step::add(sum, query[i], point[i], 0.0f);
+    return !(sum > ceiling);
+}
+
 // One query's marks for 32 points.
 template <typename Step, int N>
 DEVICE u32 mark_points(const Pack<float, N>& query, const Pack<float, N>* points, float ceiling) {
     u32 marked = 0;
 #pragma unroll
-    for (int column = 0; column < 32; ++column) {
-        const Pack<float, N> point = points[column];
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < N; ++i) sum = Step::add(sum, query[i], point[i], 0.0f);
-        if (!(sum > ceiling)) marked |= 1u << column;
-    }
+    for (int column = 0; column < 32; ++column)
+        if (may_be_near<Step>(query, points[column], ceiling)) marked |= 1u << column;
     return marked;
 }

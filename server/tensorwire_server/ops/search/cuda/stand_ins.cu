@@ -88,6 +88,12 @@ DEVICE Coded encode(Visit visit, Code* codes, i64 row, i64 width) {
     return {step, team_reduce(squares, Sum{}), sqrt(team_reduce(misses, Sum{}))};
 }
 
+// The terms of a stand-in that is within `residual` of its point.
+DEVICE Terms terms_for(Coded coded, double residual) {
+    const double bias = (coded.squares * (1 - SLACK) - residual * residual * (1 + SLACK)) / 2;
+    return {float(bias), float(residual), float(sqrt(coded.squares)), coded.step};
+}
+
 // A team to each row. Row i goes to place `first + i` of `codes` and `terms`, or to `places[i]`.
 template <typename Code>
 __global__ void __launch_bounds__(THREADS, 3)
@@ -99,14 +105,14 @@ __global__ void __launch_bounds__(THREADS, 3)
     const i64 place = places ? places[number] : first + number;
     const Point point(Row{rows, type, number, features}, normalise, frame, frame[features]);
     const Coded coded = encode([&](auto use) { point.visit(width, use); }, codes, place, width);
-    const double length = sqrt(coded.squares), most = length + coded.miss;
+    const double most = sqrt(coded.squares) + coded.miss;
     const double residual =
         most < WILD ? coded.miss + most * FLOAT32_RESIDUAL + FLOOR : not_a_number<double>();
-    const double bias = (coded.squares * (1 - SLACK) - residual * residual * (1 + SLACK)) / 2;
-    if (team_lane() == 0)
-        reinterpret_cast<Terms*>(terms)[place] = {float(bias), float(residual), float(length),
-                                                  coded.step};
+    if (team_lane() == 0) reinterpret_cast<Terms*>(terms)[place] = terms_for(coded, residual);
 }
+
+// An integer product is exact, and converting and scaling it rounds three times.
+constexpr double CODE_PRODUCT_ERROR = 1.01 * 3 * 0x1p-24;
 
 // `Probes.of` and `Probes.table` of bounds.py, for one query.
 template <typename Code>
@@ -146,8 +152,8 @@ DEVICE Probe code_query(Row query, int metric, const double* frame, Code* codes,
         offset = (along_centre + 4 * error * centre_length + underflow) * unit + underflow * gain;
         tame = norm > 1e-290 && norm * (centre_length + WILD / unit) < 1e300;
     }
-    // An integer product is exact, and converting and scaling it rounds three times.
-    const double product_error = 1.01 * (is_same<Code, i8> ? 3 : features) * 0x1p-24;
+    const double product_error =
+        is_same<Code, i8> ? CODE_PRODUCT_ERROR : 1.01 * features * 0x1p-24;
     const double residual = tame ? coded.miss + FLOOR * (1 + length) : not_a_number<double>();
     return {gain, offset, length, residual, length * (product_error + SLACK), coded.step};
 }
@@ -192,4 +198,75 @@ __global__ void __launch_bounds__(THREADS, 2)
     const Probe probe =
         code_query(Row{wide, TYPE_CODE<double>, query, features}, metric, frame, codes, width);
     if (team_lane() == 0) reinterpret_cast<Probe*>(probes)[query] = probe;
+}
+
+// ---- Heads: see heads.py. A team to each of `count` float32 stand-ins that were `rotated`. ----
+
+// Codes the first `width` - 1 coordinates, and then the length of all the others.
+DEVICE Coded encode_head(Row rotated, i8* codes, i64 place, i64 width) {
+    double squares = 0;
+    const i64 start = width - 4 + 4 * team_lane();
+    for (i64 feature = start; feature < rotated.features; feature += 4 * TEAM) {
+        const Four four = rotated.four_from(feature);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            if (feature + i >= width - 1) squares = fma(four[i], four[i], squares);
+    }
+    const double tail = sqrt(team_reduce(squares, Sum{}));
+    const auto visit = [&](auto use) {
+        for (i64 feature = 4 * team_lane(); feature < width; feature += 4 * TEAM) {
+            Four four = rotated.four_from(feature);
+            if (feature + 4 == width) four[3] = tail;
+            use(feature, four);
+        }
+    };
+    return encode(visit, codes, place, width);
+}
+
+// From the residual and the length of the stand-in that was rotated. A NaN stays one. FLOOR is more
+// than the rotation can lose to underflow.
+DEVICE double head_residual(double residual, double length, double error, Coded head) {
+    return (residual + error * length + head.miss) * (1 + SLACK) + FLOOR * (1 + length);
+}
+
+// `whole` has the terms of the stand-ins. `code_rows` explains where the heads go.
+__global__ void __launch_bounds__(THREADS, 2)
+    code_heads(const float* rotated, i64 count, i64 features, double error, const float* whole,
+               i64 first, const i64* places, i64 width, i8* codes, float* terms) {
+    const i64 number = grid_thread() / TEAM;
+    if (number >= count) return;
+    const i64 place = places ? places[number] : first + number;
+    const Row row{rotated, TYPE_CODE<float>, number, features};
+    const Coded head = encode_head(row, codes, place, width);
+    if (team_lane() > 0) return;
+    const Terms was = reinterpret_cast<const Terms*>(whole)[number];
+    const double residual = head_residual(was.residual, was.length, error, head);
+    reinterpret_cast<Terms*>(terms)[place] = terms_for(head, residual);
+}
+
+// The float32 stand-ins of queries that `prepare_queries` has made `wide`, in another frame.
+__global__ void __launch_bounds__(THREADS, 2)
+    query_points(const double* wide, i64 count, i64 features, int metric, const double* frame,
+                 i64 width, float* points, double* probes) {
+    const i64 query = grid_thread() / TEAM;
+    if (query >= count) return;
+    const Probe probe =
+        code_query(Row{wide, TYPE_CODE<double>, query, features}, metric, frame, points, width);
+    if (team_lane() == 0) reinterpret_cast<Probe*>(probes)[query] = probe;
+}
+
+// `whole` has the probes of the stand-ins.
+__global__ void __launch_bounds__(THREADS, 2)
+    code_query_heads(const float* rotated, i64 count, i64 features, double error,
+                     const double* whole, i64 width, i8* codes, double* probes) {
+    const i64 query = grid_thread() / TEAM;
+    if (query >= count) return;
+    const Row row{rotated, TYPE_CODE<float>, query, features};
+    const Coded head = encode_head(row, codes, query, width);
+    if (team_lane() > 0) return;
+    const Probe was = reinterpret_cast<const Probe*>(whole)[query];
+    const double length = sqrt(head.squares);
+    const double residual = head_residual(was.residual, was.length, error, head);
+    reinterpret_cast<Probe*>(probes)[query] = {
+        was.gain, was.offset, length, residual, length * (CODE_PRODUCT_ERROR + SLACK), head.step};
 }

@@ -1,5 +1,6 @@
-"""Rows as the points of bounds.py, in int8 or float32, and the compact copy of a stored corpus."""
+"""Rows as the points of bounds.py, in int8 or float32, and the compact copy of a corpus."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -7,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorwire_server.backends.cuda.kernel import WARP, Kernel, blocks
-from tensorwire_server.core.attachments import Source
+from tensorwire_server.core.attachments import A, Recipe, Source
 from tensorwire_server.core.context import Context
-from tensorwire_server.core.parts import Part
+from tensorwire_server.core.parts import DevicePart, Part
 from tensorwire_server.core.spec import Array, DType, Spec
 from tensorwire_server.ops.distance.rows_on_cuda import THREADS, team_grid, type_code
 from tensorwire_server.ops.rules import FLOAT32, FLOAT64
@@ -58,11 +59,13 @@ class Frame(NamedTuple):
 class StandIns:
     """The codes and terms of up to ``capacity`` rows."""
 
-    def __init__(self, ctx: Context, frame: Frame, dtype: DType, capacity: int) -> None:
+    def __init__(
+        self, ctx: Context, frame: Frame, dtype: DType, capacity: int, width: int = 0
+    ) -> None:
         self.frame = frame
-        self.width = code_width(len(frame.values) - 1, dtype)
-        self.codes = ctx.xp.empty((_padded(capacity), self.width), dtype)
-        self.terms = ctx.xp.empty((_padded(capacity), TERMS_BYTES // 4), FLOAT32)
+        self.width = width or code_width(len(frame.values) - 1, dtype)
+        self.codes = ctx.xp.empty((padded(capacity), self.width), dtype)
+        self.terms = ctx.xp.empty((padded(capacity), TERMS_BYTES // 4), FLOAT32)
 
     def write(self, ctx: Context, rows: Array, first: int = 0, places: Array | None = None) -> None:
         """Codes device ``rows`` as those from ``first`` on, or as those at ``places``."""
@@ -77,13 +80,13 @@ class StandIns:
         )
 
 
-def _padded(rows: int) -> int:
+def padded(rows: int) -> int:
     """A warp loads the codes of 32 rows, whether or not they all exist."""
     return blocks(rows, WARP) * WARP
 
 
 class CompactCopy(StandIns):
-    """A stored corpus in int8. It is made from the rows on the device, if they are there."""
+    """A whole corpus in int8. It is made from the rows on the device, if they are there."""
 
     def fill(self, ctx: Context, part: Source, rows: slice | NDArray[np.int64]) -> None:
         size, to_device = strip_rows(Sizes(), part.nbytes // part.shape[0]), ctx.backend.to_device
@@ -103,8 +106,18 @@ class KeepCompactCopy:
     normalise: bool
 
     def nbytes(self, spec: Spec, capacity: int) -> int:
-        return _padded(capacity) * row_bytes(spec.shape[1], INT8) + 8 * (spec.shape[1] + 1)
+        return padded(capacity) * row_bytes(spec.shape[1], INT8) + 8 * (spec.shape[1] + 1)
 
     def allocate(self, ctx: Context, part: Source, capacity: int) -> CompactCopy:
         frame = Frame.sampled(ctx, part, cast(Part, part).resident(ctx), self.normalise)
         return CompactCopy(ctx, frame, INT8, capacity)
+
+
+def for_one_call(ctx: Context, loaded: Array, recipe: Recipe[A], held: ExitStack) -> A | None:
+    """An attachment for rows that keep none, if there is free memory, which ``held`` then has."""
+    part = DevicePart(loaded, ctx.backend)
+    if not held.enter_context(ctx.borrowed(recipe.nbytes(part, len(loaded)))):
+        return None
+    made = recipe.allocate(ctx, part, len(loaded))
+    made.fill(ctx, part, slice(0, len(loaded)))
+    return made

@@ -64,11 +64,15 @@ def strip_rows(sizes: Sizes, row_bytes: int) -> int:
     return sizes.part_rows(blocks(row_bytes, 2))
 
 
-def consecutive(ctx: Context, part: Part, loaded: Array | None, size: int) -> Iterator[Strip]:
-    """All the rows, ``size`` at a time, uploaded unless they are ``loaded``."""
-    for cut in ctx.tiles(part.shape[0], size):
-        rows = ctx.backend.to_device(part.read(cut)) if loaded is None else loaded[cut]
-        yield Strip(rows, cut.start)
+def consecutive(
+    ctx: Context, part: Part, loaded: Array | None, rows: slice, size: int
+) -> Iterator[Strip]:
+    """The ``rows``, ``size`` at a time, uploaded unless they are ``loaded``."""
+    for tile in ctx.tiles(rows.stop - rows.start, size):
+        cut = slice(rows.start + tile.start, rows.start + tile.stop)
+        yield Strip(
+            ctx.backend.to_device(part.read(cut)) if loaded is None else loaded[cut], cut.start
+        )
 
 
 def gathered(ctx: Context, part: Part, numbers: Array, size: int) -> Iterator[Strip]:
