@@ -76,7 +76,7 @@ def test_freeing_space_uses_up_the_reserve_and_removing_works_even_then(disk):
 
 
 def test_a_server_deletes_on_a_full_disk_and_tells_its_operator(disk):
-    (disk / "damaged.npy").write_bytes(b"?")
+    (disk / "damaged@log.npy").write_bytes(b"?")
     with Watched("--data-dir", disk) as server, server.client(timeout=60) as client:
         rows = client.create_collection("c", 2)
         rows.upsert(range(20_000), np.ones((20_000, 2)))
@@ -86,16 +86,30 @@ def test_a_server_deletes_on_a_full_disk_and_tells_its_operator(disk):
         assert np.subtract(after, before).tolist() == [1, 3]
         assert server.metric("disk_free_bytes") == os.statvfs(disk).f_bavail * 4096
         assert (server.metric("damaged_names"), server.metric("unloaded_names")) == (1, 0)
+        assert server.metric("unusable_collections") == 1
+        assert server.metric("disk_kept_bytes") > 20_000 * 16
+        assert 0 < server.metric("memory_spare_bytes") < server.metric("memory_limit_bytes")
+        assert server.metric("stale_bytes") == server.metric("oldest_deleted_seconds") == 0
 
         filler = fill(disk)
         with refused(ResourceExhaustedError, "0 are free", "DISK_FULL"):
             rows.upsert([-2], [[0, 0]])
         assert server.metric("refusals_total", reason="DISK_FULL") == 1
         assert server.metric("refusals_total") == 1
+        for start in range(0, 2000, 100):
+            fill(disk)
+            assert rows.delete(range(start, start + 100)) == 100
+        assert server.metric("stale_bytes") > 2000 * 16
+        assert 0 < server.metric("oldest_deleted_seconds") < 3600
+        assert server.metric("disk_reserve_missing_bytes") > 0
+        fill(disk)
+        rows.compact()
+        assert server.metric("stale_bytes") == server.metric("compaction_failures_total") == 0
+        assert server.metric("compactions_total") == 1
+        fill(disk)
         client.delete_collection("c")
-        assert list(contents(disk).keys() - {"filler"}) == ["damaged.npy"]
+        assert list(contents(disk).keys() - {"filler"}) == ["damaged@log.npy"]
 
-        os.truncate(disk / RESERVE_FILE, 0)
-        assert server.metric("disk_reserve_missing_bytes") == RESERVE_BYTES
+        assert server.metric("disk_reserve_missing_bytes") > 0
         filler.unlink()
         server.until("disk_reserve_missing_bytes", 0)  # With no write to prompt it.

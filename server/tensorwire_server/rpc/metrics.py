@@ -5,6 +5,7 @@ Only a server with ``--metrics-listen`` imports this, and pays for counting.
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -21,6 +22,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensorwire.errors import Reason
+from tensorwire_server.collection.names import LOG, VECTORS
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.rpc.addresses import Address
@@ -60,6 +62,44 @@ def _figures(engine: Engine) -> list[_Figure]:
         ("lock_lost", "Whether another writer took over.", lambda: folder and folder.lock.is_lost),
         ("commits_total", "Commits to the data folder.", lambda: folder and folder.commits),
         ("syncs_total", "Syncs of files and folders.", lambda: folder and system.syncs),
+    ]
+
+
+def _collection_figures(engine: Engine) -> list[_Figure]:
+    store, compactor = engine.store, engine.compactor
+
+    def stale_bytes() -> int:
+        if not (states := compactor.states()):
+            return 0
+        from tensorwire_server.collection import compaction  # Arrow is slow to import.
+
+        return sum(map(compaction.stale_bytes, states))
+
+    def oldest_deleted() -> float:
+        now, since = time.time(), [s.stale_since for s in compactor.states() if s.persistent]
+        return now - min([now, *(each for each in since if each is not None)])
+
+    def names() -> set[str]:
+        with store.lock:
+            files = [*store.versions, *store.unusable]
+        return {name.partition("@")[0] for name in files if name.endswith((LOG, VECTORS))}
+
+    def unusable() -> int:
+        # Names are listed before and after, as a collection may come or go meanwhile.
+        return len((names() - {state.name for state in compactor.states()}) & names())
+
+    def kept_disk() -> int | None:
+        with store.lock:
+            return store.room.disk() if store.has_folder else None
+
+    return [
+        ("unusable_collections", "Collections that are damaged or not loaded.", unusable),
+        ("stale_bytes", "What compacting every collection would free.", stale_bytes),
+        ("oldest_deleted_seconds", "The age of the oldest deleted value on disk.", oldest_deleted),
+        ("compactions_total", "Finished compactions.", lambda: compactor.compactions),
+        ("compaction_failures_total", "Failed compactions.", lambda: compactor.failures),
+        ("memory_spare_bytes", "What can still be stored in memory.", lambda: store.spare_bytes),
+        ("disk_kept_bytes", "What writes leave free for a compaction.", kept_disk),
     ]
 
 
@@ -112,7 +152,7 @@ class Metrics:
         self._computing = seconds("compute_seconds", "Time in kernels.", ["op"])
         self.open_calls = gauge("open_calls", "Calls in flight.")
         registry.register(_BackendInfo(engine.backend))
-        registry.register(_Figures(_figures(engine)))
+        registry.register(_Figures(_figures(engine) + _collection_figures(engine)))
         for figure, text in (
             ("limit", "The memory budget."),
             ("used", "The part of the budget in use."),

@@ -49,8 +49,10 @@ class Transaction:
 
     def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
         """A file that may become ``name``'s. It waits for the disk."""
-        self.store.folder.check_room(name, spec, frees_space=is_internal(name))
-        return self._drafts.enter_context(closing(self.store.folder.draft(name, spec, version)))
+        folder, frees_space = self.store.folder, is_internal(name)
+        folder.check_room(name, spec, frees_space=frees_space)
+        draft = folder.draft(name, spec, version, frees_space=frees_space)
+        return self._drafts.enter_context(closing(draft))
 
     def begin(self, writes: Sequence[Write], cancellation: Cancellation) -> None:
         creates = [write.name for write in writes if write.creates]

@@ -15,7 +15,7 @@ from tensorwire_server.store.disk.files import Inode, Role, TensorFile, stamp_of
 from tensorwire_server.store.disk.lock import LockLostError
 from tensorwire_server.store.disk.modes import Permissions, created
 from tensorwire_server.store.disk.npy import Layout, Seal
-from tensorwire_server.store.disk.system import reporting, sync, sync_path, write
+from tensorwire_server.store.disk.system import FULL, reporting, sync, sync_path, write
 
 DRAFT_PATTERN = ".tensorwire-*.tmp"
 
@@ -43,12 +43,18 @@ class Draft:
     """A file being written. Closing it removes it, unless a commit has taken it over.
 
     It gets the permissions of the file that it is ``like``, by default the one that it replaces.
+    On a full disk it asks ``make_room`` for some bytes, and tries again if that gives True.
     """
 
     def __init__(
-        self, target: Path, spec: Spec, version: str | None = None, like: Path | None = None
+        self,
+        target: Path,
+        spec: Spec,
+        version: str | None = None,
+        like: Path | None = None,
+        make_room: Callable[[int], bool] = lambda nbytes: False,
     ) -> None:
-        self.target = target
+        self.target, self._make_room = target, make_room
         self._like = like or target
         self.committed = False
         self.spec = Spec(spec.shape, spec.dtype)
@@ -61,9 +67,17 @@ class Draft:
 
     def write(self, data: bytes | memoryview) -> None:
         """The next bytes of the elements."""
-        with reporting(self.target):
-            self._crc = _write_summing(self._fd, data, self._end, self._crc)
+        self._crc = self._write_at(data, self._end, self._crc)
         self._end += len(data)
+
+    def _write_at(self, data: bytes | memoryview, at: int, crc: int = 0) -> int:
+        with reporting(self.target):
+            while True:
+                try:
+                    return _write_summing(self._fd, data, at, crc)
+                except OSError as error:
+                    if error.errno not in FULL or not self._make_room(len(data)):
+                        raise
 
     def fill(self, blocks: Iterable[Array]) -> None:
         """Writes all the elements, and finishes."""
@@ -83,8 +97,8 @@ class Draft:
             self.spec = Spec(spec.shape, spec.dtype)
         layout = Layout.of(self.spec, Seal(self.version, self._crc))
         assert self._end == layout.end
+        self._write_at(npy.header(layout), 0)
         with reporting(self.target):
-            write(self._fd, npy.header(layout), 0)
             if permissions := Permissions.of(self._like):  # They may have changed during an upload.
                 permissions.give_to(self._fd)
             sync(self._fd)

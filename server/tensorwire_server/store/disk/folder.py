@@ -97,7 +97,7 @@ class Folder:
         with reporting(self._file(name)):
             self._log.check_lock()
             if frees_space:
-                self.reserve.make_room(spec.nbytes)
+                self.reserve.check_whole(spec.nbytes)
             else:
                 self.reserve.check(spec.nbytes, spare)
 
@@ -115,8 +115,15 @@ class Folder:
             )
 
     def draft(
-        self, name: str, spec: Spec, version: str | None = None, like: Path | None = None
+        self,
+        name: str,
+        spec: Spec,
+        version: str | None = None,
+        like: Path | None = None,
+        frees_space: bool = False,
     ) -> Draft:
+        if frees_space:
+            return Draft(self._file(name), spec, version, like, self._give_up_reserve)
         return Draft(self._file(name), spec, version, like)
 
     def link(self, name: str, file: TensorFile) -> Draft | Link:
@@ -164,7 +171,8 @@ class Folder:
         self, changes: Sequence[Change], paths: Sequence[Path], need: int
     ) -> dict[str, TensorFile | None]:
         if need > RESERVE_BYTES:  # Its rows are too many to keep for another try.
-            self.reserve.make_room(need)
+            if short := self.reserve.check_whole(need):
+                self.reserve.give_up(short)
             return self._commit(changes, paths)
         changes = [
             replace(c, blocks=list(c.blocks)) if isinstance(c, Extend) else c for c in changes
@@ -178,14 +186,17 @@ class Folder:
             except OSError as error:
                 if error.errno not in FULL:
                     raise
-                self._log.check_lock()
-                if self.reserve.give_up(need, only_removes):
+                if self._give_up_reserve(need, only_removes):
                     continue
                 if not may_try_again:
                     if only_removes and len(changes) == 1:  # That is atomic with no help.
                         return self._commit(changes, paths, logged=False)
                     raise
                 may_try_again = False
+
+    def _give_up_reserve(self, need: int, to_remove: bool = False) -> bool:
+        self._log.check_lock()
+        return self.reserve.give_up(need, to_remove)
 
     def _commit(
         self, changes: Sequence[Change], paths: Sequence[Path], logged: bool = True

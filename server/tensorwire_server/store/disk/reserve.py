@@ -53,13 +53,12 @@ class Reserve:
             with self._lock:
                 self._promised -= need
 
-    def make_room(self, need: int) -> None:
-        """For a write that frees space. It is refused if even the reserve would not be enough."""
+    def check_whole(self, need: int) -> int:
+        """For a write that frees space. Gives the bytes that it needs of the file, or refuses."""
         free = self.free_bytes
         if need > free + self._held():
             raise _no_room(need, free)
-        if need > free:
-            self.give_up(need - free)
+        return max(need - free, 0)
 
     def give_up(self, need: int, to_remove: bool = False) -> bool:
         """Shortens the file, and tells whether it could. Its last part is for removing files."""
