@@ -141,6 +141,7 @@ def test_counts_are_the_lengths_of_a_search(ops, rng):
 
 def test_duplicates_under_a_mask(cpu_ops, rng):
     x, mask = rng.integers(0, 9, (300, 2)).astype(np.float32), rng.random(300) < 0.5
+    x[mask.argmin()] = np.nan
     found = Planned("find_duplicates", {"x": x, "radius": 1.0, "mask": mask}).run(cpu_ops.backend)
     expected, numbers = cpu_ops.find_duplicates(x[mask], 1), np.flatnonzero(mask)
     assert_same(found.values(), [*numbers[list(expected[:2])], expected.distances])

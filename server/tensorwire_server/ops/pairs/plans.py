@@ -112,7 +112,9 @@ def _plan(
     def run(ctx: Context) -> Outputs:
         search = call.search(ctx, sizes_of(call.metric.of_bits, ctx.tile_divisor), None)
         search = replace(search, limits=call.limits(ctx, radius, radii))
-        check_finite(ctx, name, search.corpus)
+        # In a self-search, even a row that is not eligible is a query.
+        unused = call.filtered and (listing or call.queries)
+        check_finite(ctx, name, search.corpus, search.filter if unused else None)
         if call.queries:
             check_finite(ctx, "queries", search.queries)
         if not call.metric.of_bits:

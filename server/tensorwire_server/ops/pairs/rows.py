@@ -13,6 +13,7 @@ from tensorwire_server.core.parts import DevicePart, Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.distance.ranges import any_outside
 from tensorwire_server.ops.search import bounds
+from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.request import Search
 
 # Rows are read this many values at a time, whose temporaries are too small for a plan to count.
@@ -23,7 +24,17 @@ SAMPLE, MIN_REPEATS = 128, 4
 MIN_QUERIES = 1024
 
 
-def check_finite(ctx: Context, name: str, part: Part) -> None:
+def check_finite(ctx: Context, name: str, part: Part, used: Filter | None = None) -> None:
+    """Rows that are not ``used`` may hold anything, as a collection's deleted ones do."""
+    try:
+        _check_all(ctx, name, part)
+    except InvalidArgumentError:
+        if used is None:
+            raise
+        _FiniteCheck(name).fill(ctx, part, used.numbers())
+
+
+def _check_all(ctx: Context, name: str, part: Part) -> None:
     """A stored row is read again only after it has been written."""
     check = _FiniteCheck(name)
     if isinstance(part, DevicePart) and part.dtype.char in "fd":

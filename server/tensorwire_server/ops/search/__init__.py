@@ -1,6 +1,7 @@
 """Exact search: `knn` and `radius_search`.
 
     plans       check a call, and turn it into a `Search` (request, filter, sizes)
+    joins       take one with very many pairs through a `Join`, or a graph: see sketch/
     corpus      takes it to memory, a file or a cluster, and merges what the parts have `Found`
     kernels     search one part, with cpu/ or cuda/
 

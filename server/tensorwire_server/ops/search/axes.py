@@ -9,7 +9,8 @@ to it. Their distance is the largest |σ - 1| among the singular values of Q, wh
 δ = ‖QᵀQ - I‖, and that is measured. A float32 product Q b is off by at most γ |Q| |b| in each
 coordinate, and so by γ √M (1 + δ) |b| in length. Hence it is within `Axes.error` times |b| of U b.
 U keeps every distance and product, so `bounds` holds for rotated points once each residual has
-grown by that much. Nothing rests on the axes being the principal ones, except speed.
+grown by that much. With only d of the axes, U has d orthonormal columns, and √d takes the place of
+√M. Nothing rests on the axes being the principal ones, except speed.
 """
 
 import math
@@ -67,7 +68,7 @@ class Axes(NamedTuple):
             if not granted:
                 return None
             trial = range(TRIAL_QUERIES + TRIAL_ROWS)
-            matrix = _fitted(ctx, corpus, frame, first=trial.stop)
+            matrix = fitted(ctx, corpus, frame, first=trial.stop)
             points = _points(corpus, frame, trial)
             if not (head := _best_head(blas.matmul(points, matrix))):
                 return None
@@ -108,9 +109,9 @@ def may_have_head(corpus: Source, frame: Frame) -> bool:
 
 def rotation_error(matrix: Array) -> float:
     """See the top of this file. The last factor covers the float64 steps here."""
-    features, exact = len(matrix), matrix.astype(np.float64)
-    skew = math.sqrt(bounds.squares(blas.matmul(exact.T, exact) - np.eye(features)).sum())
-    return (skew + bounds.product_error(features) * math.sqrt(features) * (1 + skew)) * 1.001
+    (features, axes), exact = matrix.shape, matrix.astype(np.float64)
+    skew = math.sqrt(bounds.squares(blas.matmul(exact.T, exact) - np.eye(axes)).sum())
+    return (skew + bounds.product_error(features) * math.sqrt(axes) * (1 + skew)) * 1.001
 
 
 def _points(corpus: Source, frame: Frame, picks: range) -> Array:
@@ -119,7 +120,7 @@ def _points(corpus: Source, frame: Frame, picks: range) -> Array:
     return tame
 
 
-def _fitted(ctx: Context, corpus: Source, frame: Frame, first: int) -> Array:
+def fitted(ctx: Context, corpus: Source, frame: Frame, first: int) -> Array:
     """From the points' directions, so that no outlier takes an axis for itself."""
     features = corpus.shape[1]
     moments = np.zeros((features, features))

@@ -56,7 +56,7 @@ def within(ctx: Context, search: Search) -> Found:
         return kernels.within(ctx, search.checked(ctx))
     answers = []
     for block, answer in _rounds(ctx, search):
-        matches = answer if search.k is None else _inside(answer, search.limits[block])
+        matches = answer if search.k is None else inside(answer, search.limits[block])
         if search.k is not None or search.corpus.location is Location.CLUSTER:
             ctx.reserve(2 * len(matches.indices) * ENTRY_BYTES)  # Here, and in the result.
         answers.append(matches)
@@ -90,10 +90,10 @@ def _rounds(ctx: Context, search: Search) -> Iterator[tuple[slice, Found]]:
         yield block, merged(ctx, answers, search.k)
 
 
-def _inside(table: Found, radii: Array) -> Found:
-    inside = table.distances <= radii[:, None]
-    offsets = np.append(0, inside.sum(axis=1).cumsum())
-    return Found(table.distances[inside], table.indices[inside], offsets)
+def inside(table: Found, radii: Array) -> Found:
+    near = table.distances <= radii[:, None]
+    offsets = np.append(0, near.sum(axis=1).cumsum())
+    return Found(table.distances[near], table.indices[near], offsets)
 
 
 def in_turn(ctx: Context, searches: Iterable[Search]) -> list[Found]:

@@ -1,15 +1,64 @@
-"""Picks the quickest kind of `Join` for a search."""
+"""Picks the quickest kind of `Join`, and takes a search with many queries through one."""
 
 from contextlib import ExitStack
 
+import numpy as np
+
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.search.join import Join
+from tensorwire_server.ops.search import corpus
+from tensorwire_server.ops.search.cpu.searches import tree_pays
+from tensorwire_server.ops.search.cpu.select_on_numpy import Matches
+from tensorwire_server.ops.search.found import Found
+from tensorwire_server.ops.search.join import MIN_TRIANGLE_QUERIES, Join
 from tensorwire_server.ops.search.request import Search
+from tensorwire_server.ops.search.sketch.graph import graph
+from tensorwire_server.ops.search.sketch.join import SketchJoin
+from tensorwire_server.ops.search.sketch.trial import may_pay, sketched
 
 
 @kernel(cuda=".cuda.joins")
 def joined(ctx: Context, search: Search, queries: Array, held: ExitStack) -> Join:
     """For some of these queries, and of the rows that pass the filter. ``held`` gets its memory."""
-    return Join(ctx, search)
+    limits = search.limits
+    assert limits is not None
+    pays = may_pay(ctx, search, len(queries))
+    sketch = sketched(ctx, search, queries, limits.__getitem__, held) if pays else None
+    return SketchJoin(ctx, sketch) if sketch else Join(ctx, search)
+
+
+def nearest(ctx: Context, search: Search) -> Found:
+    """`corpus.nearest`, by the quickest way."""
+    return (search.first_query is not None and graph(ctx, search)) or corpus.nearest(ctx, search)
+
+
+def within(ctx: Context, search: Search) -> Found:
+    """`corpus.within`, by the quickest way."""
+    assert search.limits is not None
+    if search.k is not None:
+        with ctx.borrowed(2 * corpus.ENTRY_BYTES * search.count * search.k) as granted:
+            if granted and (table := graph(ctx, search)):
+                ctx.reserve(corpus.ENTRY_BYTES * table.indices.size)
+                return corpus.inside(table, search.limits)
+    elif _has_triangle(ctx, search) or may_pay(ctx, search, search.count):
+        with ExitStack() as held:
+            # The numbers of the queries and rows, and a block of queries.
+            if held.enter_context(
+                ctx.borrowed(24 * (search.count + search.rows) + search.sizes.part_bytes)
+            ):
+                matches = Matches(ctx, search, slice(0, search.count))
+                joined(ctx, search.checked(ctx), np.arange(search.count), held).matches(
+                    matches.keep
+                )
+                held.close()
+                return matches.found()
+    return corpus.within(ctx, search)
+
+
+def _has_triangle(ctx: Context, search: Search) -> bool:
+    """Whether a join would save a scan on the CPU a good part of its pairs."""
+    on_cpu = ctx.backend.device_memory is None and search.corpus.location is not Location.CLUSTER
+    large = search.filter.count > 2 * MIN_TRIANGLE_QUERIES
+    return on_cpu and large and search.symmetric and not tree_pays(ctx, search)

@@ -19,9 +19,9 @@ from tensorwire_server.ops.registry import op
 from tensorwire_server.ops.rules import FLOAT64, INT64, float_type
 from tensorwire_server.ops.search import bounds, kernels
 from tensorwire_server.ops.search.arguments import Arguments
-from tensorwire_server.ops.search.corpus import nearest, within
 from tensorwire_server.ops.search.cuda.searches import search_scratch
 from tensorwire_server.ops.search.found import Found
+from tensorwire_server.ops.search.joins import nearest, within
 from tensorwire_server.ops.search.sizes import (
     BIT_SIZES,
     DEFAULT_SIZES,

@@ -40,14 +40,14 @@ def scorer(ctx: Context, search: Search, queries: Array) -> Scorer:
         distances = np.empty(len(pairs.rows))
         for chunk in ctx.tiles(len(distances), size):
             rows = matrix[places[chunk]].astype(np.float64, copy=False)
-            exact = _distances(queries[pairs.queries[chunk]], rows, search.metric)
+            exact = distances_of(queries[pairs.queries[chunk]], rows, search.metric)
             distances[chunk] = exact.astype(search.dtype)
         return Scored(*pairs, distances).at(~(distances > limits[pairs.queries]))
 
     return score
 
 
-def _distances(x: Array, y: Array, metric: Metric) -> Array:
+def distances_of(x: Array, y: Array, metric: Metric) -> Array:
     """The distance of each row of ``x`` to the same row of ``y``. Both may be overwritten."""
     if metric.name == "cosine":
         return _cosine_distances(x, y)
