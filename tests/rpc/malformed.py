@@ -9,6 +9,7 @@ import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 from tensorwire.call import Call
+from tensorwire.collection.boosts import read_boosts
 from tensorwire.collection.tables import table
 from tensorwire.collection.where import read_filter
 from tensorwire.methods.pipeline import Steps
@@ -85,6 +86,8 @@ def _on_collections():
     where = {"$or": [{"tags": {"$contains": "a"}}, {"$not": {"x": {"$in": [0.5]}}}], "rows": 1}
     which = {"where": (matching := read_filter("", where | {"meta.k": {"$in": [1, "a"]}}))}
     search = {**which, "queries": STORED["table"], "fields": ("rows", "tags")}
+    boosts = [{"field": "x", "near": 1, "half_life": 2}, {"field": "text", "match": "a"}]
+    boosts = [each | {"weight": 1} for each in (*boosts, {"where": {"rows": 1}})]
     by_id = {**which, "ids": table("", [2, 1, 7])}
     return [
         ("create_collection", {"dim": 3, "exist_ok": True}),
@@ -103,8 +106,13 @@ def _on_collections():
         ("get_rows", {**by_id, "vectors": True, "after": pa.array([0]), "limit": 2}),
         ("get_rows", {"all_fields": True, "vectors": True}),
         ("count_rows", which),
+        ("count_rows", {**which, "near": STORED["table"][0], "radius": 9.0}),
         ("search_rows", {**search, "k": 2}),
         ("search_rows", {**which, "k": 2}),
+        ("search_rows", {**search, "k": 2, "boost": read_boosts("", boosts), "group_by": "rows"}),
+        ("search_rows", {**by_id, "ids": table("", [1]), "k": 1, "offset": 1, "vectors": True}),
+        ("keyword_search_rows", {**which, "field": "text", "text": "a b", "k": 2}),
+        ("facet_rows", {**which, "field": "tags", "near": STORED["table"][0], "radius": 9.0}),
         ("radius_search_rows", {**search, "radius": 9.0}),
         ("radius_search_rows", {**which, "radius": 9.0}),
         ("find_duplicate_rows", {**which, "radius": 9.0}),

@@ -13,6 +13,8 @@ import tensorwire.v1
 NO_NAMES = (
     *("if_version", "StepOutput.name", "fields", "Filter.field", "Column.name", "strings"),
     *("Field.name", "DropFieldRequest.name"),
+    *("Boost.field", "match", "group_by", "text", "FacetRowsRequest.field"),
+    "KeywordSearchRowsRequest.field",
 )
 
 

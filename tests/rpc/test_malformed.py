@@ -78,7 +78,7 @@ def tensors_of(method, messages):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in NAMES if name in CARRIED.keys() - {"count_rows"} or is_streamed(name)]
+    "name", [name for name in NAMES if name in CARRIED.keys() - {"keyword_search_rows"} or is_streamed(name)]
 )
 def test_broken_streams_are_refused_and_change_nothing(server, client, name):
     rng = prepare(name, client)

@@ -16,6 +16,8 @@ from tensorwire.collection.types import JSON, WORDS, as_arrow
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.fitting import MisfitError, items
 from tensorwire_server.collection.sent import shown
+from tensorwire_server.collection.text.segments import have_all
+from tensorwire_server.collection.text.words import query_words
 from tensorwire_server.core.spec import Array
 
 # For each value of a column, whether a comparison holds. What it gives for a null is not used.
@@ -75,12 +77,18 @@ class Comparison:
             if family not in self.values:
                 self.values[family], self._firsts[family] = [], place
             self.values[family].append(value)
+        self.words: list[bytes] = []
+        if operator == "match":
+            self.check_type("string")
+            self.words = query_words(label, self.values["string"][0])
 
     def check_for_field(self, kind: pa.DataType) -> None:
         """A value of another type than its field is a mistake, and not a wish for no row."""
         is_list, word = pa.types.is_list(kind), WORDS[kind]
         if word == "null":
             return
+        if self.operator == "match" and word != "string":
+            raise self._refusal(f"needs strings, and its type is {word}")
         if is_list and self.operator not in ("in", "contains"):
             raise self._refusal("cannot compare lists; use $contains or $in")
         if self.operator == "contains" and not is_list and word != "string":
@@ -107,6 +115,8 @@ class Comparison:
             return None
         if self.operator in _ORDERS:
             return _ordered(kind, self.operator, values[0])
+        if self.operator == "match":
+            return lambda column: have_all(column, self.words)
         if self.operator != "contains":
             return _among(kind, values)
         if kind != pa.string():

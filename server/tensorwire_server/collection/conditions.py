@@ -15,6 +15,7 @@ from tensorwire_server.collection.ledger.pieces import Slots, listed
 from tensorwire_server.collection.ledger.sizes import width
 from tensorwire_server.collection.paths import Path, Paths
 from tensorwire_server.collection.state import State
+from tensorwire_server.collection.text.postings import HasWords
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 
@@ -48,7 +49,9 @@ def bound(condition: Condition, state: State, paths: Paths) -> Test:
         comparison.check_type("bool")
     elif column.kind != JSON and not _has_only_empty_lists(column, field in ledger.declared):
         comparison.check_for_field(column.kind)
-    searches = operator == "contains"
+    if operator == "match" and column.kind != JSON:
+        return HasWords(ledger, field, comparison.words)
+    searches = operator in ("contains", "match")
 
     def cost(columns: Iterable[Column]) -> float:
         nbytes = sum([each.nbytes for each in columns]) / max(ledger.slots, 1)

@@ -27,6 +27,7 @@ def match(
     masks: bool,
     queries: Operand | None = None,
     where: Operand | None = None,
+    label: str = "queries",
 ) -> Plan:
     """Checks the queries, and if it ``masks``, marks the slots that are live and match."""
     slots, dim = corpus.shape
@@ -37,7 +38,7 @@ def match(
 
     def run(ctx: Context) -> dict[str, Any]:
         if queries is not None:
-            check_finite(ctx, "queries", queries)
+            check_finite(ctx, label, queries)
         # The ledger keeps the part, so calls with one filter have the same, and share a pass.
         return {"mask": filter_of(ctx, where).mask(ctx, state.value(ctx))} if masks else {}
 

@@ -15,6 +15,7 @@ from tensorwire_server.collection.compactor import Compactor
 from tensorwire_server.collection.ledger.ids import find_scratch
 from tensorwire_server.collection.ledger.ledger import SLOT_BYTES, SLOT_SCRATCH
 from tensorwire_server.collection.names import VECTORS
+from tensorwire_server.collection.ranking import plans as ranking
 from tensorwire_server.collection.sent import COPIES
 from tensorwire_server.collection.state import State, current, look_up
 from tensorwire_server.collection.where import filter_scratch
@@ -24,6 +25,8 @@ from tensorwire_server.ops import registry
 from tensorwire_server.store.snapshot import Snapshot
 from tensorwire_server.store.transaction import Transaction
 from tensorwire_server.store.writes import Append
+
+_OF_A_PLAIN_SEARCH = {"queries", "where", "fields", "all_fields"}
 
 
 def expand(call: Call, snapshot: Snapshot, compactor: Compactor) -> Call:
@@ -130,9 +133,47 @@ def describe_collection(steps: _Steps) -> None:
     steps.add("stat", ALL, outputs=steps.input(SimpleNamespace(info=steps.state().describe())))
 
 
-def count_rows(steps: _Steps, where: Input | None = None) -> None:
-    state = steps.input(steps.state())
-    steps.add(reads.count_matches, ALL, state=state, corpus=steps.corpus(), where=where)
+def count_rows(steps: _Steps, where: Input | None = None, **ball: Any) -> None:
+    state = steps.state()
+    if ball:
+        counted = _near(steps, state, "radius_count", where, **ball)
+        steps.add(ranking.only_count, ALL, counts=Output(counted, "counts"))
+    else:
+        given = {"state": steps.input(state), "corpus": steps.corpus(), "where": where}
+        steps.add(reads.count_matches, ALL, **given)
+
+
+def facet_rows(
+    steps: _Steps, field: str, limit: int | None = None, where: Input | None = None, **ball: Any
+) -> None:
+    state, rows = steps.state(), dict[str, Any](where=where)
+    if ball:
+        rows = {"indices": Output(_near(steps, state, "radius_search", where, **ball), "indices")}
+    given = {"state": steps.input(state), "corpus": steps.corpus(), "field": field, "limit": limit}
+    steps.add(ranking.count_values, ALL, **given, **rows)
+
+
+def _near(
+    steps: _Steps,
+    state: State,
+    op: str,
+    where: Input | None,
+    near: Input | None = None,
+    radius: float | None = None,
+) -> int:
+    """Adds ``op`` for the matching rows around one vector, and gives its number."""
+    if near is None or radius is None:
+        raise InvalidArgumentError("near and radius must be given together")
+    if (shape := steps.value(near).shape) != (state.dim,):
+        raise InvalidArgumentError(f"near must be one vector of shape ({state.dim},), got {shape}")
+    corpus, distance = steps.corpus(), state.ledger.distance
+    masks = where is not None or state.ledger.count < state.ledger.slots
+    given = {"state": steps.input(state), "corpus": corpus, "queries": near, "where": where}
+    match = steps.add(searches.match, masks=masks, label="near", **given)
+    query = steps.reinterpreted(near, steps.type_for_bits(state, near))
+    settings = {"radius": radius, "metric": distance.metric, "p": distance.p}
+    mask = Output(match, "mask") if masks else None
+    return steps.add(op, corpus=corpus, queries=query, mask=mask, **settings)
 
 
 def get_rows(
@@ -156,7 +197,71 @@ def get_rows(
 
 
 def search_rows(steps: _Steps, k: int, **others: Any) -> None:
-    _search(steps, "knn", {"k": k}, **others)
+    if others.keys() <= _OF_A_PLAIN_SEARCH:
+        _search(steps, "knn", {"k": k}, **others)
+    else:
+        _ranked_search(steps, k, **others)
+
+
+def _ranked_search(
+    steps: _Steps,
+    k: int,
+    queries: Input | None = None,
+    ids: Input | None = None,
+    where: Input | None = None,
+    fields: tuple[str, ...] = (),
+    all_fields: bool = False,
+    vectors: bool = False,
+    boost: Input | None = None,
+    **others: Any,
+) -> None:
+    now = steps.state()
+    options = ranking.Options(k, boost=boost and steps.value(boost), **others)
+    options.check(now)
+    state, corpus, distance = steps.input(now), steps.corpus(), now.ledger.distance
+    rows = None
+    if queries is not None:
+        if ids is not None:
+            raise InvalidArgumentError("ids must be unset beside queries")
+        steps.add(searches.match, state=state, corpus=corpus, queries=queries, masks=False)
+        rows = steps.reinterpreted(queries, steps.type_for_bits(now, queries))
+    found = steps.add(
+        ranking.rank,
+        *("distances", "scores", "offsets"),
+        state=state,
+        corpus=corpus,
+        options=steps.input(options),
+        first_round=options.first_round,
+        metric=distance.metric,
+        p=distance.p,
+        queries=rows,
+        ids=ids,
+        id_scratch=steps.row_scratch(now, ids),
+        where=where,
+    )
+    steps.add(
+        ranking.fetch_ranked,
+        ALL,
+        state=state,
+        fields=steps.input(now.wanted(fields, all_fields)),
+        indices=Output(found, "indices"),
+        searchers=Output(found, "searchers") if rows is None else None,
+        corpus=corpus if vectors else None,
+    )
+
+
+def keyword_search_rows(
+    steps: _Steps,
+    field: str,
+    text: str = "",
+    fields: tuple[str, ...] = (),
+    all_fields: bool = False,
+    **others: Any,
+) -> None:
+    now = steps.state()
+    given = {"state": now, "fields": now.wanted(fields, all_fields), "text": text}
+    inputs = {name: steps.input(value) for name, value in given.items()}
+    steps.add(ranking.search_keywords, ALL, corpus=steps.corpus(), field=field, **inputs, **others)
 
 
 def radius_search_rows(
@@ -271,7 +376,7 @@ _EXPANSIONS: dict[str, Callable[..., None]] = {
         expansion.__name__: expansion
         for expansion in (
             *(describe_collection, count_rows, get_rows, search_rows, radius_search_rows),
-            find_duplicate_rows,
+            *(find_duplicate_rows, facet_rows, keyword_search_rows),
             *(upsert_rows, update_rows, delete_rows),
         )
     },

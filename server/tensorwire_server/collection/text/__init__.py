@@ -1,0 +1,1 @@
+"""The words of string fields: their postings, and BM25."""

@@ -1,0 +1,103 @@
+"""Lucene's BM25, with the counts of only the rows that a call may see.
+
+A word adds ``idf * count / (count + k1 * (1 - b + b * length / mean length))`` to a row's score,
+where ``idf = log(1 + (rows - rows with it + 0.5) / (rows with it + 0.5))``.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorwire_server.collection.ledger.ledger import Ledger
+from tensorwire_server.collection.text.postings import postings_of
+from tensorwire_server.collection.text.segments import Segment
+from tensorwire_server.core.context import Context
+from tensorwire_server.core.dispatch import kernel
+from tensorwire_server.core.spec import Array
+
+K1, B = 1.2, 0.75
+# For each slot: its score, and what NumPy makes of one word's postings.
+SCORING_BYTES = 8 + 40
+# The counts of so many fields and filters are kept.
+_KEPT = 8
+
+
+class Eligible(NamedTuple):
+    """The rows that match a filter and have the field, in one state."""
+
+    # As in `Postings`, with -1 for every other row.
+    owners: Array
+    lengths: Array
+    rows: int
+    mean_length: float
+
+
+class Bm25:
+    """Scores any of ``words``, in the slots that are flagged. ``key`` stands for those flags."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        ledger: Ledger,
+        field: str,
+        words: Sequence[bytes],
+        flags: Array,
+        key: Hashable,
+    ) -> None:
+        postings, self._slots = postings_of(ctx, ledger, field, words), ledger.slots
+        self._segments, kept = postings.segments, ("bm25", (field, key))
+        known: tuple[Array, Eligible] | None = ledger.derived.get(ctx, kept)
+        if known is None or known[0] is not postings.owners:
+            owners, nbytes = postings.owners, 3 * postings.owners.nbytes
+            ctx.host_claim.grow(nbytes)
+            if key is not None:
+                owners = owners.copy()
+                owners[: len(flags)] |= flags.view(np.int8) - 1  # Sets all bits where it is false.
+            rows = int(np.count_nonzero(present := owners >= 0))
+            total = int((postings.lengths * present).sum(dtype=np.int64))
+            mean = total / rows if total else 1.0
+            known = postings.owners, Eligible(owners, postings.lengths, rows, mean)
+            if not ledger.tentative:
+                ledger.derived.put(ctx, kept, known, nbytes, _KEPT)
+        self._eligible = known[1]
+
+    def scores(self, ctx: Context, words: Sequence[bytes]) -> Array:
+        """For each slot. It is 0 for one that is not eligible, or has none of the words."""
+        eligible, having = self._eligible, np.zeros(len(words), np.int64)
+        spans = [segment.spans(words) for segment in self._segments]
+        for number, segment in enumerate(self._segments):
+            count_rows(ctx, segment, number, spans[number], eligible, having)
+        idf = np.log1p((eligible.rows - having + 0.5) / (having + 0.5))
+        scores = np.zeros(len(eligible.owners))
+        for number, segment in enumerate(self._segments):
+            add_scores(ctx, segment, number, spans[number], eligible, idf, scores)
+        return scores[: self._slots]
+
+
+@kernel(numba=".bm25_on_numba")
+def count_rows(
+    ctx: Context, segment: Segment, number: int, spans: Array, eligible: Eligible, having: Array
+) -> None:
+    """Adds to each word's place in ``having`` the eligible rows that have it in this segment."""
+    for word, (start, stop) in enumerate(spans.tolist()):
+        ctx.check()
+        having[word] += np.count_nonzero(eligible.owners.take(segment.slots[start:stop]) == number)
+
+
+@kernel(numba=".bm25_on_numba")
+def add_scores(
+    ctx: Context,
+    segment: Segment,
+    number: int,
+    spans: Array,
+    eligible: Eligible,
+    idf: Array,
+    scores: Array,
+) -> None:
+    for word, (start, stop) in enumerate(spans.tolist()):
+        ctx.check()
+        slots = segment.slots[start:stop].astype(np.intp)
+        counts = segment.counts[start:stop] * (eligible.owners[slots] == number)
+        norms = K1 * (1 - B) + K1 * B / eligible.mean_length * eligible.lengths[slots]
+        scores[slots] += idf[word] * counts / (counts + norms)

@@ -1,0 +1,57 @@
+"""What a word is, in stored texts and in queries alike."""
+
+import unicodedata
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorwire.collection.limits import MAX_VALUE_BYTES, MAX_WORDS
+from tensorwire.errors import InvalidArgumentError
+from tensorwire_server.core.spec import Array
+
+# Turns ASCII into lower case or into a space, and leaves the other bytes of UTF-8 alone.
+_FOLDED = bytes(b if b > 127 or chr(b).isalnum() else 32 for b in bytes(range(256)).lower())
+_SEPARATOR = r"[^\pL\pM\pN\x00-\x7f]+"
+# With the long-vowel mark, which Unicode gives to neither kind of kana.
+_WORD_BY_ITSELF = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\x{30fc}]"
+
+
+def split(texts: pa.Array) -> tuple[pa.Array, Array]:
+    """The words of all ``texts``, which have no nulls, and for each the number of its text."""
+    lists = pc.ascii_split_whitespace(_spaced(texts))
+    words = lists.flatten()
+    real = pc.not_equal(words, "")  # A space at either end gives an empty one.
+    return words.filter(real), pc.list_parent_indices(lists).filter(real).to_numpy()
+
+
+def query_words(label: str, text: str) -> list[bytes]:
+    """The distinct words as UTF-8. They are sorted, so that their order changes no sum."""
+    if len(data := text.encode()) > MAX_VALUE_BYTES:
+        raise InvalidArgumentError(
+            f"{label} may take at most {MAX_VALUE_BYTES:,} bytes, got {len(data):,}"
+        )
+    spaced = data.translate(_FOLDED) if text.isascii() else _spaced(pa.array([text]))[0].as_buffer()
+    if len(words := set(bytes(spaced).split())) > MAX_WORDS:
+        raise InvalidArgumentError(
+            f"{label} may have at most {MAX_WORDS:,} distinct words, got {len(words):,}"
+        )
+    return sorted(words)
+
+
+def _spaced(texts: pa.Array) -> pa.Array:
+    """The same texts, as folded words with spaces between them."""
+    if (beyond_ascii := pc.invert(pc.string_is_ascii(texts))).true_count:
+        some = pa.array(map(_folded, texts.filter(beyond_ascii).to_pylist()), pa.string())
+        some = pc.replace_substring_regex(some, _SEPARATOR, " ")
+        some = pc.replace_substring_regex(some, _WORD_BY_ITSELF, r" \0 ")
+        texts = pc.replace_with_mask(texts, beyond_ascii, some)
+    _, offsets, data = texts.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    folded = bytes(memoryview(data or b"")[ends[0] : ends[-1]]).translate(_FOLDED)
+    return pa.StringArray.from_buffers(len(texts), *map(pa.py_buffer, (ends - ends[0], folded)))
+
+
+def _folded(text: str) -> str:
+    """Arrow has no case folding. Folding can take a letter apart, so it is composed again."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
