@@ -54,7 +54,7 @@ bench: .venv/installed-bench  ## Every workload beside its peers. BENCH="-k knn"
 	$(BIN)/python -m bench.prepare
 	$(BIN)/python -m bench $(BENCH)
 
-gpu-check:  ## Needs a GPU, and a Python with NumPy, CuPy, PyTorch and pytest. STAGES=tests picks one.
+gpu-check:  ## Needs a GPU, and the packages that docs/cuda.md names. STAGES=tests picks one.
 	$(PYTHON) -m bench.gpu.stages $(STAGES)
 
 generate: .venv/installed-dev $(GENERATOR)/installed  ## After editing a proto.

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from bench.gpu import timing
-from bench.gpu.rows import ROWS, Draw
+from bench.gpu.row import Draw
+from bench.gpu.rows import ROWS
 
 # In a trial, no axis is longer than this.
 TRIAL_LENGTH = 24

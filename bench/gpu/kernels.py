@@ -1,8 +1,13 @@
 """The typed methods on an engine in this process, with no transport."""
 
+from types import SimpleNamespace
+
 from tensorwire.call import Call, Stored
+from tensorwire.embedded_client import EmbeddedClient
 from tensorwire.methods.ops import Ops
 from tensorwire.signatures import call_of
+from tensorwire_server.core.cancellation import Cancellation
+from tensorwire_server.engine import device_calls
 from tensorwire_server.engine.engine import Engine
 
 
@@ -22,11 +27,20 @@ class Kernels(Ops):
             call.owns_arrays = True  # Nothing writes to them, so the store needs no copy.
             self.engine.run(call)
 
+    def embedded(self):
+        """A client for arrays on the engine's GPU. Unlike `embedded`, it needs no other package."""
+        engine = self.engine
+
+        def run(call, timeout, progress=None):
+            return device_calls.adopted(call, engine.backend).run(engine, Cancellation())
+
+        return EmbeddedClient(SimpleNamespace(run=run), engine.backend.dlpack_device)
+
     def close(self):
         self.engine.close()
         self.engine.store.close()
 
-    def _perform(self, op, fields, answer, timeout):
+    def _perform(self, op, fields, answer, timeout, progress=None):
         call = call_of(op, fields)
         call.inputs[:] = map(self._with_stored, call.inputs)
         return answer(**self._run(call)[0])

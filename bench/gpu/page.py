@@ -22,7 +22,7 @@ def figures(results, commit):
     copy, flops = results["floors"]["copy"], results["floors"]["flops"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     ahead = sum(row["seconds"]["ours"] <= row["seconds"]["PyTorch"] for row in rows.values())
-    verdicts = [met for row in rows.values() for _, met in _targets(row, copy)]
+    verdicts = [met for row in rows.values() for _, met in _targets(row, copy, rows)]
     lines = [
         f"One {results['card']}, with {versions}, at commit {commit}. It copied",
         f"{copy / 1e12:.2f} TB/s, counting bytes read and written, and multiplied "
@@ -34,14 +34,14 @@ def figures(results, commit):
         "| workload | ours, ms | of that in kernels | PyTorch, ms (ratio) | its other form | "
         "of copy bandwidth: call, kernels | targets | first call, s |",
         "| --- " * 8 + "|",
-        *(f"| {' | '.join(_cells(name, row, copy))} |" for name, row in rows.items()),
+        *(f"| {' | '.join(_cells(name, row, copy, rows))} |" for name, row in rows.items()),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _cells(name, row, copy):
+def _cells(name, row, copy, rows):
     seconds = row["seconds"]
-    ours, busy = seconds["ours"], sum(taken for _, taken in row["kernels"].values())
+    ours, busy = seconds["ours"], _in_kernels(row)
 
     def peer(name):
         ratio = seconds[name] / ours
@@ -50,7 +50,9 @@ def _cells(name, row, copy):
 
     others = [f"{each.split(', ')[1]}: {peer(each)}" for each in seconds if ", " in each]
     shares = [f"{row['bytes'] / copy / t:.0%}" for t in (ours, busy) if row["bytes"] and t]
-    targets = [f"{goal} {'met' if met else '**missed**'}" for goal, met in _targets(row, copy)]
+    targets = [
+        f"{goal} {'met' if met else '**missed**'}" for goal, met in _targets(row, copy, rows)
+    ]
     return [
         name,
         f"{1000 * ours:.3g}",
@@ -61,11 +63,20 @@ def _cells(name, row, copy):
     ]
 
 
-def _targets(row, copy):
+def _in_kernels(row):
+    return sum(taken for _, taken in row["kernels"].values())
+
+
+def _targets(row, copy, rows):
     seconds = row["seconds"]
     for peer, target in row["targets"].items():
         if target:
             yield f"{target:g}×{peer.partition(',')[2]}", seconds[peer] >= target * seconds["ours"]
+    if row["beside"] and (other := rows.get(row["beside"][0])):
+        _, label, target = row["beside"]
+        yield f"{target:g}× {label}", other["seconds"]["ours"] >= target * seconds["ours"]
+    if most := row["host target"]:
+        yield f"host {1000 * most:g} ms", seconds["ours"] - _in_kernels(row) <= most
     if row["bytes"]:
         yield f"{TARGET_SHARE:.0%}", row["bytes"] / copy >= TARGET_SHARE * seconds["ours"]
 

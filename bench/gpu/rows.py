@@ -1,55 +1,15 @@
 """The GPU rows. Inputs are drawn on the device, and references are PyTorch's ops in float64."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.nn import functional
 
+import tensorwire.torch
+from bench.gpu import searches
+from bench.gpu.row import CHECKED, HOST_SECONDS, MILLION, Row, exact_distances, normwise
 from tensorwire import SimpleCode
-
-# The rows of a result that are checked, where all would take too long.
-CHECKED = 8
-K = 10
-# A peer's block of queries has this many scores, which is 4 GiB of float32.
-PEER_SCORES = 1 << 30
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """``d`` has what ``data`` gave as attributes: PyTorch tensors, or for ``ours`` stored ones."""
-
-    name: str
-    # ``data(draw)``, where ``draw`` is a `Draw`.
-    data: Callable[["Draw"], Mapping[str, torch.Tensor]]
-    ours: Callable[[Any, Any], Any]
-    # ``peer(d)`` sets up, and gives the call to time. With it goes our target ratio, or None.
-    peers: Mapping[str, tuple[Callable[[Any], Callable[[], Any]], float | None]]
-    # The error of a result, ``error(d, *outputs)``. Ours may not exceed ``tolerance``.
-    error: Callable[..., float]
-    tolerance: float
-    # The bytes that a memory-bound op must read and write, as a multiple of its first input's.
-    traffic: float | None = None
-
-
-class Draw:
-    """Seeded inputs. A trial of the harness sets ``most`` to cut every long axis."""
-
-    def __init__(self, device, most=math.inf):
-        self._most = most
-        self._options = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
-
-    def normal(self, *shape):
-        return torch.randn([min(n, self._most) for n in shape], **self._options)
-
-    def integers(self, below, *shape):
-        return torch.randint(below, [min(n, self._most) for n in shape], **self._options)
-
-
-def normwise(got, expected):
-    return float((got - expected).abs().max() / expected.abs().max())
 
 
 def backward(forward, d):
@@ -166,10 +126,6 @@ def matrices():
     )
 
 
-def exact_distances(x, y, p=2):
-    return torch.cdist(x.double(), y.double(), p, compute_mode="donot_use_mm_for_euclid_dist")
-
-
 def cdist(p):
     def peer(**mode):
         return lambda d: lambda: torch.cdist(d.x, d.y, p, **mode)
@@ -243,156 +199,46 @@ def hsigmoid(samples=131_072):
     )
 
 
-def scorer(d, dtype, metric):
-    """Scores that order as the distances do, block by block. The corpus's side is ready."""
-    corpus = functional.normalize(d.corpus, dim=-1) if metric == "cosine" else d.corpus
-    halves = (corpus.square().sum(-1) / 2).to(dtype)
-    corpus, queries = corpus.to(dtype), d.queries.to(dtype)
+def torch_cdist():
+    shapes = {"x": (2048, 128), "y": (2048, 128), "grad": (2048, 2048)}
 
-    def scores(block):
-        if metric == "cosine":
-            return block @ corpus.T
-        if corpus.ndim == 3:
-            return torch.baddbmm(halves[:, None], block, corpus.mT, beta=-1)
-        return torch.addmm(halves, block, corpus.T, beta=-1)
-
-    blocks = queries.split(max(PEER_SCORES // halves.numel(), 1), dim=-2)
-    return lambda: ((block, scores(block)) for block in blocks)
-
-
-def first_distances(d, metric):
-    """From the first queries of the first corpus, to all its rows."""
-    queries, corpus = (x[0] if x.ndim == 3 else x for x in (d.queries, d.corpus))
-    queries = queries[:CHECKED].double()
-    if metric == "cosine":
-        return 1 - functional.normalize(queries) @ functional.normalize(corpus.double()).T
-    return torch.cat([exact_distances(queries, rows) for rows in corpus.split(1 << 20)], dim=1)
-
-
-def search_data(count, shape):
-    *batch, _, features = shape
-    return lambda draw: {
-        "corpus": draw.normal(*shape),
-        "queries": draw.normal(*batch, count, features),
-    }
-
-
-def knn(count, shape, label, *, k=K, metric="minkowski", targets=(None, None)):
-    def peer(dtype):
-        def prepare(d):
-            blocks = scorer(d, dtype, metric)
-
-            def call():
-                found = [scores.topk(min(k, scores.shape[-1])) for _, scores in blocks()]
-                return (
-                    found[0]
-                    if len(found) == 1
-                    else [torch.cat(x) for x in zip(*found, strict=True)]
-                )
-
-            return call
-
-        return prepare
-
-    def missed(d, _, indices):
-        """The share of the rows found that are farther than the true kth, beyond rounding."""
-        distances = first_distances(d, metric)
-        indices = indices.flatten(0, -2)[: len(distances)]
-        kth = distances.topk(indices.shape[1], largest=False).values[:, -1:]
-        return float((distances.gather(1, indices) > kth * (1 + 2**-22)).double().mean())
+    def both_passes(forward, d):
+        x, y = d.x.detach().requires_grad_(), d.y.detach().requires_grad_()
+        return torch.autograd.grad(forward(x, y, p=1), (x, y), d.grad)
 
     return Row(
-        name=f"knn, {count:,} {'query' if count == 1 else 'queries'}, {label}",
-        data=search_data(count, shape),
-        ours=lambda ops, d: ops.knn(d.queries, d.corpus, k, metric=metric),
-        peers={
-            "PyTorch": (peer(torch.float32), targets[0]),
-            "PyTorch, float16": (peer(torch.float16), targets[1]),
-        },
-        error=missed,
-        tolerance=0,
+        name="tensorwire.torch.cdist p = 1, forward and backward, 2048² × 128",
+        data=lambda draw: {name: draw.normal(*shape) for name, shape in shapes.items()},
+        ours=lambda client, d: both_passes(functools.partial(tensorwire.torch.cdist, client), d),
+        embedded=True,
+        peers={"PyTorch": (lambda d: lambda: both_passes(torch.cdist, d), 5)},
+        error=dx_error(lambda x, y: exact_distances(x, y, 1)),
+        tolerance=1e-5,
     )
 
 
-def radius_search(count, shape, label, radius):
-    def peer(d):
-        blocks = scorer(d, torch.float32, "minkowski")
-
-        def call():
-            ((queries, scores),) = blocks()
-            least = (queries.square().sum(1, keepdim=True) - radius**2) / 2
-            owners, rows = (scores >= least).nonzero(as_tuple=True)
-            firsts = torch.arange(len(queries) + 1, device=rows.device)
-            return scores[owners, rows], rows, torch.searchsorted(owners.contiguous(), firsts)
-
-        return call
-
-    def wrong(d, _, indices, offsets):
-        """The number of rows that are on the wrong side of the radius."""
-        inside = first_distances(d, "minkowski").float() <= radius
-        for query, row in enumerate(inside):
-            row[indices[offsets[query] : offsets[query + 1]]] ^= True
-        return float(inside.sum())
-
-    def ours(ops, d):
-        found = ops.radius_search(d.queries, d.corpus, radius)
-        return found.distances, found.indices, found.offsets
-
+def small_cross():
     return Row(
-        name=f"radius_search, {count:,} queries, {label}",
-        data=search_data(count, shape),
-        ours=ours,
-        peers={"PyTorch": (peer, None)},
-        error=wrong,
-        tolerance=0,
-    )
-
-
-def chamfer():
-    def data(draw):
-        return {"x": draw.normal(8, 2048, 3), "y": draw.normal(8, 2048, 3)}
-
-    def in_torch(x, y):
-        squares = torch.cdist(x, y).square()
-        return squares.amin(1).mean() + squares.amin(2).mean()
-
-    def ours(ops, d):
-        def one_way(step, queries, corpus):
-            squares, _ = step("knn", queries=queries, corpus=corpus, k=1, metric="sqeuclidean")
-            return step("reduce", x=squares, how="mean")[0]
-
-        def steps(step):
-            there, back = one_way(step, d.x, d.y), one_way(step, d.y, d.x)
-            return step("combine", x=there, y=back, how="add")[0]
-
-        return ops.chain(steps)
-
-    return Row(
-        name="Chamfer loss as the five steps of a pipeline, 8 × 2,048 × 3",
-        data=data,
-        ours=ours,
-        peers={"PyTorch": (lambda d: lambda: in_torch(d.x, d.y), None)},
-        error=lambda d, loss: normwise(loss, in_torch(d.x.double(), d.y.double())),
+        name="cross, 200 × 3, embedded",
+        data=lambda draw: {"x": draw.normal(200, 3), "y": draw.normal(200, 3)},
+        ours=lambda client, d: client.cross(d.x, d.y),
+        embedded=True,
+        peers={"PyTorch": (lambda d: lambda: torch.linalg.cross(d.x, d.y), None)},
+        error=lambda d, z: normwise(z, torch.linalg.cross(d.x.double(), d.y.double())),
         tolerance=1e-6,
+        host_seconds=HOST_SECONDS,
     )
 
-
-MILLION = (10**6, 384)
 
 ROWS = [
-    *(knn(count, MILLION, "1M × 384", targets=(3, 1)) for count in (1, 16, 256, 4096)),
-    knn(256, MILLION, "1M × 384, cosine", metric="cosine"),
-    knn(1, MILLION, "1M × 384, k = 20,000", k=20_000),
-    *(knn(count, (10**7, 128), "10M × 128") for count in (1, 1024)),
-    knn(30_000, (300_000, 3), "300k × 3, k = 8", k=8),
-    knn(2048, (16, 2048, 3), "in each of 16 clouds of 2,048 × 3, k = 1", k=1),
-    chamfer(),
-    radius_search(256, MILLION, "1M × 384", 24.5),
+    *searches.ROWS,
+    small_cross(),
     *row_by_row("cos_sim", "1M × 384", MILLION, MILLION[:1], torch.cosine_similarity, 2, 4),
     *row_by_row("cross", "64M × 3", (64 * 10**6, 3), (64 * 10**6, 3), torch.linalg.cross, 3, 5),
     *quantization(),
     *matrices(),
     *map(cdist, (0, 1, 1.7, 2, 3, math.inf)),
     *map(cdist_grad, (1, 2)),
+    torch_cdist(),
     hsigmoid(),
 ]

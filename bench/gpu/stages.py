@@ -1,6 +1,7 @@
 """``make gpu-check``: all that a GPU can tell, most telling first, into one folder.
 
-It needs NumPy, CuPy, PyTorch and pytest, and no network. pytest-xdist makes it quicker.
+It needs NumPy, CuPy, PyTorch and pytest, and no network. pytest-xdist makes it quicker. The stages
+``server`` and ``engine`` also need the project's own dependencies.
 """
 
 import argparse
@@ -22,20 +23,24 @@ raise SystemExit(not check.check(selection.select("cuda", 8)))
 """
 # Under the sanitizer a kernel is tens of times slower, so it gets the tests of sizes and edges.
 SANITIZED = "edge or strips or chosen_rows or any_k or queue or tiles or layers or basic"
+SANITIZED += " or selection or merges or join or heads"
 
 
 def commands(folder):
     python = sys.executable
     pytest = [python, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
+    alone = pytest.copy()  # Each server counts on all of the card's memory.
     if importlib.util.find_spec("xdist"):
         pytest += ["-n", "auto", "--maxprocesses", "14"]
     results = ["--profile", "--results", str(folder / "benchmark.json")]
     memcheck = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1"]
     return {
         "check": [python, "-c", CHECK],
-        "benchmark": [python, "-m", "bench.gpu", *results],
-        "tests": [*pytest, "tests/ops", "tests/backends/cuda"],
+        "server": [python, "-m", "bench.gpu.server", "--results", str(folder / "server.json")],
         "sanitizer": [*memcheck, "--target-processes=all", *pytest, "-k", SANITIZED, "tests/ops"],
+        "tests": [*pytest, "tests/ops", "tests/backends/cuda"],
+        "engine": [*alone, "tests/engine"],
+        "benchmark": [python, "-m", "bench.gpu", *results],
     }
 
 
@@ -68,7 +73,7 @@ def _commit():
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
-    parser.add_argument("stages", nargs="*", help="check, benchmark, tests, sanitizer; or all")
+    parser.add_argument("stages", nargs="*", help=f"{', '.join(commands(ROOT))}; or all")
     parser.add_argument("--folder", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--seconds", type=float, default=STAGE_SECONDS, help="for each stage")
     parser.add_argument("--commit", help="where the files are not a Git checkout")

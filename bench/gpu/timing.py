@@ -1,6 +1,7 @@
 """Times one row's contenders on the same inputs, and checks what they give."""
 
 import collections
+import functools
 import statistics
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from bench.gpu.kernels import Kernels
+from tensorwire.autograd import as_tensor
 from tensorwire.call import Call, Output, Step, as_arguments
 
 OURS = "ours"
@@ -99,25 +101,29 @@ def run(row, backend, draw, *, rounds=ROUNDS, profile=False):
     tensors = row.data(draw)
     first_input = next(iter(tensors.values()))
     d = SimpleNamespace(**tensors)
-    stored = SimpleNamespace(**{name: x.cpu().numpy() for name, x in tensors.items()})
+    on_host = {} if row.embedded else {name: x.cpu().numpy() for name, x in tensors.items()}
+    stored = SimpleNamespace(**on_host)
     ops, results = Recording(backend, vars(stored).values()), []
-    calls = {OURS: ops.replay}
+    first = functools.partial(row.ours, *((ops.embedded(), d) if row.embedded else (ops, stored)))
+    calls = {OURS: first if row.embedded else ops.replay}
     calls |= {name: prepare(d) for name, (prepare, _) in row.peers.items()}
 
     def error(name):
         result = results[0] if name == OURS else calls[name]()
         outputs = result if isinstance(result, tuple | list) else [result]
         if name == OURS:
-            outputs = [torch.from_numpy(x).to(first_input.device) for x in outputs]
+            outputs = [as_tensor(x).to(first_input.device) for x in outputs]
         return row.error(d, *outputs)
 
     try:
         return {
             # It uploads the inputs, derives what is kept of them, and compiles.
-            "first call": seconds(lambda: results.append(row.ours(ops, stored))),
+            "first call": seconds(lambda: results.append(first())),
             "errors": {name: error(name) for name in calls},
             "seconds": race(calls, rounds),
             "targets": {name: target for name, (_, target) in row.peers.items()},
+            "beside": row.beside,
+            "host target": row.host_seconds,
             "bytes": row.traffic and row.traffic * first_input.nbytes,
             "kernels": kernels(calls[OURS]) if profile else {},
         }

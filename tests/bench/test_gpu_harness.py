@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import tensorwire
 from bench.gpu import page, stages
 
 
@@ -39,7 +41,7 @@ def test_a_stage_that_hangs_is_ended(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["check", "benchmark"])
+@pytest.mark.parametrize("stage", ["check", "server", "benchmark"])
 def test_finding_no_gpu_is_a_failure(tmp_path, stage):
     command = [sys.executable, "-m", stages.__name__, stage, "--folder", tmp_path]
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -74,3 +76,19 @@ def test_a_wrong_result_fails_its_row_and_writes_no_page(tmp_path, monkeypatch):
     assert failure.count(";") == 1
     with pytest.raises(SystemExit, match="No page is written"):
         page.figures(json.loads(results.read_text()), "abc")
+
+
+@pytest.mark.slow
+def test_the_server_stage_on_the_cpu(tmp_path):
+    from bench.gpu import server
+
+    results = tmp_path / "server.json"
+    small = ["--backend=numpy", "--rows=2000", "--features=64", "--calls=1", f"--results={results}"]
+    # Without a card there is no device memory to run out of.
+    parts = [name for name in server.PARTS if name not in ("out_of_memory", "ranking")]
+    assert server.main([*parts, *small, "--stop-seconds=60"]) == 0
+    assert all(json.loads(results.read_text())[name] for name in parts)
+    found = tensorwire.Neighbors(np.float32([1, 2]), np.array([4, 5]))
+    for wrong in (found._replace(indices=np.array([5, 4])), found._replace(distances=[1, 2.001])):
+        with pytest.raises(AssertionError):
+            server.assert_same(wrong, found)
