@@ -186,6 +186,13 @@ def test_the_async_client_has_the_same_calls():
             assert hits.ids.tolist() in ([4, 3], [4, 7])
             assert hits.distances.tolist() == [1, 2]
             assert [each.count for each in await client.list_collections()] == [8]
+            await docs.declare_fields({"meta": "json"})
+            assert await docs.update(fields={"meta": "x"}, where={"odd": 0}) == 4
+            await docs.drop_field("odd")
+            await docs.compact()
+            await client.rename_collection("docs", "new")
+            rows = await (await client.collection("new")).get([0, 1])
+            assert rows.records() == [{"id": 0, "meta": "x"}, {"id": 1}]
 
     with serving() as client:
         asyncio.run(calls(client.server.address))

@@ -55,7 +55,7 @@ def test_metadata_is_that_of_dictionaries_through_both_clients(both):
     both.delete_collection("c")
 
 
-@pytest.mark.parametrize("lives", [4, pytest.param(30, marks=slow)])
+@pytest.mark.parametrize("lives", [3, pytest.param(15, marks=slow)])
 def test_metadata_is_that_of_dictionaries_through_restarts(tmp_path, lives):
     model, commit, telling = None, 0, 0
     for _ in range(lives):

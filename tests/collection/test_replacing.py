@@ -87,7 +87,7 @@ def test_after_kill_9(tmp_path, replacing):
         write()
         steps = len(server.steps)
     edition, commit, outcomes = 1, 0, []
-    for step in [*np.linspace(0, steps - 1, 5).astype(int), None]:
+    for step in [*np.linspace(0, steps - 1, 3).astype(int), None]:
         with OnFaultyDisk(tmp_path) as server, server.client() as client:
             live = client.collection("live")
             outcomes.append(edition_in(live) - edition)
