@@ -7,6 +7,7 @@ an answer was wrong, an error was unexpected, or memory was left reserved.
 import random
 import statistics
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import numpy as np
 import psutil
 
 import tensorwire
+from bench import soak_writers
 from tensorwire.v1 import compute_pb2
 from tests.support.service import MIB, Upload, Watched, endless, operand, refusal
 
@@ -24,6 +26,8 @@ CLIENTS = 4
 REST_SECONDS = 0.1
 # The allocator and the thread pools fill up during this share of the run.
 SETTLING = 0.2
+# Afterwards one writer, and then many, each write for this share of that time.
+WRITERS_SHARE = 1 / 6
 CORPUS = np.random.default_rng(0).standard_normal((20_000, 64), np.float32)
 MAX_TABLE_ROWS = 2000
 
@@ -71,7 +75,7 @@ class Visitor:
 
     def replace(self):
         self.table = self.rows(200)
-        self.client.put(self.name, self.table)
+        self.client.put(self.name, self.table, persistent=False)
 
     def write(self):
         rows = self.rows(50)
@@ -87,6 +91,14 @@ class Visitor:
             self.client.set_rows(self.name, places, self.table[places])
         assert np.array_equal(self.client.get(self.name), self.table)
         self.search(self.name, self.table)
+
+    def collection(self):
+        collection, ids = (
+            self.client.collection("soaked"),
+            self.rng.integers(soak_writers.ROWS, size=40),
+        )
+        soak_writers.upsert(collection, ids, next(soak_writers.GENERATIONS))
+        soak_writers.find(collection, int(ids[0]))
 
     def cancellation(self):
         if self.rng.random() < 0.7:
@@ -111,9 +123,10 @@ class Visitor:
 
 # How often each kind of step comes.
 MIX = {
-    Visitor.small_op: 45,
+    Visitor.small_op: 30,
     Visitor.search: 20,
     Visitor.write: 18,
+    Visitor.collection: 15,
     Visitor.bad_request: 10,
     Visitor.cancellation: 4,
     Visitor.streamed_op: 3,
@@ -144,11 +157,15 @@ def visit(server, number, end):
 def main(minutes, backend):
     """Soaks a private server, and reports its calls, errors and memory."""
     with (
-        Watched("--memory-limit=1GiB", backend=backend) as server,
+        tempfile.TemporaryDirectory() as folder,
+        Watched(
+            "--memory-limit=1GiB", "--data-dir", folder, "--purge-after=20", backend=backend
+        ) as server,
         server.client() as client,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         client.put("corpus", CORPUS)
+        collection = soak_writers.filled(client)
         # Compile first, so that the compiler's memory is not taken for growth.
         first = Visitor(server, client, CLIENTS)
         for step in [*MIX] * 20:
@@ -171,9 +188,12 @@ def main(minutes, backend):
             time.sleep(0.5)
         steps = sum((each.result() for each in visits), Counter())
         counts = {status: calls(status=status) - before[status] for status in statuses}
+        cores = (cpu_seconds() - spent) / (60 * minutes)
+        soak_writers.report(collection, min(WRITERS_SHARE * 60 * minutes, 60))
         client.delete("corpus")
+        client.delete_collection(collection.name)
         server.until("open_calls", 0)
-        info, cores = client.info(), (cpu_seconds() - spent) / (60 * minutes)
+        info = client.info()
 
     fifth = int(len(resident) * SETTLING)
     early, late = (

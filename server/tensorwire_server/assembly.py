@@ -60,7 +60,7 @@ def assemble_in_own_process(settings: EngineSettings) -> Engine:
     """`assemble`, for a process that does nothing else, and so is tuned for the engine."""
     from threadpoolctl import threadpool_limits  # Importing it changes the environment.
 
-    machine.tune_allocator()
+    machine.tune_allocator(settings.memory_limit)
     compiling.owns_process = True
     # Arrow's own allocator would keep what it frees, outside the budget.
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"

@@ -61,17 +61,3 @@ def test_compacting_rows_of_uneven_size_stays_inside_the_budget():
         collection.delete(where={"$or": [{"text": "x"}, {"$id": {"$lt": 12_000}}]})
         eventually(lambda: client.info().memory_used < 60 * MIB)
         assert client.server.peak_resident_bytes() < idle + limit
-
-
-@pytest.mark.slow
-def test_fields_that_take_two_fifths_of_the_budget_can_be_replaced_for_ever(tmp_path):
-    limit, rows = 256 * MIB, 100_000
-    with serving("--data-dir", tmp_path, f"--memory-limit={limit}") as client:
-        collection = client.create_collection("c", 4)
-        for turn in range(4):
-            for ids in np.arange(rows).reshape(-1, 1000):
-                collection.upsert(
-                    ids, np.ones((1000, 4)), fields={"text": [f"{turn:01000}"] * 1000}
-                )
-        assert collection.count(where={"text": f"{turn:01000}"}) == rows
-        assert disk_bytes(tmp_path) < 1.5 * 1000 * rows

@@ -6,13 +6,14 @@ import grpc
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import InvalidArgumentError
 from tensorwire.v1 import collection_pb2 as pb
 from tensorwire.v1 import collection_pb2_grpc, tensor_pb2
 from tests.collection.model import contents
+from tests.release.test_folder import unpacked
 from tests.store.harness import serving
 from tests.support.rigged_fixtures import server, shared_server  # noqa: F401
-from tests.support.servers import eventually
 from tests.support.service import operand
 
 NOT_FINITE = [np.nan, np.inf, -np.inf]
@@ -123,19 +124,16 @@ def test_a_refused_query_does_not_fail_those_that_share_its_pass(create, rng):
 
 
 def test_stored_rows_of_nan_still_load_and_compact(tmp_path):
-    """Release 0.2.0 took them. Here they are written into the file."""
-    vectors, path = np.ones((400, 256), np.float32), tmp_path / "c@vectors.npy"
-    with serving("--data-dir", tmp_path) as client:
-        client.create_collection("c", 256).upsert(np.arange(400), vectors)
-    vectors[0, 0] = np.nan
-    np.save(path, vectors)
-    with serving("--data-dir", tmp_path) as client:
-        collection = client.collection("c")
-        collection.update([0], {"n": [1]})
-        collection.delete(np.arange(2, 400))
-        eventually(lambda: path.stat().st_size < vectors.nbytes / 10)
-        np.testing.assert_array_equal(collection.get(vectors=True).vectors, vectors[:2])
-        assert collection.search(vectors[1], 2).ids.tolist() == [1, 0]
+    """Release 0.2.0 took them."""
+    with tensorwire.embedded(data_dir=unpacked("0.2.0", tmp_path), backend="numpy") as client:
+        collection = client.collection("docs")
+        collection.update(["not-finite"], {"n": [1]})
+        collection.delete(["", "d", "é"])
+        collection.compact()
+        assert len(np.load(tmp_path / "docs@vectors.npy")) == 2
+        vector = collection.get(["not-finite"], vectors=True).vectors[0]
+        np.testing.assert_array_equal(vector, [np.nan, np.inf, 0, 0])
+        assert collection.search([1, 1, 1, 1], 2).ids.tolist() == ["a", "not-finite"]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from tensorwire_server.collection.ledger.sizes import cut
 from tensorwire_server.collection.names import LOG, VECTORS, tensors_of
 from tensorwire_server.collection.state import State, look_up
 from tensorwire_server.collection.thinning import thin
+from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.parts import Part
@@ -43,6 +44,8 @@ BYTES_PER_COMMIT = 8 << 10
 LAST_ROUND_BYTES, MAX_ROUNDS = 1 << 20, 8
 # The sizes of so many rows are worked out at a time.
 _SIZED_ROWS = 1 << 16
+# A block from a file is thinned out in so many parts, which keeps the copies small.
+_BLOCK_PARTS = 8
 
 
 class SupersededError(Exception):
@@ -56,9 +59,13 @@ def stale_bytes(state: State) -> int:
     return dead.nbytes + (ledger.stale_bytes if state.persistent else SLOT_BYTES * dead.shape[0])
 
 
-def is_worth_compacting(state: State, log_bytes: int) -> bool:
+def would_help(state: State) -> bool:
+    return bool(stale_bytes(state)) or state.stale_since is not None or is_worth_compacting(state)
+
+
+def is_worth_compacting(state: State) -> bool:
     ledger = state.ledger
-    copied = log_bytes if state.persistent else ledger.nbytes
+    copied = state.log_bytes if state.persistent else ledger.nbytes
     copied += state.vectors.nbytes * (ledger.count < ledger.slots)  # Or they stay as they are.
     if stale_bytes(state) > max(STALE_SHARE * copied, LEAST_STALE_BYTES):
         return True
@@ -83,6 +90,7 @@ def compact(store: Store, name: str, cancellation: Cancellation) -> None:
         copy.catch_up()
         copy.stage()
         transaction.commit(cancellation, frees_space=True)
+    mappings.trim_heap()
 
 
 class _Copy:
@@ -213,7 +221,8 @@ class _Copy:
                 yield from Part.blocks(part, done + np.flatnonzero(self._kept[done:]))
             else:
                 for block in part.blocks():
-                    yield block[self._kept[done : (done := done + len(block))]]
+                    rows = np.flatnonzero(self._kept[done : (done := done + len(block))])
+                    yield from (block[some] for some in np.array_split(rows, _BLOCK_PARTS))
         except TensorwireError as error:
             if error.reason == Reason.DAMAGED_FILE:  # Searches would go on reading those rows.
                 self._store.set_aside(version, error)

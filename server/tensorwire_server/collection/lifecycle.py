@@ -97,7 +97,7 @@ def rename_collection(
 
 
 def compact_collection(ctx: Context, compactor: Compactor, collection: str) -> None:
-    compactor.compact(collection, ctx.gate.cancellation)
+    compactor.upkeep.compact(collection, ctx.gate.cancellation)
 
 
 def _first_number() -> int:

@@ -21,6 +21,7 @@ from tensorwire.results import CollectionInfo
 from tensorwire_server.collection.ledger.ledger import ROW_COPIES, Ledger
 from tensorwire_server.collection.names import LOG, VECTORS
 from tensorwire_server.core.context import Context
+from tensorwire_server.core.parts import Location
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.store.snapshot import Snapshot
 from tensorwire_server.store.store import Store
@@ -60,11 +61,16 @@ class State:
     vectors: Spec
     persistent: bool
     vectors_version: str
+    # Whether the vectors are in their file alone.
+    in_file: bool = False
+    log_bytes: int = 0
 
     @property
     def stale_since(self) -> float | None:
         """See `Commit`. A log of format 2 does not tell, and so counts as long overdue."""
         ledger = self.ledger
+        if not self.persistent:
+            return None
         return ledger.commit.stale_since if ledger.commits or not ledger.stale_bytes else 0.0
 
     @property
@@ -146,7 +152,8 @@ def look_up(name: str, snapshot: Snapshot) -> State:
     ledger, part = log.index, vectors.part
     assert isinstance(ledger, Ledger)
     check_same_moment(name, ledger, part, vectors.tag)
-    return State(name, ledger, Spec(part.shape, part.dtype), log.file is not None, vectors.tag)
+    spec, in_file = Spec(part.shape, part.dtype), part.location is Location.FILE
+    return State(name, ledger, spec, log.file is not None, vectors.tag, in_file, log.part.shape[0])
 
 
 def current(store: Store, name: str) -> State:

@@ -1,6 +1,7 @@
 """A memory budget, and the claims that calls, stored tensors and attachments hold on it."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Self
 
@@ -15,6 +16,8 @@ class Budget:
         self.used = 0
         # The part of `used` that no wait will free.
         self.stored = 0
+        # The part of `used` that is stored no longer, and that calls are still reading.
+        self.lingering = 0
         self.lock = threading.RLock()
         # Claims that may be taken back while nobody uses them, least recently used first, each
         # with the function that drops it.
@@ -32,6 +35,17 @@ class Budget:
                 f"needs {nbytes:,} bytes of {self._kind}, "
                 f"and the limit is {self.limit:,} bytes{stored}"
             )
+
+    def count_until_freed(self, owner: object, nbytes: int) -> None:
+        """For memory that goes with ``owner``, whoever is last to refer to that."""
+
+        def change(by: int) -> None:
+            with self.lock:
+                self.used, self.lingering = self.used + by, self.lingering + by
+            self.on_release()
+
+        change(nbytes)
+        weakref.finalize(owner, change, -nbytes).atexit = False
 
     def make_room(self, nbytes: int, can_wait: bool = False) -> bool:
         """Whether ``nbytes`` are free, after evicting if that is enough. Hold the lock.

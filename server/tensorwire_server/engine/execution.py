@@ -210,21 +210,22 @@ class Execution:
 
     def _could_fit(self) -> bool:
         """Whether a call that was refused would have its memory if collections gave some up."""
-        if self._program is _UNPLANNED or not (most := self._resources.compactor.reclaimable_bytes):
+        compactor, budget = self._resources.compactor, self._resources.admission.budgets[0]
+        if self._program is _UNPLANNED or not compactor.has_collections:
             return False
-        budget = self._resources.admission.budgets[0]
-        return self._program.least(self._transaction).needs[0] <= min(
-            budget.limit, budget.limit - budget.stored + most
-        )
+        stored = max(budget.stored - compactor.upkeep.reclaimable_bytes(), 0)
+        return self._program.least(self._transaction).needs[0] <= budget.limit - stored
 
     def _plan_anew(self) -> None:
-        self._values, self._transaction = (
-            [],
-            self._transaction and Transaction(self._resources.store),
-        )
-        if self._snapshot:
-            self._snapshot.release()
-        self._plan()
+        if self._transaction:
+            self._transaction = Transaction(self._resources.store)
+        try:
+            self._plan()
+        except ResourceExhaustedError:
+            self._values = []  # They would keep what is about to be freed.
+            if self._snapshot:
+                self._snapshot.release()
+            raise
 
     def _find_program(self) -> tuple[Hashable, Program, bool]:
         """Its key, the program, and whether that is new. It also looks up the inputs' values."""

@@ -76,7 +76,7 @@ def _collection_figures(engine: Engine) -> list[_Figure]:
         return sum(map(compaction.stale_bytes, states))
 
     def oldest_deleted() -> float:
-        now, since = time.time(), [s.stale_since for s in compactor.states() if s.persistent]
+        now, since = time.time(), [s.stale_since for s in compactor.states()]
         return now - min([now, *(each for each in since if each is not None)])
 
     def names() -> set[str]:
@@ -96,8 +96,12 @@ def _collection_figures(engine: Engine) -> list[_Figure]:
         ("unusable_collections", "Collections that are damaged or not loaded.", unusable),
         ("stale_bytes", "What compacting every collection would free.", stale_bytes),
         ("oldest_deleted_seconds", "The age of the oldest deleted value on disk.", oldest_deleted),
-        ("compactions_total", "Finished compactions.", lambda: compactor.compactions),
-        ("compaction_failures_total", "Failed compactions.", lambda: compactor.failures),
+        ("compactions_total", "Finished compactions.", lambda: compactor.compactions["finished"]),
+        (
+            "compaction_failures_total",
+            "Failed compactions.",
+            lambda: compactor.compactions["failed"],
+        ),
         ("memory_spare_bytes", "What can still be stored in memory.", lambda: store.spare_bytes),
         ("disk_kept_bytes", "What writes leave free for a compaction.", kept_disk),
     ]

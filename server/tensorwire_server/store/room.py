@@ -49,7 +49,7 @@ class Room:
 
     def memory(self, coming: Mapping[str, Needs] = {}) -> int:
         """Once the ``coming`` versions are there too. One call runs in it, or one compaction."""
-        most = max(0, 0, *self._memory.values(), *[each.memory for each in coming.values()])
+        most = max([0, *self._memory.copy().values(), *[each.memory for each in coming.values()]])
         return most and most + self._working
 
     def disk(self, coming: Mapping[str, Needs] = {}) -> int:
@@ -58,7 +58,7 @@ class Room:
             groups.setdefault(_group(name), self._files.get(_group(name), {}).copy())[name] = (
                 needs.disk
             )
-        return max(0, 0, *self._disk.values(), *[sum(each.values()) for each in groups.values()])
+        return max([0, *self._disk.values(), *[sum(each.values()) for each in groups.values()]])
 
 
 def _group(name: str) -> str:

@@ -314,10 +314,14 @@ class Store:
 
     def _count_turnover(self, nbytes: int) -> None:
         self._turnover += nbytes
-        if self._turnover > min(TRIM_SHARE * self._budget.limit, MAX_UNTRIMMED_BYTES):
+        if self._turnover > untrimmed_bytes(self._budget):
             self._turnover = 0
             with suppress(RuntimeError):  # Once the main thread has ended, it takes no more work.
                 self._trimmer.submit(mappings.trim_heap)
+
+
+def untrimmed_bytes(budget: Budget) -> int:
+    return min(int(TRIM_SHARE * budget.limit), MAX_UNTRIMMED_BYTES)
 
 
 def in_flight_bytes(payload: int) -> int:

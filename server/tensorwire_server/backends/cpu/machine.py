@@ -10,7 +10,8 @@ from pathlib import Path
 # glibc gives each chunk of a stream fresh pages unless it may keep a few: faulting them in costs
 # more than the copy. Anything larger still goes straight back to the system.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_KEEP_FREE_BYTES = 32 << 20
+# Not even a trim takes those pages back from a second arena, so a small budget keeps fewer.
+_KEEP_FREE_BYTES, _KEEP_FREE_SHARE = 32 << 20, 1 / 32
 _LARGEST_FROM_HEAP = 8 << 20
 # Each arena keeps free memory of its own, and calls come on ever other threads.
 _ARENAS = 2
@@ -50,9 +51,10 @@ def cpu_count(root: Path = Path("/")) -> int:
     return min([cores or 1, *allowed])
 
 
-def tune_allocator() -> None:
+def tune_allocator(memory_limit: int | None) -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, _KEEP_FREE_BYTES)
+        share = int(_KEEP_FREE_SHARE * (memory_limit or memory_bytes()))
+        mallopt(_M_TRIM_THRESHOLD, min(_KEEP_FREE_BYTES, share))
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
         mallopt(_M_ARENA_MAX, _ARENAS)

@@ -17,7 +17,7 @@ from tensorwire_server.core.spec import BLOCK_BYTES, Array
 SLOT = "$slot"
 SLOT_BYTES = 8
 # Rows are written about this much to an entry, as an entry is read whole.
-ENTRY_BYTES = 1 << 20
+ENTRY_BYTES = 512 << 10
 # An entry's schema and padding take less than this for each column.
 COLUMN_HEADER_BYTES = 512
 

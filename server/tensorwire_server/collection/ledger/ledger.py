@@ -1,7 +1,6 @@
 """One state of a collection's ids and fields."""
 
 import copy
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from tensorwire_server.collection.ledger.column import PIECE_BYTES, Column
 from tensorwire_server.collection.ledger.entries import SLOT, Commit, Distance, Entry, Kind
 from tensorwire_server.collection.ledger.pieces import Piece, Slots
 from tensorwire_server.collection.ledger.runs import Runs
-from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.cache import Cache
 from tensorwire_server.core.spec import Array
 
@@ -170,8 +169,7 @@ class Ledger:
         inherited = {id(piece.values) for heir in heirs for piece in heir._pieces()}
         for piece in self._pieces():
             if id(piece.values) not in inherited:
-                (claim := Claim(self.derived.budget)).insist(piece.nbytes)
-                weakref.finalize(piece.values, claim.release).atexit = False
+                self.derived.budget.count_until_freed(piece.values, piece.nbytes)
 
     def _pieces(self) -> list[Piece]:
         return [piece for column in self.columns.values() for piece in column.pieces]
