@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import cells, embeddings
+from bench.hnsw import KIND
 from bench.indexes import EFFORTS, RECALL, least_effort, recall
 from bench.meters import HostMeter
 from bench.workload import THREADS, Timed
@@ -22,18 +23,21 @@ once = HostMeter().once
 TIMED_QUERIES = 100_000
 # An effort is judged on up to this many of the true pairs.
 JUDGED_PAIRS = 2000
+# Quicker to build and search than with float32 or float16 rows, and than USearch with any type.
+PAIRS_INDEX = "HNSW16,SQ8"
+# A row with hundreds of copies needs more, but then a million searches would take an hour.
+MOST_EFFORT = 128
 # More than 8-bit codes change a similarity by. What passes is scored again in float32.
 CODE_ERROR = 0.01
 # The commit of release 0.2.0.
 RELEASE = "e1be939"
 
 
-def _built(rows, kind, effort):
+def _built(rows, kind):
     import faiss
 
     def build():
         index = faiss.index_factory(rows.shape[1], kind, faiss.METRIC_INNER_PRODUCT)
-        index.hnsw.efConstruction = effort
         index.train(rows[:TIMED_QUERIES])
         index.add(rows)
         return index
@@ -41,7 +45,7 @@ def _built(rows, kind, effort):
     return once(build)[:2]
 
 
-def hnsw_pairs(d, kind, build_effort):
+def hnsw_pairs(d):
     """Builds an index, and searches it for every row. It gives the share of the pairs it missed.
 
     A pair counts if either of its rows finds the other. FAISS's ``range_search`` of a graph aborts
@@ -66,12 +70,12 @@ def hnsw_pairs(d, kind, build_effort):
 
     count = len(d.rows)
     judged = d.pairs.at(np.random.default_rng(0).permutation(len(d.pairs.rows))[:JUDGED_PAIRS])
-    index, building = _built(d.rows, kind, build_effort)
-    efforts = [*range(2, EFFORTS[0], 2), *(effort for effort in EFFORTS if effort <= 128)]
+    index, building = _built(d.rows, PAIRS_INDEX)
+    efforts = [*range(2, EFFORTS[0], 2), *(effort for effort in EFFORTS if effort <= MOST_EFFORT)]
     index.hnsw.efSearch, share = least_effort(reached, efforts)
     step = -(-count // TIMED_QUERIES)
     searching = step * once(partial(near, np.arange(0, count, step)))[1]
-    note = f"{share:.1%} of the pairs, by {kind} at efSearch {index.hnsw.efSearch}"
+    note = f"{share:.1%} of the pairs, by {PAIRS_INDEX} at efSearch {index.hnsw.efSearch}"
     note += f", with 1 in {step} of the searches timed" * (step > 1)
     return Timed(lambda: 1 - share, note=note, seconds=building + searching)
 
@@ -86,7 +90,7 @@ def hnsw_graph(d):
         index.hnsw.efSearch = effort
         return _graph_recall(index.search(d.rows[d.probes], k)[1], d.true)
 
-    k, (index, building) = d.true.shape[1] + 1, _built(d.rows, "HNSW32,Flat", 40)
+    k, (index, building) = d.true.shape[1] + 1, _built(d.rows, KIND)
     index.hnsw.efSearch, share = least_effort(reached)
     (similarities, found), searching, _ = once(partial(index.search, d.rows, k))
     note = f"recall {share:.1%} at efSearch {index.hnsw.efSearch}"

@@ -33,7 +33,7 @@ def no_wrong_share(share):
     return {"sample": share, "reference": lambda d: 0, "error": absolute, "tolerance": 0}
 
 
-def duplicates(title, name, similarity, index=None, count=None, **details):
+def duplicates(title, name, similarity, count=None, **details):
     """Our error is the share of the probes that we got wrong, and a peer's that of the pairs."""
     radius = round(1 - similarity, 6)
 
@@ -52,7 +52,7 @@ def duplicates(title, name, similarity, index=None, count=None, **details):
         f"find_duplicates, {title}, similarity {similarity}",
         lambda ops, d: ops.find_duplicates(d.rows, radius, metric="cosine"),
         data=data,
-        peers={"FAISS HNSW": lambda d: pair_peers.hnsw_pairs(d, *index)} if index else {},
+        peers={"FAISS HNSW": pair_peers.hnsw_pairs} if "target" in details else {},
         **no_wrong_share(wrong),
         **details,
     )
@@ -117,19 +117,16 @@ def without_a_head(op, **limit):
 
 
 SENTENCES = "100k sentence embeddings"
-# FAISS's kind of index, and its efConstruction. USearch took longer, with each of its types.
-SPARSE_GRAPH, USUAL_GRAPH = ("HNSW16,SQ8", 16), ("HNSW16,SQ8", 40)
 TENTH = duplicates("100k static embeddings", "static", 0.95, count=100_000)
 
 WORKLOADS = [
-    duplicates(SENTENCES, "minilm", 0.95, SPARSE_GRAPH, target=5, chart=True),
-    duplicates(SENTENCES, "minilm", 0.8, USUAL_GRAPH, target=2.5),
+    duplicates(SENTENCES, "minilm", 0.95, target=5, chart=True),
+    duplicates(SENTENCES, "minilm", 0.8, target=2.5),
     TENTH,
     duplicates(
         "a million static embeddings",
         "static",
         0.95,
-        SPARSE_GRAPH,
         target=1,
         # As the pairs, and as the rows.
         target_growth=(TENTH.name, 100, 10),

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 # For the command to unwind by itself. A data folder is as safe after this as after a crash.
-GRACE_SECONDS = 0.7
+GRACE_SECONDS = 0.5
 
 # What removes the command's temporary files. Each may be called again.
 cleanups: list[Callable[[], object]] = []
