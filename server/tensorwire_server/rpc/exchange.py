@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorwire.arguments import Number
 from tensorwire.errors import DeadlineExceededError, Reason, ResourceExhaustedError
+from tensorwire.v1.compute_pb2 import Progress, RunResponse
 from tensorwire.wire import chunks
 from tensorwire.wire.schema import ADMITTED_HEADER, COLLECTION_SERVICE, Method
 from tensorwire.wire.tensors import malformed
@@ -88,7 +89,7 @@ class Exchange:
         )
 
     def _progress(self, done: int, total: int) -> bytes:
-        message = self.method.response(progress={"done": done, "total": total}).SerializeToString()
+        message = RunResponse(progress=Progress(done=done, total=total)).SerializeToString()
         self.bytes_out += len(message)
         return message
 
