@@ -77,9 +77,11 @@ def tensors_of(method, messages):
     return {name: (array.shape, array.tobytes()) for name, array in reply.tensors.items()}
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in NAMES if name in CARRIED.keys() - {"keyword_search_rows"} or is_streamed(name)]
-)
+# A request without a tensor has no chunks to break.
+WITH_CHUNKS = CARRIED.keys() - {"keyword_search_rows", "find_duplicate_rows"}
+
+
+@pytest.mark.parametrize("name", [n for n in NAMES if n in WITH_CHUNKS or is_streamed(n)])
 def test_broken_streams_are_refused_and_change_nothing(server, client, name):
     rng = prepare(name, client)
     with_chunks = [each for each in valid_requests()[name] if malformed.tensors_in(each)]

@@ -1,6 +1,7 @@
 """Gathers the commands, and turns every failure into one line and an exit status."""
 
 import io
+import os
 import signal
 import sys
 import warnings
@@ -61,7 +62,9 @@ def main() -> int:
     stopping.exit_soon_after_a_signal()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Ids and fields may be in any script.
         sys.stdout.reconfigure(encoding="utf-8")
-    return run(sys.argv[1:])
+    if (status := run(sys.argv[1:])) == INTERRUPTED:
+        os._exit(status)  # All is closed, and Python would take up to a second to unload Numba.
+    return status
 
 
 def run(arguments: Sequence[str]) -> int:
