@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import tensorwire
 from tensorwire import FailedPreconditionError, ResourceExhaustedError, TensorwireError
 from tensorwire_server.store_command import main as store_command
 from tests.collection.model import Model, contents, created
@@ -38,6 +39,31 @@ def test_a_collection_of_format_2_opens_whole(tmp_path):
         )
         docs.upsert(["b"], [[5, 6]])
         assert docs.search([5, 6], 3).ids.tolist() == ["b", "é", "a"]
+
+
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_collection_of_format_3_opens_whole(tmp_path, read_only):
+    """Its log has every kind of entry and of field."""
+    folder = shutil.copytree(FORMAT_2.with_name("format-3"), tmp_path / "data")
+    with tensorwire.embedded(data_dir=folder, read_only=read_only, backend="numpy") as client:
+        (info,) = client.list_collections()
+        assert (info.name, info.metric, info.dtype) == ("docs", "cosine", "float16")
+        assert (info.commit, info.fields["n"], info.fields["text"]) == (
+            1798734260315149,
+            "float",
+            "json",
+        )
+        docs = client.collection("docs")
+        assert docs.get(vectors=True).records() == [
+            {"id": 0, "vector": [0, 1], "n": 0},
+            {"id": 1, "vector": [7, 8], "n": 2.5, "kept": 2**63 - 1, "flag": False}
+            | {"meta": {"a": [1, None, "é"]}, "readers": [4, 9], "tags": ["p", ""]}
+            | {"day": datetime.datetime(2026, 1, 2, 3, 4, 5, 6)},
+            {"id": 99, "vector": [99, 1], "n": 99, "rare": 0.5, "text": [1]},
+        ]
+        if not read_only:
+            with pytest.raises(tensorwire.InvalidArgumentError, match="'kept' is of type int"):
+                docs.update([0], {"kept": [0.5]})
 
 
 def test_a_backup_and_a_following_replica_give_the_writers_answers(tmp_path, rng):

@@ -20,6 +20,8 @@ SLOT_BYTES = 8
 ENTRY_BYTES = 512 << 10
 # An entry's schema and padding take less than this for each column.
 COLUMN_HEADER_BYTES = 512
+# Without them, Arrow lets variables of the environment choose an older format.
+_IPC_OPTIONS = pa.ipc.IpcWriteOptions()
 
 
 class Kind(StrEnum):
@@ -111,7 +113,7 @@ def encode(entries: Iterable[Entry]) -> Array:
     for kind, columns, notes in entries:
         metadata = {"kind": kind.value} | {key: json.dumps(note) for key, note in notes.items()}
         batch = pa.RecordBatch.from_arrays([*columns.values()], [*columns], metadata=metadata)
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
+        with pa.ipc.new_stream(sink, batch.schema, options=_IPC_OPTIONS) as writer:
             writer.write_batch(batch)
     return np.frombuffer(sink.getvalue(), np.uint8)
 
