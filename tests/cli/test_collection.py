@@ -100,7 +100,7 @@ def test_text_takes_the_types_that_the_collection_has(run, refusal, filled, docs
     assert docs.get(["7"]).fields["zip"].tolist() == ["12345"]
     Path("t.csv").write_text("id,x,y,count\n8,1,1,5\n9,1,1,many\n")
     assert refusal("upsert docs t.csv --fields count") == (
-        "t.csv: column 'count', row 1: 'many' is not of the type int; " + LEAVE_OUT
+        "t.csv: column 'count', row 1 (id '9'): 'many' is not of the type int; " + LEAVE_OUT
     )
     assert docs.count() == 4
 
@@ -120,10 +120,9 @@ def test_only_a_date_and_a_clock_time_make_a_time(run, docs, extension):
     ("extension", "values"),
     [
         ("jsonl", [1.5, True]),
-        ("jsonl", [["a"], "bcd"]),
-        ("jsonl", [None, {"a": 1}]),
-        ("parquet", [None, {"a": 1}]),
-        ("parquet", [None, Decimal("1.5")]),
+        ("jsonl", [1, "iv"]),
+        ("parquet", [None, b"1"]),
+        ("parquet", [None, Decimal("0.1234567890123456789")]),
         ("parquet", np.array([1000, 1001], "datetime64[ns]")),
     ],
 )
@@ -147,7 +146,13 @@ def test_a_key_that_no_field_can_have_can_be_left_out(run, refusal, name):
     ("first", "extension", "values", "expected"),
     [
         *((1, each, [-2020, None], [-2020, None]) for each in ("csv", "jsonl", "parquet")),
+        *((1, each, [1, 2.5], [1, 2.5]) for each in ("csv", "jsonl", "parquet")),
         (1, "parquet", np.float32([2**24 - 1]), [2**24 - 1]),
+        (1.5, "parquet", [Decimal("19.99")], [19.99]),
+        ([1], "csv", [[4, -9], np.array([4, 9]), "{4,9}", []], [[4, -9], [4, 9], [4, 9], []]),
+        ({}, "csv", [{"a": None}, '"3"', 3, "iv"], [{"a": None}, "3", 3, "iv"]),
+        ({}, "jsonl", ["3", 3, 2.5, "2024-03-05"], ["3", 3, 2.5, "2024-03-05"]),
+        ({}, "parquet", ["3", None], ["3", None]),
         (1.5, "csv", [".5", "5.", "+2.", "-.5e1"], [0.5, 5, 2, -5]),
         (["x"], "csv", [["a", "it's", '"\\\n'], [], None], [["a", "it's", '"\\\n'], [], None]),
         (["x"], "csv", [json.dumps(["😀"])], [["😀"]]),
@@ -162,7 +167,6 @@ def test_a_field_takes_other_spellings_of_its_type(run, docs, first, extension, 
 @pytest.mark.parametrize(
     ("first", "extension", "values"),
     [
-        *((1, each, [1, 2.5]) for each in ("csv", "jsonl", "parquet")),
         *((1, each, [None, 2**53 + 1]) for each in ("csv", "jsonl", "parquet")),
         (1, "parquet", np.float32([1, 2**24 + 1])),
         (1, "jsonl", [1, True]),
@@ -170,6 +174,9 @@ def test_a_field_takes_other_spellings_of_its_type(run, docs, first, extension, 
         (1.5, "csv", ["1", f"{2**53 + 1}."]),
         (["x"], "csv", [["a"], np.array(["a", "b"])]),
         (["x"], "csv", [["a"], r"['\x']"]),
+        (["x"], "jsonl", [["a"], {"a": 1}]),
+        ([1], "csv", [[1], [1.5]]),
+        ({}, "csv", ["{}", '{"a": 1']),
     ],
 )
 def test_a_field_takes_nothing_that_would_change(refusal, docs, first, extension, values):
@@ -253,7 +260,7 @@ def test_a_batch_that_fails_says_what_is_stored(refusal, docs):
         (FRAME, "--id new", "x.parquet: the ids must be integers or strings, got bool"),
         (FRAME, "--fields zip,zap", "x.parquet: it has no field 'zap'"),
         (FRAME.assign(embedding=[[1.0]] * 3), "", "shape (3, 1), but 'docs' has dim 2"),
-        (FRAME.assign(meta=[{"a": 1}] * 3), "", "column 'meta' must be"),
+        (FRAME.assign(m=[None, None, {"a": np.inf}]), "", "{'a': inf} in row 2 (id 'c')"),
         (FRAME, f"--first-id {2**63 - 2}", "its ids do not fit 64 bits"),
         (FRAME, "--id id --first-id 0", "Pass --id or --first-id, not both."),
     ],
@@ -270,7 +277,7 @@ def test_a_bad_filter_deletes_nothing(refusal, filled, docs):
         "new = true": "it must be JSON",
         "null": "it must be a JSON object",
         '{"count": {"$gt": 5}, "count": {"$lt": 9}}': "it has 'count' twice",
-        '{"day": "1/2/2026"}': "--where: 'day' takes a time like 2026-03-01",
+        '{"day": "1/2/2026"}': "'day' must be a time or ISO 8601 text",
         '{"colour": "red"}': "colour",
         '{"$not": ' * 600 + "{}" + "}" * 600: "deep",
     }.items():

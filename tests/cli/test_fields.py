@@ -93,7 +93,8 @@ def test_the_type_of_a_new_field(run, docs, cells, options, kind, values):
 )
 def test_a_column_that_would_change_or_pass_for_text_is_refused(run, refusal, docs, cells, problem):
     message = refusal(table(cells))
-    assert message.startswith(f"x.csv: column 'y', {problem}")
+    row, problem = problem.split(": ", 1)
+    assert message.startswith(f"x.csv: column 'y', {row} (id {row[4:]}): {problem}")
     assert ("--field-type y=string" in message, docs.count()) == (True, 0)
     run(f"{table(cells)} --field-type y=string")
     assert stored(docs) == ("string", cells)

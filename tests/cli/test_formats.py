@@ -453,7 +453,7 @@ def test_a_search_carries_the_fields_of_the_corpus(cli, served, name, search):
 
 
 def test_fields_of_types_that_no_collection_has_reach_the_result(cli, served):
-    columns = {"day": [date(2024, 3, 5)], "price": [Decimal("-1.50")], "score": np.float32([4.7])}
+    columns = {"day": [date(2024, 3, 5)], "price": [Decimal("-1.50")], "stars": np.float32([4.7])}
     table = pa.table({"v": [[0.0]], **columns, "meta": [{"a": 1}]})
     pq.write_table(table, "x.parquet")
     search = "knn x.parquet x.parquet -k 1 --fields *"

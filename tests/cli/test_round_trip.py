@@ -20,13 +20,17 @@ LOOKALIKES = ["007", "1.10", "1.1", "1e5", "true", "NA", "3/5/2024", "2024-03-05
 # Some names are those of a result's own columns, and some need care in a header.
 TYPES = {
     **{"text": "string", "rank": "int", "field.id": "float", "=new": "bool", "a, b": "timestamp"},
-    **{"tags": "string_list", "code": "string", "day": "string", "2024": "float", "none": "null"},
+    **{"tags": "string_list", "code": "string", "day": "string", "2024": "float"},
+    **{"readers": "int_list", "meta": "json", "score": "json", "none": "null"},
 }
 
 
 def random_rows(rng):
     def text():
         return "".join(rng.choices(PIECES, k=rng.randrange(5)))
+
+    def scalar():
+        return rng.choice([text(), rng.choice(LOOKALIKES), -3, 2**70, 20.0, False])
 
     code = rng.choice(LOOKALIKES)
     makers = [
@@ -39,6 +43,9 @@ def random_rows(rng):
         lambda: code,
         lambda: "2024-03-05",
         lambda: float(rng.randrange(3)),
+        lambda: [rng.randint(-(2**63), 2**63 - 1) for _ in range(rng.randrange(4))],
+        lambda: rng.choice([{text(): [scalar(), None, {}]}, [scalar()], scalar()]),
+        scalar,
         lambda: None,
     ]
     ids = {"sum", *(text() + rng.choice(["", *LOOKALIKES]) for _ in range(30))} - {""}
@@ -64,6 +71,9 @@ def csv_cell(value):
 
 def write(rows, name):
     rows = [{"field." * (n == "field.id") + n: v for n, v in row.items()} for row in rows]
+    if not name.endswith("jsonl"):
+        for row in rows:
+            row |= {n: json.dumps(row[n]) for n in ("meta", "score") if row[n] is not None}
     if name.endswith("parquet"):
         pq.write_table(pa.Table.from_pylist(rows), name)
         return
@@ -95,12 +105,13 @@ def test_nothing_changes(cli, served, docs, monkeypatch, extension, seed):
         cli.ok(f"collection get docs --vectors -o {exported}")
         copy = served.create_collection(exported, 2)
         # Only CSV needs to be told the types.
-        told = [flag.replace("=rank=", "=field.rank=") for flag in typed] * exported.endswith("sv")
+        told = [
+            re.sub("=(rank|score)=", r"=field.\1=", flag) for flag in typed
+        ] * exported.endswith("sv")
         cli.ok(["collection", "upsert", exported, exported, "--vector=vector", *told])
         assert held(copy) == (rows, TYPES), exported
 
     piped = cli.ok("collection get docs --vectors").encode()
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
-    has_other_lists = any(row["code"] == "[1, 2]" for row in rows)
-    cli.ok("collection upsert docs -" + " --vector vector" * has_other_lists)
+    cli.ok("collection upsert docs -")
     assert held(docs) == (rows, TYPES)

@@ -14,10 +14,10 @@ from tensorwire.cli.formats.options import DECIMAL_MARKS, DELIMITERS, ReadOption
 from tensorwire.cli.formats.source import Contents, Source
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.server import Server, Tensor
+from tensorwire.collection.plain import DECLARABLE
 from tensorwire.results import StoredTensor
 
 _ROW_LIST = re.compile(r"[0-9]{1,18}(-[0-9]{1,18})?(,[0-9]{1,18}(-[0-9]{1,18})?)*")
-_FIELD_TYPES = ("bool", "int", "float", "string", "timestamp", "string_list")
 
 
 class Inputs:
@@ -95,10 +95,12 @@ def fields_option(default: str, verb: str) -> Decorator:
     return click.option("--fields", default=default, callback=_names, metavar="LIST", help=help)
 
 
-def _types(context: click.Context, parameter: click.Parameter, items: list[str]) -> dict[str, str]:
+def read_types(
+    context: click.Context, parameter: click.Parameter, items: list[str]
+) -> dict[str, str]:
     types = dict(item.rpartition("=")[::2] for item in items)
-    if not all(name and kind in _FIELD_TYPES for name, kind in types.items()):
-        raise click.BadParameter(f"it must be NAME=TYPE, with one of {', '.join(_FIELD_TYPES)}.")
+    if not all(name and kind in DECLARABLE for name, kind in types.items()):
+        raise click.BadParameter(f"it must be NAME=TYPE, with one of {', '.join(DECLARABLE)}.")
     return types
 
 
@@ -120,8 +122,8 @@ input_flags = flag_set(
     Flag(
         ["--field-type", "field_types"],
         multiple=True,
-        callback=_types,
+        callback=read_types,
         metavar="NAME=TYPE",
-        help=f"A column's type: {', '.join(_FIELD_TYPES)}.",
+        help=f"A column's type: {', '.join(DECLARABLE)}.",
     ),
 )

@@ -111,10 +111,18 @@ def _in_blocks(server: Server, op: str, asked: Any, rows: Any, limit: float, **o
     return parts
 
 
-def write(output: Output, queries: Contents, arrays: Columns, found: Columns, fields: Any) -> None:
+def write(
+    output: Output,
+    queries: Contents,
+    arrays: Columns,
+    found: Columns,
+    fields: Any,
+    skipped: int = 0,
+) -> None:
     """An archive gets ``arrays``. A table has a line for each neighbour that was ``found``."""
+    measures = {n: a for n in ("distance", "score") if (a := arrays.get(f"{n}s")) is not None}
     if (offsets := arrays.get("offsets")) is None:
-        count, width = np.atleast_2d(arrays["distances"]).shape
+        count, width = np.atleast_2d(next(iter(measures.values()))).shape
         offsets = np.arange(count + 1) * width
     counts, arrays = np.diff(offsets), {**arrays, "queries": queries.rows}
     rows = np.arange(len(counts)) if queries.rows is None else queries.rows
@@ -122,5 +130,5 @@ def write(output: Output, queries: Contents, arrays: Columns, found: Columns, fi
     if queries.ids is not None:
         arrays["query_ids"] = np.asarray(queries.ids.take(rows))
         columns["query_id"] = queries.ids.take(columns["query"])
-    columns["rank"] = np.arange(offsets[-1]) + 1 - np.repeat(offsets[:-1], counts)
-    output.rows(arrays, {**columns, **found, "distance": arrays["distances"].ravel()}, fields)
+    columns["rank"] = np.arange(offsets[-1]) + skipped + 1 - np.repeat(offsets[:-1], counts)
+    output.rows(arrays, {**columns, **found, **{n: a.ravel() for n, a in measures.items()}}, fields)

@@ -21,10 +21,10 @@ SCREEN_ROWS = 40
 CELLS_AT_ONCE = 1 << 16
 GAP = "  "
 SCREEN_CELL = 48
-# Of JSON Lines: the types of the fields whose strings would pass for times.
+# Of JSON Lines: the types of the fields whose values would pass for another's.
 TYPES_KEY = "$types"
 # A field of such a name would hide a column of the results.
-_RESERVED = re.compile(r"(field\.)*(query|query_id|rank|index|id|distance|vector)")
+_RESERVED = re.compile(r"(field\.)*(query|query_id|rank|index|id|distance|score|vector)")
 # A spreadsheet takes this for a formula. With the 's in it, the guard can be told from the text.
 _FORMULA = re.compile(r"'*\s*[-=+@]")
 # Control characters but tab and line feed become _x001B_ and so on, as in Excel's own files.
@@ -63,9 +63,18 @@ def column_lines(columns: Columns, delimiter: str) -> Iterator[str]:
     yield delimiter.join(map(cell, columns)) + "\n"
     for block in _row_blocks(columns):
         cells = (
-            c.astype(str).tolist() if _is_numeric(c) else map(cell, plain_values(c)) for c in block
+            c.astype(str).tolist() if _is_numeric(c) else map(cell, _cell_values(c)) for c in block
         )
         yield from (delimiter.join(row) + "\n" for row in zip(*cells, strict=True))
+
+
+def _cell_values(column: Any) -> list[Any]:
+    """JSON stays text, in which 3 and "3" differ."""
+    return plain_values(column.cast("string") if is_json(column) else column)
+
+
+def is_json(column: Any) -> bool:
+    return str(getattr(column, "type", "")) == "binary"
 
 
 def json_lines(columns: Columns) -> Iterator[str]:
@@ -92,6 +101,8 @@ def plain_values(column: Any) -> list[Any]:
     if isinstance(column, np.ndarray):
         column = column.astype(str).astype(float) if column.dtype.kind == "f" else column
         return list(column.tolist())
+    if is_json(column):
+        return [json.loads(text or "null") for text in column.to_pylist()]
     if not str(column.type).startswith("timestamp"):
         is_float32 = column.type == "float32"
         return list((column.cast("string").cast("float64") if is_float32 else column).to_pylist())

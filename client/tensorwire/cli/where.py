@@ -2,13 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import click
 
-from tensorwire.cli.formats import times
-from tensorwire.cli.problem import CommandError, quoted
+from tensorwire.cli.flags import Decorator
+from tensorwire.cli.problem import quoted
 
 _EXAMPLE = """'{"year": {"$gte": 2020}}'"""
 
@@ -20,35 +19,21 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _parse(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
-    if text is None:
-        return None
+def read_object(text: str, example: str) -> dict[str, Any]:
     try:
-        where = json.loads(text, object_pairs_hook=_object)
+        value = json.loads(text, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"it must be JSON, as in {_EXAMPLE} ({error}).") from None
-    if not isinstance(where, dict):
-        raise click.BadParameter(f"it must be a JSON object, as in {_EXAMPLE}.")
-    return where
+        raise click.BadParameter(f"it must be JSON, as in {example} ({error}).") from None
+    if not isinstance(value, dict):
+        raise click.BadParameter(f"it must be a JSON object, as in {example}.")
+    return value
 
 
-where_option = click.option(
-    "--where", callback=_parse, metavar="JSON", help=f"Only the rows that match, as in {_EXAMPLE}."
-)
+def filter_option(name: str, help: str) -> Decorator:
+    def read(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        return None if text is None else read_object(text, _EXAMPLE)
+
+    return click.option(name, callback=read, metavar="JSON", help=help)
 
 
-def with_times(node: Any, types: Mapping[str, str], field: str = "") -> Any:
-    """JSON has no times, so text that is compared with a timestamp field becomes one."""
-    try:
-        if isinstance(node, dict):
-            fields = (field if key.startswith("$") and key != "$id" else key for key in node)
-            return {k: with_times(node[k], types, f) for k, f in zip(node, fields, strict=True)}
-        if isinstance(node, list):
-            return [with_times(value, types, field) for value in node]
-        is_time = isinstance(node, str) and types.get(field) == "timestamp"
-        return times.formatted(node) if is_time else node
-    except (ValueError, OverflowError):
-        problem = f"takes a time like 2026-03-01 or 2026-03-01T09:30+01:00, got {quoted(node)}"
-        raise CommandError(f"--where: {quoted(field)} {problem}") from None
-    except RecursionError:
-        raise CommandError("--where is nested too deeply") from None
+where_option = filter_option("--where", f"Only the rows that match, as in {_EXAMPLE}.")

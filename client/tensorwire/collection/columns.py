@@ -260,10 +260,24 @@ def _cast(label: str, values: Any, place: Place, one_type: bool) -> pa.Array:
     is_uuid = getattr(kind, "extension_name", None) == "arrow.uuid"
     if word or is_uuid or pa.types.is_nested(kind) or pa.types.is_decimal(kind):
         with suppress(*_MISFIT):  # Such as a time that Python cannot hold.
-            values = values.to_pylist()
+            values = [_as_written(value, kind) for value in values.to_pylist()]
     if not isinstance(values, list):
         raise InvalidArgumentError(f"{label} must be {_ANY_TYPE}, got {kind}")
     return _of_objects(label, values, place, one_type)
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Within a nested value, Arrow gives a map as pairs, and a float32 with all its digits."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        return {field.name: _as_written(value[field.name], field.type) for field in kind}
+    if pa.types.is_map(kind):
+        pairs = [(key, _as_written(item, kind.item_type)) for key, item in value]
+        return dict(pairs) if _arrow_word(kind.key_type) == "string" else pairs
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    return np.float32(value) if kind == pa.float32() else value
 
 
 def _arrow_word(kind: pa.DataType) -> str | None:

@@ -13,12 +13,14 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tensorwire.cli.formats.batches import Batch, gather, of_columns, of_lists
 from tensorwire.cli.formats.numbers import BadValueError, Notation, first
 from tensorwire.cli.formats.source import Contents, Source
-from tensorwire.cli.problem import CommandError, listed
+from tensorwire.cli.problem import CommandError, listed, quoted
+from tensorwire.collection.types import JSON
 from tensorwire.list_columns import is_arrow_list
 from tensorwire.results import Array
 
@@ -26,13 +28,15 @@ BATCH_ROWS = 4096
 _READING = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
 # Their folders keep the files of deleted rows, and only their logs tell which those are.
 _TABLE_LOGS = {"Delta": "_delta_log", "Iceberg": "metadata/*.metadata.json", "Hudi": ".hoodie"}
+# How a file marks text as JSON. Before release 19, Arrow leaves this among a field's metadata.
+_JSON_MARK = {b"ARROW:extension:name": b"arrow.json"}
 
 
 class Table(NamedTuple):
-    """An open file, which can be read once."""
+    """An open file."""
 
     schema: Any
-    # Gives record batches with at least the columns that it is asked for.
+    # Gives record batches with at least the columns that it is asked for, from the first row.
     read: Callable[[list[str]], Iterator[Any]]
     # The schema's columns that the file does not store: names of folders, and pandas' index.
     cells: Container[str] = ()
@@ -137,19 +141,19 @@ def open_ipc(source: Source) -> Iterator[Table]:
         if file.read_at(min(6, file.size()), 0) == b"ARROW1":
             _refuse_joined(path, b"ARROW1")
             reader = pa.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-            yield Table(reader.schema, lambda _: batches)
+            numbers = range(reader.num_record_batches)
+            yield Table(reader.schema, lambda _: map(reader.get_batch, numbers))
             return
-        reader = pa.ipc.open_stream(file)
+        schema = pa.ipc.open_stream(file).schema
 
         def streams(_: list[str]) -> Iterator[Any]:
-            yield from reader
+            file.seek(0)
             while file.tell() < file.size():  # A reader stops at the end of its own stream.
-                if (following := pa.ipc.open_stream(file)).schema != reader.schema:
+                if (stream := pa.ipc.open_stream(file)).schema != schema:
                     raise CommandError("it holds several streams, whose columns differ")
-                yield from following
+                yield from stream
 
-        yield Table(reader.schema, streams, is_stream=True)
+        yield Table(schema, streams, is_stream=True)
 
 
 def _read(source: Source, table: Table) -> Contents:
@@ -161,18 +165,50 @@ def _read(source: Source, table: Table) -> Contents:
     fits = {*options.picked} <= {*numbers} and options.vector not in lists
     if not (names := options.picked if fits else []) and numbers and not lists:
         raise CommandError(f"it has no lists; with --columns, name some of {listed(numbers)}")
-    vectors = names or [options.vector_column(schema.names, lists)]
+
+    def length(name: str) -> int | None:
+        for batch in table.read([name]):
+            batch[name].validate(full=True)
+            if len(lengths := pc.list_value_length(_plain(batch[name])).drop_null()):
+                return int(lengths[0].as_py())
+        return None
+
+    vectors = names or [options.vector_column(schema.names, lists, length)]
     labels = options.label_columns(schema.names, vectors)
     needed = list(dict.fromkeys([*vectors, *labels.values()]))
+    marked = {field.name for field in schema if _is_json(field)}
 
     def batches() -> Iterator[Batch]:
+        start = 0
         for batch in filter(len, table.read(needed)):
-            batch.select(needed).validate(full=True)  # Arrow trusts a file's offsets and text.
+            _validate(batch.select(needed), labels.get(options.id or ""), start)
             columns = [_plain(batch[name]) for name in vectors]
             items = of_columns(_of_one_type(columns)) if names else of_lists(columns[0])
-            yield Batch(*items, {name: _plain(batch[key]) for name, key in labels.items()})
+            found = {name: _plain(batch[key]) for name, key in labels.items()}
+            yield Batch(*items, found | {n: found[n].cast(JSON) for n in marked & found.keys()})
+            start += len(batch)
 
     return gather(source, batches(), _numbers, names, table.cells, Notation("point"))
+
+
+def _is_json(field: Any) -> bool:
+    is_marked = _JSON_MARK.items() <= (field.metadata or {}).items()
+    return is_marked or getattr(field.type, "extension_name", None) == "arrow.json"
+
+
+def _validate(batch: Any, id: str | None, start: int) -> None:
+    """Arrow trusts a file's offsets and text."""
+    for name in sorted(batch.schema.names, key=lambda name: name != id):
+        try:
+            batch[name].validate(full=True)
+        except pa.ArrowInvalid as error:
+            if not (found := re.match(r"Invalid UTF8 sequence at string index (\d+)", str(error))):
+                raise CommandError(f"column {quoted(name)} is damaged: {error}") from None
+            row = int(found[1])
+            known = "" if id in (None, name) else f" (id {quoted(batch[id][row].as_py())})"
+            raise CommandError(
+                f"column {quoted(name)}, row {start + row}{known}: its text is not UTF-8"
+            ) from None
 
 
 def _plain(column: Any) -> Any:
@@ -180,6 +216,8 @@ def _plain(column: Any) -> Any:
     column = getattr(column, "storage", column)
     if column.type == pa.binary(16):
         return pa.array([v and str(uuid.UUID(bytes=v)) for v in column.to_pylist()], pa.string())
+    if column.type == JSON:  # These bytes may be anything.
+        return column.cast(pa.large_binary())
     if pa.types.is_dictionary(column.type):
         return _plain(column.dictionary).take(column.indices)
     return pa.array(column.to_pylist(), pa.string()) if column.type == pa.string_view() else column
@@ -208,8 +246,16 @@ def write_parquet(file: IO[bytes], parts: Iterable[Mapping[str, Any]]) -> None:
         offsets = np.arange(len(values) + 1) * values.shape[1]
         return pa.LargeListArray.from_arrays(offsets, values.ravel())
 
-    tables = (pa.table({name: column(values) for name, values in part.items()}) for part in parts)
+    def table(part: Mapping[str, Any]) -> Any:
+        made = pa.table({name: column(values) for name, values in part.items()})
+        fields = [
+            pa.field(each.name, pa.string(), metadata=_JSON_MARK) if each.type == JSON else each
+            for each in made.schema
+        ]
+        return made.cast(pa.schema(fields))
+
+    tables = map(table, parts)
     head = next(tables)
     with pq.ParquetWriter(file, head.schema, write_page_checksum=True) as writer:
-        for table in chain([head], tables):
-            writer.write_table(table)
+        for each in chain([head], tables):
+            writer.write_table(each)

@@ -125,17 +125,22 @@ def gather(
     if kept is not None:
         note = f"{source.label}: {len(present) - len(kept):,} of its rows had no vector"
         warnings.warn(note, stacklevel=1)
-    fields = {}
-    for name in dict.fromkeys(name for _, part in parts for name in part):
+    fields: dict[str, Any] = {}
+    in_order = dict.fromkeys(name for _, part in parts for name in part)
+    for name in sorted(in_order, key=lambda name: name != options.id):  # Errors name the ids.
         chunks = [part.get(name, [None] * count) for count, part in parts]
         is_json = isinstance(chunks[0], list)
         values = list(itertools.chain(*chunks)) if is_json else pa.chunked_array(chunks)
-        fields[name] = labels.typed(name, values, options, notation if name in cells else None)
+        spelling, rows = (
+            notation if name in cells else None,
+            labels.places(fields.get(options.id or "")),
+        )
+        fields[name] = labels.typed(name, values, options, spelling, rows)
     ids = fields.get(options.id or "")
     if ids is not None:
         for row in np.flatnonzero(np.asarray(ids.is_null()) & present)[:1]:
             raise CommandError(f"row {row} has no id")
         if not (pa.types.is_integer(ids.type) or labels.is_text(ids)):
             raise CommandError(f"the ids must be integers or strings, got {ids.type}")
-    fields = {n: c for n, c in fields.items() if n != options.id or n in (options.fields or ())}
+    fields = {n: fields[n] for n in in_order if n != options.id or n in (options.fields or ())}
     return Contents(vectors, ids, fields, names, kept, np.asarray(lines) if lines else None)

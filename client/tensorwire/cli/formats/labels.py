@@ -17,15 +17,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorwire.cli.formats import times
-from tensorwire.cli.formats.numbers import BadValueError, Notation, first, matches, number
+from tensorwire.cli.formats.numbers import (
+    EXACT_LIMIT,
+    BadValueError,
+    Notation,
+    first,
+    matches,
+    number,
+)
 from tensorwire.cli.formats.options import ReadOptions
 from tensorwire.cli.problem import CommandError, quoted
 from tensorwire.cli.text import as_text, plain_values
-from tensorwire.collection import columns
-from tensorwire.collection.types import ARROW_TYPES
+from tensorwire.collection import columns, json_text
+from tensorwire.collection.columns import Place
+from tensorwire.collection.types import ARROW_TYPES, JSON
 from tensorwire.errors import InvalidArgumentError
 
 LEAVE_OUT = "to leave it out, name the other fields with --fields"
+# Checks go in pieces, since a whole file may be more than memory or one array holds.
+CHECKED_ROWS = 4096
 # With a leading zero or a plus, digits are a code or a telephone number, and stay text.
 _INTEGER = r"0|-?[1-9][0-9]*"
 # Also with thousands separators, a currency or a unit, so that those are refused and not text.
@@ -33,6 +43,7 @@ _NUMBER = (
     r"[-−($€£]*((0|[1-9]\d*|[1-9]\d{0,2}([.,'\pZ]\d{3})+)([.,]\d+)?|(\+\d+)?[.,]\d+)"
     r"(e-\d+|e\+?([0-2]?\d?\d|30\d))?([-)%]|\pZ[^\d\pZ]{1,3})?|-?(inf|infinity|nan)"
 )
+_FRACTION = r"-?\d*[.,]\d*[1-9].*|-?\d+e-\d+"
 # How R, PostgreSQL, spreadsheets and others write null. In a column of strings they are text.
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"]
 # Spreadsheets count days from 1900, so these are the years from 1982 to 2036.
@@ -43,14 +54,19 @@ _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _POSTGRES_ITEM = r'"(?:[^"\\]|\\.)*"|(?!NULL[,}])[^\s"{},\\][^"{},\\]*'
 
 
-def typed(name: str, values: Any, options: ReadOptions, notation: Notation | None) -> Any:
-    """An Arrow column, from one or from JSON's values. With a ``notation`` they are cells."""
+def typed(
+    name: str, values: Any, options: ReadOptions, notation: Notation | None, place: Place
+) -> Any:
+    """An Arrow column, from one or from JSON's values. With a ``notation`` they are cells.
+
+    One of the type `JSON` has each value's text. Bytes of any other kind are ``large_binary``.
+    """
     kind = stated = options.field_types.get(name) or options.stored_types.get(name)
-    is_json = isinstance(values, list)
-    if name in options.field_types and not notation:
+    is_json, is_told = isinstance(values, list), name in options.field_types
+    if is_told and kind != "json" and not notation:
         values = list(map(as_text, values if is_json else plain_values(values)))
         notation = Notation("point")
-    column = checked(name, values) if isinstance(values, list) else values
+    column = as_field(name, values, place, kind) if isinstance(values, list) else values
     if column.null_count == len(column):
         return pa.nulls(len(column))
     if name == options.id and not kind:
@@ -63,29 +79,87 @@ def typed(name: str, values: Any, options: ReadOptions, notation: Notation | Non
                 f"save them as dates, or pass --field-type {name}=int"
             )
     nulls = _NULLS if stated else [""]
+    if kind == "int" and not is_told and name != options.id and _has_fraction(column):
+        kind = "float"  # The server widens the field, unless it was declared.
     try:
+        if not is_json and (column.type == JSON or (kind == "json" and _has_bytes(column))):
+            return _parsed(
+                column, "json", lambda text: _as_json(json_text.loads(text.decode())), []
+            )
+        if kind == "json" and not (is_text(column) and (notation or is_told)):
+            return as_field(name, column, place, kind)
         if kind == "int" and pa.types.is_floating(column.type):
             bits = np.finfo(f"f{column.type.byte_width}").nmant + 1
             return _parsed(column.cast(pa.float64()), kind, partial(_int, bits=bits), [])
         if kind == "timestamp" and is_text(column):
             return _times(column, options.date_format, nulls)
-        if notation is None or kind not in _PARSERS:
+        if (notation is None and kind != "json") or kind not in _PARSERS:
             return column
-        if kind == "float":  # Between commas, "1,5" may as well be two numbers.
+        if notation and kind == "float":  # Between commas, "1,5" may as well be two numbers.
             decimal = notation.decimal or ("point" if notation.delimiter == "," else None)
             column = replace(notation, decimal=decimal).with_points(column)
         return _parsed(column, kind, _PARSERS[kind], nulls, distinct=kind == "float" and not stated)
     except BadValueError as error:
         fix = LEAVE_OUT if stated else f"a stated type settles it, as in --field-type {name}=string"
-        raise CommandError(f"column {quoted(name)}, row {error.index}: {error}; {fix}") from None
+        where = f"column {quoted(name)}, {place(error.index)}"
+        raise CommandError(f"{where}: {error}; {fix}") from None
 
 
-def checked(name: str, values: Any, first_row: int = 0) -> Any:
-    """``values`` as an Arrow array of a type that a collection has."""
+def places(ids: Any) -> Place:
+    """Words a row of a file for an error, with its id if it has one."""
+
+    def place(row: int) -> str:
+        known = None if ids is None else ids[row].as_py()
+        return f"row {row}" if known is None else f"row {row} (id {quoted(known)})"
+
+    return place
+
+
+def as_field(name: str, values: Any, place: Place, kind: str | None = None) -> Any:
+    """A list or an Arrow column, in one type that a collection has. Its field's is ``kind``."""
+    label, step = f"column {quoted(name)}", CHECKED_ROWS
+    if isinstance(values, list):
+        classes, step = set(map(type, values)) - {type(None)}, max(len(values), 1)
+        may_be_json = bool(classes & {list, dict}) and not (kind and len(classes) > 1)
+        if classes == {int, float} and kind != "json":
+            values = [float(v) if type(v) is int and abs(v) <= EXACT_LIMIT else v for v in values]
+    else:
+        may_be_json = pa.types.is_nested(values.type)
+
+    def piece(start: int) -> Any:
+        some, one_type = values[start : start + step], not may_be_json and kind != "json"
+        return columns.column(label, some, lambda r: f"in {place(start + r)}", one_type=one_type)
+
     try:
-        return columns.column(f"column {quoted(name)}", values, lambda r: f"in row {first_row + r}")
+        pieces = list(map(piece, range(0, len(values), step)))
     except InvalidArgumentError as error:
-        raise CommandError(f"{error}; pass --field-type {name}=string, or {LEAVE_OUT}") from None
+        is_mixed = "must be of one type" in str(error) and not kind
+        fix = f"pass --field-type {name}=json or {name}=string, or " * is_mixed
+        raise CommandError(f"{error}; {fix}{LEAVE_OUT}") from None
+    types = {each.type for each in pieces} - {pa.null()}
+    if kind == "json" or len(types) > 1:
+        return pa.chunked_array(map(_json_column, pieces), JSON)
+    common = next(iter(types), pa.null())
+    return pa.chunked_array([each.cast(common) for each in pieces], common)
+
+
+def _json_column(column: Any) -> Any:
+    return column if column.type == JSON else pa.array(map(_as_json, plain_values(column)), JSON)
+
+
+def _as_json(value: Any) -> bytes | None:
+    return None if value is None else json_text.dumps(value)
+
+
+def _has_bytes(column: Any) -> bool:
+    return bool(column.type == pa.large_binary())
+
+
+def _has_fraction(column: Any) -> bool:
+    if pa.types.is_floating(column.type):
+        wide = column.cast(pa.float64())
+        return bool(pc.any(pc.greater(wide, pc.floor(wide))).as_py())
+    return is_text(column) and bool(pc.any(matches(column, _FRACTION)).as_py())
 
 
 def is_text(column: Any) -> bool:
@@ -144,11 +218,29 @@ def _string_list(text: str) -> Any:
     return ast.literal_eval(text)
 
 
+def _int_list(text: str) -> list[int]:
+    """In the brackets of JSON, NumPy or PostgreSQL."""
+    if (text := text.strip())[:1] + text[-1:] not in ("[]", "{}"):
+        raise ValueError
+    return (
+        list(map(_int, re.split(r"\s*,\s*|\s+", inside))) if (inside := text[1:-1].strip()) else []
+    )
+
+
+def _json(text: str) -> bytes | None:
+    """As JSON or Python writes a value. What starts like no object, array or string is text."""
+    with suppress(ValueError):
+        return _as_json(json_text.loads(text))
+    return _as_json(ast.literal_eval(text) if text.lstrip()[:1] in ("{", "[", '"') else text)
+
+
 _PARSERS: dict[str | None, Callable[[str], Any]] = {
     "int": _int,
     "float": _float,
     "bool": lambda text: _BOOLS.index(text.lower()) % 2 == 1,
     "string_list": _string_list,
+    "int_list": _int_list,
+    "json": _json,
 }
 
 
@@ -188,7 +280,7 @@ def _parsed(
                 values.append(value)
                 continue
             problem = f"would be the same number as {quoted(seen[str(value)])}"
-        except (ValueError, OverflowError, SyntaxError):
+        except (ValueError, OverflowError, SyntaxError, TypeError, RecursionError):
             problem = f"is not of the type {kind}"
         raise BadValueError(pc.index(positions, len(values)).as_py(), f"{quoted(cell)} {problem}")
     return pa.array(values, ARROW_TYPES[kind]).take(positions)

@@ -1,7 +1,7 @@
 """What the user says about the files of one command."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorwire.cli.problem import CommandError, listed, quoted
@@ -34,6 +34,8 @@ class ReadOptions(NamedTuple):
     # By column: the types of ``--field-type``, and those that the collection has already.
     field_types: Mapping[str, str] = {}
     stored_types: Mapping[str, str] = {}
+    # Of the collection that the vectors are for.
+    dim: int | None = None
 
     @property
     def picked(self) -> list[str]:
@@ -44,8 +46,16 @@ class ReadOptions(NamedTuple):
         """The columns that the options name."""
         return list(filter(None, [self.id, self.vector, *self.picked, *(self.fields or ())]))
 
-    def vector_column(self, names: Sequence[str], lists: list[str]) -> str:
-        """``--vector``, or else the only one of ``lists``, the columns of lists of numbers."""
+    def vector_column(
+        self, names: Sequence[str], lists: list[str], length: Callable[[str], int | None]
+    ) -> str:
+        """``--vector``, or else the only one of ``lists``, the columns of lists of numbers.
+
+        Beside a collection's vectors there may be fields, which the first list's ``length`` tells.
+        """
+        if self.vector is None and self.dim and len(lists) > 1:
+            fields = {**self.stored_types, **self.field_types}.keys() - {"vector"}
+            lists = [n for n in lists if n not in fields and length(n) == self.dim] or lists
         if self.vector in lists or (self.vector is None and len(lists) == 1):
             return self.vector or lists[0]
         if not lists:

@@ -165,7 +165,13 @@ def _vectors(names: list[str], rows: list[Record], source: Source) -> tuple[list
     kinds = [{bool(LIST.match(cell)) for cell in cells if cell} for cells in columns]
     lists = [n for n, s in zip(names, kinds, strict=False) if s == {True} or n == options.vector]
     if lists and (options.vector in lists or options.picked in ([], lists)):
-        return _picked(options.vector_column(names, lists), names), True
+
+        def length(name: str) -> int:
+            at = names.index(name)
+            cell = next((row.cells[at] for row in rows if any(row.cells[at : at + 1])), "")
+            return len(cell[1:-1].replace(",", " ").split())
+
+        return _picked(options.vector_column(names, lists, length), names), True
     if options.picked:
         return [index for item in options.picked for index in _picked(item, names)], False
     if source.extension.startswith(".xyz") and len(names) > 3:
