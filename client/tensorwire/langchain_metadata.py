@@ -1,159 +1,177 @@
-"""How a document's metadata lies in a collection's fields, and how a filter finds all of it."""
+"""How a document's metadata lies in a collection's fields."""
 
-import functools
 import json
-import re
-from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta, timezone
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping
+from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from tensorwire.collection.where import read_filter
-from tensorwire.errors import InvalidArgumentError
+from tensorwire.collection import json_text
+from tensorwire.collection.limits import MAX_FIELD_NAME_BYTES, MAX_FIELDS
+from tensorwire.collection.plain import split_path
+from tensorwire.collection.types import JSON
+from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
 from tensorwire.methods.collections import Collection
-
-Filter: TypeAlias = Mapping[str, Any]
+from tensorwire.names import is_unicode
 
 # The field that holds, as one JSON object, the metadata that no field of its own can.
 JSON_FIELD = "metadata_json"
-# A timestamp field has no zone. This one has, as JSON, the seconds east of UTC of each aware time.
+# A timestamp has no zone. This has the seconds east of UTC of each aware time, and null for a date.
 OFFSETS_FIELD = "metadata_utc_offsets"
-_SCALARS = bool, int, float, str, datetime, np.bool_, np.integer, np.floating
-# What JSON makes of a key that is not a string.
-_CONVERTED_KEY = re.compile(r"-?(\d[\d.e+-]*|Infinity)|NaN|true|false|null")
-_PAGE_ROWS = 1000
+# What release 0.2.0 wrote to `JSON_FIELD`, where that has NaN or an infinity and so is not JSON.
+ORIGINAL_FIELD = "metadata_json_original"
+# The documents whose JSON is a string, as release 0.2.0 writes it also into a `json` field.
+AS_TEXT = {JSON_FIELD: {"$gte": ""}}
+
+# The first that fits decides, as a bool is also an int.
+_CLASSES: dict[str, tuple[type, ...]] = {
+    "bool": (bool, np.bool_),
+    "int": (int, np.integer),
+    "float": (float, np.floating, Decimal),
+    "string": (str, *json_text.AS_STRINGS),
+    "timestamp": (date, np.datetime64),
+}
 
 
-def to_fields(metadata: Mapping[str, Any], text_field: str) -> dict[str, Any]:
-    fields, rest, offsets = {}, {}, {}
-    for key, value in metadata.items():
-        if not (_names_a_field(key, text_field) and _fits_a_field(value)):
-            rest[key] = value
-            continue
-        fields[key] = value
-        if isinstance(value, datetime) and value.tzinfo and (at := value.utcoffset()) is not None:
-            offsets[key] = at.total_seconds()
-    if offsets:
-        fields[OFFSETS_FIELD] = json.dumps(offsets)
-    # Even as a null, so that a filter can test this field before its first value comes.
-    fields[JSON_FIELD] = _to_json(rest, beside=fields) if rest else None
-    return fields
+class Layout:
+    """Where the metadata of one write goes, beside the fields that the collection has.
+
+    ``metadatas`` come with their ids. With ``widens``,
+    a fraction is meant for its key's ``int`` field, which the server may refuse.
+    """
+
+    def __init__(
+        self,
+        types: Mapping[str, str],
+        text_field: str,
+        metadatas: Iterable[tuple[Any, Mapping[Any, Any]]],
+        widens: bool,
+    ) -> None:
+        # As they will be after the write.
+        self.types = {text_field: "string", **types}
+        self._own = {text_field, JSON_FIELD, OFFSETS_FIELD, ORIGINAL_FIELD}
+        self._metadatas = [(id, _with_string_keys(id, each)) for id, each in metadatas]
+        room = MAX_FIELDS - len(self.types.keys() | self._own)
+        for _, metadata in self._metadatas:
+            for key, value in metadata.items():
+                if key not in self.types and room > 0 and self._is_name(key):
+                    # Even if it never gets a value, so that a filter knows the key.
+                    self.types[key], room = "null", room - 1
+                kind, word = self.types.get(key), _word(value)
+                may_widen = widens or types.get(key) != "int"
+                is_first = kind == "null" and word not in ("json", "nan") and key not in self._own
+                if is_first or (may_widen and (kind, word) == ("int", "float")):
+                    self.types[key] = word
+
+    def columns(self) -> dict[str, Any]:
+        rows = [self._row(id, metadata) for id, metadata in self._metadatas]
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        texts = [name for name in names if name == JSON_FIELD or self.types.get(name) == "json"]
+        return columns | {name: pa.array(columns[name], JSON) for name in texts}
+
+    def _row(self, id: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        rest: dict[str, Any] = {}
+        offsets: dict[str, float | None] = {}
+        for key, value in metadata.items():
+            kind, word = None if key in self._own else self.types.get(key), _word(value)
+            if kind == "json" and word not in ("null", "nan"):
+                fields[key] = _dumps(id, key, value)
+            elif kind == word != "null" or (kind == "float" and _is_exact(word, value)):
+                fields[key] = value
+                if isinstance(value, date) and not isinstance(value, datetime):
+                    offsets[key] = None
+                elif isinstance(value, datetime) and (offset := value.utcoffset()) is not None:
+                    offsets[key] = offset.total_seconds()
+            else:
+                rest[key] = None if word == "nan" else value
+                fields |= {key: None} if kind else {}
+        if offsets:
+            fields[OFFSETS_FIELD] = json.dumps(offsets)
+        if rest:
+            # Key by key, so that an error names one.
+            members = [_dumps(id, key, {key: value})[1:-1] for key, value in rest.items()]
+            fields[JSON_FIELD] = b"{%b}" % b",".join(members)
+        return fields
+
+    def _is_name(self, key: str) -> bool:
+        if key in self._own or key.startswith("$") or not is_unicode(key):
+            return False
+        field, *keys = split_path(key)
+        is_path = keys and (field == JSON_FIELD or self.types.get(field) == "json")
+        return 0 < len(key.encode()) <= MAX_FIELD_NAME_BYTES and not is_path
+
+
+def _word(value: Any) -> str:
+    """The narrowest type that holds it. NaN has none, since it may stand for a missing text."""
+    if json_text.is_null(type(value)):
+        return "null"
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
+        for word in ("string", "int"):
+            if all(_scalar_word(item) == word for item in value):
+                return f"{word}_list"
+    return _scalar_word(value)
+
+
+def _scalar_word(value: Any) -> str:
+    word = next((word for word, classes in _CLASSES.items() if isinstance(value, classes)), "json")
+    if word == "int" and not -(2**63) <= value < 2**63:
+        return "json"
+    return "nan" if word == "float" and value != value else word
+
+
+def _is_exact(word: str, value: Any) -> bool:
+    return word == "nan" or (word == "int" and abs(int(value)) <= 2**53)
+
+
+def _with_string_keys(id: Any, metadata: Mapping[Any, Any]) -> Mapping[str, Any]:
+    try:
+        return json_text.with_string_keys(metadata)
+    except ValueError as rule:
+        raise InvalidArgumentError(f"the metadata for id {id!r:.100} must be {rule}") from None
+
+
+def _dumps(id: Any, key: str, value: Any) -> bytes:
+    try:
+        return json_text.dumps(value, any_keys=True)
+    except ValueError as rule:
+        raise InvalidArgumentError(
+            f"the metadata {key!r:.150} for id {id!r:.100} must be {rule}"
+        ) from None
 
 
 def from_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """``fields`` are those of one row, less its text and its nulls."""
-    rest: dict[str, Any] = json.loads(fields.pop(JSON_FIELD, "{}"))
+    rest = fields.pop(ORIGINAL_FIELD, fields.pop(JSON_FIELD, {}))
     for key, seconds in json.loads(fields.pop(OFFSETS_FIELD, "{}")).items():
-        if key in fields:
-            zone = timezone(timedelta(seconds=seconds))
-            fields[key] = fields[key].replace(tzinfo=UTC).astimezone(zone)
-    return fields | rest
+        if isinstance(time := fields.get(key), datetime):
+            zone = timezone(timedelta(seconds=seconds or 0))
+            fields[key] = (
+                time.date() if seconds is None else time.replace(tzinfo=UTC).astimezone(zone)
+            )
+    return fields | dict(json.loads(rest) if isinstance(rest, str) else rest)
 
 
-def _names_a_field(key: object, text_field: str) -> bool:
-    is_name = isinstance(key, str) and key[:1] not in ("", "$")
-    return is_name and key not in (text_field, JSON_FIELD, OFFSETS_FIELD)
-
-
-def _fits_a_field(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(isinstance(item, str) for item in value)
-    return isinstance(value, _SCALARS)
-
-
-def _to_json(rest: Mapping[Any, Any], beside: Mapping[str, Any]) -> str:
-    """JSON's keys are strings, so of the keys 1 and "1" only one would come back."""
-
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("two keys are the same as strings")
-        return found
-
+def upgrade(collection: Collection) -> None:
+    """Makes JSON of the strings that release 0.2.0 wrote to `JSON_FIELD`."""
+    is_declared = collection.info().fields[JSON_FIELD] == "json"
+    # Declaring the field converts all the others at once.
+    not_finite = {"$or": [{JSON_FIELD: {"$contains": word}} for word in ("NaN", "Infinity")]}
+    rows = collection.get(where=AS_TEXT if is_declared else not_finite, fields=[JSON_FIELD])
     try:
-        text = json.dumps(rest)
-        keys = json.loads(text, object_pairs_hook=distinct).keys() - {OFFSETS_FIELD}
-        distinct([(key, None) for key in (*keys, *beside)])
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"the metadata under {list(rest)} must fit a field or JSON: {error}"
+        for text in {each for each in rows.fields[JSON_FIELD] if isinstance(each, str)}:
+            value = json.loads(text, parse_constant=lambda word: None)
+            changes = {JSON_FIELD: value if is_declared else json.dumps(value)}
+            changes |= {ORIGINAL_FIELD: text} if json.dumps(value) != text else {}
+            # By its text and not its id, so that a document which changes meanwhile is safe.
+            collection.update(fields=changes, where={JSON_FIELD: text})
+        collection.declare_fields({JSON_FIELD: "json"})
+    except (FailedPreconditionError, PermissionDeniedError) as error:
+        raise FailedPreconditionError(
+            f"release 0.2.0 wrote to {collection.name!r}, so a client that may write must make "
+            f"this call once, to convert {JSON_FIELD} ({error})"
         ) from None
-    return text
-
-
-def seeing_json(collection: Collection, where: Filter, text_field: str) -> Filter:
-    """``where``, made right for the values in JSON, which the server would take for nulls.
-
-    ``$exists`` finds them. Any other test of a key that has one is refused. If a write brings the
-    first one meanwhile, such a test is unknown for that document, as if the write had come later.
-    """
-    read_filter("filter", where)  # It refuses what could not be walked.
-    fields = collection.info().fields
-    if JSON_FIELD not in fields:
-        return where
-
-    @functools.cache
-    def first_holder(key: str) -> Any:
-        documents = _whether_held(collection, key, _mentions(key, text_field))
-        return next((each for each, held in documents if held), None)
-
-    def rewrite(key: str, operator: str, value: Any) -> Filter:
-        test = {key: {operator: value}}
-        if key == "$id":
-            return test
-        if operator != "$exists" or not isinstance(value, bool | np.bool_):
-            if (holder := first_holder(key)) is not None:
-                raise InvalidArgumentError(
-                    f"a filter can test {key!r:.150} only with $exists, as the document "
-                    f"{holder!r:.100} has a value for it that is kept as JSON; add such documents "
-                    "again with a number, a string or a list of strings there"
-                )
-            return test
-        mentions = _mentions(key, text_field)
-        held = dict(_whether_held(collection, key, mentions))
-        others = [each for each in held if not held[each]]
-        in_json = {"$and": [{JSON_FIELD: {"$exists": True}}, mentions, {"$id": {"$nin": others}}]}
-        # A key that no document has stays in the filter, for the server to refuse.
-        is_json_alone = key not in fields and any(held.values())
-        exists = in_json if is_json_alone else {"$or": [{key: {"$exists": True}}, in_json]}
-        return exists if value else {"$not": exists}
-
-    return _map_tests(where, rewrite)
-
-
-def _mentions(key: str, text_field: str) -> Filter:
-    """Matches the documents whose JSON has a value for ``key``, and some that have it nested."""
-    # Most keys are there only for a list, a dictionary or None, and many documents may have None.
-    is_plain = _names_a_field(key, text_field) and not _CONVERTED_KEY.fullmatch(key)
-    starts = ("[", "{") if is_plain else ("",)
-    return {"$or": [{JSON_FIELD: {"$contains": f"{json.dumps(key)}: {each}"}} for each in starts]}
-
-
-def _whether_held(collection: Collection, key: str, among: Filter) -> Iterator[tuple[Any, bool]]:
-    """Each id, and whether its JSON has a value for ``key`` at the top."""
-    last = None
-    while True:
-        page = collection.get(where=among, fields=[JSON_FIELD], limit=_PAGE_ROWS, after=last)
-        for last, text in zip(page.ids.tolist(), page.fields[JSON_FIELD], strict=True):
-            yield last, json.loads(text).get(key) is not None
-        if len(page.ids) < _PAGE_ROWS:
-            return
-
-
-def _map_tests(
-    where: Any, rewrite: Callable[[str, str, Any], Filter], field: str | None = None
-) -> Filter:
-    """With each test of one field by one operator rewritten. Under a field, keys are operators."""
-    if not isinstance(where, Mapping):
-        where = {"$eq": where}
-    parts: list[Filter] = []
-    for key, value in where.items():
-        if key == "$not":
-            parts.append({key: _map_tests(value, rewrite, field)})
-        elif field is not None:
-            parts.append(rewrite(field, key, value))
-        elif key in ("$and", "$or"):
-            parts.append({key: [_map_tests(each, rewrite) for each in value]})
-        else:
-            parts.append(_map_tests(value, rewrite, key))
-    return parts[0] if len(parts) == 1 else {"$and": parts}

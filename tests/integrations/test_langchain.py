@@ -4,11 +4,8 @@ LangChain is imported inside the tests, since `make test` collects this file wit
 """
 
 import asyncio
-import json
 import subprocess
 import sys
-from datetime import datetime
-from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -21,33 +18,6 @@ from tensorwire import InvalidArgumentError
 pytestmark = pytest.mark.slow
 
 TEXTS = [f"text {number}" for number in range(200)]
-
-
-@pytest.fixture
-def embeddings():
-    from langchain_core.embeddings import DeterministicFakeEmbedding
-
-    class OfLengthOne(DeterministicFakeEmbedding):
-        def embed_query(self, text):
-            vector = np.abs(super().embed_query(text))  # So that no cosine is negative.
-            return (vector / np.linalg.norm(vector)).tolist()
-
-        def embed_documents(self, texts):
-            return [*map(self.embed_query, texts)]
-
-    return OfLengthOne(size=16)
-
-
-@pytest.fixture
-def make(client, embeddings):
-    from tensorwire.langchain import TensorwireVectorStore
-
-    def make(texts=(), metadatas=None, **options):
-        options = {"client": client, "collection_name": "docs", "ids": list(texts)} | options
-        return TensorwireVectorStore.from_texts(list(texts), embeddings, metadatas, **options)
-
-    yield make
-    client.delete_collection("docs")
 
 
 @pytest.fixture
@@ -103,36 +73,73 @@ def test_relevance_is_the_cosine_under_the_metric_that_the_collection_has(make, 
     np.testing.assert_allclose([score for _, score in found], cosines[best[:3]], atol=1e-6)
 
 
-def test_metadata_comes_back_as_it_went(make):
-    metadatas = [
-        {"big": 2**62 + 1, "ok": False, "share": 0.1, "tags": ["a", "é"], "a b.c": ""},
-        {"at": datetime(2026, 1, 2, 3, 4, 5, 6), "tags": [], "big": None},
-        {"box": [1, 2.5], "owner": {"teams": ["x"]}, "$ref": 1, "": 2},
-        {"page_content": "not the text", "metadata_json": "{"},
-        {},
-    ]
-    store = make(TEXTS[:5], metadatas)
-    found = store.get_by_ids(TEXTS[:5])
-    assert [(each.page_content, each.metadata) for each in found] == [
-        *zip(TEXTS, metadatas, strict=False)
-    ]
-    assert store.similarity_search("x", filter={"tags": {"$contains": "é"}}) == found[:1]
-    assert sorted(store.similarity_search("x", k=9), key=lambda each: each.id) == found
+@pytest.fixture
+def ranked(make, embeddings):
+    """A store, and each document's cosine distance from the query "text 7"."""
+    metadatas = [{"n": n, "source": n % 5, "box": {"odd": n % 2 == 1}} for n in range(len(TEXTS))]
+    vectors = np.array(embeddings.embed_documents(TEXTS))
+    return make(TEXTS, metadatas), 1 - vectors @ vectors[7]
 
 
-def test_numpy_values_come_back_as_plain_ones(make):
-    (found,) = make(["a"], [{"n": np.int64(3), "x": np.float32(4.7)}]).get_by_ids(["a"])
-    assert repr(found.metadata) == "{'n': 3, 'x': 4.7}"
+def numbers(documents):
+    return [each.metadata["n"] for each in documents]
 
 
-def test_a_time_keeps_its_offset_and_is_filtered_as_an_instant(make):
-    times = ["2026-01-02T03:00:00+02:00", "2026-01-02T01:00:00+00:00", "2026-01-02T02:00:00"]
-    store = make(times, [{"at": datetime.fromisoformat(each)} for each in times])
-    found = store.get_by_ids(times)
-    assert [[at.isoformat() for at in each.metadata.values()] for each in found] == [
-        [each] for each in times
-    ]
-    assert matching(store, {"at": datetime.fromisoformat(times[0])}) == sorted(times[:2])
+def test_a_retriever_takes_hybrid_boosts_groups_and_pages(ranked):
+    store, distances = ranked
+    rows = np.arange(len(TEXTS))
+    # All texts have the word "text" and are of one length, so only its weight in BM25 counts.
+    common, rare = np.log(1 + 0.5 / 200.5), np.log(1 + 199.5 / 1.5)
+    matches = np.where(rows == 7, 1, common / (common + rare))
+    scores = 0.3 * matches + 0.001 * rows + 0.1 * (rows % 2) - distances
+    boost = [{"field": "n", "weight": 0.001}, {"where": {"box.odd": True}, "weight": 0.1}]
+    options, best = {"hybrid": 0.3, "boost": boost}, np.argsort(-scores).tolist()
+    documents, found = zip(*store.similarity_search_with_score("text 7", 9, **options), strict=True)
+    assert numbers(documents) == best[:9]
+    np.testing.assert_allclose(found, -scores[best[:9]], atol=1e-9)
+
+    kept = [n for at, n in enumerate(best) if sum(m % 5 == n % 5 for m in best[:at]) < 2]
+    options |= {"group_by": "source", "per_group": 2, "offset": 1, "k": 20}
+    for search_type in ("similarity", "mmr"):
+        retriever = store.as_retriever(search_type=search_type, search_kwargs=options)
+        assert sorted(numbers(retriever.invoke("text 7"))) == sorted(kept[1:])
+
+
+def test_a_threshold_comes_before_the_ranking(ranked):
+    store, distances = ranked
+    near = np.argsort(distances)[:10]
+    least = store.similarity_search_with_relevance_scores("text 7", 10)[-1][1]
+    boosted = {"boost": {"field": "n", "weight": 1}, "k": 3}
+    for search_type, limit in [
+        ("similarity_score_threshold", {"score_threshold": least}),
+        ("similarity", {"max_distance": distances[near[-1]] + 1e-9}),
+    ]:
+        retriever = store.as_retriever(search_type=search_type, search_kwargs=boosted | limit)
+        assert numbers(asyncio.run(retriever.ainvoke("text 7"))) == sorted(near)[:-4:-1]
+    assert len(store.similarity_search("text 7", 99, score_threshold=least)) == 10
+    assert store.similarity_search("text 7", score_threshold=1.5) == []
+
+
+def test_a_search_by_words_alone(make):
+    assert make().keyword_search("red") == make().similarity_search("red", hybrid=True) == []
+    store = make(["red sea", "red river", "blue lake"], [{"t": "a b"}, {"t": 1}, {"t": ["a"]}])
+    found = store.keyword_search("Red River")
+    assert [each.id for each, _ in found] == ["red river", "red sea"]
+    assert found[1][1] == pytest.approx(np.log(1 + 1.5 / 2.5) / 2.2)
+    assert [each.id for each, _ in store.keyword_search("red", filter={"t": 1})] == ["red river"]
+    assert matching(store, {"page_content": {"$match": "RED"}, "t": {"$match": "b"}}) == ["red sea"]
+    with pytest.raises(InvalidArgumentError, match="the 't' of the document 'blue lake'"):
+        store.similarity_search("red", group_by="t")
+
+
+def test_replace_where_swaps_one_sources_documents(make):
+    store, old = make(), {"replace_where": {"file.name": "a"}}
+    of_a, of_b = {"file": {"name": "a"}}, {"file": {"name": "b"}}
+    store.add_texts([*"123"], [of_a, of_a, of_b], ids=[1, 2, 3], **old)
+    store.add_texts([*"24"], [of_a, of_a], ids=[2, 4], **old)
+    assert matching(store, None) == [*"234"]
+    store.add_documents([], **old)
+    assert matching(store, None) == ["3"]
 
 
 def matching(store, where):
@@ -140,79 +147,6 @@ def matching(store, where):
     diverse = store.max_marginal_relevance_search("x", k=99, filter=where)
     assert sorted(each.id for each in diverse) == found
     return found
-
-
-@pytest.fixture(params=["0.2.0", "now"])
-def restricted(request, client, make, embeddings):
-    """A store in which the key acl is in a field, in JSON, nested, null and absent."""
-    in_json = {
-        "list": {"acl": [1, 2]},
-        "dict": {"other": None, "acl": {"acl": None}},
-        "nested": {"box": {"acl": [1]}, 'x"acl': [1]},
-        "null": {"acl": None},
-    }
-    ids = [*in_json, "field", "absent"]
-    if request.param == "now":
-        return make(ids, [*in_json.values(), {"acl": "staff"}, {"n": 1}])
-    fields = {
-        "page_content": ids,
-        "metadata_json": [*map(json.dumps, in_json.values()), None, None],
-        "acl": [None] * 4 + ["staff", None],
-        "n": [None] * 5 + [1],
-    }
-    collection = client.create_collection("docs", 16, metric="cosine", dtype="float32")
-    collection.upsert(ids, embeddings.embed_documents(ids), fields=fields)
-    return make()
-
-
-def test_exists_sees_values_that_are_kept_as_json(restricted, monkeypatch):
-    monkeypatch.setattr("tensorwire.langchain_metadata._PAGE_ROWS", 2)
-    public, private = ["absent", "nested", "null"], ["dict", "field", "list"]
-    for where, expected in [
-        ({"acl": {"$exists": False}}, public),
-        ({"acl": {"$exists": True}}, private),
-        ({"acl": {"$not": {"$exists": True}}}, public),
-        ({"$not": {"$or": [{"acl": {"$exists": False}}]}}, private),
-        ({"acl": {"$exists": False}, "n": 1, "$id": {"$ne": "x"}}, ["absent"]),
-        ({"box": {"$exists": True}}, ["nested"]),
-    ]:
-        assert matching(restricted, where) == expected, where
-    with pytest.raises(InvalidArgumentError, match="no field 'alc'"):
-        matching(restricted, {"alc": {"$exists": False}})
-    with pytest.raises(InvalidArgumentError, match="a where with a condition"):
-        restricted.delete(filter={"$or": [{"acl": {"$exists": False}}, {}]})
-    assert restricted.delete(filter={"acl": {"$exists": False}})
-    assert matching(restricted, None) == private
-
-
-def test_any_other_test_of_a_value_in_json_is_refused(restricted):
-    for test in ("staff", {"$ne": "staff"}, {"$nin": []}, {"$not": {"$contains": "1"}}):
-        for call in (partial(restricted.similarity_search, "x"), restricted.delete):
-            with pytest.raises(InvalidArgumentError, match=r"'acl' only with \$exists.* 'dict'"):
-                call(filter={"acl": test})
-    restricted.delete(["dict", "list"])
-    assert matching(restricted, {"acl": "staff"}) == ["field"]
-    assert restricted.collection.count() == 4
-
-
-@pytest.mark.parametrize(("key", "name"), [("page_content", "page_content"), (7, "7")])
-def test_a_plain_value_under_a_key_that_is_no_field_is_not_overlooked(make, key, name):
-    store = make(["a", "b"], [{key: "x"}, {"7": "y"}])
-    with pytest.raises(InvalidArgumentError, match="the document 'a' has a value"):
-        store.delete(filter={name: {"$ne": "x"}})
-
-
-def test_a_restricted_document_that_comes_during_a_delete_stays(make, monkeypatch):
-    store = make(["a", "b"], [{"acl": "staff"}, {}])
-    delete = store.collection.delete
-
-    def add_and_delete(*arguments, **options):
-        store.add_texts(["c"], [{"acl": [1]}], ids=["c"])
-        return delete(*arguments, **options)
-
-    monkeypatch.setattr(store.collection, "delete", add_and_delete)
-    store.delete(filter={"acl": {"$exists": False}})
-    assert matching(store, None) == ["a", "c"]
 
 
 def test_documents_with_an_empty_id_get_ids_of_their_own(make):
@@ -275,16 +209,15 @@ def test_bad_input_is_refused_by_name_and_stores_nothing(client, make):
     for call, problem in [
         (lambda: store.add_texts(["b", "c"], ids=["b"]), "ids must have an entry for each of 2"),
         (lambda: store.add_texts(["b"], [{}, {}]), "metadatas must have an entry"),
-        (lambda: store.add_texts(["b"], [{"page": "iv"}]), "page"),
-        (lambda: store.add_texts(["b"], [{"raw": b"\0"}]), "'raw'.*must fit a field or JSON"),
-        (lambda: store.add_texts(["b"], [{"box": {1: "a", "1": "b"}}]), "two keys are the same"),
         (lambda: store.add_texts(["b"], [{1: "a", "1": "b"}]), "two keys are the same"),
-        (lambda: store.add_texts(["b"], metadata=[{"acl": "x"}]), "is ids, got metadata"),
-        (lambda: asyncio.run(store.aadd_texts(["b"], namespace="x")), "is ids, got namespace"),
+        (lambda: store.add_texts(["b"], metadata=[{"acl": "x"}]), "got metadata"),
+        (lambda: asyncio.run(store.aadd_texts(["b"], namespace="x")), "got namespace"),
         (lambda: store.similarity_search("a", filter=[]), "must be made of dictionaries"),
-        (lambda: store.similarity_search("a", where={"page": 2}), "only option here is filter"),
+        (lambda: store.similarity_search("a", where={"page": 2}), "are filter, .* got where"),
+        (lambda: store.similarity_search_by_vector([1] * 16, hybrid=1), "needs the query's text"),
+        (lambda: store.add_texts(["b"], replace_where={}), "must have a condition"),
         (lambda: store.similarity_search("a", filter={"pgae": 2}), "pgae"),
-        (lambda: make(metric="l2"), "metric must be one of"),
+        (lambda: make(metric="l3"), "metric must be one of"),
         (lambda: make(client=tensorwire.AsyncClient("127.0.0.1:1")), "must be a tensorwire.Cli"),
     ]:
         with pytest.raises(InvalidArgumentError, match=problem):

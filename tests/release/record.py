@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 
 import tensorwire
-from tests.release import RECORDED, ROOT, folder, interface, searches
+from tests.release import RECORDED, ROOT, documents, folder, interface, searches
 from tests.release.test_program import run_program
 from tests.support.servers import Server
 
@@ -60,6 +60,13 @@ def record_folder():
         archive("data.zip", data, data.iterdir())
 
 
+def record_langchain():
+    with tempfile.TemporaryDirectory() as data:
+        with Server("--data-dir", data) as server, server.client() as client:
+            documents.write(client)
+        archive("langchain.zip", Path(data), Path(data).iterdir())
+
+
 def record_searches():
     """Without FMA, as that release's last bits depended on it, and later ones' do not."""
     with Server(backend="numba", env={"NUMBA_CPU_NAME": "generic"}) as server:
@@ -70,5 +77,5 @@ def record_searches():
 if __name__ == "__main__":
     if PACKAGE.is_relative_to(ROOT) or tensorwire.__version__ != RECORDED.name:
         raise SystemExit(f"PYTHONPATH must lead to a checkout of {RECORDED.name}, not {PACKAGE}")
-    for part in sys.argv[1:] or ("program", "interface", "folder", "searches"):
+    for part in sys.argv[1:] or ("program", "interface", "folder", "langchain", "searches"):
         globals()[f"record_{part}"]()

@@ -41,11 +41,23 @@ def as_float(value: decimal.Decimal) -> float:
     return math.nan if value.is_nan() else float(value)
 
 
-def dumps(value: Any) -> bytes:
+def with_string_keys(value: Mapping[Any, Any]) -> Mapping[str, Any]:
+    """With a key that is a number, a boolean or None as its JSON, as Python's `json` does."""
+    if all(isinstance(key, str) for key in value):
+        return value
+    keys = [key if key is None else _scalar(key) for key in value]
+    if len(texts := dict.fromkeys(k if isinstance(k, str) else json.dumps(k) for k in keys)) < len(
+        keys
+    ):
+        raise ValueError("JSON, in which two keys are the same if they are as strings")
+    return dict(zip(texts, value.values(), strict=True))
+
+
+def dumps(value: Any, any_keys: bool = False) -> bytes:
     """Within it, a time becomes ISO 8601 text."""
     if isinstance(value, float):
         return _ENCODER.encode(value).encode()
-    plain = _Walk().plain(value, 1)
+    plain = _Walk(any_keys).plain(value, 1)
     try:
         return _ENCODER.encode(plain).encode()
     except UnicodeError:
@@ -57,7 +69,8 @@ def dumps(value: Any) -> bytes:
 class _Walk:
     """`json` alone would turn the key 1 into "1", and follow shared parts without end."""
 
-    _least_bytes = 0
+    def __init__(self, any_keys: bool) -> None:
+        self._any_keys, self._least_bytes = any_keys, 0
 
     def plain(self, value: Any, depth: int) -> Any:
         self._least_bytes += 1 + (len(value) if type(value) is str else 0)
@@ -73,7 +86,9 @@ class _Walk:
             raise ValueError(_TOO_DEEP)
         if isinstance(value, list | tuple):
             return [self.plain(item, depth + 1) for item in value]
-        if not all(isinstance(key, str) for key in value):
+        if self._any_keys:
+            value = with_string_keys(value)
+        elif not all(isinstance(key, str) for key in value):
             raise ValueError("JSON, whose keys are strings")
         return {self.plain(key, 0): self.plain(item, depth + 1) for key, item in value.items()}
 
