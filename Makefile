@@ -14,8 +14,8 @@ NEWEST_TESTS := tests/rpc/test_monitoring.py tests/engine/test_cancelled_writes.
 
 .PHONY: demo test test-all lint bench gpu-check generate clean
 
-demo: .venv/installed-demo  ## Exact search on real data, with the embedded client.
-	$(BIN)/python client/examples/search_digits.py
+demo: .venv/installed-demo  ## Filtered, hybrid and grouped search of Python's docstrings.
+	$(BIN)/python client/examples/search_docstrings.py
 
 test: .venv/installed-dev  ## Needs only Python and a C++ compiler.
 	$(PYTEST) -m "not slow"
