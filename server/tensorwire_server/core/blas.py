@@ -50,6 +50,13 @@ def eigenvectors(symmetric: Array) -> Array:
     return vectors
 
 
+def orthonormal(columns: Array) -> Array:
+    """As many orthonormal columns, whose span has these."""
+    with _guard or nullcontext():
+        basis: Array = np.linalg.qr(columns)[0]
+    return basis
+
+
 @functools.cache
 def _one_thread() -> CountedGuard:
     was_set = _SET_BY_THREADPOOLCTL in os.environ

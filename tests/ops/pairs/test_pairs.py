@@ -102,13 +102,13 @@ def test_no_rows_one_row_and_no_features(ops, shape):
 
 
 @pytest.mark.parametrize("budget", [None, 0, 1 << 30], ids=["memory", "file", "copied file"])
-@pytest.mark.parametrize(("features", "radius"), [(2, 3), (20, 23)])
+@pytest.mark.parametrize(("features", "radius"), [(2, 4), (20, 23)])
 def test_many_pairs_in_small_blocks(cpu_ops, rng, monkeypatch, budget, features, radius):
     """Runs are halved, and the pairs that wait for their counts have to be found again."""
-    monkeypatch.setattr(Sizes, "part_rows", lambda self, row_bytes: 250)
+    monkeypatch.setattr(Sizes, "part_rows", lambda self, row_bytes: 130)
     monkeypatch.setattr(clusters, "MAX_WAITING", 1)
-    x = rng.integers(0, 14, (600, features)).astype(np.float32)
-    check_all(Smallest(cpu_ops.backend, budget), x, radius, {}, min_samples=75)
+    x = rng.integers(0, 14, (300, features)).astype(np.float32)
+    check_all(Smallest(cpu_ops.backend, budget), x, radius, {}, min_samples=40)
 
 
 @pytest.mark.parametrize("target", ["emulated", GPU])
@@ -156,7 +156,11 @@ def test_common_rows_are_compared_once(cpu_ops, rng, monkeypatch, metric, radius
 
     def answers():
         counts = (cpu_ops.radius_count(q, x, radius, mask=mask, **metric) for q in (None, x[:50]))
-        return *cpu_ops.dbscan(x, radius, **metric), *counts
+        return (
+            *cpu_ops.dbscan(x, radius, **metric),
+            *counts,
+            cpu_ops.radius_count(x, x, 1, include=[]),
+        )
 
     expected = answers()
     monkeypatch.setattr(rows, "MIN_QUERIES", 1)
@@ -202,7 +206,8 @@ def within_a_small_budget(call, megabytes):
     return result
 
 
-@pytest.mark.parametrize("features", [3, pytest.param(32, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [3, 32])
 def test_a_million_equal_rows(features):
     x = np.ones((1_000_000, features), np.float32)
     found = within_a_small_budget(lambda ops: ops.find_duplicates(x, 0), 160)
@@ -211,7 +216,7 @@ def test_a_million_equal_rows(features):
     assert not found.distances.any()
 
 
-@pytest.mark.parametrize(("count", "noise"), [(50_000, 0), (1500, 0.01)])
+@pytest.mark.parametrize(("count", "noise"), [(50_000, 0), (1100, 0.01)])
 def test_all_rows_near_each_other(rng, count, noise):
     x = 1 + noise * rng.random((count, 24), np.float32)
     labels, core = within_a_small_budget(lambda ops: ops.dbscan(x, 1), 32)

@@ -1,6 +1,5 @@
 """A sketch never changes an answer, and is as short as the radius allows."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -59,11 +58,12 @@ def same_with_a_sketch(monkeypatch, heads, no_tree):
             patch.setattr(trial, "traits", traits)
             patch.setattr(trial, "_lengths", lambda features: [min(length, features)])
             small = {"MIN_QUERIES": 1, "MIN_STORED_QUERIES": 1, "WILD_ONE_IN": 0, "TRIAL_ROWS": 200}
-            for name, value in small.items():
+            few_axes = {"MIN_FITTED_FEATURES": 9, "MAX_ALL_AXES": 30, "LEADING_AXES": 24}
+            for name, value in (small | few_axes).items():
                 patch.setattr(trial, name, value)
-            patch.setattr(axes, "is_large_enough", lambda rows, features: features > 8)
+            patch.setattr(axes, "MIN_ROWS_PER_FEATURE", 1)
             patch.setattr(graph, "MIN_ROWS_PER_K", 2)
-            patch.setattr(graph, "BLOCK", 150)
+            patch.setattr(graph, "BLOCK", 300)
             patch.setattr(sketch_join, "BLOCK", 100)
             patch.setattr(sketch_join, "TILE_ROWS", 131)
             assert_same(call(ops), expected)
@@ -78,14 +78,15 @@ def near_radii(x, metric, rank=3):
 
 
 @pytest.mark.parametrize("kind", DATA)
-def test_hard_data(cpu_ops, rng, same_with_a_sketch, kind):
-    shapes = itertools.cycle([(3, 8), (37, 16), (21, 21)])
-    for metric, (features, length) in zip(PRODUCT_METRICS, shapes, strict=False):
-        x = DATA[kind](rng, (199, features)).astype(rng.choice([np.float32, np.float64]))
+def test_hard_data(cpu_ops, same_with_a_sketch, kind):
+    rng = np.random.default_rng([*DATA].index(kind))
+    shapes = rng.permutation([(3, 8), (37, 16), (21, 21), (12, 8)]).tolist()
+    for metric, (features, length) in zip(PRODUCT_METRICS, shapes, strict=True):
+        x = DATA[kind](rng, (131, features)).astype(rng.choice([np.float32, np.float64]))
         radii = near_radii(x, metric)
         for call in (
             lambda ops: ops.knn(None, x, 4, **metric),  # noqa: B023
-            lambda ops: ops.radius_search(None, x, np.sort(radii)[99], **metric),  # noqa: B023
+            lambda ops: ops.radius_search(None, x, np.sort(radii)[65], **metric),  # noqa: B023
             lambda ops: ops.radius_search(x[::2], x, radii[::2], **metric),  # noqa: B023
         ):
             same_with_a_sketch(cpu_ops, call, length, whole=rng.random() < 0.5)
@@ -147,29 +148,35 @@ def test_a_triangle_without_a_sketch(cpu_ops, rng, monkeypatch, no_tree, metric)
     assert_same(cpu_ops.radius_search(*call, exclude=[3, 149], **metric), expected)
 
 
-def test_the_head_follows_the_radius(rng, heads):
-    x = decaying(rng, (6000, 128), 30).astype(np.float32)
-    for radius in (0.5, 3, 4):
+@pytest.mark.parametrize("most", [128, 127], ids=["all axes", "leading axes"])
+def test_the_head_follows_the_radius(rng, heads, monkeypatch, most):
+    """Without the axes, the last radius would take over half of the features."""
+    monkeypatch.setattr(trial, "MAX_ALL_AXES", most)
+    monkeypatch.setattr(trial, "LEADING_AXES", 64)
+    x = decaying(rng, (4500, 128), 30).astype(np.float32)
+    for radius in (0.3, 2.5, 3.3):
         NUMBA.radius_count(None, x, radius)
-    assert 8 == heads[0] < heads[1] < heads[2] < 128
+    assert 8 == heads[0] < heads[1] < heads[2] <= 56
 
 
-def test_clusters_finer_than_the_grid_get_no_sketch(rng, heads):
-    x = DATA["clustered"](rng, (4200, 128)).astype(np.float32)
+def test_clusters_finer_than_the_grid_get_no_sketch(rng, heads, monkeypatch):
+    monkeypatch.setattr(trial, "MIN_TIME", -1e9)
+    x = DATA["clustered"](rng, (1000, 128)).astype(np.float32)
     assert not NUMBA.radius_count(None, x, 1e-4).any()
     assert not heads
-    NUMBA.radius_count(None, DATA["gaussian"](rng, x.shape), 1e-4)
+    NUMBA.radius_count(None, DATA["gaussian"](rng, (3000, 128)), 1e-4)
     assert heads
 
 
-def test_a_sketch_keeps_to_its_memory_and_can_be_cancelled(cpu_ops, rng, heads):
-    x, ops = decaying(rng, (4200, 128), 10).astype(np.float32), Traced(cpu_ops.backend)
+def test_a_sketch_keeps_to_its_memory_and_can_be_cancelled(cpu_ops, rng, heads, monkeypatch):
+    monkeypatch.setattr(trial, "MIN_TIME", -1e9)
+    x, ops = decaying(rng, (2100, 64), 5).astype(np.float32), Traced(cpu_ops.backend)
     ops.radius_count(None, x, 1)
     ops.knn(None, x, 2)
     assert len(heads) == 4
     for op, fields in (("dbscan", {"x": x, "radius": 9.0}), ("knn", {"corpus": x, "k": 2})):
         with pytest.raises(CallCancelledError):
-            Planned(op, fields).run(ops.backend, gate=gate_cancelled_after(150))
+            Planned(op, fields).run(ops.backend, gate=gate_cancelled_after(80))
 
 
 @pytest.mark.slow

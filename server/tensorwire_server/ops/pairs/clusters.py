@@ -15,6 +15,7 @@ import numpy as np
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.pairs.rows import first_copies
+from tensorwire_server.ops.pairs.union import roots_of, unite
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import NO_ROW
 from tensorwire_server.ops.search.joins import joined
@@ -36,7 +37,7 @@ def dbscan(ctx: Context, search: Search, min_samples: int) -> tuple[Array, Array
     """Each row's label, and whether it is core."""
     firsts = _stand_ins(ctx, search)
     weights = np.bincount(firsts, minlength=search.rows)
-    rows, clusters = np.flatnonzero(weights), _Clusters(weights, min_samples)
+    rows, clusters = np.flatnonzero(weights), _Clusters(ctx, weights, min_samples)
     with ExitStack() as held:
         join = joined(ctx, replace(search, filter=Filter.of_sorted(search.rows, rows)), rows, held)
         join.among(rows, clusters.count)
@@ -49,7 +50,7 @@ def dbscan(ctx: Context, search: Search, min_samples: int) -> tuple[Array, Array
                     visit(*clusters.pairs[:, step])
 
         visit_waiting(clusters.unite_cores)
-        clusters.number(ctx)
+        clusters.number()
         visit_waiting(clusters.reach)
     labels = np.where(clusters.labels == NO_ROW, -1, clusters.labels)
     return labels[firsts], clusters.counts[firsts] >= min_samples
@@ -71,7 +72,8 @@ def _stand_ins(ctx: Context, search: Search) -> Array:
 class _Clusters:
     """Of rows that each stand for so many ``weights``."""
 
-    def __init__(self, weights: Array, min_samples: int) -> None:
+    def __init__(self, ctx: Context, weights: Array, min_samples: int) -> None:
+        self._ctx = ctx
         self._weights, self._enough, self.counts = weights, min_samples, weights.copy()
         # A tree for each cluster's core rows, whose root is the first of them.
         self._parents = np.arange(len(weights))
@@ -85,20 +87,20 @@ class _Clusters:
         np.add.at(self.counts, a, self._weights[b])
         np.add.at(self.counts, b, self._weights[a])
         core = self._both_core(a, b)
-        self._unite(a[core], b[core])
+        unite(self._ctx, self._parents, a[core], b[core])
         start, self.waiting = self.waiting, self.waiting + len(a) - int(np.count_nonzero(core))
         if self.waiting <= self.pairs.shape[1]:
             self.pairs[:, start : self.waiting] = a[~core], b[~core]
 
     def unite_cores(self, a: Array, b: Array) -> None:
         core = self._both_core(a, b)
-        self._unite(a[core], b[core])
+        unite(self._ctx, self._parents, a[core], b[core])
 
-    def number(self, ctx: Context) -> None:
+    def number(self) -> None:
         """Labels the core rows. A root comes no later than its rows, so its label is ready."""
         core, clusters = np.flatnonzero(self.counts >= self._enough), 0
-        for step in ctx.tiles(len(core), SORT_STEP):
-            roots = self._roots(core[step])
+        for step in self._ctx.tiles(len(core), SORT_STEP):
+            roots = roots_of(self._parents, core[step])
             new = roots[roots == core[step]]
             self.labels[new] = np.arange(clusters, clusters := clusters + len(new))
             self.labels[core[step]] = self.labels[roots]
@@ -112,18 +114,3 @@ class _Clusters:
     def _both_core(self, a: Array, b: Array) -> Array:
         both: Array = np.minimum(self.counts[a], self.counts[b]) >= self._enough
         return both
-
-    def _unite(self, a: Array, b: Array) -> None:
-        """Each round hangs every root that has a lower one beside it under the lowest."""
-        while len(a):
-            a, b = self._roots(np.array([a, b]))
-            apart = a != b
-            a, b = np.maximum(a[apart], b[apart]), np.minimum(a[apart], b[apart])
-            np.minimum.at(self._parents, a, b)
-
-    def _roots(self, rows: Array) -> Array:
-        """All the rows skip a parent at once, so a long path among them takes few steps."""
-        parents: Array = self._parents[rows]
-        while ((above := self._parents[parents]) != parents).any():
-            self._parents[rows] = parents = above
-        return parents

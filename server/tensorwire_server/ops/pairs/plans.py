@@ -1,5 +1,6 @@
 """The plans of `radius_count`, `find_duplicates` and `dbscan`."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -62,7 +63,7 @@ def find_duplicates(
         return [rows, found.originals[rows], found.distances[rows].astype(search.dtype)]
 
     # A row has its limit, number, original and distance, and passes through two temporaries.
-    plan = _plan(call, "x", radius, None, outputs, compute, 48 * x.shape[0], listing=True)
+    plan = _plan(call, "x", radius, None, outputs, compute, 48 * x.shape[0], of_duplicates=True)
     return replace(plan, bounded=outputs)
 
 
@@ -80,9 +81,8 @@ def dbscan(
     outputs = {"labels": Spec((rows,), INT64), "core": Spec((rows,), np.dtype(bool))}
     # Beside the pairs that wait, a row has seven numbers, and passes through two temporaries.
     scratch = 16 * clusters.waiting_pairs(rows, min_samples) + 72 * rows
-    return _plan(
-        call, "x", radius, None, outputs, lambda *a: clusters.dbscan(*a, min_samples), scratch
-    )
+    compute = functools.partial(clusters.dbscan, min_samples=min_samples)
+    return _plan(call, "x", radius, None, outputs, compute, scratch)
 
 
 def _among(
@@ -104,7 +104,7 @@ def _plan(
     outputs: dict[str, Spec],
     compute: Callable[[Context, Search], Collection[Array]],
     scratch: int,
-    listing: bool = False,
+    of_duplicates: bool = False,
 ) -> Plan:
     """``name`` is what the op calls its corpus. ``compute`` gives the outputs, on the host."""
     corpus, rows = call.corpus, call.corpus.shape[0]
@@ -113,8 +113,8 @@ def _plan(
         search = call.search(ctx, sizes_of(call.metric.of_bits, ctx.tile_divisor), None)
         search = replace(search, limits=call.limits(ctx, radius, radii))
         # In a self-search, even a row that is not eligible is a query.
-        unused = call.filtered and (listing or call.queries)
-        check_finite(ctx, name, search.corpus, search.filter if unused else None)
+        all_used = not (of_duplicates or call.queries)
+        check_finite(ctx, name, search.corpus, None if all_used else search.filter)
         if call.queries:
             check_finite(ctx, "queries", search.queries)
         if not call.metric.of_bits:
@@ -126,7 +126,7 @@ def _plan(
         needs = tile_scratch(call, rows, min(rows, 1), False, divisor)
         # A block of queries is copied.
         needs["scratch"] += min(sizes.part_bytes, (call.queries or corpus).nbytes + 32 * call.count)
-        listed = min(duplicates.listed_pairs(sizes), rows * rows) * listing
+        listed = min(duplicates.listed_pairs(sizes), rows * rows) * of_duplicates
         needs["scratch"] += listed * duplicates.LISTED_BYTES
         return needs
 

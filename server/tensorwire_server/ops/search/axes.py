@@ -13,7 +13,9 @@ grown by that much. With only d of the axes, U has d orthonormal columns, and âˆ
 âˆšM. Nothing rests on the axes being the principal ones, except speed.
 """
 
+import functools
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -94,11 +96,12 @@ def is_large_enough(rows: int, features: int) -> bool:
 
 
 def may_have_head(corpus: Source, frame: Frame) -> bool:
+    return is_large_enough(*corpus.shape) and is_concentrated(corpus, frame)
+
+
+def is_concentrated(corpus: Source, frame: Frame) -> bool:
     """The mean squared cosine of two points is 1 / D, if they spread evenly over D dimensions."""
-    rows, features = corpus.shape
-    if not is_large_enough(rows, features):
-        return False
-    points = _points(corpus, frame, range(GLANCE_ROWS))
+    features, points = corpus.shape[1], _points(corpus, frame, range(GLANCE_ROWS))
     if len(points) < GLANCE_ROWS // 2:
         return False
     directions = bounds.normalised(points)[0]
@@ -120,15 +123,45 @@ def _points(corpus: Source, frame: Frame, picks: range) -> Array:
     return tame
 
 
-def fitted(ctx: Context, corpus: Source, frame: Frame, first: int) -> Array:
-    """From the points' directions, so that no outlier takes an axis for itself."""
-    features = corpus.shape[1]
-    moments = np.zeros((features, features))
-    for step in ctx.tiles(FITTED_ROWS_PER_FEATURE * features, FITTING_STEP):
+def _directions(
+    ctx: Context, corpus: Source, frame: Frame, first: int, axes: int
+) -> Iterator[Array]:
+    """Enough to fit so many axes to. Unlike points, no outlier among them takes one for itself."""
+    for step in ctx.tiles(FITTED_ROWS_PER_FEATURE * axes, FITTING_STEP):
         picks = range(first + step.start, first + step.stop)
-        directions = bounds.normalised(_points(corpus, frame, picks))[0].astype(np.float32)
-        moments += blas.matmul(directions.T, directions)
+        yield bounds.normalised(_points(corpus, frame, picks))[0].astype(np.float32)
+
+
+def _principal(samples: Iterable[Array], features: int) -> Array:
+    moments = np.zeros((features, features))
+    for sample in samples:
+        moments += blas.matmul(sample.T, sample)
     return blas.eigenvectors(moments)[:, ::-1].astype(np.float32, order="C")
+
+
+def fitted(ctx: Context, corpus: Source, frame: Frame, first: int) -> Array:
+    """All the axes as columns, from the rows that `bounds.sample` has from ``first`` on."""
+    features = corpus.shape[1]
+    return _principal(_directions(ctx, corpus, frame, first, features), features)
+
+
+def leading(ctx: Context, corpus: Source, frame: Frame, first: int, count: int) -> Array:
+    """Nearly the first ``count`` of `fitted`, in time that is linear in the features.
+
+    Sums of the directions lie mostly along the first axes, and more so once they are multiplied by
+    the moments. The axes are then fitted within the space that those span.
+    """
+    features, rng = corpus.shape[1], np.random.default_rng(0)
+    directions = functools.partial(_directions, ctx, corpus, frame, first, count)
+    sums, moved = np.zeros((2, features, count), np.float32)
+    for some in directions():
+        sums += blas.matmul(some.T, rng.standard_normal((len(some), count), np.float32))
+    for some in directions():
+        moved += blas.matmul(some.T, blas.matmul(some, sums))
+    basis = blas.orthonormal(moved)
+    return blas.matmul(
+        basis, _principal((blas.matmul(some, basis) for some in directions()), count)
+    )
 
 
 def _best_head(rotated: Array) -> int:

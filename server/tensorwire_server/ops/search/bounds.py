@@ -145,7 +145,8 @@ class Frame(NamedTuple):
 def places(rows: int, picks: range) -> Array:
     """Some of an endless sequence of row numbers, in golden-ratio steps, which fit no period."""
     shares = np.arange(picks.start, picks.stop) * (math.sqrt(5) - 1) / 2 % 1
-    return (shares * rows).astype(np.int64)
+    numbers: Array = (shares * rows).astype(np.int64)
+    return numbers
 
 
 def sample(corpus: Source, picks: range) -> Array:

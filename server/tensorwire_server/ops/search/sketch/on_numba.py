@@ -37,6 +37,7 @@ from tensorwire_server.ops.search.sizes import Sizes
 from tensorwire_server.ops.search.sketch import on_numpy
 from tensorwire_server.ops.search.sketch.codes import VECTOR, Codes, Grid, Side
 from tensorwire_server.ops.search.sketch.on_numpy import BYTE_LEVELS, Traits
+from tensorwire_server.ops.search.sorting import SORT_STEP
 
 SHORT = HAS_SHORT_PRODUCTS and not simd.HAS_BYTE_PRODUCTS
 LANE = np.int16 if SHORT else np.int32
@@ -49,9 +50,9 @@ _add = short_products if SHORT else simd.byte_products
 # A *run* of so many rows stays in the first cache while it meets every panel.
 RUN = 64
 # Survivors of the head are checked so many at a time, with their codes fetched this far ahead.
-CHECKED, CHECKS_AHEAD = 256, 4
+CHECKED, CHECKS_AHEAD = 256, 8
 # A call ends with so many survivors, or after the time of so many products: a few milliseconds.
-LISTED, CALL_PRODUCTS = 2048, 1 << 29
+LISTED, CALL_PRODUCTS = SORT_STEP - CHECKED - RUN * LANES, 1 << 29
 _CACHE_LINE, _ROUNDED = 64, 16
 
 # `Codes`, with as many of them to a word as a lane has bytes.
@@ -75,11 +76,13 @@ def points_of(ctx: Context, matrix: Array, rows: Array, frame: Frame) -> tuple[A
 
 @overrides(on_numpy.rounded)
 def rounded(ctx: Context, grid: Grid, head: Array) -> tuple[Array, Array, Array]:
-    return _rounded(head, grid.features, grid.width, grid.levels, np.float32(grid.per_step))
+    return _rounded(head, grid.features, grid.width, grid.levels, grid.per_step)
 
 
 @jit
-def _rounded(head: Array, features: int, width: int, most: int, per_step: float) -> Any:
+def _rounded(
+    head: Array, features: int, width: int, most: int, per_step: float
+) -> tuple[Array, Array, Array]:
     codes = np.empty(len(head) * width + _ROUNDED, np.uint8)
     squares, misses = np.empty(len(head), np.int32), np.empty(len(head), np.float32)
     for row in range(len(head)):
@@ -127,13 +130,12 @@ def _pair_distances(x: Any, of_x: Array, y: Any, of_y: Array, name: int, single:
 @overrides(on_numpy.survivors)
 def survivors(ctx: Context, sizes: Sizes, queries: Side, rows: Side, lead: int) -> Iterator[Pairs]:
     panels, head = _pack(_as_words(queries.coded.head), queries.numbers), _as_words(rows.coded.head)
-    sides = ((side.numbers, side.radii, tuple(side.coded.whole)) for side in (queries, rows))
-    given: tuple[Any, ...] = panels, head, *sides, lead
+    asking, near = ((side.numbers, side.radii, tuple(side.coded.whole)) for side in (queries, rows))
     done, total = 0, -(-len(rows.numbers) // RUN) * len(panels[0])
     while done < total:
         ctx.check()
-        out = np.empty((2, LISTED + CHECKED + RUN * LANES), np.int64)
-        done, count = _sift(*given, done, total, out)
+        out = np.empty((2, SORT_STEP), np.int64)
+        done, count = _sift(panels, head, asking, near, lead, done, total, out)
         yield Pairs(*out[:, :count])
 
 
@@ -197,7 +199,7 @@ def _multiply(
             simd.barrier()
         for row, sums in ((i, a), (i + 1, b)):
             bar = simd.maximum(simd.load(bars, RUN, LANES), simd.broadcast(bars, row, LANES))
-            bits = np.int64(simd.mask_bits(sums <= bar))
+            bits = simd.mask_bits(sums <= bar)
             hits[np.uint64(2 * listed)], hits[np.uint64(2 * listed + 1)] = row, bits
             listed += bits != 0
     return listed
@@ -247,7 +249,7 @@ def _sift(
     (asking, radii, whole), (numbers, row_radii, _) = queries, rows
     run = np.empty(RUN, np.int64), np.empty(RUN, LANE)
     theirs, widest = np.empty(RUN, np.float32), np.float32(0)
-    bars, hits = np.empty(RUN + LANES, LANE), np.empty(2 * RUN + 2, np.int64)
+    bars, hits = np.empty(RUN + LANES, LANE), np.empty(2 * RUN + 2, np.uint64)
     count, checked, products, resumed = 0, 0, CALL_PRODUCTS, done
     while done < total and checked < LISTED and products > 0:
         first, panel = done // len(levels) * RUN, done % len(levels)
@@ -271,9 +273,9 @@ def _sift(
             )
             products -= RUN * LANES * (words.shape[1] * words.itemsize + 8)
             for hit in range(listed):
-                row, bits = first + hits[2 * hit], hits[2 * hit + 1]
+                row, bits = first + np.int64(hits[2 * hit]), hits[2 * hit + 1]
                 while bits:
-                    query, bits = at + trailing_zeros(bits), bits & bits - 1
+                    query, bits = at + np.int64(trailing_zeros(bits)), bits & bits - np.uint64(1)
                     out[0, count], out[1, count] = query, row
                     count += (query < asking.size) & (row < min(numbers.size, query + lead))
         if count - checked >= CHECKED or done == total or products <= 0:

@@ -76,8 +76,8 @@ def pair_distances(
     """By the exact routine, from each of the rows ``x[of_x]`` to the same of ``y[of_y]``."""
     distances = np.empty(len(of_x))
     for chunk in ctx.tiles(len(of_x), search.sizes.chunk_values // search.features + 1):
-        both = (rows.astype(np.float64, copy=False) for rows in (x[of_x[chunk]], y[of_y[chunk]]))
-        distances[chunk] = distances_of(*both, search.metric).astype(search.dtype)
+        a, b = (rows.astype(np.float64, copy=False) for rows in (x[of_x[chunk]], y[of_y[chunk]]))
+        distances[chunk] = distances_of(a, b, search.metric).astype(search.dtype)
     return distances
 
 

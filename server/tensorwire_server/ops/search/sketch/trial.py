@@ -1,5 +1,6 @@
 """Tries heads of many lengths on a sample of the pairs, and codes the rows for the quickest."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -42,8 +43,12 @@ BLOCK = 1024
 # A trial has so many queries and rows, and fewer rows where they have more than so many values.
 TRIAL_QUERIES, TRIAL_ROWS, TRIAL_VALUES = 48, 2048, 1 << 20
 # A trial is made if a scan would take so many nanoseconds, and so many more for each feature. Axes
-# are fitted if it would take so many for the cube of the features. Each is a few times their cost.
-MIN_TIME, MIN_FEATURE_TIME, MIN_CUBE_TIME = 2e7, 1e5, 4
+# are fitted if it would take so many for each feature and pair of axes.
+# Each is a few times the cost.
+MIN_TIME, MIN_FEATURE_TIME, MIN_FITTING_TIME = 2e7, 1e5, 4
+# Fewer features are a short head as they are. With more than the most, finding all the axes could
+# not be cancelled for too long, so only the leading ones are found.
+MIN_FITTED_FEATURES, MAX_ALL_AXES, LEADING_AXES = 32, 1024, 384
 # With fewer queries, coding a row takes longer than its pairs do. A stored corpus has its compact
 # copy ready, and so takes more.
 MIN_QUERIES, MIN_STORED_QUERIES = 512, 4096
@@ -111,11 +116,14 @@ def sketched(
     features, rows, same = search.features, search.filter.numbers(), search.queries is search.corpus
     count = search.rows + search.count * (not same)
     frame = Frame.sampled(search.corpus, search.metric.name == "cosine")
-    fitting = axes.is_large_enough(search.rows, features)
-    fitting &= _scan_time(ctx, search, len(queries)) >= MIN_CUBE_TIME * features**3
+    wanted = features if features <= MAX_ALL_AXES else LEADING_AXES
+    fitting = features >= MIN_FITTED_FEATURES and search.rows >= axes.MIN_ROWS_PER_FEATURE * wanted
+    fitting &= _scan_time(ctx, search, len(queries)) >= MIN_FITTING_TIME * features * wanted**2
     sampled = min(TRIAL_ROWS, TRIAL_VALUES // features) + TRIAL_QUERIES
     # The trial's points, codes and distances; an eigendecomposition; and lengths for `neg_dot`.
-    nbytes = 32 * sampled * (features + TRIAL_QUERIES) + 48 * features**2 * fitting + 24 * count
+    nbytes = (
+        32 * sampled * (features + TRIAL_QUERIES) + 48 * features * wanted * fitting + 24 * count
+    )
     with ctx.borrowed(nbytes) as granted:
         if not granted:
             return None
@@ -127,11 +135,15 @@ def sketched(
             _points(ctx, *each, frame)
             for each in ((search.queries, picks), (search.corpus, others))
         )
-        trial = _Trial(ctx, search, *map(np.concatenate, zip(*both, strict=True)), radii)
-        fitting = fitting and axes.may_have_head(search.corpus, frame)
-        matrix = axes.fitted(ctx, search.corpus, frame, sampled) if fitting else None
-        choices = trial.choices(matrix, len(queries))
-        del trial, matrix
+        points, squares = map(np.concatenate, zip(*both, strict=True))
+        matrix = None
+        if fitting and axes.is_concentrated(search.corpus, frame):
+            fit = (
+                axes.fitted if wanted == features else functools.partial(axes.leading, count=wanted)
+            )
+            matrix = fit(ctx, search.corpus, frame, sampled)
+        choices = _Trial(ctx, search, points, squares, radii).choices(matrix, len(queries))
+        del points, matrix
     for grids in choices:
         # With each thread's queries, as panels or as floats, and its survivors.
         blocks = ctx.threads * (8 * BLOCK * (grids[0].width + 16) + 64 * SORT_STEP)
@@ -206,8 +218,12 @@ class _Trial:
             screening = costs.pair + costs.feature * length + coding * (1 + length / 256)
             if screening >= min([scan, *(time for time, _ in best.values())]):
                 break
-            head, by_head = self._tried(rotated, length, costs.levels, costs.wrapping, QUAD)
-            head = head._replace(axes=None if matrix is None else matrix[:, :length].copy())
+            # All the features make the best head as they are, since their sizes are then even.
+            if matrix is None or length > min(matrix.shape[1], search.features - 1):
+                head, by_head = self._tried(points, length, costs.levels, costs.wrapping, QUAD)
+            else:
+                head, by_head = self._tried(rotated, length, costs.levels, costs.wrapping, QUAD)
+                head = head._replace(axes=matrix[:, :length].copy())
             checking = by_head.mean() * costs.check + (by_head & by_whole).mean() * score + coding
             for time, grids in ((by_head.mean() * score, (head,)), (checking, (head, whole))):
                 if screening + time < best.get(len(grids), (scan,))[0]:
