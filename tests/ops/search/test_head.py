@@ -131,8 +131,8 @@ def test_the_bound_needs_the_whole_length_of_the_rests(forced, monkeypatch, rng)
 @each_metric
 def test_the_bound_allows_for_axes_that_are_not_quite_orthogonal(forced, monkeypatch, rng, metric):
     """Rounding skews them far less than this, and the codes' own residuals would hide it."""
-    fitted = axes._fitted
-    monkeypatch.setattr(axes, "_fitted", lambda *a, **k: fitted(*a, **k) * np.float32(skew))
+    fitted = axes.fitted
+    monkeypatch.setattr(axes, "fitted", lambda *a, **k: fitted(*a, **k) * np.float32(skew))
     skew = 0.9 if metric is NEG_DOT else 1.1
     corpus = decaying(rng, (500, 96))
     check(StoredCorpus(NUMBA), corpus[:9], corpus, 7, **metric)

@@ -101,6 +101,13 @@ def test_where_the_bound_is_tight(cpu_ops, rng, same_with_a_sketch, features):
     same_with_a_sketch(cpu_ops, lambda ops: ops.knn(None, x, 40), 8)
 
 
+def test_axes_that_are_not_quite_orthonormal(cpu_ops, rng, same_with_a_sketch, monkeypatch):
+    fitted = axes.fitted
+    monkeypatch.setattr(axes, "fitted", lambda *given: fitted(*given) * np.float32(1.1))
+    x = decaying(rng, (200, 20), 1)
+    same_with_a_sketch(cpu_ops, lambda ops: ops.radius_search(None, x, 2), 8)
+
+
 @pytest.mark.parametrize("scale", [1e-300, 1e-160, 1e160, 1e300])
 def test_any_scale(rng, same_with_a_sketch, scale):
     x = decaying(rng, (150, 12), 3) * scale
