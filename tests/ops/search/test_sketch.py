@@ -189,7 +189,7 @@ def test_a_sketch_keeps_to_its_memory_and_can_be_cancelled(cpu_ops, rng, heads, 
 @pytest.mark.slow
 def test_with_32_bit_lanes_on_a_generic_cpu():
     """VNNI has the same layout, and differs by one instruction."""
-    chosen = "numba and (tight or groups) or wrap"
+    chosen = "wrap_around or numba and (orthonormal or all_pairs)"
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1"}
     subprocess.run(command, env=os.environ | generic, check=True)
