@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from tensorwire.arguments import stored_name
 from tensorwire.client import Client
@@ -30,7 +31,7 @@ def as_tensor(array: Any) -> torch.Tensor:
     return (
         torch.as_tensor(array)
         if isinstance(array, np.ndarray | torch.Tensor)
-        else torch.from_dlpack(array)
+        else from_dlpack(array)
     )
 
 

@@ -85,7 +85,7 @@ def test_the_server_stage_on_the_cpu(tmp_path):
     results = tmp_path / "server.json"
     small = ["--backend=numpy", "--rows=2000", "--features=64", "--calls=1", f"--results={results}"]
     # Without a card there is no device memory to run out of.
-    parts = [name for name in server.PARTS if name not in ("out_of_memory", "ranking")]
+    parts = [name for name in server.PARTS if name != "out_of_memory"]
     assert server.main([*parts, *small, "--stop-seconds=60"]) == 0
     assert all(json.loads(results.read_text())[name] for name in parts)
     found = tensorwire.Neighbors(np.float32([1, 2]), np.array([4, 5]))

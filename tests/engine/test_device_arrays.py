@@ -122,6 +122,18 @@ def test_one_operand_on_the_device_keeps_all_results_there(card, rng):
     np.testing.assert_array_equal(client.get("query"), rows[7])
 
 
+def test_all_pairs_of_rows_on_the_device(card, monkeypatch):
+    rows = card.xp.asarray(np.float32([[0] * 99, [5] * 99, [0] * 99]))
+    with monkeypatch.context() as patch:
+        transfers = card.watch_transfers(patch)
+        found = card.client.find_duplicates(rows, 1)
+    assert max(transfers) < 99 * 4
+    assert [card.read(each).tolist() for each in found] == [[2], [0], [0]]
+    rows[1, 7] = np.inf
+    with pytest.raises(InvalidArgumentError, match="x must be finite, got inf in row 1"):
+        card.client.find_duplicates(rows, 1)
+
+
 def test_the_store_and_collections_take_a_copy(card):
     client, rows = card.client, card.xp.asarray(np.float32([[0, 0], [3, 4]]))
     client.put("copied", Foreign(rows))

@@ -1,5 +1,6 @@
 """What the CUDA kernels of cdist, its gradient and the searches share."""
 
+import functools
 import math
 from enum import IntEnum
 from pathlib import Path
@@ -56,6 +57,7 @@ class Kind(IntEnum):
     BIT_HAMMING = 8
 
     @classmethod
+    @functools.lru_cache(maxsize=64)
     def of(cls, metric: Metric) -> "Kind":
         if metric.name != "minkowski":
             return cls[metric.name.upper()]
