@@ -100,7 +100,7 @@ def test_a_shared_pass_takes_the_launches_and_the_wait_of_one_search(card):
     sharing = planned.plan.sharing
     card.counts = collections.Counter()
     with running(planned.context(card)) as ctx:
-        answers = sharing.run(ctx, [(sharing.member, untouched(128))] * 16)
+        answers = sharing.run(ctx, [(sharing.member, ctx)] * 16)
     assert (card.counts["launches"], card.counts["waits"]) == (alone["launches"], 1)
     assert {type(array) for answer in answers for array in answer.values()} == {np.ndarray}
 
