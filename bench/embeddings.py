@@ -4,7 +4,7 @@ import importlib.util
 import random
 import re
 import sysconfig
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,12 @@ def lines(pattern, count):
         if len(found) >= count:
             return random.Random(0).sample(list(found.values()), count)
     raise RuntimeError(f"found only {len(found)} of {count} lines; install the bench extra")
+
+
+@cache
+def sentences():
+    """The lines of the set "minilm"."""
+    return lines(_PROSE, SETS["minilm"])
 
 
 def embed(model, texts, token_vectors):

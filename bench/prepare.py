@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench import embeddings, hnsw, near_pairs, postgres, qdrant
+from bench import embeddings, hnsw, lance, near_pairs, postgres, qdrant
 from bench.process import Forked
 
 STEPS = ("postgres", *embeddings.SETS, "indexes")
@@ -26,6 +26,7 @@ def main():
                 near_pairs.of(name)
     if "indexes" in steps:
         hnsw.INDEX.ensure_built()
+        lance.INDEX.ensure_built()
         qdrant.INDEX.ensure_built()
 
 

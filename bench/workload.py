@@ -57,6 +57,7 @@ SECTIONS = (
         "Training",
         "Small ops",
         "Collections",
+        "Ranking",
     ),
     *("The wire", "The data folder", "Latency", "Beyond memory", "Shards"),
 )

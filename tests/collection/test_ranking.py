@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorwire
-from tensorwire import InvalidArgumentError, NotFoundError
+from tensorwire import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from tensorwire_server.collection.ranking import rounds
 from tensorwire_server.core.backend import Backend
 from tests.backends.cuda.backends import cuda_backend
@@ -156,6 +156,16 @@ def test_infinite_boosts_rank_first_and_last(line):
     assert mirror.collection.search([0.0], 2, boost=boost).ids.tolist() == [98, 1]
     last = mirror.collection.search([0.0], 2, boost=boost, offset=98)
     assert (last.ids.tolist(), last.scores.tolist()) == ([0, 99], [-math.inf] * 2)
+
+
+def test_an_answer_that_cannot_fit_is_refused_before_any_search(line):
+    _, vectors, sizes = line
+    with tensorwire.embedded(memory_limit="256MiB", backend="numpy") as client:
+        docs = client.create_collection("line", 1)
+        docs.upsert(range(20_000), vectors)
+        with pytest.raises(ResourceExhaustedError, match="needs 19,199,040,000 bytes"):
+            docs.search(None, 10**18, offset=1)
+    assert sizes == []
 
 
 @pytest.mark.parametrize("metric", ["cosine", "neg_dot", "euclidean"])

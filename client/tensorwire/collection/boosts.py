@@ -17,6 +17,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire.names import is_unicode
 
 _FORMS = ({"field"}, {"where"}, {"field", "near", "half_life"}, {"field", "match"})
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 class Boost(NamedTuple):
@@ -131,10 +132,13 @@ def _number(label: str, value: Any) -> float:
 def _near(label: str, value: Any) -> Values:
     if isinstance(value, numbers.Real):
         return Values("float", (_number(label, value),))
-    from tensorwire.collection.columns import column  # With it comes Arrow, which takes a while.
-    from tensorwire.collection.types import as_values
-
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = datetime.datetime.fromisoformat(value)
+    if type(value) is datetime.datetime:  # By way of Arrow, it would add a tenth to a search.
+        since = (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)) - _EPOCH
+        return Values("timestamp", (since // datetime.timedelta(microseconds=1),))
+    from tensorwire.collection.columns import column
+    from tensorwire.collection.types import as_values
+
     return as_values(column(label, [value], lambda row: "in the boost"))

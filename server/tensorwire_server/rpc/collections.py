@@ -133,7 +133,8 @@ def boosts(messages: Sequence[collection_pb2.Boost]) -> Boosts:
         if "near" in parts:
             refuse_unknown_fields(message.near)
             parts["near"] = columns.read_values("boost: near", message.near)
-        return Boost(**parts | {"match": tuple(message.match) or None})
+        parts["match"] = tuple(message.match) or None
+        return Boost(**parts)
 
     return checked_boosts("boost", len(messages), map(boost, messages))
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorwire.collection.boosts import Boost
+from tensorwire.collection.limits import MAX_FIELDS
 from tensorwire.collection.types import WORDS
 from tensorwire.errors import InvalidArgumentError
 from tensorwire_server.collection.ledger.ledger import Ledger
@@ -206,5 +207,5 @@ def _numbers(ctx: Context, ledger: Ledger, field: str) -> _Numbers:
             highest = float(np.fmax.reduce(numbers, initial=highest))
     derived = _Numbers(values, lowest, highest, ledger.entries)
     if is_latest:
-        ledger.derived.put(ctx, key, derived, values.nbytes)
+        ledger.derived.put(ctx, key, derived, values.nbytes, MAX_FIELDS)
     return derived

@@ -20,6 +20,9 @@ class Groups:
     def __init__(self, column: Column, size: int) -> None:
         self.column, self.size = column, size
 
+    def scratch(self, rows: int) -> int:
+        return _COUNTING_COPIES * min(rows * self.column.largest, self.column.nbytes)
+
     def places(self, slots: Array) -> Array:
         """For each slot, how many of its group come before it."""
         encoded = _comparable(self.column.take(slots)).dictionary_encode()

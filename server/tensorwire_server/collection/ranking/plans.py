@@ -29,16 +29,14 @@ from tensorwire_server.ops.plan import Plan, with_headroom
 from tensorwire_server.ops.registry import internal
 from tensorwire_server.ops.rules import FLOAT64, INT64, float_type
 from tensorwire_server.ops.search.filter import Filter, FixedMask
-from tensorwire_server.ops.search.plans import knn, part_scratch, sizes_of
+from tensorwire_server.ops.search.plans import knn, sizes_of
 from tensorwire_server.ops.search.request import Search
 
 _ANY_SIZE = range(sys.maxsize)
 _SCALARS = ("bool", "int", "float", "string", "timestamp")
 # The first round is shared by up to so many queries, with so many places in all.
 _SHARING_QUERIES, _SHARED_PLACES = 256, 1 << 18
-# A row in a round has a slot, a distance and a score, which are joined, ordered and grouped.
-_PLACE_BYTES = 160
-# A hit has those three by itself and then among all, and a query's hits are three arrays.
+# A hit has a slot, a distance and a score, in three arrays for its query and then among all.
 _HIT_BYTES, _ANSWER_BYTES = 48, 512
 # The best scores are found among the maxima of this many interleaved runs of them, or more.
 _RUNS = 1024
@@ -67,6 +65,18 @@ class Options:
             check_type(state, "group_by", self.group_by, _SCALARS)
         elif self.per_group != 1:
             raise InvalidArgumentError(f"per_group needs group_by, got {self.per_group} without it")
+
+    def ranker(self, ctx: Context, state: State, where: Where, queries: int) -> Ranker:
+        limit = math.nan if self.max_distance is None else self.max_distance
+        boosting = Boosting(ctx, state, self.boost.terms, where, queries) if self.boost else None
+        groups = None
+        if self.group_by is not None:
+            groups = Groups(state.ledger.column(self.group_by), self.per_group)
+        return Ranker(ctx, self.offset + self.k, limit, boosting, groups)
+
+    @property
+    def is_flat(self) -> bool:
+        return self.group_by is not None or self.max_distance is not None
 
     @property
     def first_round(self) -> int:
@@ -97,10 +107,9 @@ def rank(
     (slots, dim), distance = corpus.shape, Metric.parse(metric, p)
     most = with_headroom(slots)
     taken = min(first_round, most)
-    sharing = min(
-        _SHARING_QUERIES, _SHARED_PLACES // taken + 1, queries.size // dim if queries else most
-    )
-    block = Operand((max(sharing, 1), dim), (queries or corpus).dtype)
+    count = queries.size // dim if queries else _SHARING_QUERIES
+    sharing = min(max(count, 1), _SHARING_QUERIES, _SHARED_PLACES // taken + 1)
+    block = Operand((sharing, dim), (queries or corpus).dtype)
 
     def run(ctx: Context) -> dict[str, Any]:
         now: State = state.value(ctx)
@@ -110,32 +119,13 @@ def rank(
         own = None if queries else _query_slots(ctx, now, ids, eligible)
         given = np.atleast_2d(queries.host(ctx)) if queries else own
         assert given is not None
-        column = None if asked.group_by is None else now.ledger.column(asked.group_by)
-        claimed = 0
-
-        def reserve(k: int) -> None:
-            nonlocal claimed
-            scratch = part_scratch(part.shape, 0, 1, k, 0, sizes, merges=True)
-            need = scratch["scratch"] + scratch["gpu_scratch"] * (
-                ctx.backend.device_memory is not None
-            )
-            need += k * (
-                _PLACE_BYTES + (3 * column.nbytes // max(column.count, 1) if column else 0)
-            )
-            ctx.reserve(max(need - claimed, 0))
-            claimed = max(need, claimed)
-
-        ranker = Ranker(
-            ctx,
-            asked.offset + asked.k,
-            math.nan if asked.max_distance is None else asked.max_distance,
-            asked.boost and Boosting(ctx, now, asked.boost.terms, matching, len(given)),
-            column and Groups(column, asked.per_group),
-            reserve,
-        )
-        ctx.reserve(len(given) * _ANSWER_BYTES)
+        ranker = asked.ranker(ctx, now, matching, len(given))
+        if not asked.is_flat:  # Then its size is known, and one too large is refused at once.
+            width = min(asked.k, eligible.count - asked.offset)
+            ctx.host_claim.budget.check_possible(_HIT_BYTES * len(given) * width)
+        ctx.reserve(_ANSWER_BYTES * len(given))
         answers = []
-        for tile in ctx.tiles(len(given), block.shape[0]):
+        for tile in ctx.tiles(len(given), sharing):
             rows = given[tile] if queries else part.read(given[tile])
             search = Search(part, HostPart(rows), distance, eligible, taken, sizes=sizes)
             for best in ranker.best(search, tile.start, None if own is None else own[tile]):
@@ -149,11 +139,10 @@ def rank(
     plan = knn(corpus, taken, block, metric, p)
     outputs = dict.fromkeys(("indices", "offsets", "searchers"), Spec((0,), INT64))
     outputs |= {"distances": Spec((0,), float_type(corpus)), "scores": Spec((0,), FLOAT64)}
-    scratch = plan.scratch + plan.output_bytes + _PLACE_BYTES * taken + block.nbytes + id_scratch
-    scratch += 2 * filter_scratch(most, True) + rounds.TESTED_ROW_BYTES * min(
-        most, rounds.TESTED_ROWS
-    )
-    small = plan.small and queries is not None and queries.size <= block.size
+    scratch = plan.scratch + plan.output_bytes + block.nbytes + id_scratch
+    scratch += 2 * filter_scratch(most, True) + rounds.TAKEN_ROW_BYTES * taken
+    scratch += rounds.TESTED_ROW_BYTES * min(most, rounds.TESTED_ROWS)
+    small = plan.small and count <= sharing and queries is not None
     return replace(
         plan, outputs=outputs, run=run, scratch=scratch, sharing=None, bounded=outputs, small=small
     )
@@ -189,7 +178,7 @@ def _joined(
         {"scores": scores} if asked.boost else {}
     )
     counts = [len(each.slots) for each in answers]
-    if asked.group_by is not None or asked.max_distance is not None or len(set(counts)) > 1:
+    if asked.is_flat or len(set(counts)) > 1:
         return outputs | {"offsets": np.cumsum([0, *counts])}
     return {name: each.reshape(*axes, max(counts, default=0)) for name, each in outputs.items()}
 

@@ -7,7 +7,7 @@ that leaves could never have won. Of n rows taken, k are kept, and so about k / 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from tensorwire_server.core.spec import Array
 from tensorwire_server.ops.search.corpus import nearest
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import NO_ROW
+from tensorwire_server.ops.search.plans import part_scratch
 from tensorwire_server.ops.search.request import Search
 
 # The first round takes so many times the rows that are wanted, up to so many more than those.
@@ -29,6 +30,8 @@ _SURPLUS, _MAX_SURPLUS = 6, 4096
 _GROWTH, _MAX_TAKEN = 4, 1 << 18
 # Reading every row's group costs about as much as a round that takes this many.
 _GROUPS_READ_FROM = 512
+# A row that is taken has a slot, a distance and a score, which are joined, ordered and grouped.
+TAKEN_ROW_BYTES = 160
 # The rows that are left are tested this many at a time, with so many bytes of scratch for each.
 TESTED_ROWS, TESTED_ROW_BYTES = 1 << 16, 96
 
@@ -59,15 +62,17 @@ class Ranker:
     max_distance: float
     boosting: Boosting | None
     groups: Groups | None
-    # Claims the memory for a round that takes so many rows.
-    reserve: Callable[[int], None]
+    # For the largest round so far.
+    _claimed: int = 0
 
     def best(self, search: Search, first_query: int, own: Array | None) -> Iterator[Ranked]:
         """The queries share the first round. ``own`` has a slot that each must not find."""
+        if self.groups:
+            self._reserve(search, min(search.k or 0, search.filter.count))
         table = self._nearest(search, self.max_distance)
         for line in range(search.count):
             self.ctx.check()
-            boosts = self.boosting and self.boosting.of_query(first_query + line)
+            boosts = self.boosting.of_query(first_query + line) if self.boosting else None
             found = table[0][line], table[1][line]
             yield self._rounds(search, line, boosts, -1 if own is None else own[line], *found)
             del boosts
@@ -104,11 +109,20 @@ class Ranker:
                 return best
             if 2 * eligible.count > rows_left:
                 taken = max(min(taken * _GROWTH, _MAX_TAKEN), taken)
-                self.reserve(min(taken, eligible.count))
+                self._reserve(search, min(taken, eligible.count))
             rows_left = eligible.count
             query = HostPart(search.queries.read(slice(line, line + 1)))
             again = replace(search, queries=query, filter=eligible, k=taken)
             (distances,), (slots,) = self._nearest(again, limit)
+
+    def _reserve(self, search: Search, taken: int) -> None:
+        """A plan covers the first round, but for the values of groups."""
+        scratch = part_scratch(search.corpus.shape, 0, 1, taken, 0, search.sizes, merges=True)
+        need = scratch["scratch"] + TAKEN_ROW_BYTES * taken
+        need += scratch["gpu_scratch"] if self.ctx.backend.device_memory is not None else 0
+        need += self.groups.scratch(taken + self.wanted) if self.groups else 0
+        self.ctx.reserve(max(need - self._claimed, 0))
+        self._claimed = max(need, self._claimed)
 
     def _nearest(self, search: Search, limit: float) -> tuple[Array, Array]:
         if not (k := min(search.k or 0, search.filter.count)):

@@ -1,11 +1,13 @@
 """The postings of a whole field, which are kept and follow each write at the cost of its rows."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from tensorwire.collection.limits import MAX_FIELDS
 from tensorwire.errors import ResourceExhaustedError, UnavailableError
 from tensorwire_server.collection.ledger.column import Column
 from tensorwire_server.collection.ledger.ledger import Ledger
@@ -15,8 +17,9 @@ from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
 
-# Segments are joined up to this size, which takes a few tenths of a second.
-SEGMENT_BYTES = 64 << 20
+# Segments are joined up to this size, which takes a few tenths of a second. In a small budget they
+# stay smaller, so that joining takes no more than an eighth of it.
+SEGMENT_BYTES, _SEGMENTS_IN_ROOM = 64 << 20, 32
 # Splitting a text takes up to so many times its bytes: words of one letter, each with some numbers.
 SPLITTING_COPIES = 24
 # Joining segments takes their result and two int64 for each posting of one, or a table of words.
@@ -42,8 +45,8 @@ class Postings:
 
     @property
     def nbytes(self) -> int:
-        held = (*self.segments, self.owners, self.lengths, self.revisions)
-        return sum([each.nbytes for each in held])
+        of_slots = self.owners.nbytes + self.lengths.nbytes + self.revisions.nbytes
+        return of_slots + _nbytes(self.segments)
 
     @property
     def is_mostly_outdated(self) -> bool:
@@ -62,15 +65,16 @@ def postings_of(ctx: Context, ledger: Ledger, field: str, words: Sequence[bytes]
         return known
     is_latest = known.entries < ledger.entries and not ledger.tentative
     known = _NONE if known.is_mostly_outdated else known
+    postings = None
     with Claim(ledger.derived.budget) as claim:
-        try:
-            if known is _NONE:  # They take about as much as the text, and again to be joined.
+        with contextlib.suppress(ResourceExhaustedError, UnavailableError):
+            if known is _NONE:  # Without room for the usual size, it does not begin.
                 claim.resize(2 * ledger.column(field).nbytes)
             postings = _Update(ctx, claim, ledger, field, known).finished()
-        except (ResourceExhaustedError, UnavailableError):
+        if postings is None:
             postings, is_latest = _Update(ctx, claim, ledger, field, _NONE, words).finished(), False
-    if not (is_latest and ledger.derived.put(ctx, key, postings, postings.nbytes)):
-        shared = sum([each.nbytes for each in known.segments if each in postings.segments])
+    if not (is_latest and ledger.derived.put(ctx, key, postings, postings.nbytes, MAX_FIELDS)):
+        shared = _nbytes([each for each in known.segments if each in postings.segments])
         ctx.host_claim.grow(postings.nbytes - shared)
     return postings
 
@@ -116,6 +120,8 @@ class _Update:
         self._ctx, self._claim, self._known, self._only = ctx, claim, known, only
         self._ledger, self._column = ledger, ledger.column(field)
         slots = max(ledger.slots, len(known.owners))
+        room = claim.budget.limit - claim.budget.stored
+        self._largest = min(SEGMENT_BYTES, room // _SEGMENTS_IN_ROOM)
         self._held = _SLOT_BYTES * slots
         claim.resize(self._held)
         self._segments, self._revisions = list(known.segments), known.revisions
@@ -136,7 +142,7 @@ class _Update:
             owners[slots] = len(self._segments)
             self._held += segment.nbytes
             new.append(segment)
-            if sum([each.nbytes for each in new]) >= SEGMENT_BYTES:
+            if _nbytes(new) >= self._largest:
                 self._append(new)
         if new:
             self._append(new)
@@ -160,18 +166,20 @@ class _Update:
         So there are few segments, and a posting is copied only a few times in its life.
         """
         segments, owners = self._segments, self._owners
-        first, size = len(segments), sum([each.nbytes for each in new])
+        first, size = len(segments), _nbytes(new)
         self._held -= size
-        while first and (nbytes := segments[first - 1].nbytes) <= min(
-            2 * size, SEGMENT_BYTES - size
-        ):
-            first, size = first - 1, size + nbytes
+        while first and segments[first - 1].nbytes <= min(2 * size, self._largest - size):
+            first, size = first - 1, size + segments[first - 1].nbytes
         self._claim.resize(self._held + (1 + _JOINING_COPIES) * size)
         old = [each.only(owners[each.slots] == n) for n, each in enumerate(segments[first:], first)]
         segments[first:] = [Segment.joined(self._ctx, old + new)]
         np.minimum(owners, first, out=owners)
         self._held += segments[-1].nbytes
         new.clear()
+
+
+def _nbytes(segments: Sequence[Segment]) -> int:
+    return sum([each.nbytes for each in segments])
 
 
 def _padded(values: Array, length: int, filler: int) -> Array:

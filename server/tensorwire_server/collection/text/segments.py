@@ -70,7 +70,7 @@ class Segment:
         def word_at(number: int) -> bytes:
             return text[ends[number] : ends[number + 1]].tobytes()
 
-        numbers = []
+        numbers: list[int] = []
         for word in words:
             at = bisect.bisect_left(range(count), word, key=word_at)
             numbers += at, at + (at < count and word_at(at) == word)
