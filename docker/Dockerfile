@@ -1,7 +1,7 @@
 # Both images. From the repository's root:
 #
-#   docker build -f docker/Dockerfile -t tensorwire:cpu .
-#   docker build -f docker/Dockerfile -t tensorwire:cuda --build-arg EXTRAS=cpu,cuda13 .
+#   docker build -f docker/Dockerfile -t tensorwire:0.3.0-cpu .
+#   docker build -f docker/Dockerfile -t tensorwire:0.3.0-cuda --build-arg EXTRAS=cpu,cuda13 .
 #
 # The CUDA libraries come as wheels, so neither image needs more of its base than Python.
 ARG BASE_IMAGE=python:3.11-slim-bookworm

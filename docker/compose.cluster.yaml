@@ -8,7 +8,7 @@
 name: tensorwire-cluster
 
 x-node: &node
-  image: tensorwire:dask
+  image: tensorwire:0.3.0-dask
   build:
     context: ..
     dockerfile: docker/Dockerfile

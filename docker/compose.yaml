@@ -28,7 +28,7 @@ x-server: &server
 services:
   cpu:
     <<: *server
-    image: tensorwire:cpu
+    image: tensorwire:0.3.0-cpu
     build:
       context: ..
       dockerfile: docker/Dockerfile
@@ -36,7 +36,7 @@ services:
   gpu:
     <<: *server
     profiles: [gpu]
-    image: tensorwire:cuda
+    image: tensorwire:0.3.0-cuda
     build:
       context: ..
       dockerfile: docker/Dockerfile
@@ -55,7 +55,7 @@ services:
   replica:
     <<: *server
     profiles: [replica]
-    image: tensorwire:cpu
+    image: tensorwire:0.3.0-cpu
     build:
       context: ..
       dockerfile: docker/Dockerfile

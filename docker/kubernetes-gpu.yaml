@@ -10,7 +10,7 @@ spec:
           effect: NoSchedule
       containers:
         - name: server
-          image: tensorwire:cuda
+          image: tensorwire:0.3.0-cuda
           env:
             # Named, so that a pod whose GPU does not work fails, and does not serve from its CPU.
             - name: TENSORWIRE_BACKEND

@@ -22,7 +22,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: server
-          image: tensorwire:cpu
+          image: tensorwire:0.3.0-cpu
           env:
             - name: TENSORWIRE_READ_ONLY
               value: "1"

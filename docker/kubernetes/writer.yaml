@@ -25,7 +25,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: server
-          image: tensorwire:cpu
+          image: tensorwire:0.3.0-cpu
           env:
             - name: TENSORWIRE_BACKEND
               value: numba

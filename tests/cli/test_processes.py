@@ -25,7 +25,6 @@ from tensorwire.cli import progress
 
 COMMAND = [sys.executable, "-m", "tensorwire.cli"]
 PATIENCE = 60
-MANUAL = Path(__file__).parents[2] / "docs" / "command-line.md"
 
 
 @contextlib.contextmanager
@@ -145,23 +144,3 @@ def test_health_follows_the_servers_variables_and_passes_only_when_serving(cli, 
             assert cli.error("health --tls") == f"the server at 127.0.0.1:{port} is NOT_SERVING"
         finally:
             server.stop(None).wait()
-
-
-@pytest.mark.slow
-def test_the_manual_runs_and_shows_true_output(served):
-    """A ``text`` block is what the ``sh`` block above it prints into a pipe."""
-    blocks = re.findall(
-        r"```sh\n(.*?)```(?:\n\n```text\n(.*?)```)?", MANUAL.read_text("utf-8"), re.S
-    )
-    assert any(shown for _, shown in blocks)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for script, shown in blocks:
-        done = subprocess.run(
-            ["sh", "-ec", script],
-            env=os.environ | {"PATH": path},
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-        )
-        assert done.returncode == 0, done.stderr
-        assert not shown or done.stdout == shown

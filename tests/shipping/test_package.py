@@ -12,6 +12,7 @@ import pytest
 
 import tensorwire
 from tests.shipping.commands import ROOT, run
+from tests.support import manual
 
 MAIN_JOB = """
 import importlib.metadata, sys, tensorwire
@@ -79,6 +80,14 @@ def test_an_install_runs_the_main_job(installed, source, extra, backend, tmp_pat
     assert output == f"{backend} [2, 1] [0.0, 5.0]\n{version} {version}\n"
     for command in ("tensorwire", "tensorwire-server", "tensorwire-store"):
         assert run(programs / command, "--version", cwd=tmp_path).split()[-1] == version
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "extra"), [("wheel", ""), ("git", "[cpu]")])
+def test_an_install_runs_the_examples_of_the_readme(installed, source, extra, tmp_path):
+    output = run(installed(source, extra) / "python", "-I", manual.__file__, cwd=tmp_path)
+    assert output == f"{len(manual.readme_examples())} blocks ran\n"
+    assert (tmp_path / "clean.parquet").exists()
 
 
 @pytest.mark.slow

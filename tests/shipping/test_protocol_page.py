@@ -1,12 +1,9 @@
-"""docs/protocol.md is true."""
+"""docs/protocol.md lists every reason. tests/test_docs.py runs its commands."""
 
 import re
 
-import pytest
-
 from tensorwire import PermissionDeniedError, Reason, TensorwireError
-from tests.shipping.commands import ROOT, run
-from tests.support.servers import Server
+from tests.shipping.commands import ROOT
 
 PAGE = (ROOT / "docs/protocol.md").read_text("utf-8")
 
@@ -18,13 +15,3 @@ def test_every_reason_is_listed_with_a_status_in_use():
     assert listed.keys() == set(Reason)
     assert set(listed.values()) == set(defaults.values())
     assert defaults.items() <= listed.items()
-
-
-@pytest.mark.slow
-def test_the_commands_print_what_is_shown():
-    scripts, shown = (re.findall(f"```{kind}\n(.*?)```", PAGE, re.S) for kind in ("sh", "text"))
-    assert len(scripts) == len(shown) > 0
-    token = {"TENSORWIRE_TOKEN": "page-token"}
-    with Server(env=token) as server:
-        env = token | {"TENSORWIRE_SERVER": server.address}
-        assert run("sh", "-ec", "".join(scripts), env=env) == "".join(shown)

@@ -1,4 +1,4 @@
-"""The data folder. docs/store.md gives its format, and says why a commit is safe.
+"""The data folder. docs/internals gives its format, and says why a commit is safe.
 
 npy       the bytes of one file, with its version and checksum
 files     a tensor's file at one version, and reading it
