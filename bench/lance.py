@@ -1,5 +1,6 @@
 """LanceDB's hybrid search, with a graph on the vectors and a full-text index."""
 
+import os
 import shutil
 import time
 from functools import partial
@@ -41,6 +42,7 @@ INDEX = Index(_path, _build)
 
 def hybrid(d, k):
     """It fuses two short lists by their ranks, so its rows are not the best by any one score."""
+    os.environ["LANCEDB_LOG"] = "error"  # Or each search that selects columns prints two warnings.
     import lancedb
 
     def ids(query, effort):

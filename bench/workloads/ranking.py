@@ -6,7 +6,7 @@ Each contender gives row numbers, and the check compares their exact scores with
 import datetime
 import re
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -27,7 +27,8 @@ WEIGHT, MATCH_WEIGHT = 0.1, 0.3
 _WORD = re.compile("[a-z0-9]+")
 
 
-def data(scale):
+@cache
+def data():
     rows, texts, rng = sentence_embeddings(), embeddings.sentences(), np.random.default_rng(4)
     corpus = rows[HELD_OUT:]
     ages = (rng.random(len(corpus)) * 365 * 86_400).astype("timedelta64[s]")
@@ -130,7 +131,7 @@ def row(name, search, scores, index=None, **more):
     def with_scores(scale):
         if index:
             index.ensure_built()
-        given = data(scale)
+        given = data()
         return given | {"scores": scores(Data(**given))}
 
     def prepare(ops, d):

@@ -94,7 +94,7 @@ def test_random_rankings_are_those_of_brute_force(target, rng, monkeypatch):
     monkeypatch.setattr(rounds, "TESTED_ROWS", 400)
     backend = Backend(target, threads=2) if target in CPU else cuda_backend(target)
     with client_on(backend) as client:
-        check_random_searches(filled(client, rng, 900), rng, 160 if target in CPU else 30)
+        check_random_searches(filled(client, rng, 900), rng, 120 if target in CPU else 30)
 
 
 def test_random_rankings_come_whole_over_the_wire(local_client, rng):

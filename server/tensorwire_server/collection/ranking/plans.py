@@ -17,7 +17,7 @@ from tensorwire_server.collection.ranking.groups import Groups, value_counts
 from tensorwire_server.collection.ranking.rounds import Ranked, Ranker
 from tensorwire_server.collection.sent import lone_ids
 from tensorwire_server.collection.state import Columns, State
-from tensorwire_server.collection.text.bm25 import SCORING_BYTES, Bm25
+from tensorwire_server.collection.text.bm25 import SCORING_BYTES, Bm25, largest
 from tensorwire_server.collection.text.words import query_words
 from tensorwire_server.collection.where import Where, filter_of, filter_scratch
 from tensorwire_server.core.context import Context
@@ -38,8 +38,6 @@ _SCALARS = ("bool", "int", "float", "string", "timestamp")
 _SHARING_QUERIES, _SHARED_PLACES = 256, 1 << 18
 # A hit has a slot, a distance and a score, in three arrays for its query and then among all.
 _HIT_BYTES, _ANSWER_BYTES = 48, 512
-# The best scores are found among the maxima of this many interleaved runs of them, or more.
-_RUNS = 1024
 
 
 @dataclass(frozen=True)
@@ -227,21 +225,10 @@ def search_keywords(
         words, matching = query_words("text", text.value(ctx)), filter_of(ctx, where)
         bm25 = Bm25(ctx, now.ledger, field, words, matching.flags(ctx, now), matching.key)
         scores = bm25.scores(ctx, words)
-        slots = _largest(scores, k)
+        slots = largest(ctx, scores, k)
         return {"scores": scores[slots], "rows": now.rows(ctx, slots, fields.value(ctx))}
 
     return replace(_on_slots(corpus, where, SCORING_BYTES, run), small=True)
-
-
-def _largest(scores: Array, k: int) -> Array:
-    """The places of the ``k`` largest that are positive, largest first, and ties in order."""
-    runs, least = max(_RUNS, 4 * k), math.ulp(0)
-    if len(scores) >= runs:  # Each of k runs has a score as large as the k-th largest maximum.
-        maxima = scores[: len(scores) // runs * runs].reshape(-1, runs).max(axis=0)
-        maxima.partition(-k)
-        least = max(least, maxima[-k])
-    (slots,) = (scores >= least).nonzero()
-    return slots[(-scores[slots]).argsort(kind="stable")[:k]]
 
 
 @internal

@@ -4,6 +4,7 @@ A word adds ``idf * count / (count + k1 * (1 - b + b * length / mean length))`` 
 where ``idf = log(1 + (rows - rows with it + 0.5) / (rows with it + 0.5))``.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ K1, B = 1.2, 0.75
 SCORING_BYTES = 8 + 40
 # The counts of so many fields and filters are kept.
 _KEPT = 8
+# The best scores are found among the maxima of this many interleaved runs of them, or more.
+_RUNS = 1024
 
 
 class Eligible(NamedTuple):
@@ -31,6 +34,8 @@ class Eligible(NamedTuple):
     lengths: Array
     rows: int
     mean_length: float
+    # Whether no posting is of another row, or of an outdated text.
+    has_every_posting: bool
 
 
 class Bm25:
@@ -57,7 +62,8 @@ class Bm25:
             rows = int(np.count_nonzero(present := owners >= 0))
             total = int((postings.lengths * present).sum(dtype=np.int64))
             mean = total / rows if total else 1.0
-            known = postings.owners, Eligible(owners, postings.lengths, rows, mean)
+            every = key is None and total == sum([each.total for each in self._segments])
+            known = postings.owners, Eligible(owners, postings.lengths, rows, mean, every)
             if not ledger.tentative:
                 ledger.derived.put(ctx, kept, known, nbytes, _KEPT)
         self._eligible = known[1]
@@ -65,9 +71,10 @@ class Bm25:
     def scores(self, ctx: Context, words: Sequence[bytes]) -> Array:
         """For each slot. It is 0 for one that is not eligible, or has none of the words."""
         eligible, having = self._eligible, np.zeros(len(words), np.int64)
-        spans = [segment.spans(words) for segment in self._segments]
-        for number, segment in enumerate(self._segments):
-            count_rows(ctx, segment, number, spans[number], eligible, having)
+        spans = [
+            find_words(ctx, segment, number, words, eligible, having)
+            for number, segment in enumerate(self._segments)
+        ]
         idf = np.log1p((eligible.rows - having + 0.5) / (having + 0.5))
         scores = np.zeros(len(eligible.owners))
         for number, segment in enumerate(self._segments):
@@ -76,13 +83,20 @@ class Bm25:
 
 
 @kernel(numba=".bm25_on_numba")
-def count_rows(
-    ctx: Context, segment: Segment, number: int, spans: Array, eligible: Eligible, having: Array
-) -> None:
-    """Adds to each word's place in ``having`` the eligible rows that have it in this segment."""
+def find_words(
+    ctx: Context,
+    segment: Segment,
+    number: int,
+    words: Sequence[bytes],
+    eligible: Eligible,
+    having: Array,
+) -> Array:
+    """Gives their `Segment.spans`, and adds to ``having`` the eligible rows that have each."""
+    spans = segment.spans(words)
     for word, (start, stop) in enumerate(spans.tolist()):
         ctx.check()
         having[word] += np.count_nonzero(eligible.owners.take(segment.slots[start:stop]) == number)
+    return spans
 
 
 @kernel(numba=".bm25_on_numba")
@@ -101,3 +115,14 @@ def add_scores(
         counts = segment.counts[start:stop] * (eligible.owners[slots] == number)
         norms = K1 * (1 - B) + K1 * B / eligible.mean_length * eligible.lengths[slots]
         scores[slots] += idf[word] * counts / (counts + norms)
+
+
+@kernel(numba=".bm25_on_numba")
+def largest(ctx: Context, scores: Array, k: int) -> Array:
+    """The places of the ``k`` largest that are positive, largest first, and ties in order."""
+    runs, least = max(_RUNS, 4 * k), math.ulp(0)
+    if len(scores) >= runs:  # Each of k runs has a score as large as the k-th largest maximum.
+        maxima = scores[: len(scores) // runs * runs].reshape(-1, runs).max(axis=0)
+        least = max(least, np.partition(maxima, -k)[-k])
+    (slots,) = (scores >= least).nonzero()
+    return slots[(-scores[slots]).argsort(kind="stable")[:k]]

@@ -16,10 +16,15 @@ class Segment:
     """It never changes. Word ``i`` owns ``starts[i]:starts[i + 1]`` of ``slots`` and ``counts``."""
 
     def __init__(self, words: pa.Array, starts: Array, slots: Array, counts: Array) -> None:
-        self.words, self.starts, self.slots, self.counts = words, starts, slots, counts
-        self.nbytes: int = words.nbytes + starts.nbytes + slots.nbytes + counts.nbytes
+        # The words' offsets and UTF-8, as copies: Numba would compile again for read-only arrays.
         _, ends, text = words.buffers()
-        self._ends, self._text = memoryview(ends).cast("B").cast("i"), memoryview(text or b"")
+        self.ends = np.frombuffer(ends, np.int32, len(words) + 1).copy()
+        self.text = np.frombuffer(text or b"", np.uint8, self.ends[-1]).copy()
+        buffers = map(pa.py_buffer, (self.ends, self.text))
+        self.words = pa.StringArray.from_buffers(len(words), *buffers)
+        self.starts, self.slots, self.counts = starts, slots, counts
+        self.total = int(counts.sum(dtype=np.int64))
+        self.nbytes: int = words.nbytes + starts.nbytes + slots.nbytes + counts.nbytes
 
     @classmethod
     def of(
@@ -65,7 +70,7 @@ class Segment:
 
     def spans(self, words: Sequence[bytes]) -> Array:
         """For each word, where its postings start and stop."""
-        ends, text, count = self._ends, self._text, len(self.words)
+        ends, text, count = self.ends.data, self.text.data, len(self.words)
 
         def word_at(number: int) -> bytes:
             return text[ends[number] : ends[number + 1]].tobytes()
