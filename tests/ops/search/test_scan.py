@@ -198,7 +198,7 @@ def test_a_shared_pass_gives_each_call_its_own_answer(cpu_ops, rng):
     shares = [planned.plan.sharing for planned in plans]
     assert len({share.key for share in shares}) == 1
     with running(plans[0].context(cpu_ops.backend)) as ctx:
-        members = [(share.member, call[0]) for share, call in zip(shares, calls, strict=True)]
+        members = [(each.plan.sharing.member, each.context(cpu_ops.backend)) for each in plans]
         answers = shares[0].run(ctx, members)
     for (queries, k), answer in zip(calls, answers, strict=True):
         assert_same(answer.values(), cpu_ops.knn(queries, corpus, k, mask=mask, metric="cosine"))

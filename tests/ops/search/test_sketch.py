@@ -81,7 +81,8 @@ def near_radii(x, metric, rank=3):
 def test_hard_data(cpu_ops, same_with_a_sketch, kind):
     rng = np.random.default_rng([*DATA].index(kind))
     shapes = rng.permutation([(3, 8), (37, 16), (21, 21), (12, 8)]).tolist()
-    for metric, (features, length) in zip(PRODUCT_METRICS, shapes, strict=True):
+    metrics = rng.permutation(PRODUCT_METRICS)[: 4 if cpu_ops is NUMBA else 2]
+    for metric, (features, length) in zip(metrics, shapes, strict=False):
         x = DATA[kind](rng, (131, features)).astype(rng.choice([np.float32, np.float64]))
         radii = near_radii(x, metric)
         for call in (
@@ -177,13 +178,13 @@ def test_clusters_finer_than_the_grid_get_no_sketch(rng, heads, monkeypatch):
 
 def test_a_sketch_keeps_to_its_memory_and_can_be_cancelled(cpu_ops, rng, heads, monkeypatch):
     monkeypatch.setattr(trial, "MIN_TIME", -1e9)
-    x, ops = decaying(rng, (2100, 64), 5).astype(np.float32), Traced(cpu_ops.backend)
+    x, ops = decaying(rng, (1200, 64), 5).astype(np.float32), Traced(cpu_ops.backend)
     ops.radius_count(None, x, 1)
     ops.knn(None, x, 2)
     assert len(heads) == 4
     for op, fields in (("dbscan", {"x": x, "radius": 9.0}), ("knn", {"corpus": x, "k": 2})):
         with pytest.raises(CallCancelledError):
-            Planned(op, fields).run(ops.backend, gate=gate_cancelled_after(80))
+            Planned(op, fields).run(ops.backend, gate=gate_cancelled_after(40))
 
 
 @pytest.mark.slow

@@ -37,24 +37,27 @@ def nearest(ctx: Context, search: Search) -> Found:
 def within(ctx: Context, search: Search) -> Found:
     """`corpus.within`, by the quickest way."""
     assert search.limits is not None
-    if search.k is not None:
+    found = None
+    if search.k is None:
+        joining = _has_triangle(ctx, search) or may_pay(ctx, search, search.count)
+        found = _by_join(ctx, search) if joining else None
+    elif search.symmetric and may_pay(ctx, search, search.count):
         with ctx.borrowed(2 * corpus.ENTRY_BYTES * search.count * search.k) as granted:
             if granted and (table := graph(ctx, search)):
                 ctx.reserve(corpus.ENTRY_BYTES * table.indices.size)
-                return corpus.inside(table, search.limits)
-    elif _has_triangle(ctx, search) or may_pay(ctx, search, search.count):
-        with ExitStack() as held:
-            # The numbers of the queries and rows, and a block of queries.
-            if held.enter_context(
-                ctx.borrowed(24 * (search.count + search.rows) + search.sizes.part_bytes)
-            ):
-                matches = Matches(ctx, search, slice(0, search.count))
-                joined(ctx, search.checked(ctx), np.arange(search.count), held).matches(
-                    matches.keep
-                )
-                held.close()
-                return matches.found()
-    return corpus.within(ctx, search)
+                found = corpus.inside(table, search.limits)
+    return found or corpus.within(ctx, search)
+
+
+def _by_join(ctx: Context, search: Search) -> Found | None:
+    """None without memory for the numbers of the queries and rows, and for a block of queries."""
+    with ExitStack() as held:
+        nbytes = 24 * (search.count + search.rows) + search.sizes.part_bytes
+        if not held.enter_context(ctx.borrowed(nbytes)):
+            return None
+        matches, queries = Matches(ctx, search, slice(0, search.count)), np.arange(search.count)
+        joined(ctx, search.checked(ctx), queries, held).matches(matches.keep)
+    return matches.found()
 
 
 def _has_triangle(ctx: Context, search: Search) -> bool:

@@ -65,7 +65,7 @@ Panels: TypeAlias = tuple[Array, Array, Array]
 def traits(ctx: Context, features: int) -> Traits:
     feature = 0.008 if SHORT else 0.004 if simd.HAS_BYTE_PRODUCTS else 0.06
     scan = 0.4 + 2 * feature * features
-    times = 0.1, feature, 16 + features / 16, 80 + features / 2, scan, 1.2 * features
+    times = 0.1, feature, 24 + features / 12, 80 + features / 2, scan, 1.2 * features
     return Traits(LEVELS, math.sqrt(2 << 16) if SHORT else math.inf, *times, 16)
 
 

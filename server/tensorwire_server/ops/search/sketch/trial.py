@@ -43,8 +43,8 @@ BLOCK = 1024
 # A trial has so many queries and rows, and fewer rows where they have more than so many values.
 TRIAL_QUERIES, TRIAL_ROWS, TRIAL_VALUES = 48, 2048, 1 << 20
 # A trial is made if a scan would take so many nanoseconds, and so many more for each feature. Axes
-# are fitted if it would take so many for each feature and pair of axes.
-# Each is a few times the cost.
+# are fitted if it would take so many for each feature and pair of axes. Both then cost a fraction
+# of that scan.
 MIN_TIME, MIN_FEATURE_TIME, MIN_FITTING_TIME = 2e7, 1e5, 4
 # Fewer features are a short head as they are. With more than the most, finding all the axes could
 # not be cancelled for too long, so only the leading ones are found.
@@ -73,6 +73,7 @@ class Sketch(NamedTuple):
         """By the exact routine, for the numbers of some queries and rows."""
         search, distances = self.search, np.empty(len(pairs.rows))
         in_memory = search.corpus.in_memory and search.queries.in_memory
+        # Rows from a file are copied, a strip at a time. Others only need a check now and then.
         size = search.sizes.strip_values * (16 if in_memory else 1) // (2 * search.features) + 1
         for step in ctx.tiles(len(distances), size):
             queries = fetched(ctx, search.queries, pairs.queries[step])
