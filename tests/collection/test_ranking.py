@@ -133,6 +133,15 @@ def test_the_furthest_row_wins_by_its_boost_in_a_round_of_its_own(line):
     assert sizes == [20_000, 1]
 
 
+@pytest.mark.parametrize("far", [1.0, 2.0])
+def test_a_row_that_no_round_has_taken_still_wins_a_tie(line, far):
+    mirror, vectors = line[0], np.ones((101, 1))
+    vectors[50], vectors[100] = far, 0
+    mirror.upsert(range(101), vectors, votes=[far**2 * (row == 50) for row in range(101)])
+    hits = mirror.check(1, [[0.0]], boost=[{"field": "votes", "weight": 1}])
+    assert (hits.ids.tolist(), hits.scores.tolist()) == ([[50]], [[0]])
+
+
 def test_a_group_with_nearly_all_rows_is_left_out_once_it_is_full(line):
     mirror, vectors, sizes = line
     mirror.upsert(range(20_000), vectors, source=["big"] * 19_997 + ["a", None, None])
