@@ -70,8 +70,9 @@ def test_the_blocks_run_and_print_what_is_shown(page, chosen, tmp_path, monkeypa
         # The README and the guides must work as they stand.
         if page != README and page.parent.name != "guides":
             names = {"np": np, "tensorwire": tensorwire}
-            if any(block.language == "python" for block in chosen):
-                names["client"] = stack.enter_context(tensorwire.local(data_dir=tmp_path / "data"))
+            # A server takes a second to start, and only the client's page needs an address.
+            connect = tensorwire.local if name(page) == "docs/client.md" else tensorwire.embedded
+            names["client"] = stack.enter_context(connect(data_dir=tmp_path / "data"))
         if name(page) in SERVED:
             variables["TENSORWIRE_TOKEN"] = "page-token"
             variables["TENSORWIRE_SERVER"] = stack.enter_context(Server(env=variables)).address
