@@ -120,6 +120,22 @@ def test_compact_returns_once_no_file_has_the_text(tmp_path, removal):
         assert (collection.info().commit, collection.count(where={"n": 2})) == (commit, 1)
 
 
+def test_text_that_is_deleted_just_as_it_begins_is_purged_later(tmp_path, monkeypatch):
+    catch_up = compaction._Copy.catch_up
+
+    def after_a_delete(copy):
+        monkeypatch.undo()
+        collection.delete([1])
+        return catch_up(copy)
+
+    with opened(tmp_path) as client:
+        (collection := with_a_secret(client)).update([2], {"n": [3]})
+        monkeypatch.setattr(compaction._Copy, "catch_up", after_a_delete)
+        collection.compact()
+    with opened(tmp_path, purge_after=0.01):
+        eventually(lambda: not on_disk(tmp_path, SECRET))
+
+
 def test_deleted_text_goes_within_purge_after(tmp_path):
     with serving("--data-dir", tmp_path, "--purge-after=0.2") as client:
         with_a_secret(client).delete([1])

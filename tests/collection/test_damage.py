@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import tensorwire
 from tensorwire import FailedPreconditionError
+from tensorwire_server.collection.batch import Batch
 from tensorwire_server.store_command import main as store_command
 from tests.store import harness
 from tests.store.harness import MIB, refused
@@ -99,4 +100,22 @@ def test_vectors_that_rot_in_their_file_get_no_new_checksum(tmp_path):
         for call in (docs.compact, lambda: docs.search(np.ones(1024), 1)):
             with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
                 call()
+        assert harness.contents(tmp_path) == before
+
+
+def test_a_write_that_is_under_way_does_not_replace_a_file_found_damaged(tmp_path, monkeypatch):
+    stage = Batch.stage
+
+    def after_the_finding(batch, ctx, transaction):
+        store = transaction.store
+        damage = FailedPreconditionError("it has rotted", "DAMAGED_FILE")
+        store.set_aside(store.versions["docs@vectors"], damage)
+        stage(batch, ctx, transaction)
+
+    with opened(tmp_path) as client:
+        (docs := client.create_collection("docs", 1)).upsert([1, 2], [[1], [2]])
+        before = harness.contents(tmp_path)
+        monkeypatch.setattr(Batch, "stage", after_the_finding)
+        with refused(FailedPreconditionError, "it has rotted", "DAMAGED_FILE"):
+            docs.upsert([3], [[3]])
         assert harness.contents(tmp_path) == before

@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 
 from tensorwire import ResourceExhaustedError, TensorwireError, UnavailableError
+from tensorwire_server.collection import compaction, where
+from tensorwire_server.core.budget import Claim
+from tensorwire_server.store import room
+from tests.collection.test_compaction import opened
 from tests.store.harness import MIB, refused, serving
 from tests.support.servers import eventually
 from tests.support.small_disk import fill, small_disk
@@ -222,3 +226,62 @@ def test_sixteen_writers_replace_rows_that_take_two_thirds_of_the_budget(tmp_pat
                 rows.known |= known
         rows.check()
         assert client.server.peak_resident_bytes() < idle + 1.2 * limit
+
+
+def with_text(collection, megabytes):
+    for ids in np.arange(megabytes * 1000).reshape(-1, 250):
+        collection.upsert(ids, np.ones((250, 1)), fields={"text": ["x" * 1000] * 250})
+    return collection
+
+
+def test_a_log_that_once_held_more_still_loads_beside_a_collection_that_grew(tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "STALE_SHARE", 2)
+    with opened(tmp_path, memory_limit=32 * MIB) as client:
+        with_text(client.create_collection("shrunk", 1), 16).delete(where={"$id": {"$gt": 0}})
+        eventually(lambda: client.info().memory_used < 2 * MIB)
+        with_text(client.create_collection("grown", 1), 19)
+    with opened(tmp_path, memory_limit=32 * MIB) as client:
+        assert [client.collection(name).count() for name in ("grown", "shrunk")] == [19_000, 1]
+
+
+def test_a_start_keeps_no_values_of_deleted_rows(tmp_path):
+    with opened(tmp_path) as client:
+        with_text(client.create_collection("c", 1), 2).delete(np.arange(200))
+    with opened(tmp_path) as client:
+        assert client.info().memory_used < 2_000_000
+
+
+def test_a_full_server_can_delete_by_a_filter_among_many_rows(monkeypatch):
+    """On a small scale, what happens once the rows are so many that the fixed room is little."""
+    monkeypatch.setattr(room, "WORKING_BYTES", MIB)
+    monkeypatch.setattr(where, "SCANNED_ROWS", 1 << 12)
+    with opened(memory_limit=64 * MIB) as client:
+        collection, count = client.create_collection("c", 1, dtype="int8"), 0
+        for step in (50_000, 2000):
+            with contextlib.suppress(ResourceExhaustedError):
+                while True:
+                    collection.upsert(np.arange(count, count + step), np.ones((step, 1), "int8"))
+                    count += step
+        assert count > 800_000
+        assert collection.delete(where={"$id": {"$lt": 10}}) == 10
+
+
+def test_a_replica_that_reads_a_compacted_collection_stays_within_its_limit(tmp_path, monkeypatch):
+    insist, shares = Claim.insist, []
+
+    def noting(claim, nbytes):
+        insist(claim, nbytes)
+        shares.append(claim.budget.used / claim.budget.limit)
+
+    monkeypatch.setattr(room, "WORKING_BYTES", MIB)
+    with opened(tmp_path) as writer:
+        collection = writer.create_collection("c", 256)
+        for ids in np.arange(30_000).reshape(-1, 5000):
+            collection.upsert(ids, np.ones((5000, 256), "f4"), fields={"t": ["x" * 1000] * 5000})
+        with opened(tmp_path, read_only=True, follow=True, memory_limit=110 * MIB) as replica:
+            monkeypatch.setattr(Claim, "insist", noting)
+            collection.delete([0])
+            collection.compact()
+            collection.delete([1])
+            eventually(lambda: replica.collection("c").count() == 29_998)
+    assert max(shares) <= 1

@@ -244,3 +244,15 @@ def test_filters_take_what_people_type(fresh):
     for text in ("March", "2026-03-01T12:00:00.0000001"):
         with pytest.raises(InvalidArgumentError, match="must be a time or ISO 8601 text"):
             fresh.count(where={"day": text})
+
+
+def test_a_field_of_nulls_and_then_empty_lists_takes_the_type_of_its_first_items(docs):
+    for value in (None, [], [4, 9]):
+        docs.update(["a"], {"readers": [value]})
+    assert docs.info().fields["readers"] == "int_list"
+
+
+def test_declaring_json_does_not_take_the_text_nan_for_a_null(docs):
+    docs.update(["a", "c"], {"s": ["1", "NaN"]})
+    with pytest.raises(InvalidArgumentError, match=r"cannot become json.*'NaN' for id 'c'"):
+        docs.declare_fields({"s": "json"})

@@ -128,9 +128,8 @@ class _Copy:
         self._columns: dict[str, int] = {}
         self._fields: Entry | None = None
         self._file: TensorFile | None = None
-        # The stale bytes that it left out, and whether it has copied any that went stale since.
-        self._freed: int | None = None
-        self._is_stale = False
+        # These it leaves out. What goes stale from now on, it may have copied already.
+        self._freed = ledger.stale_bytes
 
     def catch_up(self) -> int:
         """Copies what has changed, and tells how many bytes that took."""
@@ -155,8 +154,6 @@ class _Copy:
                     self._check()
                     self._vectors.add(block)
                     copied += block.nbytes
-            self._freed = ledger.stale_bytes if self._freed is None else self._freed
-            self._is_stale = ledger.stale_bytes > self._freed
             self._live, self._entries = ledger.live, ledger.entries
             return copied
         finally:
@@ -174,12 +171,13 @@ class _Copy:
             version = self._vectors.stage()
         elif self._drops_slots:
             version = self._transaction.keep_in_place(name + VECTORS, self._kept)
-        commit = Commit(ledger.commit.number, version, self._began if self._is_stale else None)
+        stale_since = self._began if ledger.stale_bytes > self._freed else None
+        commit = Commit(ledger.commit.number, version, stale_since)
         if self._log is not None:
             self._log.add(entries.encode([entries.commit(commit)]))
             self._log.stage()
         ledger = ledger.renumbered(self._kept) if self._drops_slots else ledger
-        self._transaction.set_index(name + LOG, ledger.rewritten(commit, self._freed or 0))
+        self._transaction.set_index(name + LOG, ledger.rewritten(commit, self._freed))
 
     def _check(self) -> None:
         self._cancellation.check()

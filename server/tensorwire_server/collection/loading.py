@@ -29,12 +29,13 @@ def read_ledger(name: str, log: Part, earlier: Version | None, claim: Claim) -> 
     budget, others = claim.budget, claim.nbytes - (known.nbytes if known else 0)
     with _reporting_damage(name):
         ledger = known or _first_state(log, budget)
-        for batch in _batches(log, earlier.part.size if earlier and known else 0):
+        for batch, is_last in _batches(log, earlier.part.size if earlier and known else 0):
             ledger = ledger.applied(batch)
             # The log may hold far more than its live rows, which the writer did not keep either.
             # But thinning would only copy the pieces of a ledger that is in use.
             is_short = others + ledger.nbytes > budget.limit - budget.stored
-            if known is None and (is_short or is_worth_thinning(ledger)):
+            is_due = is_short or is_last or is_worth_thinning(ledger)
+            if known is None and ledger.unthinned_bytes and is_due:
                 for pieces, stale in thinning_steps(ledger):
                     ledger = ledger.thinned(pieces, stale)
             budget.check_possible(nbytes := max(others + ledger.nbytes, 0))
@@ -46,7 +47,7 @@ def check_files(collection: str, log: TensorFile, vectors: TensorFile) -> None:
     """Raises what a server would, for files whose checksums are right. It keeps no values."""
     with _reporting_damage(collection + LOG):
         ledger = _first_state(part := FilePart(log, log.spec), Budget(0))
-        for batch in _batches(part, 0):
+        for batch, _ in _batches(part, 0):
             ledger = ledger.applied(batch)
             ledger.columns = {n: Column(c.kind, c.since) for n, c in ledger.columns.items()}
     check_same_moment(collection, ledger, vectors.spec, vectors.seal.version)
@@ -73,11 +74,11 @@ def _first_state(log: Part, budget: Budget) -> Ledger:
     return Ledger(Distance(**first.notes["distance"]), budget)
 
 
-def _batches(log: Part, start: int) -> Iterator[list[Entry]]:
-    """Small entries are far quicker to apply together."""
+def _batches(log: Part, start: int) -> Iterator[tuple[list[Entry], bool]]:
+    """Small entries are far quicker to apply together. Each batch says whether it is the last."""
     batch = []
     for entry, end in entries.decode(log, start):
         batch.append(entry)
         if end - start >= entries.ENTRY_BYTES or end == log.size:
-            yield batch
+            yield batch, end == log.size
             batch, start = [], end

@@ -90,9 +90,11 @@ def as_declared(
     name: str, values: pa.Array, kind: pa.DataType, ids: pa.Array, check: Check
 ) -> pa.Array:
     """Stored values in their field's new type. Strings are taken for JSON text."""
-    as_sent = values.view(JSON) if (values.type, kind) == (pa.string(), JSON) else values
+    is_text = (values.type, kind) == (pa.string(), JSON)
     try:
-        return fitted(as_sent, kind, False, check)
+        if is_text and (row := pc.index(values, "NaN").as_py()) >= 0:  # It would become null.
+            raise MisfitError(row)
+        return fitted(values.view(JSON) if is_text else values, kind, False, check)
     except MisfitError as misfit:
         raise InvalidArgumentError(
             f"field {name!r} cannot become {WORDS[kind]}, since it has "

@@ -124,8 +124,9 @@ class _Steps(_StepList):
 
 
 def _rounded_up(nbytes: int) -> int:
-    """By an eighth at most, so that calls of about one size share a plan."""
-    step = 1 << max(nbytes.bit_length() - 4, 12)
+    """So that calls of about one size share a plan. It adds an eighth at most, and never so much
+    that a full server would lack the room."""
+    step = 1 << min(max(nbytes.bit_length() - 4, 12), 18)
     return -(-nbytes // step) * step
 
 

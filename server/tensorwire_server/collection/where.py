@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorwire.collection.plain import Condition, Filter
 from tensorwire_server.collection.conditions import bound
+from tensorwire_server.collection.ledger.ledger import FILTER_SCRATCH
 from tensorwire_server.collection.paths import Paths
 from tensorwire_server.collection.state import State
 from tensorwire_server.core.context import Context
@@ -88,4 +89,4 @@ def filter_of(ctx: Context, where: Operand | None) -> Where:
 
 
 def filter_scratch(slots: int, where: object) -> int:
-    return 2 * slots + (32 * min(slots, SCANNED_ROWS) if where else 0)
+    return FILTER_SCRATCH * slots + (32 * min(slots, SCANNED_ROWS) if where else 0)

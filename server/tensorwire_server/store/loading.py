@@ -161,6 +161,8 @@ class Loader:
     ) -> tuple[_Load, int]:
         """Also gives the bytes that it took."""
         spec, earlier = file.spec, self._earlier(name, file)
+        if self._store.is_indexed(name):  # Its index will take about as much as its new rows.
+            return _Load(file, earlier, None), spec.nbytes - (earlier.spec.nbytes if earlier else 0)
         old = self._store.versions[name].part if earlier else None
         need = spec.nbytes
         if isinstance(old, Resident) and need <= reserve_bytes(old):

@@ -1,7 +1,7 @@
 """The memory and the disk space that no write may take.
 
-They are what it takes to use the indexed tensors and to write them anew, so that a store that is
-full can always be emptied again.
+They are what it takes to load the indexed tensors, to use them and to write them anew, so that a
+store that is full can always be emptied again.
 """
 
 from collections.abc import Mapping
@@ -24,9 +24,12 @@ class Needs(NamedTuple):
     @staticmethod
     def of(name: str, file_bytes: int | None, index: Index | None) -> "Needs":
         """``file_bytes`` is None for a tensor with no file."""
-        if index is not None:
-            return Needs(1 + index.scratch_bytes, index.rewritten_bytes * (file_bytes is not None))
-        return Needs(0, file_bytes or 0) if is_internal(name) else Needs()
+        if index is None:
+            return Needs(0, file_bytes or 0) if is_internal(name) else Needs()
+        scratch = max(index.scratch_bytes, 1)  # Even an empty one needs the working memory.
+        if file_bytes is None:
+            return Needs(scratch)
+        return Needs(max(scratch, index.loading_bytes), index.rewritten_bytes)
 
 
 class Room:
@@ -49,7 +52,8 @@ class Room:
 
     def memory(self, coming: Mapping[str, Needs] = {}) -> int:
         """Once the ``coming`` versions are there too. One call runs in it, or one compaction."""
-        most = max([0, *self._memory.copy().values(), *[each.memory for each in coming.values()]])
+        needs = self._memory | {name: each.memory for name, each in coming.items()}
+        most = max(needs.values(), default=0)
         return most and most + self._working
 
     def disk(self, coming: Mapping[str, Needs] = {}) -> int:

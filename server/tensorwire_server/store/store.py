@@ -139,11 +139,14 @@ class Store:
         if self.read_only:
             raise FailedPreconditionError("the server is read-only", Reason.READ_ONLY)
 
+    def check_usable(self, write: Write) -> None:
+        if write.name in self.unusable and (not write.replaces or write.if_version is not None):
+            raise self.missing(write.name)
+
     def check(self, write: Write) -> None:
         """Refuses a write that cannot succeed as things stand, whatever its tensors are."""
         self.check_writable()
-        if write.name in self.unusable and (not write.replaces or write.if_version is not None):
-            raise self.missing(write.name)
+        self.check_usable(write)
         current = self.versions.get(write.name)
         if write.if_version not in (None, current.tag if current else ""):
             state = f"is at version {current.tag!r}" if current else "does not exist"

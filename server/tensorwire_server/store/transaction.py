@@ -79,7 +79,10 @@ class Transaction:
 
     def stage(self, ctx: Context, write: Write, claim: Claim, written: int) -> StoredTensor | None:
         """Describes the tensor after ``write``. What that stores is split off ``claim``."""
-        old = self._staged.get(write.name) or self.store.unchanged(write.name)
+        if (old := self._staged.get(write.name)) is None:
+            with self.store.lock:  # A name is set aside with no turn, and its file must stay.
+                self.store.check_usable(write)
+                old = self.store.unchanged(write.name)
         state, _ = self.plan(write, old.state, written)
         new = self._staged[write.name] = write.stage(ctx, old, state, self, claim)
         new.tag = _next_version(new)

@@ -21,6 +21,10 @@ class Index(Protocol):
         """The memory that must stay free for it to be used."""
 
     @property
+    def loading_bytes(self) -> int:
+        """The memory beyond `nbytes` that it takes to make it from its tensor again."""
+
+    @property
     def rewritten_bytes(self) -> int:
         """The disk space that must stay free for its tensor to be written anew."""
 

@@ -22,8 +22,8 @@ from tensorwire_server.core.spec import Array
 # Beside the columns, whether or not it is made yet: whether a slot is live, with room to grow, its
 # id's hash with its number, and its place in order of id.
 SLOT_BYTES = 2 + 16 + 8
-# The most that a call needs for each slot while it runs: to sort those hashes.
-SLOT_SCRATCH = 32
+# The most that a call needs for each slot while it runs: to sort those hashes, and for a filter.
+SLOT_SCRATCH, FILTER_SCRATCH = 32, 2
 # A row is there so many times while it is written or read: gathered, ordered, encoded and sent.
 ROW_COPIES = 4
 _NO_COLUMN = Column(pa.null(), 0)
@@ -57,6 +57,8 @@ class Ledger:
         self.commits = 0
         # Roughly the bytes of values that no live row has: in the log, and still in the pieces.
         self.stale_bytes = self.unthinned_bytes = 0
+        # The most that `nbytes` has been since the log began.
+        self._peak_bytes = 0
         # The same object in all states whose slots mean the same, and so until a compaction.
         self.numbering = object()
         # Shared by all states with these slots and types. A value says which `entries` it is for.
@@ -88,7 +90,12 @@ class Ledger:
         copied = [
             min(c.nbytes, PIECE_BYTES + ROW_COPIES * c.largest) for c in self.columns.values()
         ]
-        return SLOT_SCRATCH * self.slots + sum(copied)
+        return (SLOT_SCRATCH + FILTER_SCRATCH) * self.slots + sum(copied)
+
+    @property
+    def loading_bytes(self) -> int:
+        """A start goes through every state of the log, and so through the largest."""
+        return max(self._peak_bytes - self.nbytes, 0)
 
     @property
     def rewritten_bytes(self) -> int:
@@ -119,6 +126,7 @@ class Ledger:
             else:
                 ledger._queue(entry, pending)
         ledger._settle(pending)
+        ledger._peak_bytes = max(self._peak_bytes, ledger.nbytes)
         return ledger
 
     def thinned(self, pieces: Sequence[tuple[str, Piece]], stale: int) -> "Ledger":
@@ -157,6 +165,7 @@ class Ledger:
         """The same state, for a new log of one commit that lacks ``freed`` stale bytes."""
         ledger = copy.copy(self)
         ledger.commit, ledger.commits, ledger.stale_bytes = commit, 1, self.stale_bytes - freed
+        ledger._peak_bytes = ledger.nbytes + ledger.stale_bytes
         return ledger
 
     def retire(self, successors: Sequence[object]) -> None:
@@ -250,6 +259,8 @@ def _converted(column: Column, kind: pa.DataType) -> Column:
     """The writer has made sure that the values of live rows stay what they were."""
     if kind == column.kind:
         return column
+    if not column.count:
+        return Column(kind, column.since)
 
     def converted(piece: Piece) -> Piece:
         values = piece.values
