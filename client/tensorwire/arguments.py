@@ -35,7 +35,7 @@ TensorLike: TypeAlias = ArrayLike | SupportsDLPack | str | StoredTensor
 Fields: TypeAlias = Mapping[str, Any]
 # What ``__dlpack_device__`` gives: a kind of device, and its number.
 Device: TypeAlias = tuple[int, int]
-_CUDA = 2
+_CUDA, _CUDA_MANAGED = 2, 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,13 +194,13 @@ def _with_rows_read(rows: Sequence[Any]) -> Sequence[Any]:
 
 def _from_array_like(value: Any) -> Array:
     value = exportable(value)
-    on_gpu = (device_of(value) or (None,))[0] == _CUDA
+    kind = (device_of(value) or (None,))[0]
     # PyTorch and CuPy copy to the host only when they are asked to.
     if _is_torch(value):
         value = value.cpu()
-    elif on_gpu and hasattr(value, "get"):
+    elif kind in (_CUDA, _CUDA_MANAGED) and hasattr(value, "get"):
         value = value.get()
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value, device="cpu") if on_gpu else np.from_dlpack(value)
+        return np.from_dlpack(value, device="cpu") if kind == _CUDA else np.from_dlpack(value)
     array = promotion.from_sequence(value) if isinstance(value, Sequence) else np.asarray(value)
     return list_columns.from_objects(array) if list_columns.holds_lists(array) else array

@@ -222,8 +222,9 @@ def test_a_closed_client_says_so():
         card.client.max_abs(card.xp.empty(3, np.float32))
 
 
-def test_an_array_on_another_device_is_copied(card, local_client):
-    elsewhere = Foreign(None, device=(2, 1))
+@pytest.mark.parametrize("device", [(2, 1), (13, 0)], ids=["another GPU", "managed memory"])
+def test_an_array_on_another_device_is_copied(card, local_client, device):
+    elsewhere = Foreign(None, device=device)
     elsewhere.get = lambda: np.float32([1, -2])
     for client in (card.client, local_client):
         found = client.max_abs(elsewhere)
@@ -253,6 +254,58 @@ def test_a_call_runs_on_its_callers_stream(gpu, monkeypatch, progress):
             assert cuda.get_current_stream() is stream
             assert found.distances.get().ravel().tolist() == [2, 2, 8]
         assert (x.streams, streams.pop(), streams) == ([stream.ptr or 1], stream.ptr, set())
+
+
+@pytest.mark.gpu
+def test_a_stream_that_the_caller_uses_stays_current(gpu):
+    cuda, x = gpu.xp.cuda, np.float32([1, 0, -2])
+    try:
+        stream = cuda.Stream(non_blocking=True).use()
+        for given in (x, gpu.xp.asarray(x), gpu.xp.asarray(x)[::2]):
+            assert gpu.client.max_abs(given) == 2
+            assert cuda.get_current_stream() is stream
+    finally:
+        cuda.Stream.null.use()
+
+
+@pytest.mark.gpu
+def test_a_threads_own_stream_is_not_named_on_another_thread(gpu):
+    """With ``progress``, a call has a thread of its own."""
+    with gpu.xp.cuda.Stream.ptds:
+        x = Foreign(gpu.xp.asarray(np.float32([[0], [1], [5]])))
+        found = gpu.client.knn(None, x, 1, progress=lambda done, total: None)
+        assert found.distances.get().ravel().tolist() == [1, 1, 4]
+    assert x.streams == [1]
+
+
+@pytest.mark.gpu
+def test_what_a_library_exported_outlives_the_copy_that_reads_it(gpu, monkeypatch):
+    """Its library would reuse the memory at once, perhaps on another stream."""
+    exported, alive, launch = [], [], gpu.backend.launch
+
+    class Temporary(Foreign):
+        def __dlpack__(self, **options):
+            exported.append(weakref.ref(made := self.array.T.copy().T))
+            return made.__dlpack__(**options)
+
+    def launching(*arguments):
+        alive.append(exported[0]() is not None)
+        launch(*arguments)
+
+    monkeypatch.setattr(gpu.backend, "launch", launching)
+    x = gpu.xp.asarray(np.float32([[1, 0, 0], [0, 0, 1]]))
+    assert gpu.client.cross(Temporary(x), x[::-1]).get().tolist() == [[0, -1, 0], [0, 1, 0]]
+    assert (alive, exported[0]()) == ([True], None)
+
+
+@pytest.mark.gpu
+def test_a_call_is_refused_while_a_cuda_graph_is_captured(gpu, monkeypatch):
+    x = gpu.xp.asarray(np.float32([1, -2]))
+    with gpu.xp.cuda.Stream() as stream:
+        monkeypatch.setattr(stream, "is_capturing", lambda: True)
+        with pytest.raises(FailedPreconditionError, match=r"^max_abs: .* CUDA graph"):
+            gpu.client.max_abs(x)
+    assert gpu.client.max_abs(x) == 2
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from tensorwire.arguments import MAX_RANK, WIRE_DTYPES, OnDevice, check_numbers, exportable
 from tensorwire.call import Arguments, Call, Input, Result
-from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
+from tensorwire.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tensorwire_server.backends.cuda.backend import CudaBackend
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.parts import DevicePart
@@ -32,7 +32,10 @@ def adopted(call: Call, backend: CudaBackend) -> Call:
     """
     inputs = call.inputs.copy()
     slots = [slot for slot, value in enumerate(inputs) if type(value) is OnDevice]
-    stream = backend.callers_stream(inputs[slots[0]].stream)
+    try:
+        stream = backend.callers_stream(inputs[slots[0]].stream)
+    except FailedPreconditionError as error:
+        raise public_error(call.name, error) from None
     for slot in slots:
         inputs[slot] = DevicePart(_read(call, slot, backend, stream), backend)
     if call.name == "pipeline" or call.name in registry.planners():

@@ -28,11 +28,8 @@ class Stream:
         self.queue = collections.deque()
         self.finished = 0
 
-    def __enter__(self):
+    def use(self):
         _current.stream = self
-
-    def __exit__(self, *error):
-        _current.stream = None
 
     def run_until(self, count):
         while self.finished < count:
@@ -120,7 +117,7 @@ def modules():
     cuda.Device = contextlib.nullcontext
     cuda.MemoryPool.return_value.total_bytes.return_value = 0
     cuda.runtime.getDevice.return_value = 0
-    cuda.get_current_stream = lambda: _current.stream
+    cuda.get_current_stream = lambda: getattr(_current, "stream", None) or Stream()
     cuda.memory = types.SimpleNamespace(OutOfMemoryError=MemoryError)
     cuda.runtime.CUDARuntimeError = CUDARuntimeError
     cuda.runtime.getDeviceProperties.return_value = {"name": b"Lazy", "multiProcessorCount": 1}

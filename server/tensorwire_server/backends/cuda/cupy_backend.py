@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import cupy
 import numpy as np
 from cupy.cuda import cublas, driver, runtime
 
-from tensorwire.errors import ResourceExhaustedError
+from tensorwire.errors import FailedPreconditionError, ResourceExhaustedError
 from tensorwire_server.backends.cpu import compiling
 from tensorwire_server.backends.cuda.backend import (
     CudaBackend,
@@ -139,7 +140,14 @@ class CupyBackend(CudaBackend):
         return _NOTHING if self._local.lane else self._with_lane()
 
     def callers_stream(self, address: int | None) -> Any:
-        return cupy.cuda.get_current_stream(0) if address is None else _stream_at(address)
+        stream = cupy.cuda.get_current_stream(0) if address is None else _stream_at(address)
+        if stream.ptr and stream.is_capturing():
+            raise FailedPreconditionError(
+                "a call waits for its results, so it cannot be captured in a CUDA graph"
+            )
+        # That handle means another stream on each thread, and a call may change threads. The
+        # default stream is ordered with all of them.
+        return cupy.cuda.Stream.null if stream.ptr == runtime.streamPerThread else stream
 
     def adopt(self, array: Any, stream: Any) -> Any:
         if type(array) is not cupy.ndarray or stream is not cupy.cuda.get_current_stream(0):
@@ -148,8 +156,11 @@ class CupyBackend(CudaBackend):
                 array = cupy.from_dlpack(array.__dlpack__(stream=stream.ptr or DEFAULT_STREAM))
         if is_operand(array):
             return array
-        with self._on_the_card(), stream:
-            return as_operand(array)
+        with self._on_the_card(), _as_current(stream):
+            copy = as_operand(array)
+        # The copy is only queued. Until it has run, the producer must not reuse what it exported.
+        weakref.finalize(copy, lambda kept: None, array)
+        return copy
 
     @contextmanager
     def on_stream(self, stream: Any) -> Iterator[None]:
@@ -307,7 +318,7 @@ class CupyBackend(CudaBackend):
                     lane = _Lane()
                 local.lane, lane.launches = lane, 0
                 lane.compute = lane.own if local.callers_stream is None else local.callers_stream
-                with lane.compute:
+                with _as_current(lane.compute):
                     yield
             finally:
                 used, local.lane = local.lane, None
@@ -343,6 +354,17 @@ class CupyBackend(CudaBackend):
 
     def _allocate(self, nbytes: int) -> Any:
         return self._small.malloc(nbytes) if nbytes <= SMALL_BYTES else self._allocate_large(nbytes)
+
+
+@contextmanager
+def _as_current(stream: Any) -> Iterator[None]:
+    """CuPy's own ``with stream`` forgets a stream that the program chose with ``use()``."""
+    theirs = cupy.cuda.get_current_stream()
+    try:
+        stream.use()
+        yield
+    finally:
+        theirs.use()
 
 
 @functools.cache
