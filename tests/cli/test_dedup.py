@@ -98,7 +98,7 @@ def test_a_folder_becomes_one_file_and_rows_without_a_vector_stay(cli):
 # Each line that starts with ! is to be removed.
 TEXTS = {
     "x.csv": 'id,text,v\r\na,=x,"[0, 0]"\r\n!b,"two\r\n!\r\n!""lines""","[0,0.5]"\r\n\r\n'
-    'c,"é\r\nü","[3.0,4e0]"\r\n!d,5 inch,"[3,4.25]"\r\ne,,"[9,9]"',
+    'c,"é\r\nü","[3.0,4e0]"\r\n!d,5" nail,"[3,4.25]"\r\n\r\ne,,"[9,9]"',
     "x.txt": "\ufeff0 0\n!0 0.5\n# a note\n3   4 # another\n!3 4.25\n9 9\n",
     "x.jsonl": '{"v": [0,0], "a": {"b": [1.10]}}\n!{"v": [0,0.5], "q": "\\""}\n\n{"v": [3,4]}\n'
     '!{"v": [3,4.25]}\n{"v":[9,9]}\n',

@@ -67,21 +67,27 @@ def _kept_lines(
     is_removed[removed] = True
     has_counts = files.reader(source) == "formats.words:read"
     has_cells = files.is_text_table(source)
-    row, in_removed_cell = 0, False
+    # A quoted cell may have line ends. So after an odd quote in a removed row, lines are held: they
+    # were that cell's if another quote ends it, and stay if the next row comes first, as after 5".
+    row, has_odd_quote = 0, False
+    held: list[str] = []
     with files.naming_errors(source), source.text(source.options.encoding) as lines:
         for number, line in enumerate(lines, 1):
-            drops = in_removed_cell
+            is_odd = has_cells and line.count('"') % 2 == 1
             if row < len(starts) and number == starts[row]:
-                drops, in_removed_cell = is_removed[row], False
+                yield from held
+                held, has_odd_quote = [], is_odd and is_removed[row]
+                yield "\ufeff" * (number == 1 and line[0] == "\ufeff") if is_removed[row] else line
                 passed(row := row + 1)
-            if drops:
-                # A quoted cell may have line ends.
-                in_removed_cell ^= has_cells and line.count('"') % 2 == 1
-                yield "\ufeff" * (number == 1 and line.startswith("\ufeff"))
+            elif has_odd_quote and is_odd:
+                held, has_odd_quote = [], False
+            elif has_odd_quote:
+                held.append(line)
             elif has_counts and not row and number > source.options.skip_lines:
                 yield re.sub(r"\d+", str(len(starts) - len(removed)), line, count=1)
             else:
                 yield line
+    yield from held
 
 
 def check_unchanged(source: Source, before: list[tuple[int, int]]) -> None:
