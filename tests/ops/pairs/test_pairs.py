@@ -9,7 +9,9 @@ import pytest
 from tensorwire import InvalidArgumentError
 from tensorwire_server.core.budget import Budget
 from tensorwire_server.ops.pairs import clusters, rows
+from tensorwire_server.ops.search.join import Join
 from tensorwire_server.ops.search.sizes import Sizes
+from tensorwire_server.ops.search.sketch.join import SketchJoin
 from tensorwire_server.store.attachments import Attachments
 from tests.conftest import in_process
 from tests.ops.search.reference import METRICS, assert_same, distances, metric_id
@@ -154,17 +156,51 @@ def test_common_rows_are_compared_once(cpu_ops, rng, monkeypatch, metric, radius
     x, mask = rng.integers(-2, 3, (150, 3)).astype(np.float32), rng.random(150) < 0.7
     x[rng.random(150) < 0.3], x[rng.random(150) < 0.2] = 0, [1, 0, 0]
 
+    radii = np.maximum(radius, rng.choice([-1, 0.25], 150))
+
     def answers():
-        counts = (cpu_ops.radius_count(q, x, radius, mask=mask, **metric) for q in (None, x[:50]))
+        calls = (None, radius), (None, radii), (x[:50], radius)
         return (
             *cpu_ops.dbscan(x, radius, **metric),
-            *counts,
+            *cpu_ops.dbscan(x, radius, min_samples=1, **metric),
+            *cpu_ops.find_duplicates(x, radius, **metric),
+            *(cpu_ops.radius_count(q, x, r, mask=mask, **metric) for q, r in calls),
             cpu_ops.radius_count(x, x, 1, include=[]),
         )
 
     expected = answers()
     monkeypatch.setattr(rows, "MIN_QUERIES", 1)
+    monkeypatch.setattr(rows, "MIN_REPEATS", 0)
     assert_same(answers(), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float64])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_many_groups_of_equal_rows_make_few_pairs(cpu_ops, rng, monkeypatch, shuffled, dtype):
+    groups, handed, sifting = np.arange(8000) // 20, [], Join._sifting
+
+    def noting(self, keeps, take):
+        return sifting(self, keeps, lambda pairs: (handed.append(len(pairs.rows)), take(pairs)))
+
+    monkeypatch.setattr(Join, "_sifting", noting)
+    groups = rng.permutation(groups) if shuffled else groups
+    x = np.c_[groups // 20, groups % 20].astype(dtype)
+    assert (cpu_ops.radius_count(None, x, 0.5) == 19).all()
+    labels, core = cpu_ops.dbscan(x, 0.5, min_samples=20)
+    assert core.all()
+    assert np.array_equal(
+        labels, np.unique(groups, return_index=True)[1].argsort().argsort()[groups]
+    )
+    assert sum(handed) < len(x)
+
+
+def test_by_cosine_rows_of_zeros_are_not_compared(cpu_ops, monkeypatch):
+    for kind in (Join, SketchJoin):
+        monkeypatch.setattr(kind, "pairs", None)
+    x = np.zeros((20_000, 24), np.float32)
+    assert not len(cpu_ops.find_duplicates(x, 0.5, metric="cosine").rows)
+    assert not cpu_ops.radius_count(None, x, 0.5, metric="cosine").any()
+    assert (cpu_ops.dbscan(x, 0.5, min_samples=2, metric="cosine").labels == -1).all()
 
 
 SHARED = [("euclidean", None), ("manhattan", None), ("chebyshev", None), ("minkowski", 3)]

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
-from tensorwire_server.ops.pairs.rows import first_copies
+from tensorwire_server.ops.pairs.rows import first_copies, has_copies, without_zeros
 from tensorwire_server.ops.pairs.union import roots_of, unite
 from tensorwire_server.ops.search.filter import Filter
 from tensorwire_server.ops.search.found import NO_ROW
@@ -35,9 +35,15 @@ def waiting_pairs(rows: int, min_samples: int) -> int:
 
 def dbscan(ctx: Context, search: Search, min_samples: int) -> tuple[Array, Array]:
     """Each row's label, and whether it is core."""
-    firsts = _stand_ins(ctx, search)
-    weights = np.bincount(firsts, minlength=search.rows)
-    rows, clusters = np.flatnonzero(weights), _Clusters(ctx, weights, min_samples)
+    assert search.limits is not None
+    firsts = np.arange(search.rows)
+    if has_copies(ctx, search):
+        search = without_zeros(ctx, search)
+        # Only then is each of the other rows sure to be within the radius of its copies.
+        if search.metric.name != "neg_dot" and search.limits[0] >= 0:
+            firsts = first_copies(ctx, search)
+    weights, rows = np.bincount(firsts, minlength=search.rows), search.filter.numbers()
+    rows, clusters = rows[weights[rows] > 0], _Clusters(ctx, weights, min_samples)
     with ExitStack() as held:
         join = joined(ctx, replace(search, filter=Filter.of_sorted(search.rows, rows)), rows, held)
         join.among(rows, clusters.count)
@@ -54,19 +60,6 @@ def dbscan(ctx: Context, search: Search, min_samples: int) -> tuple[Array, Array
         visit_waiting(clusters.reach)
     labels = np.where(clusters.labels == NO_ROW, -1, clusters.labels)
     return labels[firsts], clusters.counts[firsts] >= min_samples
-
-
-def _stand_ins(ctx: Context, search: Search) -> Array:
-    """`first_copies`, for rows that are sure to be within the radius of their own copies."""
-    assert search.limits is not None
-    at_zero = search.metric.name != "neg_dot" and (search.limits >= 0).all()
-    if not at_zero or (firsts := first_copies(ctx, search)) is None:
-        return np.arange(search.rows)
-    for first in np.flatnonzero(np.bincount(firsts) > 1) if search.metric.name == "cosine" else ():
-        if search.limits[0] < 1 and not search.corpus.read(slice(first, first + 1)).any():
-            zeros = np.flatnonzero(firsts == first)
-            firsts[zeros] = zeros
-    return firsts
 
 
 class _Clusters:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorwire_server.core.context import Context
 from tensorwire_server.core.spec import Array
+from tensorwire_server.ops.pairs.rows import has_copies, without_zeros
 from tensorwire_server.ops.search.found import NO_ROW
 from tensorwire_server.ops.search.joins import joined
 from tensorwire_server.ops.search.request import Search
@@ -39,6 +40,8 @@ class Duplicates:
         self._ctx, self._most = ctx, listed_pairs(search.sizes)
         # For each row, the nearest earlier one that stays, among those that it has met.
         self.originals, self.distances = np.full(search.rows, NO_ROW), np.full(search.rows, np.inf)
+        if has_copies(ctx, search):
+            search = without_zeros(ctx, search)
         rows = search.filter.numbers()
         with ExitStack() as held:
             self._join = joined(ctx, search, rows, held)

@@ -1,6 +1,8 @@
 """What the ops need to know of their rows before they compare them."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,15 +14,15 @@ from tensorwire_server.core.context import Context
 from tensorwire_server.core.parts import DevicePart, Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.ops.distance.ranges import any_outside
-from tensorwire_server.ops.search import bounds
 from tensorwire_server.ops.search.filter import Filter
+from tensorwire_server.ops.search.found import NO_ROW
 from tensorwire_server.ops.search.request import Search
 
 # Rows are read this many values at a time, whose temporaries are too small for a plan to count.
 BLOCK_VALUES = 1 << 16
-# A row is common if it is this often in a sample. The pairs of rarer ones are under 3% of all.
-SAMPLE, MIN_REPEATS = 128, 4
-# With fewer queries, looking for common rows would take longer than their pairs do.
+# A sample of 2 √Q rows has so many repeats once copies bring the queries a few pairs for each row.
+MIN_REPEATS = 8
+# With fewer queries, looking for copies would take longer than their pairs do.
 MIN_QUERIES = 1024
 
 
@@ -69,29 +71,68 @@ class _FiniteCheck:
                 )
 
 
-def first_copies(ctx: Context, search: Search) -> Array | None:
-    """For each row, the first eligible one with its bytes, if they are common, and else itself.
+def has_copies(ctx: Context, search: Search) -> bool:
+    """Whether the pairs among equal rows seem to be worth a pass over the eligible ones."""
+    if min(search.count, search.filter.count) < MIN_QUERIES or not search.features:
+        return False
+    eligible, rng = search.filter.numbers(), np.random.default_rng(0)
+    # At random, since even steps would pass over runs of copies.
+    picks = rng.choice(eligible, min(2 * math.isqrt(search.count), len(eligible)), replace=False)
+    factors = _factors(rng, search)
+    hashes = [_hashes(values, factors) for _, values in _blocks(ctx, search, np.sort(picks))]
+    return len(picks) - len(np.unique(np.concatenate(hashes))) >= MIN_REPEATS
 
-    The first can then stand for them all. None if a sample has no common row.
+
+def without_zeros(ctx: Context, search: Search) -> Search:
+    """By cosine, a row of zeros is at 1 from every row. No screen can tell that of its copies."""
+    assert search.limits is not None
+    if search.metric.name != "cosine" or (search.limits >= 1).any():
+        return search
+    mask = np.zeros(search.rows, bool)
+    for rows, values in _blocks(ctx, search, search.filter.numbers()):
+        mask[rows] = values.any(axis=1)
+    return replace(search, filter=Filter.of_sorted(search.rows, np.flatnonzero(mask)))
+
+
+def first_copies(ctx: Context, search: Search) -> Array:
+    """For each eligible row the first such with its bytes, which can stand for it. Others stay.
+
+    A slot of a hash table goes to the first row that asks for it. Those that differ from that row
+    try again in a new table, which leaves ever fewer.
     """
-    corpus = search.corpus
-    if min(search.count, search.rows) < MIN_QUERIES or not 0 < search.features <= BLOCK_VALUES:
-        return None
-    eligible, size = search.filter.numbers(), BLOCK_VALUES // search.features
-    picks = eligible[bounds.places(len(eligible), range(min(SAMPLE, 8 * size, len(eligible))))]
-    values, repeats = np.unique(_as_bytes(corpus.read(picks)), return_counts=True)
-    if not len(common := values[repeats >= MIN_REPEATS]):
-        return None
-    firsts, first_of = np.arange(search.rows), np.full(len(common), search.rows)
-    for block in ctx.tiles(len(eligible), size):
-        values = _as_bytes(corpus.read(eligible[block]))
-        which = common.searchsorted(values).clip(max=len(common) - 1)
-        equal = common[which] == values
-        rows, which = eligible[block][equal], which[equal]
-        np.minimum.at(first_of, which, rows)
-        firsts[rows] = first_of[which]
+    firsts, left, rng = np.arange(search.rows), search.filter.numbers(), np.random.default_rng(0)
+    while len(left):
+        owners, factors, lost = np.full(search.filter.count, NO_ROW), _factors(rng, search), []
+        for rows, values in _blocks(ctx, search, left):
+            slots = _hashes(values, factors) % len(owners)
+            np.minimum.at(owners, slots, rows)
+            later = owners[slots] < rows
+            rows, earlier = rows[later], owners[slots[later]]
+            equal = (_words(values[later]) == _words(search.corpus.read(earlier))).all(axis=1)
+            firsts[rows[equal]] = earlier[equal]
+            lost.append(rows[~equal])
+        left = np.concatenate(lost)
     return firsts
 
 
-def _as_bytes(rows: Array) -> Array:
-    return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+def _blocks(ctx: Context, search: Search, rows: Array) -> Iterator[tuple[Array, Array]]:
+    """Some of the rows at a time, with their values."""
+    for block in ctx.tiles(len(rows), BLOCK_VALUES // (search.features + 8) + 1):
+        yield rows[block], search.corpus.read(rows[block])
+
+
+def _words(values: Array) -> Array:
+    """Of at most 32 bits, so that each bit has a say in a hash."""
+    return np.ascontiguousarray(values).view(f"u{min(values.itemsize, 4)}")
+
+
+def _factors(rng: np.random.Generator, search: Search) -> Array:
+    """One for each of a row's words."""
+    words = search.features * -(-search.corpus.dtype.itemsize // 4)
+    return rng.integers(1 << 64, size=words, dtype=np.uint64)
+
+
+def _hashes(values: Array, factors: Array) -> Array:
+    """By multiply-shift, to 32 bits."""
+    sums: Array = np.einsum("ij,j->i", _words(values), factors)
+    return (sums >> 32).view(np.int64)
