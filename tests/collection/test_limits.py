@@ -131,7 +131,6 @@ def test_a_full_server_against_a_dictionary(tmp_path, reason, disk, persistent, 
                     limit / 2 if reason == "MEMORY_LIMIT" else disk / 5
                 )
                 for each in filter(None, (client, replica)):
-                    print((each.server.peak_resident_bytes() - idle) / MIB)
                     assert each.server.peak_resident_bytes() < idle + 1.2 * limit
                     assert " error " not in each.server.log
                 possible = killed_in_a_write(client, rows, rng, ids, length)
@@ -266,8 +265,14 @@ def test_a_full_server_can_delete_by_a_filter_among_many_rows(monkeypatch):
         assert collection.delete(where={"$id": {"$lt": 10}}) == 10
 
 
-def test_a_replica_that_reads_a_compacted_collection_stays_within_its_limit(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("limit", "share"), [(110 * MIB, 1), (56 * MIB, 0.8)])
+def test_a_replica_reads_a_compacted_log_within_its_limit(tmp_path, monkeypatch, limit, share):
+    """It has room for the fields twice and not the vectors, or not even for the fields."""
     insist, shares = Claim.insist, []
+
+    def is_current():
+        with contextlib.suppress(UnavailableError):
+            return replica.collection("c").count() == 29_998
 
     def noting(claim, nbytes):
         insist(claim, nbytes)
@@ -278,10 +283,10 @@ def test_a_replica_that_reads_a_compacted_collection_stays_within_its_limit(tmp_
         collection = writer.create_collection("c", 256)
         for ids in np.arange(30_000).reshape(-1, 5000):
             collection.upsert(ids, np.ones((5000, 256), "f4"), fields={"t": ["x" * 1000] * 5000})
-        with opened(tmp_path, read_only=True, follow=True, memory_limit=110 * MIB) as replica:
+        with opened(tmp_path, read_only=True, follow=True, memory_limit=limit) as replica:
             monkeypatch.setattr(Claim, "insist", noting)
             collection.delete([0])
             collection.compact()
             collection.delete([1])
-            eventually(lambda: replica.collection("c").count() == 29_998)
-    assert max(shares) <= 1
+            eventually(is_current)
+    assert max(shares) <= share

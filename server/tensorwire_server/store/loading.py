@@ -162,7 +162,10 @@ class Loader:
         """Also gives the bytes that it took."""
         spec, earlier = file.spec, self._earlier(name, file)
         if self._store.is_indexed(name):  # Its index will take about as much as its new rows.
-            return _Load(file, earlier, None), spec.nbytes - (earlier.spec.nbytes if earlier else 0)
+            need = spec.nbytes - (earlier.spec.nbytes if earlier else 0)
+            if earlier is None and name in self._store.versions:  # Calls still use the old one.
+                claim.budget.check_possible(need + self._store.room.working)
+            return _Load(file, earlier, None), need
         old = self._store.versions[name].part if earlier else None
         need = spec.nbytes
         if isinstance(old, Resident) and need <= reserve_bytes(old):

@@ -36,7 +36,7 @@ class Room:
     """Change it only with the store's lock."""
 
     def __init__(self, limit: int) -> None:
-        self._working = min(WORKING_BYTES, int(MOST_WORKING_SHARE * limit))
+        self.working = min(WORKING_BYTES, int(MOST_WORKING_SHARE * limit))
         self._memory: dict[str, int] = {}
         # Tensors whose names are the same up to the suffix are written anew together.
         self._files: dict[str, dict[str, int]] = {}
@@ -54,7 +54,7 @@ class Room:
         """Once the ``coming`` versions are there too. One call runs in it, or one compaction."""
         needs = self._memory | {name: each.memory for name, each in coming.items()}
         most = max(needs.values(), default=0)
-        return most and most + self._working
+        return most and most + self.working
 
     def disk(self, coming: Mapping[str, Needs] = {}) -> int:
         groups: dict[str, dict[str, int]] = {}
