@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensorwire import FailedPreconditionError
+from tensorwire_server.store.disk import npy
 from tensorwire_server.store.disk.files import Role, TensorFile
 from tensorwire_server.store.disk.folder import Folder
 from tests.store.disk.harness import commit, loaded
@@ -95,6 +96,20 @@ def test_any_rows_can_be_read(folder, rng, layout, width):
     many = 10 if layout == "fortran" else 600
     for rows in ([], [2999, 0, 0], rng.integers(0, 3000, many), rng.integers(40, 60, many)):
         assert_same(file.take(np.int64(rows)), array[np.int64(rows)])
+
+
+def test_close_rows_of_a_column_major_file_are_read_together(folder, rng, monkeypatch):
+    """A join lists its queries by number, and a row by itself takes a read for each feature."""
+    np.save(folder.path / "t.npy", array := np.asfortranarray(rng.random((500, 8))))
+    file, reads, read_bytes = (
+        TensorFile.open(folder.path / "t.npy", Role.WRITER),
+        [],
+        npy.read_bytes,
+    )
+    file.load()
+    monkeypatch.setattr(npy, "read_bytes", lambda *given: reads.append(read_bytes(*given)))
+    assert_same(file.take(np.arange(0, 500, 2)), array[::2])
+    assert len(reads) == 8
 
 
 def test_rows_that_are_not_cached_are_read_all_the_same(folder, rng):

@@ -264,24 +264,25 @@ def _take(fd: int, layout: Layout, indices: Array, read_rows: RowReader | None) 
     out = np.empty((len(indices), *layout.shape[1:]), layout.spec.dtype)
     if not out.size:
         return out
-    if layout.fortran_order or layout.row_bytes > npy.PIECE_BYTES:
-        for place, row in enumerate(indices.tolist()):
-            npy.read_into(fd, layout, out[place : place + 1], row)
-    else:
-        step = max(npy.PIECE_BYTES // max(layout.row_bytes, GAP_BYTES), 1)
-        for first in range(0, len(out), step):
-            some = slice(first, first + step)
-            _gather(fd, layout, indices[some], out[some], read_rows)
+    step = max(npy.PIECE_BYTES // max(layout.row_bytes, GAP_BYTES), 1)
+    for first in range(0, len(out), step):
+        some = slice(first, first + step)
+        _gather(fd, layout, indices[some], out[some], read_rows)
     return out
 
 
 def _gather(fd: int, layout: Layout, rows: Array, out: Array, read_rows: RowReader | None) -> None:
     """Reads rows that lie close together as one range, and others one by one."""
     size, first, last = layout.row_bytes, int(rows.min()), int(rows.max())
-    if (last + 1 - first) * size <= len(rows) * (size + GAP_BYTES):
+    is_large = size > npy.PIECE_BYTES
+    if not is_large and (last + 1 - first) * size <= len(rows) * (size + GAP_BYTES):
         span = np.empty((last + 1 - first, *out.shape[1:]), out.dtype)
         npy.read_into(fd, layout, span, first)
         np.take(span, rows - first, axis=0, out=out, mode="clip")  # "raise" would copy once more.
+        return
+    if is_large or layout.fortran_order:
+        for place, row in enumerate(rows.tolist()):
+            npy.read_into(fd, layout, out[place : place + 1], row)
         return
     offsets = layout.offset + size * rows.astype(np.int64)
     prefetch(fd, offsets.tolist(), size)
