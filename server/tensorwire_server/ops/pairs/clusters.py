@@ -36,11 +36,11 @@ def waiting_pairs(rows: int, min_samples: int) -> int:
 def dbscan(ctx: Context, search: Search, min_samples: int) -> tuple[Array, Array]:
     """Each row's label, and whether it is core."""
     assert search.limits is not None
-    firsts = np.arange(search.rows)
+    firsts, radii = np.arange(search.rows), search.limits
     if has_copies(ctx, search):
         search = without_zeros(ctx, search)
         # Only then is each of the other rows sure to be within the radius of its copies.
-        if search.metric.name != "neg_dot" and search.limits[0] >= 0:
+        if search.metric.name != "neg_dot" and radii[0] >= 0:
             firsts = first_copies(ctx, search)
     weights, rows = np.bincount(firsts, minlength=search.rows), search.filter.numbers()
     rows, clusters = rows[weights[rows] > 0], _Clusters(ctx, weights, min_samples)
