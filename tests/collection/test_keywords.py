@@ -1,5 +1,8 @@
 """Words, BM25 and postings. Work is counted in texts split, since no test is timed."""
 
+import types
+import unicodedata
+
 import bm25s
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import tensorwire
 from tensorwire_server.collection.state import current
 from tensorwire_server.collection.text import postings, segments
+from tensorwire_server.collection.text import words as splitting
 from tensorwire_server.collection.text.bm25 import Bm25
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
@@ -94,6 +98,8 @@ WORDS = {
     "हिन्दी\u00a0naïve—yes🙂no\0nul": ["हिन्दी", "naïve", "yes", "no", "nul"],
     "東京タワーtower 한국어": ["東", "京", "タ", "ワ", "ー", "tower", "한", "국", "어"],
     "running": ["running"],
+    "\u26a0\ufe0fWarning 1\ufe0f\u20e3step don\u00b4t": ["warning", "1", "step", "don", "t"],
+    "葛\U000e0100pass ア\u3099go": ["葛", "pass", "ア\u3099", "go"],
 }
 
 
@@ -120,6 +126,20 @@ def test_what_a_word_is(client):
         assert docs.delete(where={"text": {"$match": "FOX the"}}) == 1
     finally:
         client.delete_collection("texts")
+
+
+@pytest.mark.parametrize("marks", ["\u0301\u0316", "\u0301\uff9e", "\u0f73"])
+def test_no_long_run_of_marks_is_normalized(marks, monkeypatch):
+    """That takes quadratic time, in which no other call runs."""
+    runs = []
+
+    def normalize(form, text):
+        runs.extend(map(len, text.split()))
+        return unicodedata.normalize(form, text)
+
+    monkeypatch.setattr(splitting, "unicodedata", types.SimpleNamespace(normalize=normalize))
+    assert b"end" in splitting.query_words("text", f"x{marks * 2000} end")
+    assert max(runs) < 200
 
 
 def test_a_write_costs_the_postings_only_its_own_rows(inside, rng, split_texts, monkeypatch):

@@ -1,5 +1,6 @@
 """What a word is, in stored texts and in queries alike."""
 
+import re
 import unicodedata
 
 import numpy as np
@@ -12,9 +13,13 @@ from tensorwire_server.core.spec import Array
 
 # Turns ASCII into lower case or into a space, and leaves the other bytes of UTF-8 alone.
 _FOLDED = bytes(b if b > 127 or chr(b).isalnum() else 32 for b in bytes(range(256)).lower())
-_SEPARATOR = r"[^\pL\pM\pN\x00-\x7f]+"
+# With variation selectors, and the marks of a symbol or a space. They would join the next word.
+_SEPARATOR = r"(?:[^\pL\pM\pN\x00-\x7f]|[\x{fe00}-\x{fe0f}\x{e0100}-\x{e01ef}]| \pM)+\pM*"
 # With the long-vowel mark, which Unicode gives to neither kind of kana.
-_WORD_BY_ITSELF = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\x{30fc}]"
+_WORD_BY_ITSELF = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\x{30fc}]\pM*"
+# Python normalizes a run of marks in quadratic time, and holds the GIL. `re` has no class for
+# marks, but they are among these. The two letters turn into marks.
+_LONG_RUN = re.compile(r"[\W\uff9e\uff9f]{64}")
 
 
 def split(texts: pa.Array) -> tuple[pa.Array, Array]:
@@ -54,4 +59,5 @@ def _spaced(texts: pa.Array) -> pa.Array:
 
 def _folded(text: str) -> str:
     """Arrow has no case folding. Folding can take a letter apart, so it is composed again."""
+    text = _LONG_RUN.sub(r"\g<0> ", text)
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
