@@ -260,9 +260,18 @@ def keyword_search_rows(
     **others: Any,
 ) -> None:
     now = steps.state()
-    given = {"state": now, "fields": now.wanted(fields, all_fields), "text": text}
-    inputs = {name: steps.input(value) for name, value in given.items()}
-    steps.add(ranking.search_keywords, ALL, corpus=steps.corpus(), field=field, **inputs, **others)
+    first = len(steps.inputs)
+    steps.inputs += now, Stored(now.name + VECTORS), now.wanted(fields, all_fields), field, text
+    made = _keyword_steps(first, **others)
+    steps.steps, steps.wanted = made.steps, made.wanted
+
+
+@functools.lru_cache(maxsize=256)  # As for `_search_steps`.
+def _keyword_steps(first_input: int, **settings: Any) -> _StepList:
+    steps, names = _StepList(), ("state", "corpus", "fields", "field", "text")
+    inputs = {name: Input(number) for number, name in enumerate(names, first_input)}
+    steps.add(ranking.search_keywords, ALL, **inputs, **settings)
+    return steps
 
 
 def radius_search_rows(

@@ -212,7 +212,7 @@ def search_keywords(
     state: Operand,
     corpus: Operand,
     fields: Operand,
-    field: str,
+    field: Operand,
     text: Operand,
     k: int,
     where: Operand | None = None,
@@ -221,9 +221,9 @@ def search_keywords(
 
     def run(ctx: Context) -> dict[str, Any]:
         now: State = state.value(ctx)
-        check_type(now, "field", field, ("string",))
+        check_type(now, "field", name := field.value(ctx), ("string",))
         words, matching = query_words("text", text.value(ctx)), filter_of(ctx, where)
-        bm25 = Bm25(ctx, now.ledger, field, words, matching.flags(ctx, now), matching.key)
+        bm25 = Bm25(ctx, now.ledger, name, words, matching.flags(ctx, now), matching.key)
         scores = bm25.scores(ctx, words)
         slots = largest(ctx, scores, k)
         return {"scores": scores[slots], "rows": now.rows(ctx, slots, fields.value(ctx))}
