@@ -10,7 +10,7 @@ import pytest
 
 import tensorwire
 from tensorwire import InvalidArgumentError, NotFoundError, ResourceExhaustedError
-from tensorwire_server.collection.ranking import rounds
+from tensorwire_server.collection.ranking import groups, rounds
 from tensorwire_server.core.backend import Backend
 from tests.backends.cuda.backends import cuda_backend
 from tests.collection.ranking import Mirror, client_on, sentences
@@ -148,6 +148,20 @@ def test_a_group_with_nearly_all_rows_is_left_out_once_it_is_full(line):
     hits = mirror.check(10, [[0.0]], group_by="source", per_group=2)
     assert hits.ids.tolist() == [0, 1, 19_997, 19_998, 19_999]
     assert sizes[2:] == [3]
+
+
+def test_many_full_groups_are_not_hashed_again_for_each_piece(line, monkeypatch):
+    (mirror, vectors, _), hashed, index_in = line, [], groups.pc.index_in
+
+    def counted(values, full, **options):
+        hashed.append(len(full))
+        return index_in(values, full, **options)
+
+    names = [f"{row % 500:04}" * 500 for row in range(6000)]
+    mirror.upsert(range(6002), vectors[:6002], source=[*names, "last", None])
+    monkeypatch.setattr(groups.pc, "index_in", counted)
+    assert mirror.check(502, [[0.0]], group_by="source").ids[-2:].tolist() == [6000, 6001]
+    assert 0 < sum(hashed) <= 6002
 
 
 def test_boosts_that_grow_with_the_distance_take_few_rounds(line):
@@ -318,6 +332,8 @@ BAD_BOOSTS = [
     ("weight must be a number, got '1'", DECAY | {"weight": "1"}),
     ("half_life must be positive and finite, got 0", DECAY | {"half_life": 0}),
     ("half_life must be positive and finite, got -86400", DECAY | {"near": NOW, "half_life": -DAY}),
+    ("unit of fixed length", DECAY | {"near": NOW, "half_life": np.timedelta64(1, "M")}),
+    ("boost 0: match must have a text", {"field": "n", "match": [], "weight": 1}),
     ("half_life must be a number as near is", DECAY | {"half_life": DAY}),
     ("near must be one time or finite number, got ..soon", DECAY | {"near": "soon"}),
     ("near must be one time or finite number, got .inf", DECAY | {"near": math.inf}),

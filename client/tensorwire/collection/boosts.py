@@ -17,6 +17,7 @@ from tensorwire.errors import InvalidArgumentError
 from tensorwire.names import is_unicode
 
 _FORMS = ({"field"}, {"where"}, {"field", "near", "half_life"}, {"field", "match"})
+_NO_FIXED_LENGTH = ("Y", "M", "generic")
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
@@ -98,11 +99,13 @@ def _read(label: str, given: Any) -> Boost:
         elif key == "match":
             is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
             texts = value if is_list else [value]
-            parts[key] = tuple([_text(f"{label}: match", text) for text in texts]) or None
+            parts[key] = tuple([_text(f"{label}: match", text) for text in texts])
+            if not parts[key]:  # On the wire, that would be a boost by the field's number.
+                raise InvalidArgumentError(f"{label}: match must have a text, got an empty list")
         elif key == "near":
             parts[key] = _near(f"{label}: near", value)
         elif key == "half_life" and isinstance(value, datetime.timedelta | np.timedelta64):
-            parts[key] = float(value / np.timedelta64(1_000_000, "us"))
+            parts[key] = _seconds(f"{label}: half_life", value)
             if isinstance(given.get("near"), numbers.Real):
                 raise InvalidArgumentError(
                     f"{label}: half_life must be a number as near is, got {value!r:.100}"
@@ -127,6 +130,12 @@ def _number(label: str, value: Any) -> float:
         with contextlib.suppress(OverflowError):
             return float(value)
     raise InvalidArgumentError(f"{label} must be a number, got {value!r:.100}")
+
+
+def _seconds(label: str, span: Any) -> float:
+    if isinstance(span, np.timedelta64) and np.datetime_data(span.dtype)[0] in _NO_FIXED_LENGTH:
+        raise InvalidArgumentError(f"{label} must have a unit of fixed length, got {span!r}")
+    return float(span / np.timedelta64(1_000_000, "us"))
 
 
 def _near(label: str, value: Any) -> Values:

@@ -1,6 +1,7 @@
 """Rows that have the same value of a field: the best of each group, and how many each has."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -37,13 +38,29 @@ class Groups:
     def last_of_own_group(self, ctx: Context, kept: Array, slots: Array) -> Array:
         """For each of the ascending ``slots``: where in ``kept`` its group is full, or else -1."""
         (lasts,) = np.nonzero(self.places(kept) == self.size - 1)
-        full = pc.SetLookupOptions(_comparable(self.column.take(kept[lasts])), skip_nulls=True)
+        full = _comparable(self.column.take(kept[lasts]))
         lasts, places = np.append(lasts, -1), np.full(len(slots), -1)
-        for found in self.column.selections(slots):
+        # Each look-up hashes all of `full` again, so it is given at least as much to look up.
+        for batch in self._batches(slots, full.nbytes):
             ctx.check()
-            groups = pc.index_in(_comparable(found.values), options=full).fill_null(-1)
-            places[found.places] = lasts[groups.to_numpy()]
+            values = _comparable(pa.chunked_array([each for _, each in batch]))
+            groups = lasts[pc.index_in(values, full, skip_nulls=True).fill_null(-1).to_numpy()]
+            done = 0
+            for own, each in batch:
+                places[own] = groups[done : (done := done + len(each))]
         return places
+
+    def _batches(self, slots: Array, nbytes: int) -> Iterator[list[tuple[Array | slice, pa.Array]]]:
+        """Places among ``slots`` with their values, from pieces that have ``nbytes`` together."""
+        batch: list[tuple[Array | slice, pa.Array]] = []
+        size = 0
+        for found in self.column.selections(slots):
+            batch.append((found.places, values := found.values))
+            if (size := size + values.nbytes) >= nbytes:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
 
 
 def value_counts(ctx: Context, column: Column, slots: Array) -> tuple[pa.Array, Array]:
