@@ -90,6 +90,7 @@ class HasWords:
         self._outcomes: dict[bool, Array] = {}
 
     def gives(self, ctx: Context, slots: Slots, outcome: bool) -> Array:
+        ctx.check()
         if not self._outcomes:
             (field,), words = self.fields, self._words
             postings = postings_of(ctx, self._ledger, field, words)
