@@ -133,7 +133,9 @@ def _number(label: str, value: Any) -> float:
 
 
 def _seconds(label: str, span: Any) -> float:
-    if isinstance(span, np.timedelta64) and np.datetime_data(span.dtype)[0] in _NO_FIXED_LENGTH:
+    if isinstance(span, datetime.timedelta):  # NumPy 1 cannot divide one.
+        return span.total_seconds()
+    if np.datetime_data(span.dtype)[0] in _NO_FIXED_LENGTH:
         raise InvalidArgumentError(f"{label} must have a unit of fixed length, got {span!r}")
     return float(span / np.timedelta64(1_000_000, "us"))
 
