@@ -5,6 +5,7 @@ import unicodedata
 
 import bm25s
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import tensorwire
@@ -126,6 +127,16 @@ def test_what_a_word_is(client):
         assert docs.delete(where={"text": {"$match": "FOX the"}}) == 1
     finally:
         client.delete_collection("texts")
+
+
+def test_a_query_has_the_words_that_it_would_have_as_a_stored_text(rng):
+    codes = [*range(0xD800), *range(0xE000, 0x10000)]
+    texts = ["".join(map(chr, some)) for some in rng.choice(codes, (300, 8)).tolist()]
+    texts += [f"{text}\u0301\U00020000é🙂a" for text in texts[:9]]
+    words, rows = splitting.split(pa.array(texts))
+    for row, text in enumerate(texts):
+        stored = {word.encode() for word in words.filter(rows == row).to_pylist()}
+        assert splitting.query_words("text", text) == sorted(stored)
 
 
 @pytest.mark.parametrize("marks", ["\u0301\u0316", "\u0301\uff9e", "\u0f73"])

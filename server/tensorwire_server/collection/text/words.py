@@ -1,5 +1,6 @@
 """What a word is, in stored texts and in queries alike."""
 
+import functools
 import re
 import unicodedata
 
@@ -20,6 +21,7 @@ _WORD_BY_ITSELF = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\x{30fc}]\pM*"
 # Python normalizes a run of marks in quadratic time, and holds the GIL. `re` has no class for
 # marks, but they are among these. The two letters turn into marks.
 _LONG_RUN = re.compile(r"[\W\uff9e\uff9f]{64}")
+_PAST_TABLE, _SURROGATES = "\U00010000", range(0xD800, 0xE000)
 
 
 def split(texts: pa.Array) -> tuple[pa.Array, Array]:
@@ -36,8 +38,12 @@ def query_words(label: str, text: str) -> list[bytes]:
         raise InvalidArgumentError(
             f"{label} may take at most {MAX_VALUE_BYTES:,} bytes, got {len(data):,}"
         )
-    spaced = data.translate(_FOLDED) if text.isascii() else _spaced(pa.array([text]))[0].as_buffer()
-    if len(words := set(bytes(spaced).split())) > MAX_WORDS:
+    if not text.isascii():
+        spaced = (folded := _folded(text)).translate(_separated_alone())
+        if max(spaced) >= _PAST_TABLE:
+            spaced = _separated(pa.array([folded]))[0].as_py()
+        data = spaced.encode()
+    if len(words := set(data.translate(_FOLDED).split())) > MAX_WORDS:
         raise InvalidArgumentError(
             f"{label} may have at most {MAX_WORDS:,} distinct words, got {len(words):,}"
         )
@@ -48,13 +54,30 @@ def _spaced(texts: pa.Array) -> pa.Array:
     """The same texts, as folded words with spaces between them."""
     if (beyond_ascii := pc.invert(pc.string_is_ascii(texts))).true_count:
         some = pa.array(map(_folded, texts.filter(beyond_ascii).to_pylist()), pa.string())
-        some = pc.replace_substring_regex(some, _SEPARATOR, " ")
-        some = pc.replace_substring_regex(some, _WORD_BY_ITSELF, r" \0 ")
-        texts = pc.replace_with_mask(texts, beyond_ascii, some)
+        texts = pc.replace_with_mask(texts, beyond_ascii, _separated(some))
     _, offsets, data = texts.buffers()
     ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
     folded = bytes(memoryview(data or b"")[ends[0] : ends[-1]]).translate(_FOLDED)
     return pa.StringArray.from_buffers(len(texts), *map(pa.py_buffer, (ends - ends[0], folded)))
+
+
+def _separated(texts: pa.Array) -> pa.Array:
+    """With spaces where characters beyond ASCII end a word."""
+    texts = pc.replace_substring_regex(texts, _SEPARATOR, " ")
+    return pc.replace_substring_regex(texts, _WORD_BY_ITSELF, r" \0 ")
+
+
+@functools.cache
+def _separated_alone() -> list[str]:
+    """`_separated` as a table, since Arrow takes milliseconds to compile its patterns each time.
+
+    A mark depends on what comes before it, and so becomes a character that is past the table.
+    """
+    codes = range(ord(_PAST_TABLE))
+    each = pa.array([" " if code in _SURROGATES else chr(code) for code in codes])
+    is_mark = pc.match_substring_regex(each, r"\pM")
+    table: list[str] = pc.if_else(is_mark, _PAST_TABLE, _separated(each)).to_pylist()
+    return table
 
 
 def _folded(text: str) -> str:
