@@ -97,6 +97,8 @@ class Claim:
         """For memory that is taken already, or that a call has claimed and will give back."""
         with self.budget.lock:
             if not self.try_resize(nbytes):
+                for claim in [each for each in self.budget.evictable if each.holders == 1]:
+                    self.budget.evictable[claim]()
                 self.budget.used += nbytes - self.nbytes
                 self.nbytes = nbytes
 

@@ -4,12 +4,16 @@ import threading
 from collections.abc import Sequence
 
 from tensorwire.errors import Reason, ResourceExhaustedError, UnavailableError
+from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Budget, Claim
 from tensorwire_server.core.cancellation import Cancellation
 
 # The queue is first come, first served, so that a large call is not starved. A call that needs no
 # more than this share of the limit may pass it, if that leaves room for the first in line.
 SMALL_SHARE = 1 / 64
+# Once a call and the store each hold this share, the heap may not keep the pages that the call has
+# freed. The next call may run in another arena, where it could not use them.
+TRIMMED_SHARE = 1 / 16
 
 
 class Reservation:
@@ -76,6 +80,9 @@ class Admission:
 
     def release(self, reservation: Reservation) -> None:
         self._passed.discard(reservation)
+        host = reservation.claims[0]
+        if min(host.nbytes, host.budget.stored) > TRIMMED_SHARE * host.budget.limit:
+            mappings.trim_heap()
         for claim in reservation.claims:
             claim.try_resize(0)
 

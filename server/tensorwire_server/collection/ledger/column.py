@@ -51,15 +51,15 @@ class Column:
         if len(slots) < len(base):
             numbers = np.searchsorted(self.firsts, listed(slots), "right") - 1
             base = [self.base[number] for number in np.unique(numbers[numbers >= 0]).tolist()]
-        overridden = None
-        for number, piece in enumerate(itertools.chain(reversed(self.patches), base)):
+        patches, overridden = self._patches_within(int(slots[0]), int(slots[-1]) + 1), None
+        for number, piece in enumerate(itertools.chain(patches, base)):
             if (found := piece.select(slots)) is None:
                 continue
             if overridden is not None and (hidden := overridden[found.places]).any():
                 if hidden.all():
                     continue
                 found = found.only(~hidden)
-            if number < len(self.patches):
+            if number < len(patches):
                 overridden = np.zeros(len(slots), bool) if overridden is None else overridden
                 overridden[found.places] = True
             yield found
@@ -157,7 +157,8 @@ class Column:
         """For each value of one of its pieces, whether a live row still has it."""
         slots = piece.slots()
         flags: Array = live[slots]
-        for patch in itertools.takewhile(lambda patch: patch is not piece, reversed(self.patches)):
+        patches = self._patches_within(piece.first, piece.stop)
+        for patch in itertools.takewhile(lambda patch: patch is not piece, patches):
             if found := patch.select(slots):
                 flags[found.places] = False
         return flags
@@ -190,6 +191,10 @@ class Column:
             nbytes=_nbytes(base + patches),
             count=_count(base + patches),
         )
+
+    def _patches_within(self, first: int, stop: int) -> list[Piece]:
+        """The latest first."""
+        return [each for each in self.patches[::-1] if each.first < stop and first < each.stop]
 
     def _one(self, slot: int) -> pa.Array:
         number = bisect.bisect_right(self.firsts, slot)
