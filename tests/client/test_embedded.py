@@ -162,10 +162,9 @@ def test_filters_that_python_finds_equal_have_masks_of_their_own(client):
     assert len({read_filter("", {"n": value}).key for value in (1, 1.0, True, "1")}) == 4
     docs = client.create_collection("docs", 1)
     docs.upsert([1, 2], [[0], [1]], fields={"n": [1, 2]})
-    assert docs.count(where={"n": 1}) == 1
-    for value in (1.0, True):
-        with pytest.raises(InvalidArgumentError, match="must be of type int"):
-            docs.count(where={"n": value})
+    assert docs.count(where={"n": 1}) == docs.count(where={"n": 1.0}) == 1
+    with pytest.raises(InvalidArgumentError, match="must be of type int"):
+        docs.count(where={"n": True})
     many = list(range(2, 2000))
     assert [docs.count(where={"n": {"$in": [first, *many]}}) for first in (0, 1)] == [1, 2]
 

@@ -203,7 +203,7 @@ def arrays(name, result):
         settings = result.name, result.dim, result.metric, result.p, result.dtype.name
         result = str((*settings, result.persistent, result.count, result.id_type, result.fields))
     elif dataclasses.is_dataclass(result):
-        result = vars(result)
+        result = {key: each for key, each in vars(result).items() if not key.startswith("_")}
     if isinstance(result, tuple | dict):
         for key, field in result.items() if isinstance(result, dict) else enumerate(result):
             yield from arrays(f"{name}[{key}]", field)
