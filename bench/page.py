@@ -20,6 +20,7 @@ PACKAGES = (
         "chromadb",
         "scikit-learn",
         "pynndescent",
+        "bm25s",
     ),
 )
 # The README's own words are kept, and what lies between these is replaced.
