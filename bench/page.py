@@ -12,16 +12,8 @@ from bench.indexes import RECALL
 
 PACKAGES = (
     *("numpy", "numba", "grpcio", "torch", "faiss-cpu", "scipy", "pykdtree", "simsimd"),
-    *(
-        "paddlepaddle",
-        "pyarrow",
-        "lancedb",
-        "qdrant-edge-py",
-        "chromadb",
-        "scikit-learn",
-        "pynndescent",
-        "bm25s",
-    ),
+    *("paddlepaddle", "pyarrow", "lancedb", "qdrant-edge-py", "chromadb", "scikit-learn"),
+    *("pynndescent", "bm25s"),
 )
 # The README's own words are kept, and what lies between these is replaced.
 CAPTION = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)

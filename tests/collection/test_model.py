@@ -139,7 +139,7 @@ def test_with_writers_and_searchers_at_once_each_answer_is_of_one_state(tmp_path
             done.set()
         assert all(len(each.result()) > 1 for each in searchers)
         assert "compacted 'c'" in server.log
-        assert server.metric("calls_total", status="UNAVAILABLE") == 0  # So no call was tried again.
+        assert server.metric("calls_total", status="UNAVAILABLE") == 0  # No call was retried.
 
 
 class Owned:
