@@ -8,16 +8,15 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from tensorwire.call import ALL, WRITES, Arguments, Call, Input, Output, Step, Stored
+from tensorwire.call import ALL, WRITES, Call, Input, Output, Stored
 from tensorwire.errors import InvalidArgumentError
-from tensorwire_server.collection import commits, reads, searches, vectors, writes
+from tensorwire_server.collection import reads, searches, writes
 from tensorwire_server.collection.compactor import Compactor
-from tensorwire_server.collection.ledger.ids import find_scratch
-from tensorwire_server.collection.ledger.ledger import SLOT_BYTES, SLOT_SCRATCH
+from tensorwire_server.collection.ledger.ledger import SLOT_BYTES
 from tensorwire_server.collection.names import VECTORS
 from tensorwire_server.collection.ranking import plans as ranking
-from tensorwire_server.collection.sent import COPIES
-from tensorwire_server.collection.state import State, current, look_up
+from tensorwire_server.collection.state import State
+from tensorwire_server.collection.step_list import StepList, Steps
 from tensorwire_server.collection.where import filter_scratch
 from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import Location
@@ -31,110 +30,18 @@ _OF_A_PLAIN_SEARCH = {"queries", "where", "fields", "all_fields"}
 
 def expand(call: Call, snapshot: Snapshot, compactor: Compactor) -> Call:
     arguments = dict(call.steps[0].arguments)
-    steps = _Steps(call, arguments.pop("collection"), snapshot, compactor)
+    steps = Steps(call, arguments.pop("collection"), snapshot, compactor)
     if call.name in WRITES:
         snapshot.store.check_writable()
     registry.call(_EXPANSIONS[call.name], {"steps": steps, **arguments})
     return Call(call.name, tuple(steps.steps), steps.inputs, tuple(steps.wanted), call.owns_arrays)
 
 
-class _StepList:
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.wanted: list[Output] = []
-
-    def add(self, op: str | Callable[..., Any], *wanted: str, **arguments: Any) -> int:
-        """Adds a step, of which the caller gets the ``wanted`` outputs, and gives its number."""
-        number, given = len(self.steps), [pair for pair in arguments.items() if pair[1] is not None]
-        self.steps.append(Step(op if isinstance(op, str) else op.__name__, Arguments(given)))
-        self.wanted += [Output(number, name) for name in wanted]
-        return number
-
-    def reinterpreted(self, given: Input, dtype: str | None) -> Input | Output:
-        if dtype is None:
-            return given
-        return Output(self.add(vectors.reinterpret, x=given, dtype=dtype), "result")
-
-
-class _Steps(_StepList):
-    """The call that is being built. The collection's state goes in as one more input."""
-
-    def __init__(self, call: Call, name: str, snapshot: Snapshot, compactor: Compactor) -> None:
-        self.name, self.snapshot, self._compactor = name, snapshot, compactor
-        self._op = call.name
-        self.steps, self.inputs, self.wanted = [], call.inputs.copy(), []
-
-    def state(self) -> State:
-        return look_up(self.name, self.snapshot)
-
-    def input(self, value: Any) -> Input:
-        self.inputs.append(value)
-        return Input(len(self.inputs) - 1)
-
-    def value(self, given: Input) -> Any:
-        """For a stored tensor, its part."""
-        value = self.inputs[given.number]
-        return self.snapshot.get(value.name).part if isinstance(value, Stored) else value
-
-    def corpus(self) -> Input:
-        return self.input(Stored(self.name + VECTORS))
-
-    def current(self) -> State:
-        """For a write to plan by. It looks again once it has its turn, and so holds no version."""
-        return current(self.snapshot.store, self.name)
-
-    def write(self, scratch: int = 0, stores: int = 0, **arguments: Any) -> None:
-        """The function of `writes` that has the call's name."""
-        self.add(
-            commits.write_rows,
-            ALL,
-            compactor=self.input(self._compactor),
-            collection=self.name,
-            write=self._op,
-            scratch=_rounded_up(scratch),
-            stores=_rounded_up(stores),
-            **arguments,
-        )
-
-    def change(self, **arguments: Any) -> None:
-        """The function of `lifecycle` that has the call's name."""
-        given = {"compactor": self.input(self._compactor), "collection": self.name}
-        self.add(commits.change_collection, change=self._op, **given, **arguments)
-
-    def type_for_bits(self, state: State, given: Input) -> str | None:
-        """The collection's type, if ``given`` is packed bits in the type of the other sign."""
-        dtype = state.vectors.dtype
-        differs = vectors.differ_in_sign_only(state.metric, self.value(given).dtype, dtype)
-        return dtype.name if differs else None
-
-    def row_scratch(self, state: State, rows: Input | None) -> int:
-        """To read the rows that a call brings, and to find their ids."""
-        if rows is None:
-            return 0
-        return _rounded_up(COPIES * int(self.value(rows).nbytes) + find_scratch(state.ledger))
-
-    def filter_scratch(self, state: State, where: Input | None, label: str) -> int:
-        """For a write to the rows that match. An empty filter is more likely a program's mistake
-        than a wish to change every row."""
-        if where is None:
-            return 0
-        if self.value(where).condition.settled():
-            raise InvalidArgumentError(label)
-        return filter_scratch(state.ledger.slots, True) + SLOT_SCRATCH * state.ledger.count
-
-
-def _rounded_up(nbytes: int) -> int:
-    """So that calls of about one size share a plan. It adds an eighth at most, and never so much
-    that a full server would lack the room."""
-    step = 1 << min(max(nbytes.bit_length() - 4, 12), 18)
-    return -(-nbytes // step) * step
-
-
-def describe_collection(steps: _Steps) -> None:
+def describe_collection(steps: Steps) -> None:
     steps.add("stat", ALL, outputs=steps.input(SimpleNamespace(info=steps.state().describe())))
 
 
-def count_rows(steps: _Steps, where: Input | None = None, **ball: Any) -> None:
+def count_rows(steps: Steps, where: Input | None = None, **ball: Any) -> None:
     state = steps.state()
     if ball:
         counted = _near(steps, state, "radius_count", where, **ball)
@@ -145,7 +52,7 @@ def count_rows(steps: _Steps, where: Input | None = None, **ball: Any) -> None:
 
 
 def facet_rows(
-    steps: _Steps, field: str, limit: int | None = None, where: Input | None = None, **ball: Any
+    steps: Steps, field: str, limit: int | None = None, where: Input | None = None, **ball: Any
 ) -> None:
     state, rows = steps.state(), dict[str, Any](where=where)
     if ball:
@@ -155,7 +62,7 @@ def facet_rows(
 
 
 def _near(
-    steps: _Steps,
+    steps: Steps,
     state: State,
     op: str,
     where: Input | None,
@@ -178,7 +85,7 @@ def _near(
 
 
 def get_rows(
-    steps: _Steps,
+    steps: Steps,
     ids: Input | None = None,
     fields: tuple[str, ...] = (),
     all_fields: bool = False,
@@ -197,7 +104,7 @@ def get_rows(
     )
 
 
-def search_rows(steps: _Steps, k: int, **others: Any) -> None:
+def search_rows(steps: Steps, k: int, **others: Any) -> None:
     if others.keys() <= _OF_A_PLAIN_SEARCH:
         _search(steps, "knn", {"k": k}, **others)
     else:
@@ -205,7 +112,7 @@ def search_rows(steps: _Steps, k: int, **others: Any) -> None:
 
 
 def _ranked_search(
-    steps: _Steps,
+    steps: Steps,
     k: int,
     queries: Input | None = None,
     ids: Input | None = None,
@@ -252,7 +159,7 @@ def _ranked_search(
 
 
 def keyword_search_rows(
-    steps: _Steps,
+    steps: Steps,
     field: str,
     text: str = "",
     fields: tuple[str, ...] = (),
@@ -267,21 +174,21 @@ def keyword_search_rows(
 
 
 @functools.lru_cache(maxsize=256)  # As for `_search_steps`.
-def _keyword_steps(first_input: int, **settings: Any) -> _StepList:
-    steps, names = _StepList(), ("state", "corpus", "fields", "field", "text")
+def _keyword_steps(first_input: int, **settings: Any) -> StepList:
+    steps, names = StepList(), ("state", "corpus", "fields", "field", "text")
     inputs = {name: Input(number) for number, name in enumerate(names, first_input)}
     steps.add(ranking.search_keywords, ALL, **inputs, **settings)
     return steps
 
 
 def radius_search_rows(
-    steps: _Steps, radius: float = 0.0, max_neighbors: int | None = None, **others: Any
+    steps: Steps, radius: float = 0.0, max_neighbors: int | None = None, **others: Any
 ) -> None:
     _search(steps, "radius_search", {"radius": radius, "max_neighbors": max_neighbors}, **others)
 
 
 def _search(
-    steps: _Steps,
+    steps: Steps,
     op: str,
     limits: dict[str, Any],
     queries: Input | None = None,
@@ -310,9 +217,9 @@ def _search_steps(
     masks: bool,
     bits: str | None,
     **settings: Any,
-) -> _StepList:
+) -> StepList:
     """The inputs from ``first_input`` on are the state, the vectors and the fields' names."""
-    steps = _StepList()
+    steps = StepList()
     state, corpus, names = map(Input, range(first_input, first_input + 3))
     results = ("distances",) if op == "knn" else ("distances", "offsets")
     match = steps.add(
@@ -335,7 +242,7 @@ def _search_steps(
     return steps
 
 
-def find_duplicate_rows(steps: _Steps, radius: float = 0.0, where: Input | None = None) -> None:
+def find_duplicate_rows(steps: Steps, radius: float = 0.0, where: Input | None = None) -> None:
     now = steps.state()
     state, corpus, distance = steps.input(now), steps.corpus(), now.ledger.distance
     mask = None
@@ -349,7 +256,7 @@ def find_duplicate_rows(steps: _Steps, radius: float = 0.0, where: Input | None 
 
 
 def upsert_rows(
-    steps: _Steps, rows: Input, vectors: Input, replace_where: Input | None = None
+    steps: Steps, rows: Input, vectors: Input, replace_where: Input | None = None
 ) -> None:
     state, given = steps.current(), steps.value(vectors)
     added = state.vectors.with_rows(writes.count_vectors(state, given))
@@ -362,13 +269,13 @@ def upsert_rows(
     steps.write(scratch, stores, rows=rows, vectors=vectors, replace_where=replace_where)
 
 
-def update_rows(steps: _Steps, rows: Input, where: Input | None = None) -> None:
+def update_rows(steps: Steps, rows: Input, where: Input | None = None) -> None:
     state = steps.current()
     scratch = steps.filter_scratch(state, where, "where must have a condition")
     steps.write(scratch + steps.row_scratch(state, rows), rows=rows, where=where)
 
 
-def delete_rows(steps: _Steps, ids: Input | None = None, where: Input | None = None) -> None:
+def delete_rows(steps: Steps, ids: Input | None = None, where: Input | None = None) -> None:
     state, rule = steps.current(), "ids or a where with a condition is required"
     if ids is None and where is None:
         raise InvalidArgumentError(rule)

@@ -59,9 +59,8 @@ class Room:
     def disk(self, coming: Mapping[str, Needs] = {}) -> int:
         groups: dict[str, dict[str, int]] = {}
         for name, needs in coming.items():
-            groups.setdefault(_group(name), self._files.get(_group(name), {}).copy())[name] = (
-                needs.disk
-            )
+            files = groups.setdefault(group := _group(name), self._files.get(group, {}).copy())
+            files[name] = needs.disk
         return max([0, *self._disk.values(), *[sum(each.values()) for each in groups.values()]])
 
 

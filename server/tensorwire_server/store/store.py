@@ -245,12 +245,9 @@ class Store:
     def needs_its_path(self, name: str) -> bool:
         """Whether readers would lose their rows if the name's file were replaced or removed."""
         part = self.versions[name].part if name in self.versions else None
-        is_read = isinstance(part, FilePart) and not self.is_indexed(name)
-        return (
-            isinstance(part, FilePart)
-            and is_read
-            and (bool(self._cluster) or part.file.inode.fd is None)
-        )
+        if not isinstance(part, FilePart) or self.is_indexed(name):
+            return False
+        return bool(self._cluster) or part.file.inode.fd is None
 
     def publish(self, news: Mapping[str, Version | TensorwireError | None]) -> None:
         """Gives names their next versions, all at one moment. None removes a name.
