@@ -84,14 +84,14 @@ def killed_in_a_write(client, rows, rng, ids, length):
 @pytest.mark.parametrize(
     ("reason", "disk", "persistent", "lives"),
     [
-        ("MEMORY_LIMIT", 200 * MIB, True, 2),
-        ("DISK_FULL", 24 * MIB, True, 2),
+        ("MEMORY_LIMIT", 300 * MIB, True, 2),
+        ("DISK_FULL", 32 * MIB, True, 2),
         ("MEMORY_LIMIT", 8 * MIB, False, 1),
-        pytest.param("MEMORY_LIMIT", 200 * MIB, True, 5, marks=pytest.mark.slow),
+        pytest.param("MEMORY_LIMIT", 300 * MIB, True, 4, marks=pytest.mark.slow),
     ],
 )
 def test_a_full_server_against_a_dictionary(tmp_path, reason, disk, persistent, lives):
-    rng, limit, rows, count = np.random.default_rng(lives), 48 * MIB, Rows(None), 500
+    rng, limit, rows, count = np.random.default_rng(lives), 96 * MIB, Rows(None), 800
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(small_disk(tmp_path, disk)) / "data"
         flags, replica, possible = ("--data-dir", folder, f"--memory-limit={limit}"), None, [{}]

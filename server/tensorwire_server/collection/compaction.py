@@ -79,6 +79,7 @@ def compact(store: Store, name: str, cancellation: Cancellation) -> None:
         Claim(store.budgets[0]) as scratch,
         Claim(store.budgets[0]) as vectors,
     ):
+        mappings.trim_heap()  # A write that was refused has left pages that it could not use.
         copy = _Copy(transaction, name, scratch, vectors, cancellation)
         copy.catch_up()
         thin(store, name, cancellation)  # So that the new ledger can share all its values.

@@ -13,11 +13,18 @@ from tensorwire_server.collection.ledger.entries import Distance, Entry, Kind
 from tensorwire_server.collection.ledger.ledger import Ledger
 from tensorwire_server.collection.names import LOG
 from tensorwire_server.collection.state import check_same_moment
-from tensorwire_server.collection.thinning import is_worth_thinning, thinning_steps
+from tensorwire_server.collection.thinning import (
+    is_worth_thinning,
+    thinning_steps,
+    wait_for_readers,
+)
+from tensorwire_server.core import mappings
 from tensorwire_server.core.budget import Budget, Claim
+from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.core.parts import Part
 from tensorwire_server.store.disk.files import TensorFile
 from tensorwire_server.store.parts import FilePart
+from tensorwire_server.store.store import untrimmed_bytes
 from tensorwire_server.store.version import Version
 
 _SENSELESS = (pa.ArrowException, ValueError, LookupError, OSError, TypeError, AttributeError)
@@ -27,6 +34,11 @@ def read_ledger(name: str, log: Part, earlier: Version | None, claim: Claim) -> 
     """``log`` is the ``earlier`` version with more entries. ``claim`` grows by what those add."""
     known = earlier.index if earlier and isinstance(earlier.index, Ledger) else None
     budget, others = claim.budget, claim.nbytes - (known.nbytes if known else 0)
+    if known is None:  # A replica may just have given up the last ledger, to make room for this.
+        spare = max(budget.limit - budget.stored - 2 * log.nbytes, 0)
+        wait_for_readers(budget, spare, Cancellation())
+        if log.nbytes > untrimmed_bytes(budget):
+            mappings.trim_heap()
     with _reporting_damage(name):
         ledger = known or _first_state(log, budget)
         for batch, is_last in _batches(log, earlier.part.size if earlier and known else 0):

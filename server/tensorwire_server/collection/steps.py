@@ -265,7 +265,9 @@ def upsert_rows(
     # The store knows whether the vectors stay in memory, and whether they have to move there.
     values = Operand(added.shape, given.dtype, location=Location.FILE)
     transaction, name = Transaction(steps.snapshot.store), steps.name + VECTORS
-    _, stores = transaction.plan(Append(name=name, values=values), transaction.state(name), 0)
+    after, stores = transaction.plan(Append(name=name, values=values), transaction.state(name), 0)
+    if after.in_file and after.spec:  # Copying that file is rare, and has the store's room.
+        stores -= after.spec.block_bytes
     steps.write(scratch, stores, rows=rows, vectors=vectors, replace_where=replace_where)
 
 

@@ -5,6 +5,7 @@ next to no memory to spare.
 """
 
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from tensorwire_server.collection.ledger.pieces import Piece
 from tensorwire_server.collection.ledger.sizes import cut
 from tensorwire_server.collection.names import LOG
 from tensorwire_server.core import mappings
+from tensorwire_server.core.budget import Budget
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.store.store import Store, untrimmed_bytes
 
@@ -33,40 +35,60 @@ def is_worth_thinning(ledger: Ledger) -> bool:
 
 
 def thinning_steps(ledger: Ledger) -> Iterator[tuple[list[tuple[str, Piece]], int]]:
-    """The arguments of `Ledger.thinned` for each step. It holds no piece after that."""
-    pieces = [(name, piece) for name, column in ledger.columns.items() for piece in column.pieces]
-    stale, sizes = ledger.unthinned_bytes, np.array([piece.nbytes for _, piece in pieces], int)
-    steps = [pieces[some] for some in reversed(cut(sizes, STEP_BYTES))]
+    """The arguments of `Ledger.thinned` for each step. It keeps no piece alive until its step."""
+    columns = ledger.columns.items()
+    pieces = [(name, weakref.ref(piece)) for name, column in columns for piece in column.pieces]
+    sizes = np.array([piece.nbytes for _, column in columns for piece in column.pieces], int)
+    stale, steps = ledger.unthinned_bytes, cut(sizes, STEP_BYTES)
     steps_to_a_trim = untrimmed_bytes(ledger.derived.budget) // STEP_BYTES + 1
-    del ledger, pieces
-    while steps:
-        yield steps.pop(), 0 if steps else stale
-        if len(steps) % steps_to_a_trim == 0:  # The new pieces may lie in another thread's arena.
+    del ledger, columns
+    for left, some in zip(reversed(range(len(steps))), steps, strict=True):
+        yield _alive(pieces[some]), 0 if left else stale
+        if left % steps_to_a_trim == 0:  # The new pieces may lie in another thread's arena.
             mappings.trim_heap()
 
 
+def _alive(pieces: list[tuple[str, weakref.ref[Piece]]]) -> list[tuple[str, Piece]]:
+    return [(name, piece) for name, reference in pieces if (piece := reference())]
+
+
 def thin(store: Store, name: str, cancellation: Cancellation) -> None:
-    key = name + LOG
-    if not isinstance(ledger := getattr(store.versions.get(key), "index", None), Ledger):
-        return
-    numbering, steps = ledger.numbering, thinning_steps(ledger) if ledger.unthinned_bytes else ()
-    del ledger
-    for pieces, stale in steps:
-        _wait_for_readers(store, cancellation)
-        with store.turn([key], cancellation):
-            version = store.versions.get(key)
-            if not (version and isinstance(version.index, Ledger)):
-                return
-            if version.index.numbering is not numbering:
-                return
-            store.publish({key: replace(version, index=version.index.thinned(pieces, stale))})
+    # A name that no tensor has: a second pass at once would count the same bytes as freed.
+    with store.turn([name + "@thinning"], cancellation):
+        if not isinstance(ledger := getattr(store.versions.get(name + LOG), "index", None), Ledger):
+            return
+        numbering = ledger.numbering
+        steps = thinning_steps(ledger) if ledger.unthinned_bytes else iter(())
+        del ledger
+        while _take_step(store, name + LOG, numbering, steps, cancellation):
+            # While a call reads an earlier state, a step takes memory and frees none.
+            wait_for_readers(store.budgets[0], max(store.spare_bytes, 0), cancellation)
 
 
-def _wait_for_readers(store: Store, cancellation: Cancellation) -> None:
-    """While a call reads an earlier state, a step takes memory and frees none."""
-    budget, patience = store.budgets[0], time.monotonic() + PATIENCE_SECONDS
+def _take_step(
+    store: Store,
+    name: str,
+    numbering: object,
+    steps: Iterator[tuple[list[tuple[str, Piece]], int]],
+    cancellation: Cancellation,
+) -> bool:
+    """Tells whether there was one, and the collection is still the same."""
+    if (step := next(steps, None)) is None:
+        return False
+    with store.turn([name], cancellation):
+        version = store.versions.get(name)
+        if not (version and isinstance(ledger := version.index, Ledger)):
+            return False
+        if ledger.numbering is numbering:
+            store.publish({name: replace(version, index=ledger.thinned(*step))})
+        return ledger.numbering is numbering
+
+
+def wait_for_readers(budget: Budget, spare: int, cancellation: Cancellation) -> None:
+    """Until the earlier states that calls still read take little more than ``spare`` bytes."""
+    patience = time.monotonic() + PATIENCE_SECONDS
     cancellation.check()
-    while budget.lingering > max(store.spare_bytes, 2 * STEP_BYTES):
+    while budget.lingering > spare + STEP_BYTES:
         if time.monotonic() > patience:
             raise UnavailableError("other calls hold the memory; try again", Reason.SERVER_BUSY)
         time.sleep(POLL_SECONDS)

@@ -21,7 +21,7 @@ from tensorwire_server.core.operand import Operand
 from tensorwire_server.core.parts import HostPart, Location, Part
 from tensorwire_server.core.spec import Array, Spec
 from tensorwire_server.engine import expansion, permissions
-from tensorwire_server.engine.admission import Admission, Reservation
+from tensorwire_server.engine.admission import SMALL_SHARE, Admission, Reservation
 from tensorwire_server.engine.builder import Builder
 from tensorwire_server.engine.program import Grant, Program, ProgramCache
 from tensorwire_server.engine.reads import Blocks
@@ -142,7 +142,10 @@ class Execution:
             if not all(map(Claim.try_resize, claims, self._grant.needs)):
                 self._grant = self._program.least(self._transaction)
                 for claim, need in zip(claims, self._grant.needs, strict=True):
-                    claim.resize(need)
+                    # No client repeats a write, so one is not refused for want of a little.
+                    is_little = need - claim.nbytes <= SMALL_SHARE * claim.budget.limit
+                    claim.budget.check_possible(need)
+                    (claim.insist if is_little and self._asked.writes else claim.resize)(need)
         values = self._values
         for slot, value in enumerate(values):
             if isinstance(value, np.ndarray):
