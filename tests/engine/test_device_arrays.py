@@ -207,11 +207,13 @@ def test_refusals_name_the_argument(card):
             raise BufferError("it is sparse")
 
     x = card.xp.empty(3, np.float32)
-    for y, fault in [
+    cases = [
         (card.xp.empty(3, np.complex64), "y must hold booleans, .* got complex64"),
-        (card.xp.empty((1,) * 33, np.float32), "y may have at most 32 axes, got 33"),
         (Unwilling(x), "y cannot be read as a tensor: it is sparse"),
-    ]:
+    ]
+    if not np.__version__.startswith("1."):  # The emulator's arrays are NumPy's, which end at 32.
+        cases.append((card.xp.empty((1,) * 33, np.float32), "y may have at most 32 axes, got 33"))
+    for y, fault in cases:
         with pytest.raises(InvalidArgumentError, match=f"^cross: {fault}"):
             card.client.cross(x, y)
 

@@ -45,10 +45,15 @@ def write(
             writer = functools.partial(pq.ParquetWriter, write_page_checksum=True)
         try:
             with writer(file, schema) as output:
-                for group in grouped(kept(), lambda batch: batch.nbytes // _VALUE_BYTES + 1):
+                for group in grouped(kept(), _values_in):
                     output.write_table(pa.Table.from_batches(group, schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise CommandError(f"{source.label}: it cannot be written as {kind}: {error}") from None
+
+
+def _values_in(batch: Any) -> int:
+    """Not by ``nbytes``, which Arrow 17 does not know for views of text."""
+    return int(batch.get_total_buffer_size()) // _VALUE_BYTES + 1
 
 
 def _without(batch: Any, rows: Array) -> Any:
