@@ -46,7 +46,7 @@ class Exchange:
     # The steps of a pipeline, for the metrics.
     ops: Collection[str] = ()
     execution: Execution | None = None
-    _reports_progress = False
+    reports_progress = False
 
     def __init__(
         self, method: Method, requests: Iterator[bytes], context: Any, settings: Settings
@@ -66,7 +66,7 @@ class Exchange:
             execution.reserve()
             if self.method.takes_stream:
                 self._receive(request, execution, engine)
-            if self._reports_progress:
+            if self.reports_progress:
                 result = yield from watched(execution.run, self.cancellation, self._progress)
             else:
                 result = execution.run()
@@ -114,11 +114,11 @@ class Exchange:
                     f"a stream must start with a request, got {part or 'an empty message'}"
                 )
             self.name = part if self.method.carries_others else self.name
-            self._reports_progress = getattr(message, "report_progress", False)
+            self.reports_progress = getattr(message, "report_progress", False)
             message = getattr(message, part)
         request = Decoded(self.name, message)
         if self.name == "pipeline":
-            if self._reports_progress:
+            if self.reports_progress:
                 raise malformed("report_progress is for one op, not for a pipeline")
             self.ops = [step.op for step in request.call.steps]
         if self.method.takes_stream:

@@ -88,7 +88,10 @@ class Handlers(grpc.GenericRpcHandler):
         def end() -> None:
             self._downloads.discard(download)
             exchange.cancellation.cancel()
-            download.abandon()
+            if exchange.reports_progress:  # That waits for its op, and all calls need this thread.
+                threading.Thread(target=download.abandon, name="tensorwire-abandon").start()
+            else:
+                download.abandon()
 
         if not context.add_callback(end):
             end()
