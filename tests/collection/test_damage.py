@@ -42,6 +42,13 @@ def flip_a_bit(path, at):
     path.write_bytes(data)
 
 
+def rot(path):
+    """As a disk would do it, which leaves the file's time alone."""
+    status = path.stat()
+    flip_a_bit(path, -4)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def offsets_out_of_order(folder):
     """`numpy.save` writes no checksum, so only the offsets themselves can tell."""
     good, bad = np.int32([0, 6, 11]).tobytes(), np.int32([0, 1 << 30, 11]).tobytes()
@@ -93,9 +100,7 @@ def test_vectors_that_rot_in_their_file_get_no_new_checksum(tmp_path):
         for ids in np.arange(4000).reshape(-1, 250):
             docs.upsert(ids, np.ones((250, 1024), np.float32))
         docs.delete([0])
-        status = (tmp_path / VECTORS).stat()
-        flip_a_bit(tmp_path / VECTORS, -1)
-        os.utime(tmp_path / VECTORS, ns=(status.st_atime_ns, status.st_mtime_ns))
+        rot(tmp_path / VECTORS)
         before = harness.contents(tmp_path)
         for call in (docs.compact, lambda: docs.search(np.ones(1024), 1)):
             with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
@@ -119,3 +124,13 @@ def test_a_write_that_is_under_way_does_not_replace_a_file_found_damaged(tmp_pat
         with refused(FailedPreconditionError, "it has rotted", "DAMAGED_FILE"):
             docs.upsert([3], [[3]])
         assert harness.contents(tmp_path) == before
+
+
+def test_a_tensor_that_rots_in_its_file_is_not_upserted(tmp_path):
+    with opened(tmp_path, memory_limit=16 * MIB) as client:
+        client.put("source", np.ones((4000, 1024), np.float32))
+        docs = client.create_collection("docs", 1024)
+        rot(tmp_path / "source.npy")
+        with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
+            docs.upsert(np.arange(4000), "source")
+        assert docs.count() == 0

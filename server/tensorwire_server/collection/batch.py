@@ -118,7 +118,7 @@ class _Rows(Part):
 
     def blocks(self, rows: Array | None = None) -> Iterator[Array]:
         """Each in its own type, which an append casts."""
-        return (block for part in self._parts for block in Part.blocks(part))
+        return (block for part in self._parts for block in part.blocks())
 
 
 def _joined(tables: Sequence[Columns]) -> Columns:
