@@ -10,7 +10,7 @@ import click
 
 from tensorwire import __version__
 from tensorwire.errors import Reason, TensorwireError
-from tensorwire_server.collection.names import LOG, VECTORS, tensors_of
+from tensorwire_server.collection.names import collections_in, tensors_of
 from tensorwire_server.settings import StartupError
 from tensorwire_server.store.disk.changes import Replace
 from tensorwire_server.store.disk.files import TensorFile
@@ -38,7 +38,7 @@ def verify(data_dir: Path) -> None:
     """Checks every checksum, and that each collection is whole. Exits with 1 on any damage."""
 
     def check(name: str, file: TensorFile) -> None:
-        if not name.endswith((LOG, VECTORS)):
+        if not collections_in([name]):  # Those were loaded to be checked.
             file.load()
         click.echo(f"{name}: {'ok' if file.layout.seal else 'readable, with no checksum'}")
 
@@ -90,7 +90,7 @@ def _visit(data_dir: Path, work: Callable[[str, TensorFile], None]) -> int:
     Reports the damaged ones, and counts them."""
     damaged, found = 0, Replica(data_dir).changes()
     for name in sorted(found):
-        collection = name.partition("@")[0] if name.endswith((LOG, VECTORS)) else None
+        collection = next(iter(collections_in([name])), None)
         names = tensors_of(collection) if collection else (name,)
         files = {each: file for each in names if (file := found.pop(each, None)) is not None}
         try:

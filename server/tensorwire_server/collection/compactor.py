@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tensorwire.errors import NotFoundError, Reason, ResourceExhaustedError, TensorwireError
 from tensorwire_server.collection.agenda import Agenda
-from tensorwire_server.collection.names import LOG, VECTORS
+from tensorwire_server.collection.names import LOG, collections_in
 from tensorwire_server.core.cancellation import CallCancelledError, Cancellation
 from tensorwire_server.store.store import Store
 
@@ -48,7 +48,7 @@ class Compactor:
 
     def consider(self, names: Iterable[str]) -> None:
         """After these tensors have changed."""
-        collections = {name.partition("@")[0] for name in names if name.endswith((LOG, VECTORS))}
+        collections = collections_in(names)
         if self.store.spare_bytes < 0 and self.has_collections:
             collections.update(self.upkeep.yielding()[:1])
         for name in collections:

@@ -12,7 +12,6 @@ from tensorwire.collection.types import ARROW_TYPES, JSON
 from tensorwire_server.collection.comparisons import Comparison
 from tensorwire_server.collection.ledger.column import Column
 from tensorwire_server.collection.ledger.pieces import Slots, listed
-from tensorwire_server.collection.ledger.sizes import width
 from tensorwire_server.collection.paths import Path, Paths
 from tensorwire_server.collection.state import State
 from tensorwire_server.collection.text.postings import HasWords
@@ -79,7 +78,7 @@ def _field_and_keys(name: str, state: State) -> tuple[str, list[str]]:
 def _has_only_empty_lists(column: Column, is_declared: bool) -> bool:
     """Such a field counts as of strings, but its first items may be of another type."""
     is_open = column.kind == ARROW_TYPES["string_list"] and not is_declared
-    return is_open and column.largest <= width(column.kind)
+    return is_open and not column.has_items
 
 
 class _Logical:

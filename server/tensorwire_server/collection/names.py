@@ -1,5 +1,7 @@
 """What the layers around know of collections. Unlike the rest, this does not import Arrow."""
 
+from collections.abc import Iterable
+
 # A collection is stored as two tensors, whose names end so.
 VECTORS, LOG = "@vectors", "@log"
 CALLS = {
@@ -13,3 +15,7 @@ CALLS = {
 
 def tensors_of(collection: str) -> tuple[str, str]:
     return collection + LOG, collection + VECTORS
+
+
+def collections_in(tensors: Iterable[str]) -> set[str]:
+    return {name.partition("@")[0] for name in tensors if name.endswith((LOG, VECTORS))}

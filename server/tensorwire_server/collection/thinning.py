@@ -11,13 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorwire.errors import Reason, UnavailableError
 from tensorwire_server.collection.ledger.ledger import Ledger
 from tensorwire_server.collection.ledger.pieces import Piece
 from tensorwire_server.collection.ledger.sizes import cut
 from tensorwire_server.collection.names import LOG
 from tensorwire_server.core import mappings
-from tensorwire_server.core.budget import Budget
+from tensorwire_server.core.budget import Budget, busy_error
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.store.store import Store, untrimmed_bytes
 
@@ -90,6 +89,6 @@ def wait_for_readers(budget: Budget, spare: int, cancellation: Cancellation) -> 
     cancellation.check()
     while budget.lingering > spare + STEP_BYTES:
         if time.monotonic() > patience:
-            raise UnavailableError("other calls hold the memory; try again", Reason.SERVER_BUSY)
+            raise busy_error()
         time.sleep(POLL_SECONDS)
         cancellation.check()

@@ -144,14 +144,9 @@ def _fixed(ctx: Context, batch: Batch) -> frozenset[str]:
     """The fields that no write may widen. Lists count as of strings until one has an item."""
     strings, ledger = ARROW_TYPES["string_list"], batch.state.ledger
     lists = [name for name, kind in ledger.types.items() if kind == strings]
-    if not all(_has_items(ledger, name) for name in lists):
+    if not all(ledger.columns[name].has_items for name in lists):
         ledger = batch.settled(ctx).ledger
-    return ledger.declared.union(name for name in lists if _has_items(ledger, name))
-
-
-def _has_items(ledger: Ledger, name: str) -> bool:
-    column = ledger.columns[name]
-    return column.largest > width(column.kind)
+    return ledger.declared.union(name for name in lists if ledger.columns[name].has_items)
 
 
 def _types(columns: Columns) -> dict[str, pa.DataType]:

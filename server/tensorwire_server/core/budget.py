@@ -8,6 +8,10 @@ from typing import Self
 from tensorwire.errors import Reason, ResourceExhaustedError, UnavailableError
 
 
+def busy_error() -> UnavailableError:
+    return UnavailableError("other calls hold the memory; try again", Reason.SERVER_BUSY)
+
+
 class Budget:
     """Counts the bytes of one kind of memory. Any thread may use it."""
 
@@ -91,7 +95,7 @@ class Claim:
         """Never waits: two calls that each waited for more while holding some would deadlock."""
         if not self.try_resize(nbytes):
             self.budget.check_possible(nbytes)
-            raise UnavailableError("other calls hold the memory; try again", Reason.SERVER_BUSY)
+            raise busy_error()
 
     def insist(self, nbytes: int) -> None:
         """For memory that is taken already, or that a call has claimed and will give back."""

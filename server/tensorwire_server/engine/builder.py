@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorwire_server.backends.cpu import compiling
-from tensorwire_server.collection.names import LOG, VECTORS
+from tensorwire_server.collection.names import LOG, VECTORS, collections_in
 from tensorwire_server.core.attachments import Attachments
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.core.budget import Claim
@@ -66,7 +66,7 @@ class Builder:
     def consider(self, names: Iterable[str]) -> None:
         """After these tensors were written or loaded: prepares the searches of collections."""
         versions = self._store.versions
-        for name in {each.partition("@")[0] for each in names if each.endswith((LOG, VECTORS))}:
+        for name in collections_in(names):
             vectors = versions.get(name + VECTORS)
             ledger: Any = getattr(versions.get(name + LOG), "index", None)
             if ledger is not None and vectors is not None:

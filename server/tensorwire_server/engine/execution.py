@@ -144,8 +144,11 @@ class Execution:
                 for claim, need in zip(claims, self._grant.needs, strict=True):
                     # No client repeats a write, so one is not refused for want of a little.
                     is_little = need - claim.nbytes <= SMALL_SHARE * claim.budget.limit
-                    claim.budget.check_possible(need)
-                    (claim.insist if is_little and self._asked.writes else claim.resize)(need)
+                    if is_little and self._asked.writes:
+                        claim.budget.check_possible(need)
+                        claim.insist(need)
+                    else:
+                        claim.resize(need)
         values = self._values
         for slot, value in enumerate(values):
             if isinstance(value, np.ndarray):

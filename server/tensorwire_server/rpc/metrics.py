@@ -22,7 +22,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensorwire.errors import Reason
-from tensorwire_server.collection.names import LOG, VECTORS
+from tensorwire_server.collection.names import collections_in
 from tensorwire_server.core.backend import Backend
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.rpc.addresses import Address
@@ -82,7 +82,7 @@ def _collection_figures(engine: Engine) -> list[_Figure]:
     def names() -> set[str]:
         with store.lock:
             files = [*store.versions, *store.unusable]
-        return {name.partition("@")[0] for name in files if name.endswith((LOG, VECTORS))}
+        return collections_in(files)
 
     def unusable() -> int:
         # Names are listed before and after, as a collection may come or go meanwhile.

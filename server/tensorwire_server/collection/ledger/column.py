@@ -42,6 +42,11 @@ class Column:
     def pieces(self) -> tuple[Piece, ...]:
         return self.base + self.patches
 
+    @property
+    def has_items(self) -> bool:
+        """For lists: whether any has had an item."""
+        return self.largest > width(self.kind)
+
     def selections(self, slots: Slots) -> Iterator[Selection]:
         """Each slot is in one at most. One that is in none is null, and so may a patch's be."""
         if not len(slots):
