@@ -126,10 +126,13 @@ def test_a_write_that_is_under_way_does_not_replace_a_file_found_damaged(tmp_pat
         assert harness.contents(tmp_path) == before
 
 
-def test_a_tensor_that_rots_in_its_file_is_not_upserted(tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "dim", "metric"), [("float32", 1024, "cosine"), ("int8", 4096, "bit_hamming")]
+)
+def test_a_tensor_that_rots_in_its_file_is_not_upserted(tmp_path, dtype, dim, metric):
     with opened(tmp_path, memory_limit=16 * MIB) as client:
-        client.put("source", np.ones((4000, 1024), np.float32))
-        docs = client.create_collection("docs", 1024)
+        client.put("source", np.ones((4000, dim), dtype))
+        docs = client.create_collection("docs", dim, metric=metric)
         rot(tmp_path / "source.npy")
         with refused(FailedPreconditionError, "do not match their checksum", "DAMAGED_FILE"):
             docs.upsert(np.arange(4000), "source")

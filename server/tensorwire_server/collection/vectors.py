@@ -1,5 +1,7 @@
 """A collection's vectors and queries: their default type, and the values that they may have."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tensorwire.errors import InvalidArgumentError
@@ -76,3 +78,7 @@ class _SameBits(Part):
 
     def read(self, rows: slice | Array | None = None) -> Array:
         return self._part.read(rows).view(self.dtype)
+
+    def blocks(self, rows: Array | None = None) -> Iterator[Array]:
+        """The part's own, which a file holds to its checksum."""
+        return (block.view(self.dtype) for block in self._part.blocks(rows))
