@@ -51,10 +51,11 @@ class Node:
 
     def computed(self):
         """Whether a worker has done so since this was last asked."""
-        busy = self.folder / "busy"
-        was = busy.exists()
-        busy.unlink(missing_ok=True)
-        return was
+        try:  # In one step, or a file that appears between a look and its removal would be lost.
+            (self.folder / "busy").unlink()
+        except FileNotFoundError:
+            return False
+        return True
 
     def kill(self):
         self.process.kill()

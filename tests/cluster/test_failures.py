@@ -32,8 +32,8 @@ def test_the_cluster_comes_and_goes(cluster, rng):
         (held.folder / "hold").touch()
         with ThreadPoolExecutor() as pool:
             searching = pool.submit(search)
-            eventually(held.computed)
-            assert not searching.done()
+            eventually(lambda: held.computed() or searching.done())
+            assert not searching.done(), searching.exception()
             victim.kill()
         searching.result()
 
