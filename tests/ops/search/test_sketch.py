@@ -159,6 +159,12 @@ def test_a_triangle_without_a_sketch(cpu_ops, rng, monkeypatch, no_tree, metric)
 @pytest.mark.parametrize("most", [128, 127], ids=["all axes", "leading axes"])
 def test_the_head_follows_the_radius(rng, heads, monkeypatch, most):
     """Without the axes, the last radius would take over half of the features."""
+
+    def traits(ctx, features):
+        """With one CPU's times. On a quicker one, so few rows are not worth a sketch."""
+        return on_numpy.traits(ctx, features)._replace(feature=0.008, scan=2.5)
+
+    monkeypatch.setattr(trial, "traits", traits)
     monkeypatch.setattr(trial, "MAX_ALL_AXES", most)
     monkeypatch.setattr(trial, "LEADING_AXES", 64)
     x = decaying(rng, (4500, 128), 30).astype(np.float32)
