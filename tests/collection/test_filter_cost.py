@@ -9,7 +9,6 @@ import pytest
 import tensorwire
 from tensorwire import DeadlineExceededError
 from tensorwire_server.collection import comparisons, paths, where
-from tensorwire_server.collection.ledger.column import Column
 
 ROWS = 4000
 
@@ -32,11 +31,34 @@ def watch(monkeypatch, module, name):
 
 def test_a_costly_test_sees_only_the_rows_that_a_cheap_one_leaves(rows, monkeypatch):
     searched = watch(monkeypatch, comparisons.pc, "match_substring")
-    parsed, texts = watch(monkeypatch, paths, "_parse"), Column.texts
-    monkeypatch.setattr(Column, "texts", lambda *given: searched.append(given[1]) or texts(*given))
+    parsed = watch(monkeypatch, paths, "_parse")
     assert rows.count(where={"text": {"$contains": "t 107 "}, "rest": 7}) == 1
     assert rows.count(where={"$not": {"$or": [{"meta.n": 108}, {"rest": {"$ne": 8}}]}}) == 39
     assert sum(map(len, searched)) == len(parsed) == ROWS // 100
+
+
+def test_scattered_strings_are_those_of_the_latest_writes(embedded_client, rng):
+    """In many pieces with gaps, under updates that set and clear them, and past one join's size."""
+    rows, count = embedded_client.create_collection("scattered", 1), 1500
+    choices = None, "", "é", "needle", "x" * 30_000, "x" * 30_000 + "needle"
+    texts = [choices[n] for n in rng.integers(len(choices), size=count)]
+    chosen = rng.random(count) < 0.15
+    rows.upsert(range(count), np.zeros((count, 1)), fields={"text": texts, "chosen": chosen})
+    for _ in range(3):
+        for test, holds in (
+            ({"$contains": "needle"}, lambda text: "needle" in text),
+            ({"$ne": ""}, bool),
+            ({"$gt": "x"}, lambda text: text > "x"),
+        ):
+            known = [n for n in np.flatnonzero(chosen) if texts[n] is not None]
+            for where_, outcome in (({"text": test}, True), ({"$not": {"text": test}}, False)):
+                found = rows.get(where={"chosen": True} | where_).ids
+                assert sorted(found) == [n for n in known if holds(texts[n]) == outcome]
+        changed = rng.choice(count, 100, replace=False)
+        for n in changed:
+            texts[n] = choices[rng.integers(4)]
+        rows.update(changed, {"text": [texts[n] for n in changed]})
+    embedded_client.delete_collection("scattered")
 
 
 def test_a_path_is_extracted_once_and_then_only_from_what_is_written(rows, monkeypatch):

@@ -24,8 +24,8 @@ _SEARCH_COST, _PARSE_COST = 8, 100
 # Once no more than this share of the rows is undecided, the next test is given only those.
 # Picking them out takes longer than a cheap test of all, and less than a costly one.
 _NARROWED_SHARE, _NARROWED_SHARE_IF_COSTLY, _COSTLY = 1 / 4, 1 / 2, 64
-# So many strings are searched one by one between two chances to stop. Each may have 1 MiB.
-_SEARCHED_ROWS = 256
+# So many scattered strings are looked up at a time. Each takes 200 bytes meanwhile.
+_GATHERED_ROWS = 2048
 
 
 class Test(Protocol):
@@ -127,9 +127,12 @@ class _OfValues:
         holds, known = np.zeros(len(slots), bool), np.zeros(len(slots), bool)
         for column in self._read(slots):
             predicate = None if is_exists else self._predicate(column.kind)
-            is_search = comparison.operator == "contains" and column.kind == pa.string()
-            if predicate and is_search and column.are_few(slots):
-                _search_each(ctx, column, slots, comparison.values["string"][0], holds, known)
+            if predicate and column.kind == pa.string() and column.are_few(slots):
+                for tile in ctx.tiles(len(slots), _GATHERED_ROWS):
+                    for places, texts in column.gathered(listed(slots[tile])):
+                        ctx.check()
+                        holds[tile][places] |= predicate(texts)
+                        known[tile][places] = True
                 continue
             for found in column.selections(slots) if is_exists or predicate else ():
                 ctx.check()
@@ -144,15 +147,3 @@ class _OfValues:
         if is_exists:
             return known if comparison.values["bool"][0] == outcome else ~known
         return holds if wants_true else known & ~holds
-
-
-def _search_each(
-    ctx: Context, column: Column, slots: Slots, part: str, holds: Array, known: Array
-) -> None:
-    """``$contains`` for rows that are scattered over many pieces of long strings."""
-    wanted = part.encode()
-    for tile in ctx.tiles(len(slots), _SEARCHED_ROWS):
-        texts = column.texts(listed(slots[tile]).tolist())
-        found = np.array([-1 if text is None else wanted in text for text in texts], np.int8)
-        holds[tile] |= found > 0
-        known[tile] |= found >= 0

@@ -105,18 +105,25 @@ class Column:
         """Whether looking them up one by one is quicker than a call of Arrow for each piece."""
         return len(slots) * (1 + len(self.patches)) <= _FEW * (len(self.base) + len(self.patches))
 
-    def texts(self, slots: Iterable[int]) -> Iterator[bytes | None]:
-        """The UTF-8 of a few strings, straight from their buffers."""
-        base, firsts, patches = self.base, self.firsts, self.patches[::-1]
-        for slot in slots:
-            number, found = bisect.bisect_right(firsts, slot), None
-            for piece in patches + base[number - 1 : number]:
-                if (at := piece.index(slot)) is not None:
-                    offsets, text = piece.buffers
-                    if text is not None and (not patches or piece.values[at].is_valid):
-                        found = text[offsets[at] : offsets[at + 1]].tobytes()
-                    break
-            yield found
+    def gathered(self, slots: Array) -> Iterator[tuple[Array, pa.Array]]:
+        """A few strings from many pieces, less nulls, with their places among ``slots``.
+
+        Each is a cache miss. One join waits for many of those at once, which Python cannot.
+        """
+        wanted, texts = slots.tolist(), list[memoryview | None]([None] * len(slots))
+        if self.base:
+            numbers = np.searchsorted(self.firsts, slots, "right") - 1
+            texts = [*map(Piece.text, map(self.base.__getitem__, numbers.tolist()), wanted)]
+        for patch in self.patches:
+            if found := patch.select(slots):
+                for place in listed(found.places).tolist():
+                    texts[place] = patch.text(wanted[place])
+        sizes = np.array([-1 if text is None else len(text) for text in texts], np.int32)
+        for run in cut(sizes.clip(0), 4 * PIECE_BYTES):
+            places = run.start + np.flatnonzero(sizes[run] >= 0)
+            ends = np.concatenate([[0], sizes[places]]).cumsum(dtype=np.int32)
+            buffers = map(pa.py_buffer, (ends, b"".join(filter(None, texts[run]))))
+            yield places, pa.StringArray.from_buffers(len(places), *buffers)
 
     def sizes(self, slots: Slots) -> Array:
         """What each slot's value takes, found without touching it. It is 0 for no value."""

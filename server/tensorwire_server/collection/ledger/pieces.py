@@ -21,6 +21,7 @@ class Piece:
 
     def __init__(self, slots: Slots, values: pa.Array, written: int) -> None:
         self.values, self.written = values, written
+        self._has_nulls = bool(values.null_count)
         self.first, self.stop = int(slots[0]), int(slots[-1]) + 1
         self.nbytes: int = values.nbytes + _OBJECT_BYTES
         # Unless its slots are consecutive: where each run of them starts, counted from the first,
@@ -70,6 +71,13 @@ class Piece:
         run = starts.searchsorted(starts.dtype.type(index), "right") - 1
         index += int(firsts[run]) - int(starts[run])
         return index if index < firsts[run + 1] else None
+
+    def text(self, slot: int) -> memoryview | None:
+        """The UTF-8 of a string where it lies, or None for a null or a slot that it lacks."""
+        if (at := self.index(slot)) is None or (self._has_nulls and not self.values[at].is_valid):
+            return None
+        offsets, text = self.buffers
+        return text and text[offsets[at] : offsets[at + 1]]
 
     def select(self, slots: Slots) -> "Selection | None":
         """Its values for those of ``slots`` that it has."""
