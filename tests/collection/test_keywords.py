@@ -82,12 +82,17 @@ def test_scores_are_those_of_bm25s_through_every_kind_of_write(backend, rng, mon
 
 def test_both_back_ends_find_the_same_words_and_give_the_same_bits(rng):
     words = ["".join(rng.choice(list("0aéя"), rng.integers(1, 4))) for _ in range(50)]
-    texts, answers = [" ".join(rng.choice(words[:40], 5)) for _ in range(1100)], []
+    texts, answers = [" ".join(rng.choice(words[:40], 5)) for _ in range(9000)], []
+    moved = rng.choice(len(texts), 3000, replace=False).tolist()
     for backend in CPU:
         with client_on(Backend(backend, 1)) as client:
             docs = with_texts(client, texts).collection
             asked = [(" ".join(words[n : n + 3]), k) for n in range(50) for k in (1, 128)]
             answers.append([docs.keyword_search("text", *each).records() for each in asked])
+            # Early slots come into a later segment, which then joins the first. Many scores tie.
+            for ids in (moved[:500], moved[500:], moved[::-1]):
+                docs.update(ids, {"text": texts[: len(ids)]})
+                answers[-1] += [docs.keyword_search("text", *each).records() for each in asked[:20]]
     assert answers[0] == answers[1]
     assert len(answers[0][1]) == 128
 

@@ -17,7 +17,7 @@ from tensorwire_server.collection.ranking.groups import Groups, value_counts
 from tensorwire_server.collection.ranking.rounds import Ranked, Ranker
 from tensorwire_server.collection.sent import lone_ids
 from tensorwire_server.collection.state import Columns, State
-from tensorwire_server.collection.text.bm25 import SCORING_BYTES, Bm25, largest
+from tensorwire_server.collection.text.bm25 import SCORING_BYTES, Bm25
 from tensorwire_server.collection.text.words import query_words
 from tensorwire_server.collection.where import Where, filter_of, filter_scratch
 from tensorwire_server.core.context import Context
@@ -224,9 +224,8 @@ def search_keywords(
         check_type(now, "field", name := field.value(ctx), ("string",))
         words, matching = query_words("text", text.value(ctx)), filter_of(ctx, where)
         bm25 = Bm25(ctx, now.ledger, name, words, matching.flags(ctx, now), matching.key)
-        scores = bm25.scores(ctx, words)
-        slots = largest(ctx, scores, k)
-        return {"scores": scores[slots], "rows": now.rows(ctx, slots, fields.value(ctx))}
+        slots, scores = bm25.best(ctx, words, k)
+        return {"scores": scores, "rows": now.rows(ctx, slots, fields.value(ctx))}
 
     return replace(_on_slots(corpus, where, SCORING_BYTES, run), small=True)
 

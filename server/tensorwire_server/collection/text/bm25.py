@@ -38,6 +38,15 @@ class Eligible(NamedTuple):
     has_every_posting: bool
 
 
+class Query(NamedTuple):
+    """Some words, looked up."""
+
+    # Each segment with its number, and the `Segment.spans` of the words in it.
+    found: list[tuple[Segment, int, Array]]
+    eligible: Eligible
+    idf: Array
+
+
 class Bm25:
     """Scores any of ``words``, in the slots that are flagged. ``key`` stands for those flags."""
 
@@ -70,16 +79,26 @@ class Bm25:
 
     def scores(self, ctx: Context, words: Sequence[bytes]) -> Array:
         """For each slot. It is 0 for one that is not eligible, or has none of the words."""
+        return _scores(ctx, self._query(ctx, words))[: self._slots]
+
+    def best(self, ctx: Context, words: Sequence[bytes], k: int) -> tuple[Array, Array]:
+        """The ``k`` slots with the largest scores above 0, ties in order, and those scores."""
+        return best_scores(ctx, self._query(ctx, words), k)
+
+    def _query(self, ctx: Context, words: Sequence[bytes]) -> Query:
         eligible, having = self._eligible, np.zeros(len(words), np.int64)
-        spans = [
-            find_words(ctx, segment, number, words, eligible, having)
+        found = [
+            (segment, number, find_words(ctx, segment, number, words, eligible, having))
             for number, segment in enumerate(self._segments)
         ]
-        idf = np.log1p((eligible.rows - having + 0.5) / (having + 0.5))
-        scores = np.zeros(len(eligible.owners))
-        for number, segment in enumerate(self._segments):
-            add_scores(ctx, segment, number, spans[number], eligible, idf, scores)
-        return scores[: self._slots]
+        return Query(found, eligible, np.log1p((eligible.rows - having + 0.5) / (having + 0.5)))
+
+
+def _scores(ctx: Context, query: Query) -> Array:
+    scores = np.zeros(len(query.eligible.owners))
+    for segment, number, spans in query.found:
+        add_scores(ctx, segment, number, spans, query.eligible, query.idf, scores)
+    return scores
 
 
 @kernel(numba=".bm25_on_numba")
@@ -118,11 +137,12 @@ def add_scores(
 
 
 @kernel(numba=".bm25_on_numba")
-def largest(ctx: Context, scores: Array, k: int) -> Array:
-    """The places of the ``k`` largest that are positive, largest first, and ties in order."""
-    runs, least = max(_RUNS, 4 * k), math.ulp(0)
+def best_scores(ctx: Context, query: Query, k: int) -> tuple[Array, Array]:
+    """See `Bm25.best`."""
+    scores, runs, least = _scores(ctx, query), max(_RUNS, 4 * k), math.ulp(0)
     if len(scores) >= runs:  # Each of k runs has a score as large as the k-th largest maximum.
         maxima = scores[: len(scores) // runs * runs].reshape(-1, runs).max(axis=0)
         least = max(least, np.partition(maxima, -k)[-k])
     (slots,) = (scores >= least).nonzero()
-    return slots[(-scores[slots]).argsort(kind="stable")[:k]]
+    slots = slots[(-scores[slots]).argsort(kind="stable")[:k]]
+    return slots, scores[slots]

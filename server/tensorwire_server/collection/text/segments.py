@@ -13,7 +13,8 @@ from tensorwire_server.core.spec import Array
 
 
 class Segment:
-    """It never changes. Word ``i`` owns ``starts[i]:starts[i + 1]`` of ``slots`` and ``counts``."""
+    """It never changes. Word ``i`` owns ``starts[i]:starts[i + 1]`` of ``slots``, which ascend
+    there, and of ``counts``."""
 
     def __init__(self, words: pa.Array, starts: Array, slots: Array, counts: Array) -> None:
         # The words' offsets and UTF-8, as copies: Numba would compile again for read-only arrays.
@@ -58,6 +59,13 @@ class Segment:
             places += np.arange(len(places))
             slots[places], counts[places] = each.slots, each.counts
             unfilled[numbers[own]] += sizes[own]
+        descends = slots[1:] < slots[:-1]
+        descends[starts[1:-1] - 1] = False
+        if descends.any():  # Some texts were updated.
+            ctx.check()
+            order = np.repeat(np.arange(len(distinct)) << 32, np.diff(starts))
+            order = np.bitwise_or(order, slots, out=order).argsort()
+            slots, counts = slots[order], counts[order]
         return cls(distinct, starts, slots, counts)
 
     def only(self, kept: Array) -> "Segment":
