@@ -10,6 +10,7 @@ import pytest
 import tensorwire
 from tensorwire import NotFoundError
 from tensorwire_server.collection import compaction
+from tensorwire_server.store.store import Store
 from tests.collection.test_storage import FORMAT_2
 from tests.store.harness import MIB, serving
 from tests.support.servers import eventually
@@ -171,3 +172,29 @@ def test_vectors_with_no_file_and_no_room_for_a_copy_move_up_in_place(rng):
         assert client.info().memory_used < 0.85 * vectors.nbytes
         kept = ids[ids % 5 > 0][::7]
         np.testing.assert_array_equal(collection.get(kept, vectors=True).vectors, vectors[kept])
+
+
+def test_moving_up_in_place_waits_for_no_search_that_waits_for_it(monkeypatch):
+    """The search waits for an update of "t", that for an upsert of "t", and that for the turn."""
+    stage, calls = compaction._Copy.stage, []
+
+    def with_the_turn(copy):
+        lines = copy._store.readers._lines
+        for call in (
+            lambda: collection.upsert([3], "t", timeout=20),
+            lambda: client.set_rows("t", [0], [[2]], timeout=20),
+            lambda: collection.search("t", 1, timeout=20),
+        ):
+            calls.append(pool.submit(call))
+            eventually(lambda: len(lines.get("t", ())) == len(calls))
+        stage(copy)
+
+    with opened() as client, ThreadPoolExecutor(3) as pool:
+        collection = client.create_collection("c", 1)
+        collection.upsert([1, 1, 2], [[0], [1], [2]])
+        client.put("t", [[3.0]])
+        monkeypatch.setattr(Store, "spare_bytes", 0)
+        monkeypatch.setattr(compaction._Copy, "stage", with_the_turn)
+        collection.compact()
+        assert [call.exception() for call in calls] == [None] * 3
+        assert calls[2].result().distances.tolist() == [[0]]

@@ -3,6 +3,7 @@
 from tensorwire_server.core.budget import Claim
 from tensorwire_server.core.cancellation import Cancellation
 from tensorwire_server.store.access import Hold
+from tensorwire_server.store.names import is_internal
 from tensorwire_server.store.parts import Resident
 from tensorwire_server.store.store import Store
 from tensorwire_server.store.version import Version
@@ -12,13 +13,13 @@ class Snapshot:
     """A call first looks names up, to be planned. It may use their values only once it `take`s
     the snapshot, which it does after any upload, so that a slow one never holds up a write."""
 
-    __slots__ = ("_claims", "_hold", "_refuses_stale", "_versions", "store")
+    __slots__ = ("_claims", "_holds", "_refuses_stale", "_versions", "store")
 
     def __init__(self, store: Store, refuses_stale: bool = True) -> None:
         self.store, self._refuses_stale = store, refuses_stale
         # Every name that was looked up, with None for one that had no tensor.
         self._versions: dict[str, Version | None] = {}
-        self._hold: Hold | None = None
+        self._holds: list[Hold] = []
         self._claims: list[Claim] = []
 
     def find(self, name: str) -> Version | None:
@@ -41,7 +42,11 @@ class Snapshot:
     def take(self, cancellation: Cancellation) -> bool:
         """Moves to the current versions, which stay whole until `release`. Tells if any changed."""
         store, versions, changed = self.store, self._versions, False
-        self._hold = store.readers.acquire(tuple(versions), False, cancellation)
+        # Collections last. A write to one holds a tensor while it waits for its turn, so whoever
+        # has that turn must not wait for a reader that is still in line for the tensor.
+        for internal in (False, True):
+            if names := [name for name in versions if is_internal(name) is internal]:
+                self._holds.append(store.readers.acquire(names, False, cancellation))
         with store.lock:
             for name, seen in versions.items():
                 versions[name] = version = store.versions.get(name)
@@ -54,6 +59,5 @@ class Snapshot:
         self._versions.clear()
         while self._claims:
             self._claims.pop().release()
-        if self._hold is not None:
-            hold, self._hold = self._hold, None
-            self.store.readers.release(hold)
+        while self._holds:
+            self.store.readers.release(self._holds.pop())
