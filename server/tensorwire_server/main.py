@@ -132,9 +132,11 @@ def main(
     try:
         if check:
             sys.exit(_check(settings["backend"], settings["threads"]))
-        sys.exit(serve(Settings(token=_token(token_file), **settings)))
+        status = serve(Settings(token=_token(token_file), **settings))
     except StartupError as error:
         raise click.ClickException(str(error)) from None
+    # Python's own exit aborts if a daemon thread is in Arrow, and a replica's may be for minutes.
+    os._exit(status)
 
 
 def _check(name: str, threads: int | None) -> int:

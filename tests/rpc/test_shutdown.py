@@ -1,6 +1,7 @@
 """Signals, a broken device, and a restart."""
 
 import signal
+import sys
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -69,6 +70,35 @@ def test_calls_that_outlast_the_grace_period_are_cut_off(tmp_path):
         assert server.process.wait(PATIENCE) == 0
         assert [call.code().name for call in (computing, uploading.call)] == ["UNAVAILABLE"] * 2
     assert "Traceback" not in server.log
+
+
+class BusyInArrow(Server):
+    """One of its threads reads a log for ever, as a replica's does while it catches up."""
+
+    PROGRAM = """
+import threading, time
+from tensorwire_server.collection.ledger import entries
+from tensorwire_server.core.parts import HostPart
+from tensorwire_server.main import main
+
+class Endless(HostPart):
+    def read(self, rows):
+        while True:
+            time.sleep(0.001)
+
+log = Endless(entries.encode([entries.commit(entries.Commit(1, None, None))]))
+threading.Thread(target=list, args=[entries.decode(log, 0)], daemon=True).start()
+main()
+"""
+
+    def command(self, listen, backend, flags):
+        return [sys.executable, "-c", self.PROGRAM, "--listen", listen, "--backend", backend]
+
+
+def test_work_in_the_background_does_not_turn_an_exit_into_a_crash():
+    with BusyInArrow() as server:
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(PATIENCE) == 0
 
 
 def test_a_broken_device_ends_the_server_with_an_error(tmp_path):

@@ -114,6 +114,7 @@ def serve(settings: Settings) -> int:
     _drain(servers, handlers, settings.grace_period, healthy=status == 0)
     if store.has_folder:
         store.folder.sync_headers()
+    threads.shutdown()  # Calls that were cut off remove their drafts.
     return status
 
 
