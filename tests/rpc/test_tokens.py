@@ -2,6 +2,7 @@
 
 import hashlib
 import signal
+import threading
 import tomllib
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import tensorwire
 from tensorwire.cli.app import run
 from tensorwire_server.core.caller import Caller
+from tensorwire_server.rpc import tokens as module
 from tensorwire_server.rpc.tokens import Tokens
 from tensorwire_server.settings import StartupError
 from tests.support.servers import Server, eventually
@@ -114,6 +116,33 @@ def test_sighup_puts_a_good_file_in_force_and_a_bad_one_changes_nothing(file):
         reload(f"tokens in {file}: 0")
         assert {*map(may, (a, b, c, anonymous))} == {"nothing"}
     assert token_of("") not in server.log
+
+
+def test_the_log_tells_of_new_tokens_only_once_they_are_in_force(file, monkeypatch):
+    file.write_text("")
+    tokens, seen = Tokens(None, file), []
+    file.write_text(GOOD)
+    monkeypatch.setattr(module.log, "info", lambda *_: seen.append(caller(tokens, SECRET).label))
+    tokens.reload()
+    assert seen == ["a"]
+
+
+def test_a_slow_reload_does_not_undo_a_later_one(file, monkeypatch):
+    file.write_text(GOOD)
+    tokens, parse = Tokens(None, file), module._entry
+    later = threading.Thread(target=tokens.reload)
+
+    def revoke_meanwhile(*arguments):
+        file.write_text("")
+        later.start()
+        later.join(0.2)  # It has to wait for this one, and gets the chance not to.
+        return parse(*arguments)
+
+    monkeypatch.setattr(module, "_entry", revoke_meanwhile)
+    tokens.reload()
+    later.join()
+    with pytest.raises(tensorwire.UnauthenticatedError, match="wrong"):
+        caller(tokens, SECRET)
 
 
 def test_the_command_makes_new_tokens_whose_entries_add_up_to_a_file(file, capsys):

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import threading
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,8 +24,10 @@ class Tokens:
 
     def __init__(self, unrestricted: str | None, file: Path | None) -> None:
         self._fixed = {_digest(unrestricted): _UNRESTRICTED} if unrestricted else {}
-        self._file = file
-        self._callers = self._load()
+        self._file, self._callers = file, self._fixed
+        # Each SIGHUP has a thread, and one that read an older file must not be the last to finish.
+        self._reloading = threading.Lock()
+        self._load()
 
     def caller(self, metadata: Iterable[tuple[str, Any]]) -> Caller:
         header = dict(metadata).get("authorization", "")
@@ -38,14 +41,15 @@ class Tokens:
 
     def reload(self) -> None:
         try:
-            self._callers = self._load()
+            with self._reloading:
+                self._load()
         except StartupError as error:
             log.error("%s; the old tokens stay in force", error)
 
-    def _load(self) -> dict[str, Caller]:
-        callers = dict(self._fixed)
+    def _load(self) -> None:
         if self._file is None:
-            return callers
+            return
+        callers = dict(self._fixed)
         try:
             for label, entry in tomllib.loads(self._file.read_text("utf-8-sig", "replace")).items():
                 digest, caller = _entry(label, entry)
@@ -53,8 +57,8 @@ class Tokens:
                     raise ValueError(f"{label!r} has the same token as {first.label!r}")
         except (OSError, ValueError, RecursionError) as error:
             raise StartupError(f"cannot use the tokens in {self._file}: {error}") from None
+        self._callers = callers  # Before the log says so.
         log.info("tokens in %s: %d", self._file, len(callers) - len(self._fixed))
-        return callers
 
 
 def _entry(label: str, entry: Any) -> tuple[str, Caller]:
