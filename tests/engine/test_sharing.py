@@ -30,11 +30,10 @@ class Crowd:
         self._calls = []  # gRPC cancels a call that nobody refers to.
 
     def start(self, request, **options):
-        used = self._server.metric("memory_used_bytes")
-        call = self._server.compute.Knn.future(request, **options)
-        eventually(lambda: self._server.metric("memory_used_bytes") > used or call.done())
-        # The loop goes from a unary call's admission to its place in line without a pause.
-        self.round_trip()
+        server = self._server
+        before = server.passes + server.waits
+        call = server.compute.Knn.future(request, **options)
+        eventually(lambda: server.passes + server.waits > before or call.done())
         self._calls.append(call)
         return call
 

@@ -2,8 +2,8 @@
 
 ``RIG_CUDA`` picks the cuda back end. Files in the folder ``RIG_FOLDER`` steer the numpy one:
 ``hold`` pauses every pass, ``hold-N`` the Nth, and ``broken`` and ``faulty`` make them fail. It
-adds a byte to ``passes`` for each. The emulated GPU lists its downloads' bytes in ``downloads``,
-a line for each wait.
+adds a byte to ``passes`` for each, and to ``waits`` for each call that is in line for one. The
+emulated GPU lists its downloads' bytes in ``downloads``, a line for each wait.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tensorwire_server.core.backend import Backend, BackendBrokenError
 from tensorwire_server.engine.selection import CANDIDATES
+from tensorwire_server.engine.sharing import SharedPasses
 from tensorwire_server.main import main
 
 SELF_CHECKS = 2
@@ -62,7 +63,17 @@ def cuda(threads):
     return backend
 
 
+def noting(wait):
+    def noted(*arguments):
+        with (Path(os.environ["RIG_FOLDER"]) / "waits").open("ab") as waits:
+            waits.write(b".")
+        wait(*arguments)
+
+    return noted
+
+
 if __name__ == "__main__":
+    SharedPasses._wait = noting(SharedPasses._wait)
     CANDIDATES["numpy"] = (lambda threads: Steered("numpy", threads), CANDIDATES["numpy"][1])
     CANDIDATES["cuda"] = (cuda, CANDIDATES["cuda"][1])
     main()

@@ -92,7 +92,15 @@ class Rigged(Watched):
     @property
     def passes(self):
         """How many times a worker has begun to compute."""
-        count = self.folder / "passes"
+        return self._count("passes")
+
+    @property
+    def waits(self):
+        """How many calls have got in line for a shared pass."""
+        return self._count("waits")
+
+    def _count(self, name):
+        count = self.folder / name
         return count.stat().st_size if count.exists() else 0
 
 
