@@ -59,7 +59,7 @@ def test_the_cluster_comes_and_goes(cluster, rng):
     eventually(lambda: all_are_used([first, second, third]))
 
     search_while_killing(second, second)
-    assert "a search lost part of the cluster" in client.server.log
+    eventually(lambda: "a search lost part of the cluster" in client.server.log)
     (first.folder / "broken").touch()
     search()
     assert first.process.wait() == 1
@@ -86,8 +86,11 @@ def test_a_call_that_is_given_up_frees_the_workers(shared_cluster, sharded, rng)
         return all((worker.folder / "busy").exists() for worker in shared_cluster.workers)
 
     def expire():
-        with refused(DeadlineExceededError, "knn"):
-            sharded.knn(None, "t", 1, p=1.7, timeout=2)
+        for timeout in (2, 4, 8):  # On a loaded machine it may expire before a worker starts.
+            with refused(DeadlineExceededError, "knn"):
+                sharded.knn(None, "t", 1, p=1.7, timeout=timeout)
+            if all_began():
+                break
         assert all_began()
 
     async def cancel():

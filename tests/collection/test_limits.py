@@ -170,7 +170,7 @@ def test_vectors_give_way_to_a_large_call_and_come_back(tmp_path):
             client.max_abs(np.zeros(48 * MIB, np.uint8))
         assert client.info().memory_used > 23 * MIB
         assert client.max_abs(np.zeros(28 * MIB, np.uint8)) == 0
-        assert "its rows stay in its file" in client.server.log
+        eventually(lambda: "its rows stay in its file" in client.server.log)
         eventually(lambda: "is in memory again" in client.server.log)
         assert client.info().memory_used > 23 * MIB
         assert collection.search(np.ones(1024), 2).ids.tolist() == [0, 1]

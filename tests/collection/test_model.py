@@ -14,6 +14,7 @@ from tensorwire import UnavailableError
 from tests.collection.metadata_model import MetadataModel
 from tests.collection.model import Model, contents, created, listed
 from tests.store.harness import OnFaultyDisk, serving, whole_numbers
+from tests.support.servers import eventually
 from tests.support.service import Rigged, Watched
 
 slow = pytest.mark.slow
@@ -138,7 +139,7 @@ def test_with_writers_and_searchers_at_once_each_answer_is_of_one_state(tmp_path
         finally:
             done.set()
         assert all(len(each.result()) > 1 for each in searchers)
-        assert "compacted 'c'" in server.log
+        eventually(lambda: "compacted 'c'" in server.log)
         assert server.metric("calls_total", status="UNAVAILABLE") == 0  # No call was retried.
 
 

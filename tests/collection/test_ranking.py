@@ -16,6 +16,7 @@ from tests.backends.cuda.backends import cuda_backend
 from tests.collection.ranking import Mirror, client_on, sentences
 from tests.conftest import CPU
 from tests.store.harness import serving
+from tests.support.servers import eventually
 
 NOW, DAY = datetime.datetime(2026, 1, 1), datetime.timedelta(days=1)
 
@@ -109,7 +110,7 @@ def test_random_rankings_come_whole_over_the_wire(local_client, rng):
 def test_random_rankings_of_vectors_in_a_file(backend, tmp_path, rng):
     with serving("--data-dir", tmp_path, "--memory-limit=32MiB", f"--backend={backend}") as client:
         mirror = filled(client, rng, 1800, 4096)
-        assert "its rows stay in its file" in client.server.log
+        eventually(lambda: "its rows stay in its file" in client.server.log)
         check_random_searches(mirror, rng, 20, 4096, 512.0)
 
 

@@ -82,7 +82,7 @@ def test_a_backup_and_a_following_replica_give_the_writers_answers(tmp_path, rng
                 model.some_write()(collection)
             eventually(lambda: contents(followed) == model.contents())
             model.check(followed)
-        assert "compacted 'c'" in writer.server.log
+        eventually(lambda: "compacted 'c'" in writer.server.log)
         with refused(FailedPreconditionError, "read-only", "READ_ONLY"):
             followed.delete(model.ids)
         assert CliRunner().invoke(store_command, ["backup", str(data), str(copy)]).exit_code == 0
@@ -115,7 +115,7 @@ def test_vectors_beyond_the_budget_give_the_same_answers(tmp_path, rng):
         collection = client.create_collection("c", 256, metric="sqeuclidean")
         for some in np.split(ids, 10):
             collection.upsert(some, vectors[some], fields={"rest": some % 50})
-        assert "its rows stay in its file" in client.server.log
+        eventually(lambda: "its rows stay in its file" in client.server.log)
         check(collection, ids)
         collection.delete(where={"rest": {"$gte": 35}})
         eventually(lambda: (tmp_path / "c@vectors.npy").stat().st_size < 0.71 * vectors.nbytes)

@@ -14,6 +14,7 @@ from tests.collection.model import contents
 from tests.release.test_folder import unpacked
 from tests.store.harness import serving
 from tests.support.rigged_fixtures import server, shared_server  # noqa: F401
+from tests.support.servers import eventually
 from tests.support.service import operand
 
 NOT_FINITE = [np.nan, np.inf, -np.inf]
@@ -192,7 +193,7 @@ def test_vectors_in_files_are_checked_and_read_as_bits(tmp_path, rng):
         client.put("signed", signed)
         codes.upsert(np.arange(4000), "signed")
         codes.upsert([4000], signed[:1])
-        assert "its rows stay in its file" in client.server.log
+        eventually(lambda: "its rows stay in its file" in client.server.log)
         got = codes.get([3999, 4000], vectors=True).vectors
         np.testing.assert_array_equal(got, signed[[3999, 0]].view(np.uint8))
         floats = client.create_collection("floats", 8192)

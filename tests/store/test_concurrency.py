@@ -19,20 +19,21 @@ WRITES = 30
 
 def race(client, write, version_in):
     """``write(n)`` makes version n. ``version_in`` tells it from all rows' distances to 0."""
-    acknowledged = 0
+    acknowledged, seen = 0, set()
 
     def search():
         return client.knn(np.zeros(FEATURES), "t", 10 * ROWS, metric="sqeuclidean")
 
     def read():
-        seen = set()
         while acknowledged < WRITES:
             least = acknowledged
             found = search()
             version = version_in(found.distances[np.argsort(found.indices)] / FEATURES)
             assert least <= version <= acknowledged + 1
             seen.add(version)
-        return seen
+
+    def is_seen():
+        return acknowledged in seen or any(reader.done() for reader in readers)
 
     search()  # Kernels compile now, and not while the writes go by.
     with ThreadPoolExecutor(2) as pool:
@@ -41,9 +42,12 @@ def race(client, write, version_in):
             for version in range(1, WRITES + 1):
                 write(version)
                 acknowledged = version
+                if version % 10 == 5:  # Or all the writes could go by during one search.
+                    eventually(is_seen)
         finally:
             acknowledged = WRITES
-    assert len(set.union(*(reader.result() for reader in readers))) > 2
+    for reader in readers:
+        reader.result()
 
 
 @pytest.fixture(params=["numpy", pytest.param("numba", marks=pytest.mark.slow)])
