@@ -103,7 +103,7 @@ def _serialize(response: Any) -> bytes:
 
 def _service(requests: Iterator[Any], context: Any) -> str:
     with _in_time(context):
-        request = next(requests, None)
+        request: Any = next(requests, None)
     if request is None:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a health check must have a request")
     return str(request.service)
