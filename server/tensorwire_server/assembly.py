@@ -34,7 +34,7 @@ def assemble(settings: EngineSettings, memory_share: float = DEFAULT_MEMORY_SHAR
         budgets = [Budget(settings.memory_limit or int(machine.memory_bytes() * memory_share))]
         if backend.device_memory is not None:
             limit = settings.device_memory_limit or int(backend.device_memory * memory_share)
-            budgets.append(Budget(limit, "device memory"))
+            budgets.append(Budget(limit, "device memory", beside=budgets[0]))
         store = Store(
             budgets,
             folder,

@@ -15,14 +15,16 @@ def busy_error() -> UnavailableError:
 class Budget:
     """Counts the bytes of one kind of memory. Any thread may use it."""
 
-    def __init__(self, limit: int, kind: str = "memory") -> None:
+    def __init__(self, limit: int, kind: str = "memory", beside: "Budget | None" = None) -> None:
+        """It shares the lock of the one that it is ``beside``. Two locks could not be kept in an
+        order, since the garbage collector may give memory back under either."""
         self.limit = limit
         self.used = 0
         # The part of `used` that no wait will free.
         self.stored = 0
         # The part of `used` that is stored no longer, and that calls are still reading.
         self.lingering = 0
-        self.lock = threading.RLock()
+        self.lock: threading.RLock = beside.lock if beside else threading.RLock()
         # Claims that may be taken back while nobody uses them, least recently used first, each
         # with the function that drops it.
         self.evictable: dict[Claim, Callable[[], None]] = {}

@@ -32,11 +32,11 @@ class Reservation:
             claim.budget.check_possible(nbytes)
 
     def try_claim(self) -> bool:
-        """All budgets or none. Nothing else holds two of their locks, so it cannot deadlock."""
+        """All budgets or none."""
         host, device, needs = self.claims[0], self.claims[-1], self.needs
         if host is device:
             return host.try_resize(needs[0], can_wait=True)
-        with host.budget.lock, device.budget.lock:
+        with host.budget.lock:  # Which is also the device's.
             return (
                 (not needs[1] or device.budget.make_room(needs[1], can_wait=True))
                 and host.try_resize(needs[0], can_wait=True)

@@ -99,4 +99,5 @@ def public_error(name: str, cause: Exception) -> TensorwireError:
 
 
 def _unlimited(backend: Backend) -> Sequence[Budget]:
-    return [Budget(sys.maxsize) for _ in range(1 + (backend.device_memory is not None))]
+    host = Budget(sys.maxsize)
+    return [host] if backend.device_memory is None else [host, Budget(sys.maxsize, beside=host)]
