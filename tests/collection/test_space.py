@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tensorwire import ResourceExhaustedError
 from tests.store.harness import MIB, serving
 from tests.support.servers import eventually
 
@@ -47,6 +48,18 @@ def test_the_space_of_a_few_large_rows_is_reclaimed(client, free):
     eventually(lambda: client.info().memory_used - idle < MIB // 4)
     assert collection.count(where={"text": "x"}) == 1800
     client.delete_collection("uneven")
+
+
+def test_a_tensor_gets_the_memory_that_a_compaction_frees():
+    piece = np.ones(MIB // 4, np.uint8)
+    with serving("--memory-limit=32MiB") as client:
+        collection = client.create_collection("c", 1024)
+        for ids in IDS.reshape(10, -1):
+            collection.upsert(ids, np.ones((200, 1024), np.float32))
+        with pytest.raises(ResourceExhaustedError, match="kept for searching"):
+            [client.put(f"t{n}", piece) for n in range(128)]
+        collection.delete(IDS[:400])  # Too few for a compaction in the background.
+        client.put("more", piece)
 
 
 @pytest.mark.slow

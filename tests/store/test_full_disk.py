@@ -12,7 +12,7 @@ from tensorwire_server.core.spec import Spec
 from tensorwire_server.store.disk.folder import Folder
 from tensorwire_server.store.disk.reserve import RESERVE_BYTES, RESERVE_FILE
 from tests.store.disk.harness import commit, extension, numpy_sees, replica_sees
-from tests.store.harness import MIB, contents, refused
+from tests.store.harness import MIB, assert_same, contents, refused, serving
 from tests.support.service import Watched
 from tests.support.small_disk import fill, small_disk
 
@@ -113,3 +113,24 @@ def test_a_server_deletes_on_a_full_disk_and_tells_its_operator(disk):
         assert server.metric("disk_reserve_missing_bytes") > 0
         filler.unlink()
         server.until("disk_reserve_missing_bytes", 0)  # With no write to prompt it.
+
+
+@pytest.mark.parametrize(
+    ("write", "flags"),
+    [("put", []), ("append", []), ("put", ["--memory-limit=24MiB"])],
+    ids=["put", "append", "spooled"],
+)
+def test_a_tensor_gets_the_disk_space_that_a_compaction_frees(tmp_path, write, flags):
+    tensor = np.ones((11 * 256, 4096), np.uint8)
+    with small_disk(tmp_path, 32 * MIB) as disk, serving("--data-dir", disk, *flags) as client:
+        client.put("t", tensor[:0])
+        rows = client.create_collection("c", 1024)
+        for ids in np.arange(2560).reshape(10, -1):
+            rows.upsert(ids, np.ones((256, 1024), np.float32))
+        rows.delete(range(512))  # Too few for a compaction in the background.
+        getattr(client, write)("t", tensor)
+        assert_same(client.get("t"), tensor)
+        files = contents(disk).keys()
+        with refused(ResourceExhaustedError, "kept for deleting", "DISK_FULL"):
+            getattr(client, write)("u", tensor[:1024])
+        assert contents(disk).keys() == files

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,9 @@ class Execution:
         assert self.spooled is not None
         assert self.spooled.source is not None
         source = self.spooled.source
-        draft = self._transaction.draft(self.spooled.name, Spec(source.shape, source.dtype))
+        spec = Spec(source.shape, source.dtype)
+        begin = partial(self._transaction.draft, self.spooled.name, spec)
+        draft = self._resources.compactor.with_room(begin, self._cancellation)
         for piece in pieces:
             self._cancellation.check()
             draft.write(piece)
@@ -176,7 +179,8 @@ class Execution:
         """Makes all the writes durable and then visible, or none."""
         if self._transaction and self._snapshot:
             permissions.log_deletes(self._asked, self._caller)
-            self._transaction.commit(self._cancellation, self._snapshot)
+            attempt = partial(self._transaction.commit, self._cancellation, self._snapshot)
+            self._resources.compactor.with_room(attempt, self._cancellation)
             self._transaction.close()
 
     def keep_only(self, result: Result) -> None:

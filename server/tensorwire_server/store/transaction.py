@@ -47,12 +47,9 @@ class Transaction:
     def fits(self, need: int) -> bool:
         return fits(need, self._free - self._written)
 
-    def draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
+    def draft(self, name: str, spec: Spec) -> Draft:
         """A file that may become ``name``'s. It waits for the disk."""
-        folder, frees_space = self.store.folder, is_internal(name)
-        folder.check_room(name, spec, frees_space=frees_space)
-        draft = folder.draft(name, spec, version, frees_space=frees_space)
-        return self._drafts.enter_context(closing(draft))
+        return self._drafts.enter_context(closing(self._new_draft(name, spec)))
 
     def begin(self, writes: Sequence[Write], cancellation: Cancellation) -> None:
         creates = [write.name for write in writes if write.creates]
@@ -127,7 +124,8 @@ class Transaction:
     ) -> None:
         """Lets go of the snapshot first: two that waited for each other's reads would deadlock.
 
-        Unless it ``frees_space``, it must leave the store's `Room`. It keeps its turn.
+        Unless it ``frees_space``, it must leave the store's `Room`. It keeps its turn, and after a
+        refusal for want of space it may be tried again.
         """
         store, staged = self.store, self._staged
         growth = 0 if frees_space else sum(map(self._growth, staged))
@@ -188,9 +186,17 @@ class Transaction:
             if lineage(new.tag) == saved.lineage:
                 return Extend(name, saved, spec, new.tag, _blocks(parts))
             parts = [new.resident] if new.resident else [FilePart(saved, saved.spec), *parts]
-        draft = self.draft(name, spec, new.tag)
-        draft.fill(_blocks(parts))
+        with ExitStack() as on_failure:  # Another try would need the draft's path.
+            draft = on_failure.enter_context(closing(self._new_draft(name, spec, new.tag)))
+            draft.fill(_blocks(parts))
+            self._drafts.push(on_failure.pop_all())
+        new.saved = draft
         return Replace(name, draft)
+
+    def _new_draft(self, name: str, spec: Spec, version: str | None = None) -> Draft:
+        folder, frees_space = self.store.folder, is_internal(name)
+        folder.check_room(name, spec, self.store.room.disk(), frees_space)
+        return folder.draft(name, spec, version, frees_space=frees_space)
 
     def _apply(self, changes: list[Change], spare: int, frees_space: bool) -> None:
         try:
