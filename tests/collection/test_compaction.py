@@ -121,6 +121,15 @@ def test_compact_returns_once_no_file_has_the_text(tmp_path, removal):
         assert (collection.info().commit, collection.count(where={"n": 2})) == (commit, 1)
 
 
+def test_a_dropped_field_that_had_no_value_leaves_the_disk_too(tmp_path):
+    with opened(tmp_path) as client:
+        collection = client.create_collection("c", 1, fields={"diagnosis": "string"})
+        collection.drop_field("diagnosis")
+        assert on_disk(tmp_path, "diagnosis")
+        collection.compact()
+        assert not on_disk(tmp_path, "diagnosis")
+
+
 def test_text_that_is_deleted_just_as_it_begins_is_purged_later(tmp_path, monkeypatch):
     catch_up = compaction._Copy.catch_up
 

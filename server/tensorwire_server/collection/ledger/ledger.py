@@ -186,7 +186,8 @@ class Ledger:
     def _set_fields(self, entry: Entry) -> None:
         self.declared = frozenset(entry.notes.get("declared", ()))
         for name in self.columns.keys() - entry.columns.keys():
-            self.stale_bytes += self.columns[name].nbytes
+            # With its name, so that a field which had no value leaves the log too.
+            self.stale_bytes += self.columns[name].nbytes + len(name)
         self._set_types({name: values.type for name, values in entry.columns.items()})
 
     def _set_types(self, types: dict[str, pa.DataType]) -> None:
