@@ -22,6 +22,8 @@ def _is(value: Any, library: str, *classes: str) -> bool:
 
 def from_polars(value: Any) -> Any:
     """A frame or a series of Polars as Arrow's, which keeps its nulls. Anything else as it is."""
+    if _is(value, "polars", "Series") and _is(value.dtype, "polars", "Object"):
+        return value.to_list()  # Arrow would get the objects' addresses.
     return value.to_arrow() if _is(value, "polars", "DataFrame", "Series") else value
 
 

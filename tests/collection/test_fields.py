@@ -1,5 +1,8 @@
 """The numbers of fields and filters are those that the caller meant."""
 
+from pathlib import PurePosixPath
+from uuid import UUID
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -77,6 +80,13 @@ def test_a_polars_frame_keeps_its_nulls_and_its_integers(docs):
     docs.upsert(pl.Series(IDS), pl.DataFrame({"u": [1, 2, 3], "v": [0.5] * 3}), fields=frame)
     assert listed(docs.get(IDS).fields) == fields
     assert stored(docs, frame["n"]) == fields["n"]
+
+
+def test_uuids_and_paths_of_polars_are_strings(docs):
+    key = UUID(int=7)
+    frame = pl.DataFrame({"id": [key], "path": [PurePosixPath("/a")]})
+    docs.upsert(frame["id"], [[0, 0]], fields=frame.drop("id"))
+    assert docs.get(frame["id"]).records() == [{"id": str(key), "path": "/a"}]
 
 
 @pytest.mark.parametrize("integer", [ODD, np.int64(ODD), np.uint64(ODD), np.uint64(2**63 + 1)])

@@ -9,7 +9,6 @@ import pyarrow as pa
 from tensorwire.collection.columns import column, length
 from tensorwire.collection.limits import MAX_ROWS_BYTES, check_field_count
 from tensorwire.errors import InvalidArgumentError, ResourceExhaustedError
-from tensorwire.frames import from_polars
 from tensorwire.names import is_unicode
 
 
@@ -31,7 +30,7 @@ def table(op: str, ids: Any, fields: Any = None) -> Table:
     """The ids and each field as a column."""
     known = column(f"{op}: ids", ids, lambda row: f"at row {row}", one_type=True)
     columns: dict[str, pa.Array] = {}
-    for name, values in _named(op, from_polars(fields), len(known)):
+    for name, values in _named(op, fields, len(known)):
         label = _label(op, name)
         if name in columns:
             raise InvalidArgumentError(f"{label} must be one column, but several have that name")
@@ -72,6 +71,8 @@ def _size(values: pa.Array) -> int:
 def _named(op: str, fields: Any, count: int) -> Iterable[tuple[Any, Any]]:
     if isinstance(fields, pa.Table | pa.RecordBatch):
         return zip(fields.column_names, fields.columns, strict=True)
+    if hasattr(type(fields), "get_columns"):  # A frame of Polars.
+        return zip(fields.columns, fields.get_columns(), strict=True)
     if isinstance(fields, list | tuple):
         fields = _columns_of_rows(op, fields, count)
     if fields is not None and not hasattr(fields, "items"):
