@@ -211,7 +211,7 @@ def test_an_update_of_a_missing_row_changes_none(docs):
 
 def test_a_lossy_cast_of_vectors_leaves_no_id_behind(client):
     codes = client.create_collection("codes", 1, dtype="uint8", metric="bit_hamming")
-    with pytest.raises(InvalidArgumentError, match="uint8"):
+    with pytest.raises(InvalidArgumentError, match="vectors must fit uint8, got 256"):
         codes.upsert([1, 2], [[1], [256]], fields={"a": [1, 2]})
     codes.upsert(["x", "y"], [[1], [255]])
     assert codes.info().fields == {}

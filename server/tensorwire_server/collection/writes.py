@@ -46,7 +46,8 @@ def upsert_rows(
     if count:
         check_finite(ctx, "vectors", vectors)
         part = as_stored(vectors.part(ctx), batch.state.metric, batch.state.vectors.dtype)
-        Cast(part, batch.state.vectors.dtype).check()  # Now, so that it fails no other write.
+        # Now, so that it fails no other write.
+        Cast(part, batch.state.vectors.dtype, "vectors").check()
         _set_types(ctx, batch, _types({ID: ids, **fields}))
     if replace_where is not None:
         matching = filter_of(ctx, replace_where).flags(ctx, batch.settled(ctx))

@@ -49,13 +49,15 @@ class Cast:
 
     part: Part
     dtype: DType
+    # The argument that an error names.
+    label: str = "values"
 
     def blocks(self) -> Iterator[Array]:
         for block in self.part.blocks():
             values = block.reshape(-1)
             step = CAST_BLOCK if values.dtype != self.dtype else max(values.size, 1)
             for at in range(0, values.size, step):
-                yield implicit_cast("values", values[at : at + step], self.dtype)
+                yield implicit_cast(self.label, values[at : at + step], self.dtype)
 
     def check(self) -> None:
         for _ in self.blocks() if self.part.dtype != self.dtype else ():
