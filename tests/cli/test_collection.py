@@ -257,6 +257,7 @@ def test_a_batch_that_fails_says_what_is_stored(refusal, docs):
     ("frame", "options", "message"),
     [
         (FRAME.assign(id=["a", "b", None]), "", "x.parquet: row 2 has no id"),
+        (FRAME[:0], "", "x.parquet: it holds no rows"),
         (FRAME, "--id new", "x.parquet: the ids must be integers or strings, got bool"),
         (FRAME, "--fields zip,zap", "x.parquet: it has no field 'zap'"),
         (FRAME.assign(embedding=[[1.0]] * 3), "", "shape (3, 1), but 'docs' has dim 2"),
@@ -269,6 +270,13 @@ def test_a_bad_file_stores_nothing(refusal, docs, frame, options, message):
     frame.to_parquet("x.parquet")
     assert message in refusal(f"upsert docs x.parquet {options}")
     assert docs.count() == 0
+
+
+def test_ids_of_two_types_are_refused_with_the_option_that_loads_them(refusal, run, docs):
+    Path("x.jsonl").write_text('{"id": "a", "v": [0, 0]}\n{"id": 2, "v": [0, 1]}\n')
+    assert refusal("upsert docs x.jsonl").endswith("row 1; pass --field-type id=string")
+    run("upsert docs x.jsonl --field-type id=string")
+    assert docs.get().ids.tolist() == ["2", "a"]
 
 
 def test_a_bad_filter_deletes_nothing(refusal, filled, docs):

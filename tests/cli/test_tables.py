@@ -192,7 +192,9 @@ def test_small_cases_and_options(text, options, expected):
         ("", {}, "it holds no row of numbers"),
         ("x,y\n", {}, "it holds no row of numbers"),
         ("Öst\n1\n".encode("cp1252"), {}, "it is not UTF-8 text; * --encoding"),
-        ("x\n1\n".encode("utf-16"), {}, "it is not UTF-8 text; * --encoding"),
+        ("x\n1\n".encode("utf-16"), {}, "it is not UTF-8 text; pass --encoding utf-16"),
+        ('{"id": 1, "v": [1, 2]}\n', {}, "it is JSON; pass --format jsonl"),
+        ('[\n {\n  "v": [1, 2]\n }\n]\n', {}, "it is JSON; save it with an object on each line"),
         (np.float32([0.1, 2, -3]).tobytes(), {}, "it is binary"),
     ],
 )

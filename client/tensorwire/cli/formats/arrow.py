@@ -161,6 +161,9 @@ def _read(source: Source, table: Table) -> Contents:
     types = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
     numbers = [name for name, kind in types.items() if _is_number(kind)]
     lists = [n for n, kind in types.items() if is_arrow_list(kind) and _is_number(kind.value_type)]
+    # Without rows, pandas cannot tell that a column is one of lists.
+    if not lists and not any(map(len, table.read(schema.names[:1]))):
+        raise CommandError("it holds no rows")
     # --columns may be meant for another input.
     fits = {*options.picked} <= {*numbers} and options.vector not in lists
     if not (names := options.picked if fits else []) and numbers and not lists:

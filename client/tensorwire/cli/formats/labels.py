@@ -66,7 +66,9 @@ def typed(
     if is_told and kind != "json" and not notation:
         values = list(map(as_text, values if is_json else plain_values(values)))
         notation = Notation("point")
-    column = as_field(name, values, place, kind) if isinstance(values, list) else values
+    column = values
+    if isinstance(values, list):
+        column = as_field(name, values, place, kind, is_id=name == options.id)
     if column.null_count == len(column):
         return pa.nulls(len(column))
     if name == options.id and not kind:
@@ -115,7 +117,9 @@ def places(ids: Any) -> Place:
     return place
 
 
-def as_field(name: str, values: Any, place: Place, kind: str | None = None) -> Any:
+def as_field(
+    name: str, values: Any, place: Place, kind: str | None = None, *, is_id: bool = False
+) -> Any:
     """A list or an Arrow column, in one type that a collection has. Its field's is ``kind``."""
     label, step = f"column {quoted(name)}", CHECKED_ROWS
     if isinstance(values, list):
@@ -133,6 +137,9 @@ def as_field(name: str, values: Any, place: Place, kind: str | None = None) -> A
     try:
         pieces = list(map(piece, range(0, len(values), step)))
     except InvalidArgumentError as error:
+        if is_id:  # They can be neither JSON nor left out.
+            fix = f"; pass --field-type {name}=string" * ("Unicode" not in str(error))
+            raise CommandError(f"{error}{fix}") from None
         is_mixed = "must be of one type" in str(error) and not kind
         fix = f"pass --field-type {name}=json or {name}=string, or " * is_mixed
         raise CommandError(f"{error}; {fix}{LEAVE_OUT}") from None

@@ -72,10 +72,12 @@ class Source(NamedTuple):
                 lines = itertools.islice(enumerate(text, 1), self.options.skip_lines, None)
                 yield from lines if blank else (line for line in lines if not line[1].isspace())
         except UnicodeError as error:
-            if _BINARY.match(getattr(error, "object", b"")):
+            if _BINARY.match(data := getattr(error, "object", b"")):
                 raise CommandError("it is binary, and its extension names no such format") from None
             name = encoding.removesuffix("-sig").upper()
-            raise CommandError(f"it is not {name} text; pass --encoding, such as cp1252") from None
+            is_marked = data[:2] in (b"\xff\xfe", b"\xfe\xff") and name != "UTF-16"
+            fix = "--encoding utf-16" if is_marked else "--encoding, such as cp1252"
+            raise CommandError(f"it is not {name} text; pass {fix}") from None
 
     def with_options(self, **changes: Any) -> "Source":
         return self._replace(options=self.options._replace(**changes))

@@ -22,6 +22,7 @@ from tensorwire.cli.text import unguarded
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _LIST = r"\s*[\[({]\s*([^,\s][^,]*(,\s*[^,\s][^,]*)*,?)?[\])}]\s*"
 _WORD_AND_NUMBERS = re.compile(r"[^\W\d]+( [-+]?\d[-+.\de]*){2,}\s*", re.IGNORECASE)
+_JSON_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"')
 _FIX = "; pick other columns with --columns, or pass --skip-lines past a title"
 # An empty cell is null, and "" is empty text.
 _NULLS = {"null_values": [""], "strings_can_be_null": True, "quoted_strings_can_be_null": False}
@@ -30,10 +31,13 @@ _NULLS = {"null_values": [""], "strings_can_be_null": True, "quoted_strings_can_
 def read(source: Source) -> Contents:
     lines = source.lines(blank=True)
     sample = list(itertools.islice(lines, SAMPLE_LINES))
-    dialect = Dialect(source.options, "".join(text for _, text in sample))
+    dialect = Dialect(source.options, start := "".join(text for _, text in sample))
     try:
         return _read(source, dialect, dialect.records(itertools.chain(sample, lines)))
     except CommandError as error:
+        if found := _JSON_OBJECT.match(start):
+            fix = "save it with an object on each line, and " * bool(found[1])
+            raise CommandError(f"it is JSON; {fix}pass --format jsonl") from None
         if any(_WORD_AND_NUMBERS.fullmatch(text) for _, text in sample[:2]):
             raise CommandError(f"{error}; for word vectors, pass --format words") from None
         raise
