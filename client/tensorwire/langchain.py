@@ -102,12 +102,17 @@ class TensorwireVectorStore(VectorStore):
         documents that match the filter ``replace_where``.
         """
         _refuse_options(kwargs, "ids", "replace_where")
-        texts = list(texts)
-        for name, given in (("metadatas", metadatas), ("ids", ids)):
-            if given is not None and len(given) != len(texts):
+        texts = _entries("texts", texts)
+        keys = _entries("ids", [None] * len(texts) if ids is None else ids)
+        rows = _entries("metadatas", [None] * len(texts) if metadatas is None else metadatas)
+        rows = [{} if each is None else each for each in rows]
+        for name, given in (("metadatas", rows), ("ids", keys)):
+            if len(given) != len(texts):
                 raise InvalidArgumentError(
                     f"{name} must have an entry for each of {len(texts)} texts, got {len(given)}"
                 )
+        _check_each("texts", texts, str, "strings")
+        _check_each("metadatas", rows, Mapping, "dictionaries")
         if replace_where == {}:
             raise InvalidArgumentError("replace_where must have a condition")
         if not texts:
@@ -115,8 +120,7 @@ class TensorwireVectorStore(VectorStore):
                 self.delete(filter=replace_where)
             return []
         vectors = as_array("add_texts", "embeddings", self._embedding.embed_documents(texts))
-        keys = [None] * len(texts) if ids is None else ids
-        return self._upsert(keys, texts, metadatas or [{}] * len(texts), vectors, replace_where)
+        return self._upsert(keys, texts, rows, vectors, replace_where)
 
     def _upsert(
         self,
@@ -253,7 +257,7 @@ class TensorwireVectorStore(VectorStore):
         self, embedding: list[float], k: int, options: Mapping[str, Any], vectors: bool = False
     ) -> Hits | None:
         """None if there is no document."""
-        if "hybrid" in options:
+        if (hybrid := options.get("hybrid")) is not None and hybrid is not False:
             raise InvalidArgumentError("hybrid needs the query's text, and not only its embedding")
         _refuse_options(options, "filter", "hybrid", "score_threshold", *_RANKING)
         if not ((info := self._info()) and info.count):
@@ -270,6 +274,8 @@ class TensorwireVectorStore(VectorStore):
                 for each in _listed(ranking["boost"])
             ]
         if (least := options.get("score_threshold")) is not None:
+            if not isinstance(least, int | float | np.number):
+                raise InvalidArgumentError(f"score_threshold must be a number, got {least!r:.100}")
             # Less a rounding error, so that a document passes a threshold of its own relevance.
             farthest = _relevance(info)[1](least - 1e-12)
             if farthest < 0 and info.metric != "neg_dot":
@@ -347,14 +353,25 @@ def _as_id(info: CollectionInfo | None, key: Any) -> Any:
 
 def _possible_ids(info: CollectionInfo, keys: Sequence[Any]) -> list[Any]:
     """No document has a word for its id where the ids are integers."""
-    if isinstance(keys, str):
-        raise InvalidArgumentError(f"ids must be a list, got {keys!r:.100}")
-    ids = [_as_id(info, key) for key in keys]
+    ids = [_as_id(info, key) for key in _entries("ids", keys)]
     return [each for each in ids if info.id_type != "int" or not isinstance(each, str)]
 
 
 def _new_id(info: CollectionInfo | None) -> str | int:
     return secrets.randbits(63) if info and info.id_type == "int" else str(uuid.uuid4())
+
+
+def _entries(name: str, given: Any) -> list[Any]:
+    """A lone string would otherwise be its letters, and a lone dictionary its keys."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise InvalidArgumentError(f"{name} must be a list, got {given!r:.100}")
+    return list(given)
+
+
+def _check_each(name: str, entries: list[Any], kind: type, word: str) -> None:
+    for row, each in enumerate(entries):
+        if not isinstance(each, kind):
+            raise InvalidArgumentError(f"{name} must be {word}, got {each!r:.100} at row {row}")
 
 
 def _listed(boost: Any) -> list[Any]:

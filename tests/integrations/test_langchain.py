@@ -10,6 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import tensorwire
@@ -169,9 +170,9 @@ def test_a_metric_that_the_collection_lacks_is_refused(make):
     assert matching(make(metric="minkowski"), None) == matching(make(), None) == ["a"]
     for metric in ("cosine", "manhattan"):
         store = make(metric=metric)
-        for call in (store.similarity_search, store.add_texts):
+        for call, given in ((store.similarity_search, "x"), (store.add_texts, ["x"])):
             with pytest.raises(tensorwire.FailedPreconditionError, match=f"p=2, and not {metric}"):
-                call("x")
+                call(given)
 
 
 def test_delete_takes_a_filter_and_never_means_everything(pair):
@@ -204,11 +205,25 @@ def test_a_collection_that_was_filled_without_langchain_is_searched(client, make
         make().similarity_search("x")
 
 
+def test_the_columns_of_a_frame_are_added_and_none_is_no_metadata(make, embeddings):
+    store = make()
+    store.add_texts(pd.Series(["a", "b"]), pd.Series([{"n": 1}, None]), ids=pd.Series([7, 8]))
+    found = store.similarity_search_by_vector(embeddings.embed_query("a"), hybrid=False)
+    assert [(each.id, each.metadata) for each in found] == [("7", {"n": 1}), ("8", {})]
+
+
 def test_bad_input_is_refused_by_name_and_stores_nothing(client, make):
     store = make(["a"], [{"page": 1}])
     for call, problem in [
         (lambda: store.add_texts(["b", "c"], ids=["b"]), "ids must have an entry for each of 2"),
         (lambda: store.add_texts(["b"], [{}, {}]), "metadatas must have an entry"),
+        (lambda: store.add_texts("one text"), "texts must be a list, got 'one text'"),
+        (lambda: store.add_texts(["b", "c"], ids="bc"), "ids must be a list"),
+        (lambda: store.add_texts(["b"], {"page": 1}), "metadatas must be a list"),
+        (lambda: store.add_texts(["b"], ["x"]), "metadatas must be dictionaries, got 'x' at row 0"),
+        (lambda: store.add_texts(["b", np.nan]), "texts must be strings, got nan at row 1"),
+        (lambda: store.delete(7), "ids must be a list, got 7"),
+        (lambda: store.similarity_search("a", score_threshold="1"), "threshold must be a number"),
         (lambda: store.add_texts(["b"], [{1: "a", "1": "b"}]), "two keys are the same"),
         (lambda: store.add_texts(["b"], metadata=[{"acl": "x"}]), "got metadata"),
         (lambda: asyncio.run(store.aadd_texts(["b"], namespace="x")), "got namespace"),
