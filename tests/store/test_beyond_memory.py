@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tensorwire
 from tensorwire import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from tensorwire.v1 import store_pb2, store_pb2_grpc
 from tensorwire_server.store.disk.folder import Folder
@@ -216,3 +217,11 @@ def test_packed_bits_are_searched_in_their_file(client, rng):
     matches = client.radius_search(few[0], "bits", 0, **test_bits.BITS)
     assert_same(matches.indices, np.flatnonzero(copies == 0))
     client.delete("bits")
+
+
+@pytest.mark.parametrize("write", ["put", "append"])
+def test_an_embedded_client_stores_a_matrix_that_fits_in_memory_only_once(tmp_path, rng, write):
+    matrix = rng.integers(0, 256, (4096, 4096), np.uint8)
+    with tensorwire.embedded(backend="numpy", data_dir=tmp_path, memory_limit=32 * MIB) as client:
+        getattr(client, write)("t", matrix)
+        assert_same(client.get("t"), matrix)

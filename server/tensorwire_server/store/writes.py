@@ -149,7 +149,9 @@ class Put(Write):
             persistent = space.has_folder if state.spec is None else state.persistent
         # One that was spooled stays in its file, whatever has changed during its upload.
         is_spooled = tensor.location is Location.FILE and tensor.stored is None
-        if is_spooled or (persistent and space.stays_in_file(self.name, spec, spec.nbytes)):
+        # An array that it has to copy counts too, unless the store has counted it.
+        need = spec.nbytes + (tensor.copy_bytes if tensor.stored is None else 0)
+        if is_spooled or (persistent and space.stays_in_file(self.name, spec, need)):
             return State(spec, persistent=True, in_file=True), tensor.block_bytes
         return State(spec, persistent, False, spec.nbytes, spec.nbytes), tensor.copy_bytes
 
