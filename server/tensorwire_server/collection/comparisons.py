@@ -97,7 +97,8 @@ class Comparison:
             self.values["timestamp"] = times = list(map(microseconds, texts))
             if None in times:
                 text = texts[times.index(None)]
-                raise self._refusal(f"must be a time or ISO 8601 text, got {text!r:.100}")
+                rule = "a time or ISO 8601 text, no finer than microseconds"
+                raise self._refusal(f"must be {rule}, got {text!r:.100}")
         self.check_type(word.removesuffix("_list"))
 
     def check_type(self, word: str) -> None:
