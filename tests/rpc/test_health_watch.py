@@ -1,6 +1,8 @@
 """Watchers of the health service, as every client of a ``dns:`` name or of replicas is one."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -9,12 +11,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tensorwire_server.rpc import health
 from tests.support.servers import Server
 
-STATUS = health_pb2.HealthCheckResponse
+REQUEST, STATUS = health_pb2.HealthCheckRequest, health_pb2.HealthCheckResponse
 
 
 def watch(channel, service=""):
-    request = health_pb2.HealthCheckRequest(service=service)
-    return health_pb2_grpc.HealthStub(channel).Watch(request, timeout=20)
+    return health_pb2_grpc.HealthStub(channel).Watch(REQUEST(service=service), timeout=20)
 
 
 @pytest.fixture
@@ -24,8 +25,8 @@ def probe():
     probe.add_to(server)
     address, channels = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", []
 
-    def connect(*options):
-        channels.append(grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options]))
+    def connect():
+        channels.append(grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]))
         return channels[-1]
 
     server.start()
@@ -66,10 +67,19 @@ def test_a_watcher_hears_each_change_of_its_own_name_once(probe):
 def test_a_watcher_that_takes_nothing_holds_up_no_other_and_is_ended(probe, monkeypatch):
     probe, connect = probe
     monkeypatch.setattr(health, "_CLIENT_SECONDS", 1)
-    # With no window to send into, the server's first message to it never leaves.
-    stuck = watch(connect(("grpc.http2.lookahead_bytes", 0), ("grpc.http2.bdp_probe", 0)))
-    other = watch(connect())
-    for serving in (False, True, False):
-        probe.set(serving)
-        assert next(other).status == (STATUS.SERVING if serving else STATUS.NOT_SERVING)
-    assert stuck.code() == grpc.StatusCode.CANCELLED
+    # Whether a full window blocks a message depends on gRPC's release, so this stands in for it.
+    sending, cancelled = threading.Event(), threading.Event()
+    context = SimpleNamespace(add_callback=lambda _: True, cancel=cancelled.set)
+
+    def send(_):
+        sending.set()
+        assert cancelled.wait(20)
+
+    with ThreadPoolExecutor() as pool:
+        stuck = pool.submit(probe._watch, pool, iter([REQUEST()]), context, send)
+        assert sending.wait(20)
+        other = watch(connect())
+        for serving in (False, True, False):
+            probe.set(serving)
+            assert next(other).status == (STATUS.SERVING if serving else STATUS.NOT_SERVING)
+        stuck.result()
