@@ -111,9 +111,11 @@ def test_axes_that_are_not_quite_orthonormal(cpu_ops, rng, same_with_a_sketch, m
 
 @pytest.mark.parametrize("scale", [1e-300, 1e-160, 1e160, 1e300])
 def test_any_scale(rng, same_with_a_sketch, scale):
-    x = decaying(rng, (150, 12), 3) * scale
+    """With enough distances to meet one that a power rounds otherwise than a square root."""
+    x = decaying(rng, (400, 12), 3) * scale
     for metric in PRODUCT_METRICS:
-        same_with_a_sketch(NUMBA, lambda ops, m=metric: ops.knn(None, x, 3, **m), 8)
+        same_with_a_sketch(NUMBA, lambda ops, m=metric: ops.knn(None, x, 40, **m), 8)
+    assert_same(in_process("numpy").knn(None, x, 40), NUMBA.knn(None, x, 40))
 
 
 def test_sums_that_wrap_around(rng, same_with_a_sketch):

@@ -96,10 +96,17 @@ def _powers(x: Array, at: int, y: Array, p: float, scale: float) -> float:
     for i in range(0, y.size, POWER_LANES):
         gaps = abs(simd.load(x, at + i, POWER_LANES) - simd.load(y, i, POWER_LANES)) / scale
         for lane in range(POWER_LANES):
-            power = simd.lane(gaps, lane) ** p
+            gap = simd.lane(gaps, lane)
+            power = gap * gap if p == 2 else gap**p
             total = simd.select(simd.iota(y, POWER_LANES) == lane, total + power, total)
     result: float = simd.sum_lanes(total)
     return result
+
+
+@inline_without_refcounts
+def _root(total: float, p: float) -> Any:
+    """Where p is a constant 2, LLVM replaces a power, which rounds otherwise. So none is used."""
+    return math.sqrt(total) if p == 2 else total ** (1 / p)
 
 
 @inline_without_refcounts
@@ -117,12 +124,12 @@ def _norm(x: Array, at: int, y: Array, p: float) -> Any:
         total = simd.sum_lanes(_squares(x, at, y)) if p == 2 else _powers(x, at, y, p, 1.0)
         # With p < 1 a power is nearer to 1 than its base, and so in range.
         if p < 1 or _in_range(total):
-            return math.sqrt(total) if p == 2 else total ** (1 / p)
+            return _root(total, p)
     lanes = _widest(x, at, y)
     widest = math.nan if simd.any_lane(lanes != lanes) else simd.max_lanes(lanes)
     if p == math.inf or widest == 0 or widest == math.inf:
         return widest
-    return widest * _powers(x, at, y, p, widest) ** (1 / p)
+    return widest * _root(_powers(x, at, y, p, widest), p)
 
 
 @inline_without_refcounts

@@ -82,19 +82,24 @@ def _norms(gaps: Array, p: float) -> Array:
         return _peaks(gaps)
     if p == 1:
         return _sums(gaps)
-    # Unlike `np.power`, `np.float_power` is the C library's on every CPU, as Numba's power is.
     sums = _sums(np.square(gaps)) if p == 2 else _powers(gaps, p)
-    norms: Array = np.sqrt(sums) if p == 2 else np.float_power(sums, 1 / p)
+    norms = _root(sums, p)
     if p > 1:  # Otherwise a power is nearer to 1 than its base, and so in range.
         unsafe = np.flatnonzero((sums < LEAST_SAFE_SUM) | (sums == math.inf))
         peaks = _peaks(gaps[unsafe])
-        rescaled = peaks * np.float_power(_powers(gaps[unsafe] / peaks[:, None], p), 1 / p)
+        rescaled = peaks * _root(_powers(gaps[unsafe] / peaks[:, None], p), p)
         norms[unsafe] = np.where((peaks == 0) | (peaks == math.inf), peaks, rescaled)
     return norms
 
 
 def _powers(gaps: Array, p: float) -> Array:
-    return _sums(np.float_power(gaps, p), POWER_LANES)
+    """Unlike `np.power`, `np.float_power` is the C library's on every CPU, as Numba's power is."""
+    return _sums(np.square(gaps) if p == 2 else np.float_power(gaps, p), POWER_LANES)
+
+
+def _root(sums: Array, p: float) -> Array:
+    roots: Array = np.sqrt(sums) if p == 2 else np.float_power(sums, 1 / p)
+    return roots
 
 
 def _cosine_distances(x: Array, y: Array) -> Array:
