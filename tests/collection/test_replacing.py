@@ -62,7 +62,7 @@ def test_on_the_writer_and_on_a_replica(tmp_path):
         ThreadPoolExecutor(2) as pool,
     ):
         upsert(live := writer.create_collection("live", 1), 0)
-        eventually(replica.list_collections)
+        eventually(lambda: [each for each in replica.list_collections() if each.count])
         followed = replica.collection("live")
         searchers = [pool.submit(search, client) for client in (writer, replica)]
         try:
