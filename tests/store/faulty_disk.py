@@ -16,19 +16,24 @@ from pathlib import Path
 from tensorwire_server.main import main
 
 SECTOR = 512
+# A write and a compaction take steps at once, and each step must get a number of its own.
+_counting = threading.Lock()
 
 
 def step(what):
     if threading.current_thread() is threading.main_thread():  # Starting up.
         return
     folder = Path(os.environ["FAULTS_FOLDER"])
-    with (folder / "journal").open("a") as journal:
-        journal.write(what + "\n")
+    with _counting:
+        with (folder / "journal").open("a") as journal:
+            journal.write(what + "\n")
+        taken = len((folder / "journal").read_text().splitlines()) - 1
     cue = folder / "cue"
     action, _, number = cue.read_text().partition(" ")
-    if action and int(number) == len((folder / "journal").read_text().splitlines()) - 1:
-        if action == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+    # A compaction may have passed that step before the cue was written.
+    if action == "kill" and taken >= int(number):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if action and taken == int(number):
         while action == "hold" and cue.read_text():
             time.sleep(0.01)
         if code := getattr(errno, action, None):
