@@ -6,6 +6,7 @@ using the numbers of its sockets. So idle connections are closed just before a f
 process then makes its own.
 """
 
+import atexit
 import gc
 import os
 import threading
@@ -99,5 +100,7 @@ def _in_child() -> None:
     lock.release()
 
 
+# After this, Python stops the poller where it is, and freeing a call could wait for it for ever.
+atexit.register(_end_asyncio_poller)
 if hasattr(os, "register_at_fork"):  # Windows has no fork.
     os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=_in_child)
