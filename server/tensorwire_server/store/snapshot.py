@@ -44,9 +44,9 @@ class Snapshot:
         store, versions, changed = self.store, self._versions, False
         # Collections last. A write to one holds a tensor while it waits for its turn, so whoever
         # has that turn must not wait for a reader that is still in line for the tensor.
-        for internal in (False, True):
-            if names := [name for name in versions if is_internal(name) is internal]:
-                self._holds.append(store.readers.acquire(names, False, cancellation))
+        internal = {*filter(is_internal, versions)}
+        for names in filter(None, (versions.keys() - internal, internal)):
+            self._holds.append(store.readers.acquire(names, False, cancellation))
         with store.lock:
             for name, seen in versions.items():
                 versions[name] = version = store.versions.get(name)
