@@ -69,10 +69,12 @@ class Handlers(grpc.GenericRpcHandler):
     def service(self, handler_call_details: Any) -> Any:
         return self._by_path.get(handler_call_details.method)
 
-    def wait_for_open_calls(self, deadline: float) -> None:
-        """Waits for the calls that are open now to end, until a time of `time.monotonic`."""
-        calls = self._open.copy()
-        while not calls.isdisjoint(self._open.copy()) and time.monotonic() < deadline:
+    def open_calls(self) -> set[Exchange]:
+        return self._open.copy()
+
+    def wait_for(self, calls: set[Exchange], deadline: float) -> None:
+        """Waits for them to end, until a time of `time.monotonic`."""
+        while not calls.isdisjoint(self.open_calls()) and time.monotonic() < deadline:
             time.sleep(_DRAIN_POLL_SECONDS)
 
     def _answer(self, method: Method, requests: Iterator[bytes], context: Any) -> bytes:

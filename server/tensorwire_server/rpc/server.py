@@ -110,8 +110,7 @@ def serve(settings: Settings) -> int:
 
     status = _wait(stopped, lambda: _set_serving(probe, store.follower))
     log.info("stopping: calls in flight have %g seconds", settings.grace_period)
-    probe.shut_down()
-    _drain(servers, handlers, settings.grace_period, healthy=status == 0)
+    _drain(servers, handlers, probe, settings.grace_period, healthy=status == 0)
     if store.has_folder:
         store.folder.sync_headers()
     threads.shutdown()  # Calls that were cut off remove their drafts.
@@ -141,18 +140,21 @@ def _maintain(folder: Folder, stopped: "queue.SimpleQueue[int]") -> None:
         stopped.put(1)
 
 
-def _drain(servers: list[grpc.Server], handlers: Handlers, seconds: float, healthy: bool) -> None:
+def _drain(
+    servers: list[grpc.Server], handlers: Handlers, probe: Health, seconds: float, healthy: bool
+) -> None:
     """Finishes the calls in flight, then closes the port and finishes those that came meanwhile.
 
     The port stays open at first so that health can be read there, and so that a client which
     has yet to hear of it gets answers.
     """
-    deadline = time.monotonic() + seconds
+    deadline, in_flight = time.monotonic() + seconds, handlers.open_calls()
+    probe.shut_down()
     if healthy:
-        handlers.wait_for_open_calls(deadline)
+        handlers.wait_for(in_flight, deadline)
     # This alone would wait out the whole period for a client that watches health.
     servers[0].stop(seconds + _FLUSH_SECONDS)
-    handlers.wait_for_open_calls(deadline)
+    handlers.wait_for(handlers.open_calls(), deadline)
     for closed in [each.stop(_FLUSH_SECONDS) for each in servers]:
         closed.wait()
 
