@@ -47,7 +47,7 @@ class Health:
 
     def add_to(self, server: grpc.Server) -> None:
         threads = ThreadPoolExecutor(_THREADS, "health")
-        check: Any = partial(self._check)
+        check: Any = partial(self._check)  # Unlike a method, it can take attributes.
         watch: Any = partial(self._watch, threads)
         check.experimental_thread_pool = watch.experimental_thread_pool = threads
         watch.experimental_non_blocking = True  # A watcher holds no thread between changes.

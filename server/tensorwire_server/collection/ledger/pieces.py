@@ -21,7 +21,6 @@ class Piece:
 
     def __init__(self, slots: Slots, values: pa.Array, written: int) -> None:
         self.values, self.written = values, written
-        self._has_nulls = bool(values.null_count)
         self.first, self.stop = int(slots[0]), int(slots[-1]) + 1
         self.nbytes: int = values.nbytes + _OBJECT_BYTES
         # Unless its slots are consecutive: where each run of them starts, counted from the first,
@@ -74,7 +73,8 @@ class Piece:
 
     def text(self, slot: int) -> memoryview | None:
         """The UTF-8 of a string where it lies, or None for a null or a slot that it lacks."""
-        if (at := self.index(slot)) is None or (self._has_nulls and not self.values[at].is_valid):
+        at, values = self.index(slot), self.values
+        if at is None or (values.null_count and not values[at].is_valid):
             return None
         offsets, text = self.buffers
         return text and text[offsets[at] : offsets[at + 1]]
